@@ -1,0 +1,74 @@
+"""`gpuflow.sweep`"""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import xarray
+    from distributed import Client
+
+
+def sweep(
+    workflow: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    output: str | os.PathLike[str] | None = None,
+    set: Mapping[str, Any] | None = None,  # noqa: A002 (the command's --set)
+    backend: str | None = None,
+    cluster: str | Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    dashboard: str | None = None,
+    client: "Client | None" = None,
+    keep_open: bool = False,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> "xarray.Dataset":
+    """Run a workflow, or resume it, and return its result.
+
+    Args:
+        workflow: The path of a workflow file, or a mapping with the same keys. In a mapping,
+            operators may be NumPy, SciPy sparse or QuTiP objects.
+        output: Path or URL of the store. A mapping without one gives a result in memory.
+        set: Values to change, by dotted key: ``{"sweep.amp.num": 500}``.
+        backend: "auto", "numpy" or "cupy".
+        cluster: "auto", "cuda", "cpu", "direct", or a scheduler's address. With "auto" the
+            current Dask client is used if there is one.
+        workers: How many workers to start.
+        dashboard: HOST:PORT for the dashboard of a cluster that this call starts.
+        client: A Dask client to run on. It is left open.
+        keep_open: Leave the dashboard up after the run, until an interrupt.
+        dry_run: Check the workflow and print the plan. The dataset returned is empty.
+        overwrite: Replace a gpuflow store at the output.
+        quiet: Print nothing but flagged points.
+
+    Returns:
+        The axes as coordinates, the results, and ``status``: 1 where a point is good.
+
+    Raises:
+        WorkflowError: For bad input, before anything is started or written.
+        RunError: If the run fails. Calling again keeps the finished chunks.
+    """
+    # Imported here so that `import gpuflow`, and with it `gpuflow --help`, stays instant.
+    import xarray
+
+    from gpuflow.launch import Options, launch
+
+    options = Options(
+        output=output,
+        assignments=set or {},
+        backend=backend,
+        cluster=cluster,
+        workers=workers,
+        dashboard=dashboard,
+        client=client,
+        keep_open=keep_open,
+        dry_run=dry_run,
+        overwrite=overwrite,
+        quiet=quiet,
+    )
+    url, finished = launch(workflow, options)
+    if finished.in_memory is not None:
+        return finished.in_memory.dataset()
+    result: xarray.Dataset = xarray.Dataset() if dry_run else xarray.open_zarr(url)
+    return result

@@ -1,0 +1,52 @@
+"""What numerical code may ask of a back end."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any  # a NumPy or CuPy array, whichever the back end uses
+ArrayModule: TypeAlias = Any  # numpy or cupy
+
+# Called as launch(blocks, threads, *arguments).
+Launch: TypeAlias = Callable[..., None]
+
+
+class Launcher(Protocol):
+    def kernel(self, file: str, name: str, definitions: Mapping[str, str]) -> Launch:
+        """Compile a file of `kernels/` with these macros, once, and return one entry point."""
+
+
+class Backend(Protocol):
+    name: str
+    device: str
+    eigensolver: str
+    xp: ArrayModule
+    launcher: Launcher | None
+    block_bytes: int  # how much data a loop of array operations should work on at a time
+
+    def batch_bytes(self) -> int:
+        """The memory that one batch may use."""
+
+    def exclusive(self) -> AbstractContextManager[object]:
+        """Held around a batch, so that a worker's threads take turns on its device."""
+
+    def release_memory(self) -> None: ...
+
+    def to_host(self, array: Array) -> np.ndarray: ...
+
+    def eigh(self, matrices: Array) -> tuple[Array, Array]:
+        """Ascending eigenvalues (batch, n) and eigenvectors (batch, n, n) of Hermitian matrices.
+
+        Both are NaN for a matrix that is not finite or that the solver gave up on.
+        """
+
+
+def without_bad_matrices(matrices: Array, xp: ArrayModule) -> tuple[Array, Array | None]:
+    """Zero the matrices that hold NaN or Inf, which can hang a solver, and say which they were."""
+    finite = xp.isfinite(matrices)
+    if finite.all():
+        return matrices, None
+    bad = ~finite.all(axis=(1, 2))
+    return xp.where(bad[:, None, None], 0, matrices), bad

@@ -1,0 +1,59 @@
+"""The `cupy` back end. Import it only in a process that is to use a GPU."""
+
+import threading
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gpuflow.backends.base import Array, ArrayModule, Launch, Launcher
+from gpuflow.backends.cusolver import batched_eigh
+from gpuflow.backends.devices import visible_gpus
+from gpuflow.backends.sources import cuda_source
+
+
+class CupyLauncher:
+    def __init__(self) -> None:
+        self._kernels: dict[tuple[Any, ...], Any] = {}
+
+    def kernel(self, file: str, name: str, definitions: Mapping[str, str]) -> Launch:
+        key = (file, name, *definitions.items())
+        if key not in self._kernels:
+            source = cuda_source(file, definitions)
+            self._kernels[key] = cupy.RawKernel(source, name, options=("--std=c++17",))
+        kernel = self._kernels[key]
+        return lambda blocks, threads, *arguments: kernel((blocks,), (threads,), arguments)
+
+
+class CupyBackend:
+    """Uses the first visible GPU, which is the one that dask-cuda gives to a worker."""
+
+    name = "cupy"
+    eigensolver = "cuSOLVER"
+    xp: ArrayModule = cupy
+    block_bytes = 2**31
+
+    def __init__(self) -> None:
+        self.launcher: Launcher | None = CupyLauncher()
+        self._gpu = visible_gpus()[0]
+        self.device = self._gpu.name
+        self._lock = threading.Lock()
+        cupy.cuda.device.get_cusolver_handle()  # a broken installation fails here, not in a task
+
+    def batch_bytes(self) -> int:
+        return self._gpu.batch_bytes()
+
+    def exclusive(self) -> AbstractContextManager[object]:
+        return self._lock
+
+    def release_memory(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
+
+    def to_host(self, array: Array) -> np.ndarray:
+        host: np.ndarray = cupy.asnumpy(array)
+        return host
+
+    def eigh(self, matrices: Array) -> tuple[Array, Array]:
+        return batched_eigh(matrices)

@@ -1,0 +1,20 @@
+"""Exit statuses, and leaving with a message."""
+
+import sys
+from enum import IntEnum
+from typing import NoReturn
+
+from gpuflow.report.text import printable
+
+
+class Exit(IntEnum):
+    FAILED = 1
+    BAD_INPUT = 2
+    FLAGGED = 3
+    INTERRUPTED = 130
+
+
+def leave(status: Exit, *lines: str) -> NoReturn:
+    for line in lines:
+        print(printable(line), file=sys.stderr)
+    sys.exit(status.value)

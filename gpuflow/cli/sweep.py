@@ -1,0 +1,66 @@
+"""`gpuflow sweep`"""
+
+import shlex
+import signal
+import sys
+from typing import Any
+
+import click
+
+from gpuflow.cli.exits import Exit, leave
+from gpuflow.errors import RunError, WorkflowError
+
+
+@click.command()
+@click.argument("file")
+@click.option(
+    "-o", "--output", metavar="PATH", help="Path or URL of the result.  [default: STEM.zarr]"
+)
+@click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Change one value of the file, as in sweep.amp.num=500. May be repeated.",
+)
+@click.option("--backend", metavar="NAME", help="auto, numpy or cupy.")
+@click.option(
+    "--cluster", metavar="KIND", help="auto, cuda, cpu, direct, or a scheduler's address."
+)
+@click.option("--workers", type=int, help="How many to start.  [default: one per GPU, or per core]")
+@click.option(
+    "--dashboard", metavar="HOST:PORT", help="Where to serve it.  [default: 127.0.0.1:8787]"
+)
+@click.option(
+    "--keep-open", is_flag=True, help="Leave the dashboard up after the run, until Ctrl-C."
+)
+@click.option("--dry-run", is_flag=True, help="Check the file and print the plan; start nothing.")
+@click.option("--overwrite", is_flag=True, help="Replace a gpuflow store at the output.")
+@click.option("-q", "--quiet", is_flag=True, help="Print only errors and flagged points.")
+def sweep(file: str, assignments: tuple[str, ...], **options: Any) -> None:
+    """Run the workflow in FILE, or resume it.
+
+    Exit status: 0 done; 1 failed, and can be resumed; 2 bad input; 3 done, with flagged points;
+    130 interrupted.
+    """
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        from gpuflow.launch import Options, launch
+        from gpuflow.spec.document import parse_assignment
+
+        _, finished = launch(
+            file, Options(assignments=dict(map(parse_assignment, assignments)), **options)
+        )
+    except WorkflowError as error:
+        leave(Exit.BAD_INPUT, f"error: {error}")
+    except RunError as error:
+        leave(Exit.FAILED, f"error: {error}", _how_to_resume())
+    except KeyboardInterrupt:
+        leave(Exit.INTERRUPTED, "Interrupted.", _how_to_resume())
+    if finished.tally.flagged:
+        leave(Exit.FLAGGED)
+
+
+def _how_to_resume() -> str:
+    arguments = [argument for argument in sys.argv[1:] if argument != "--overwrite"]
+    return f"Finished chunks are kept. To resume: {shlex.join(['gpuflow', *arguments])}"

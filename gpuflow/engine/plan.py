@@ -1,0 +1,153 @@
+"""Three sizes: chunks belong to the store, tasks to the run, and batches to a worker."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow import limits
+from gpuflow.errors import WorkflowError, suggestion
+from gpuflow.engine.workload import Workload
+
+Region = tuple[slice, ...]
+
+_CHUNK_BYTES = 4 * 2**20
+_CHUNK_CORE_SECONDS = 20.0  # the most work that a kill can lose on one core
+_LEAST_CORE_SECONDS = 0.25  # below this, a chunk is not worth its files
+_CHUNKS_WANTED = 16
+
+_GPU_AS_CORES = 1000
+_TASK_SECONDS = 1.0
+_TASK_BYTES = 32 * 2**20
+_TASK_CHUNKS = 256
+_TASKS_PER_THREAD = 2
+
+
+class Worker(NamedTuple):
+    backend: str
+    device: str
+    threads: int
+    batch_bytes: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The chunks of a grid. They are numbered with the whole axes running fastest."""
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    chunk: tuple[int, ...]
+    whole_axes: tuple[str, ...] = ()
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return tuple(
+            -(-size // length) for size, length in zip(self.shape, self.chunk, strict=True)
+        )
+
+    @property
+    def chunk_count(self) -> int:
+        return math.prod(self.counts)
+
+    @property
+    def chunks_per_line(self) -> int:
+        """How many consecutive chunks it takes to span the whole axes."""
+        return math.prod(self.counts[self.names.index(name)] for name in self.whole_axes)
+
+    def position(self, number: int) -> tuple[int, ...]:
+        position, counts = [0] * len(self.shape), self.counts
+        for axis in reversed(_slowest_first(self.names, self.whole_axes)):
+            number, position[axis] = divmod(number, counts[axis])
+        return tuple(position)
+
+    def region(self, number: int) -> Region:
+        places = zip(self.position(number), self.chunk, self.shape, strict=True)
+        return tuple(slice(i * length, min((i + 1) * length, size)) for i, length, size in places)
+
+    def points(self, number: int) -> np.ndarray:
+        """The row-major numbers of a chunk's points, in the chunk's shape."""
+        points = np.zeros((), np.int64)
+        for part, size in zip(self.region(number), self.shape, strict=True):
+            points = points[..., None] * size + np.arange(part.start, part.stop)
+        return points
+
+    def label(self, chunks: range) -> str:
+        """The box of indices from the first of these chunks to the last."""
+        ends = zip(self.names, self.region(chunks[0]), self.region(chunks[-1]), strict=True)
+        parts, wraps = [], False
+        for (name, first, last), size in zip(ends, self.shape, strict=True):
+            parts.append(
+                f"{name}[:]" if wraps and size > 1 else f"{name}[{first.start}:{last.stop}]"
+            )
+            wraps = wraps or first != last
+        return " ".join(parts) or "the only point"
+
+
+def _slowest_first(names: Sequence[str], whole_axes: Sequence[str]) -> list[int]:
+    return sorted(range(len(names)), key=lambda axis: names[axis] in whole_axes)
+
+
+def chunk_shape(workload: Workload, wanted: Mapping[str, int]) -> tuple[int, ...]:
+    """It depends on the workload alone, so a store is the same whatever machine made it."""
+    sizes, cost = workload.sizes, workload.core_seconds
+    for name in wanted:
+        if name not in sizes:
+            raise WorkflowError(f"there is no such axis{suggestion(name, sizes)}", ("chunks", name))
+    lengths = {name: min(length, sizes[name]) for name, length in wanted.items()}
+    room = min(
+        _CHUNK_BYTES / workload.bytes_per_point,
+        _CHUNK_CORE_SECONDS / cost,
+        max(workload.points / _CHUNKS_WANTED, _LEAST_CORE_SECONDS / cost),
+    ) / math.prod(lengths.values())
+    names = list(sizes)
+    for axis in reversed(_slowest_first(names, workload.whole_axes)):
+        if (name := names[axis]) not in lengths:
+            pieces = math.ceil(sizes[name] / max(1, math.floor(room)))
+            lengths[name] = math.ceil(sizes[name] / pieces)
+            room /= lengths[name]
+    points = math.prod(lengths.values())
+    if points > 1 and points * workload.bytes_per_point > limits.CHUNK_BYTES:
+        raise WorkflowError(
+            f"a chunk would take {points * workload.bytes_per_point / 2**30:,.1f} GiB, "
+            f"over the limit of {limits.CHUNK_BYTES // 2**30} GiB",
+            ("chunks",),
+        )
+    return tuple(lengths[name] for name in sizes)
+
+
+def batch_points(workload: Workload, batch_bytes: int) -> int:
+    return max(1, batch_bytes // workload.working_bytes)
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: Layout
+    chunks_per_task: int
+    batch_points: int  # on the worker with the least memory
+
+    @property
+    def task_count(self) -> int:
+        return -(-self.layout.chunk_count // self.chunks_per_task)
+
+    def tasks(self) -> Iterator[range]:
+        total = self.layout.chunk_count
+        for first in range(0, total, self.chunks_per_task):
+            yield range(first, min(first + self.chunks_per_task, total))
+
+
+def plan_tasks(workload: Workload, layout: Layout, workers: Sequence[Worker]) -> Plan:
+    speed = min(1 if worker.backend == "numpy" else _GPU_AS_CORES for worker in workers)
+    threads = sum(worker.threads for worker in workers)
+    points = math.prod(layout.chunk)
+    most = min(
+        _TASK_SECONDS * speed / (points * workload.core_seconds),
+        _TASK_BYTES / (points * workload.bytes_per_point),
+        _TASK_CHUNKS,
+        layout.chunk_count / (_TASKS_PER_THREAD * threads),
+    )
+    line = layout.chunks_per_line
+    chunks = max(1, math.ceil(most) // line) * line
+    batch = batch_points(workload, min(worker.batch_bytes for worker in workers))
+    return Plan(layout, chunks, min(batch, chunks * points))

@@ -1,0 +1,95 @@
+"""What the engine needs to know about a job."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from gpuflow.backends.base import Backend
+
+
+class Status(IntEnum):
+    NOT_COMPUTED = 0
+    GOOD = 1
+    NOT_CONVERGED = 2
+    INVALID = 3
+
+
+class Output(NamedTuple):
+    name: str
+    sizes: Mapping[str, int]  # the dimensions after the axes
+    dtype: str
+    description: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.sizes.values())
+
+    @property
+    def bytes_per_point(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+STATUS = Output("status", {}, "uint8", "0 not computed, 1 good, 2 not converged, 3 invalid")
+
+
+class Coordinate(NamedTuple):
+    name: str
+    dims: tuple[str, ...]
+    dtype: str
+    values: Callable[[np.ndarray], np.ndarray]  # at row-major positions in its own dimensions
+
+
+class Identity(NamedTuple):
+    """Fingerprints by name. Text before a # is fit to show to a user."""
+
+    decisive: Mapping[str, str]  # runs are the same if these are
+    explanatory: Mapping[str, str]  # help to name the cause when they are not
+
+
+class Solver(Protocol):
+    """A workload's state on one worker."""
+
+    def compute(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """Every output and "status" at these row-major point numbers, points first."""
+
+    def methods(self) -> set[str]:
+        """What has been used so far, for the store's attributes."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """It is pickled and sent to each worker once."""
+
+    name: str
+    summary: str
+    sizes: Mapping[str, int]  # the axes, in order
+    outputs: tuple[Output, ...]
+    coordinates: tuple[Coordinate, ...]
+    solver: Callable[[Backend], Solver]
+    core_seconds: float  # a rough cost of one point on one CPU core, the same on any machine
+    working_bytes: int  # the memory that one point takes in a batch
+    identity: Identity
+    resolved: str  # the workflow as JSON
+    input_paths: tuple[str, ...] = ()
+    whole_axes: tuple[str, ...] = ()  # a batch must hold whole lines along these
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.sizes.values())
+
+    @property
+    def bytes_per_point(self) -> int:
+        return sum(output.bytes_per_point for output in (*self.outputs, STATUS))
+
+    def describe(self, point: int) -> str:
+        """A point by its coordinates."""
+        indices = np.unravel_index(point, tuple(self.sizes.values())) if self.sizes else ()
+        named = {c.name: c.values for c in self.coordinates}
+        return ", ".join(
+            f"{name} = {named[name](np.array([i]))[0] if name in named else i:.10g}"
+            for name, i in zip(self.sizes, indices, strict=True)
+        )

@@ -1,0 +1,102 @@
+"""The functions of time in an operator: on arrays, on intervals, and as CUDA C."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.expr import real
+from gpuflow.expr.intervals import Interval, enclose
+from gpuflow.expr.points import Points
+from gpuflow.expr.real import ONE, TIME, ZERO, Real
+
+_C_NAMES = {"abs": "fabs", "power": "pow"}
+_C_SYMBOLS = {"add": " + ", "multiply": " * ", "divide": " / "}
+
+
+class Drives:
+    """Functions f_j(t, point), split into inputs that need only the point and steps that need t."""
+
+    def __init__(self, functions: Sequence[Real]) -> None:
+        self.functions = tuple(functions)
+        self.steps = [node for node in real.walk(functions) if node.timed and node != TIME]
+        self._inputs = list(
+            dict.fromkeys(arg for node in self.steps for arg in node.args if not arg.timed)
+        )
+
+    def __len__(self) -> int:
+        return len(self.functions)
+
+    def inputs(self, points: Points) -> Array:
+        """An array (inputs, points), for `values`, `bounds` and the CUDA code."""
+        table = points.backend.xp.empty((len(self._inputs), len(points)))
+        for row, node in enumerate(self._inputs):
+            table[row] = points.value(node)
+        return table
+
+    def values(self, inputs: Array, time: Array, xp: ArrayModule) -> list[Array]:
+        """Each function at times whose last dimension runs over the points."""
+        found = self._run(inputs, time, lambda op, data, args: real.compute(op, data, args, xp))
+        return [found[function] for function in self.functions]
+
+    def bounds(self, inputs: Array, time: Interval, xp: ArrayModule) -> dict[Real, Interval]:
+        """Bounds on every node over one interval of time for each point."""
+        exact = [(row, row) for row in inputs]
+        return self._run(exact, time, lambda op, data, args: enclose(op, data, args, xp))
+
+    def _run(self, inputs: Any, time: Any, operation: Callable[..., Any]) -> dict[Real, Any]:
+        found = {TIME: time, **dict(zip(self._inputs, inputs, strict=True))}
+        for node in self.steps:
+            found[node] = operation(node.op, node.data, [found[arg] for arg in node.args])
+        return found
+
+    @property
+    def input_count(self) -> int:
+        return len(self._inputs)
+
+    def cuda(self) -> str:
+        """Statements that fill `f[j]` from `t` and `input[i]`. They hold no text of the user's."""
+        names = {TIME: "t", **{node: f"input[{i}]" for i, node in enumerate(self._inputs)}}
+        lines = []
+        for number, node in enumerate(self.steps):
+            args = [names[arg] for arg in node.args]
+            if node.op in _C_SYMBOLS:
+                code = _C_SYMBOLS[node.op].join(args)
+            elif node.op == "raise":
+                code = (
+                    f"{args[0]} * {args[0]}" if node.data == 2 else f"pow({args[0]}, {node.data}.0)"
+                )
+            else:
+                code = f"{_C_NAMES.get(node.op, node.op)}({', '.join(args)})"
+            names[node] = f"v{number}"
+            lines.append(f"const double v{number} = {code};")
+        lines += [f"f[{j}] = {names[function]};" for j, function in enumerate(self.functions)]
+        return " ".join(lines)
+
+    @cached_property
+    def bandwidth(self) -> Real | None:
+        """The highest angular frequency, if every function is a polynomial in sines of a t + b."""
+        slopes: dict[Real, Real] = {TIME: ONE}
+        highest: dict[Real, Real] = {}
+        for node in self.steps:
+            timed = [arg for arg in node.args if arg.timed]
+            if all(arg in slopes for arg in timed):
+                if node.op == "add":
+                    slopes[node] = real.add(*(slopes[arg] for arg in timed))
+                elif node.op == "multiply" and len(timed) == 1:
+                    slopes[node] = real.multiply(*(slopes.get(arg, arg) for arg in node.args))
+                elif node.op in ("sin", "cos"):
+                    highest[node] = real.apply("abs", slopes[timed[0]])
+            elif all(arg in highest for arg in timed):
+                rates = [highest[arg] for arg in timed]
+                if node.op == "add":
+                    highest[node] = real.extreme("maximum", rates)
+                elif node.op == "multiply":
+                    highest[node] = real.add(*rates)
+                elif node.op == "raise":
+                    highest[node] = real.multiply(real.constant(node.data), rates[0])
+        if all(function in highest for function in self.functions):
+            return real.extreme(
+                "maximum", [ZERO, *(highest[function] for function in self.functions)]
+            )
+        return None

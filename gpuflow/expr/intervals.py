@@ -1,0 +1,102 @@
+"""Interval arithmetic: bounds on an operation's value from bounds on its arguments.
+
+The bounds are not rounded outwards. They decide only whether a root is real and where a drive
+needs a closer look, and neither turns on the last bit.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from gpuflow.backends.base import Array, ArrayModule
+
+Interval = tuple[Array, Array]
+
+
+def enclose(op: str, data: Any, args: Sequence[Interval], xp: ArrayModule) -> Interval:
+    low, high = _enclose(op, data, args, xp)
+    return xp.where(xp.isnan(low), -math.inf, low), xp.where(xp.isnan(high), math.inf, high)
+
+
+def magnitude(x: Interval, xp: ArrayModule) -> Interval:
+    return xp.maximum(xp.maximum(x[0], -x[1]), 0.0), xp.maximum(-x[0], x[1])
+
+
+def _enclose(op: str, data: Any, args: Sequence[Interval], xp: ArrayModule) -> Interval:
+    x = args[0]
+    match op:
+        case "add":
+            return sum(low for low, _ in args), sum(high for _, high in args)
+        case "multiply":
+            return reduce(lambda a, b: _multiply(a, b, xp), args)
+        case "divide":
+            return _multiply(x, _reciprocal(args[1], xp), xp)
+        case "raise":
+            low, high = x if data % 2 else magnitude(x, xp)
+            return low ** float(data), high ** float(data)
+        case "power":
+            low, high = _corners(lambda a, b: a**b, magnitude(x, xp), args[1], xp)
+            return xp.where(x[0] < 0, -high, low), high
+        case "exp" | "sinh" | "tanh":
+            return getattr(xp, op)(x[0]), getattr(xp, op)(x[1])
+        case "sqrt" | "log":
+            return getattr(xp, op)(xp.maximum(x[0], 0.0)), getattr(xp, op)(x[1])
+        case "abs":
+            return magnitude(x, xp)
+        case "cosh":
+            low, high = magnitude(x, xp)
+            return xp.cosh(low), xp.cosh(high)
+        case "cos":
+            return _cosine(x[0], x[1], xp)
+        case "sin":
+            return _cosine(x[0] - math.pi / 2, x[1] - math.pi / 2, xp)
+        case "tan":
+            pole = _reaches(x[0], x[1], math.pi / 2, math.pi, xp)
+            return xp.where(pole, -math.inf, xp.tan(x[0])), xp.where(pole, math.inf, xp.tan(x[1]))
+        case "minimum" | "maximum":
+            return getattr(xp, op)(x[0], args[1][0]), getattr(xp, op)(x[1], args[1][1])
+        case "angle":
+            low, high = _corners(xp.arctan2, x, args[1], xp)
+            cut = crosses_branch_cut(x, args[1])
+            return xp.where(cut, -math.pi, low), xp.where(cut, math.pi, high)
+        case "remainder":
+            return xp.minimum(args[1][0], 0.0), xp.maximum(args[1][1], 0.0)
+        case "if_real":
+            return x
+    raise NotImplementedError(op)
+
+
+def crosses_branch_cut(y: Interval, x: Interval) -> Array:
+    return (x[0] <= 0) & (y[0] <= 0) & (y[1] >= 0) & ((y[0] < y[1]) | (x[1] >= 0))
+
+
+def _corners(function: Any, a: Interval, b: Interval, xp: ArrayModule) -> Interval:
+    values = [function(x, y) for x in a for y in b]
+    return reduce(xp.minimum, values), reduce(xp.maximum, values)
+
+
+def _multiply(a: Interval, b: Interval, xp: ArrayModule) -> Interval:
+    # An infinite end is never reached, so zero times it is zero.
+    return _corners(lambda x, y: xp.where(xp.isnan(x * y), 0.0, x * y), a, b, xp)
+
+
+def _reciprocal(x: Interval, xp: ArrayModule) -> Interval:
+    low, high = x
+    straddles = (low < 0) & (high > 0)
+    return (
+        xp.where(straddles | (high == 0), -math.inf, 1 / high),
+        xp.where(straddles | (low == 0), math.inf, 1 / low),
+    )
+
+
+def _reaches(low: Array, high: Array, point: float, period: float, xp: ArrayModule) -> Array:
+    return xp.floor((high - point) / period) >= xp.ceil((low - point) / period)
+
+
+def _cosine(low: Array, high: Array, xp: ArrayModule) -> Interval:
+    ends = xp.cos(low), xp.cos(high)
+    return (
+        xp.where(_reaches(low, high, math.pi, math.tau, xp), -1.0, xp.minimum(*ends)),
+        xp.where(_reaches(low, high, 0.0, math.tau, xp), 1.0, xp.maximum(*ends)),
+    )

@@ -1,0 +1,163 @@
+"""Operators as sums of a real coefficient, which may depend on t, times a matrix, which may not."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from gpuflow import limits
+from gpuflow.errors import WorkflowError
+from gpuflow.expr import matrices, real
+from gpuflow.expr.matrices import Matrix
+from gpuflow.expr.matrix_functions import function_of, inverse
+from gpuflow.expr.real import ONE, ZERO, Real
+from gpuflow.expr.scalar import Scalar, total
+
+# A product with more terms than this is multiplied out at each point instead of symbolically.
+_EXPANDED_TERMS = 256
+
+
+def check_size(size: int) -> int:
+    if size > limits.MATRIX_SIZE:
+        raise WorkflowError(
+            f"a matrix of size {size:,} is over the limit of {limits.MATRIX_SIZE:,}"
+        )
+    return size
+
+
+def _check_terms(count: int) -> None:
+    if count > limits.OPERATOR_TERMS:
+        raise WorkflowError(
+            f"the operator has {count:,} distinct terms, over the limit of {limits.OPERATOR_TERMS:,}"
+        )
+
+
+def split_time(coefficient: Real) -> tuple[Real, Real]:
+    """A coefficient as its factors with t, the drive, times those without, the amplitude."""
+    parts = real.factors(coefficient)
+    return (
+        real.multiply(*(part for part in parts if part.timed)),
+        real.multiply(*(part for part in parts if not part.timed)),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    size: int
+    terms: dict[Real, Matrix]
+
+    @classmethod
+    def collect(cls, size: int, terms: Iterable[tuple[Real, Matrix]]) -> "Operator":
+        """Sum terms, merging those whose coefficients differ only by a constant factor."""
+        groups: dict[Real, list[tuple[Real, Matrix]]] = defaultdict(list)
+        for coefficient, matrix in terms:
+            factor, rest = real.split_constant(coefficient)
+            if factor:
+                group = groups[rest]
+                group.append((ONE, matrices.scaled(matrix, factor)))
+                if len(group) == 2 and all(matrices.is_fixed(m) for _, m in group):
+                    groups[rest] = [(ONE, matrices.combination(group))]
+        _check_terms(len(groups))
+        merged = {rest: matrices.combination(group) for rest, group in groups.items()}
+        return cls(size, {c: m for c, m in merged.items() if not matrices.is_zero(m)})
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> "Operator":
+        size = check_size(matrix.shape[0])
+        fixed = matrices.is_fixed(matrix)
+        return cls.collect(size, [(ONE, matrices.tidy(matrix) if fixed else matrix)])
+
+    @classmethod
+    def identity(cls, size: int) -> "Operator":
+        return cls.of(matrices.identity(check_size(size)))
+
+    @property
+    def timed(self) -> bool:
+        return any(coefficient.timed for coefficient in self.terms)
+
+    def scaled(self, factor: Scalar) -> "Operator":
+        return Operator.collect(
+            self.size,
+            (
+                (real.multiply(part, coefficient), matrices.scaled(matrix, unit))
+                for part, unit in ((factor.re, 1), (factor.im, 1j))
+                if part != ZERO
+                for coefficient, matrix in self.terms.items()
+            ),
+        )
+
+    def rearranged(self, how: str) -> "Operator":
+        terms = ((c, matrices.rearranged(matrix, how)) for c, matrix in self.terms.items())
+        return Operator.collect(self.size, terms)
+
+    def at_time(self, time: Real) -> "Operator":
+        terms = ((real.at_time(c, time), matrix) for c, matrix in self.terms.items())
+        return Operator.collect(self.size, terms)
+
+    def by_drive(self) -> "Operator":
+        """The same operator with one term for each distinct function of t."""
+        groups = defaultdict(list)
+        for coefficient, matrix in self.terms.items():
+            drive, amplitude = split_time(coefficient)
+            groups[drive].append((amplitude, matrix))
+        return Operator(self.size, {d: matrices.combination(g) for d, g in groups.items()})
+
+    def as_matrix(self, purpose: str) -> Matrix:
+        if self.timed:
+            raise WorkflowError(f"{purpose} needs an operator without t")
+        return self.by_drive().terms.get(ONE, 0 * matrices.identity(self.size))
+
+    def function(self, name: str) -> "Operator":
+        return Operator.of(function_of(name, self.as_matrix(f"the matrix function {name}")))
+
+    def entry(self, row: int, column: int) -> Scalar:
+        def of(matrix: Matrix) -> Scalar:
+            if matrices.is_fixed(matrix):
+                return Scalar.of(complex(matrix[row, column]))
+            return Scalar(*(real.entry(matrix, (row, column), part) for part in ("real", "imag")))
+
+        return total([Scalar(coefficient) * of(m) for coefficient, m in self.terms.items()])
+
+    def __matmul__(self, other: "Operator") -> "Operator":
+        return _bilinear(matrices.product, common_size([self, other]), self, other)
+
+    def __pow__(self, exponent: int) -> "Operator":
+        if exponent < 0:
+            return Operator.of(inverse(self.as_matrix("a negative power"))) ** -exponent
+        if exponent < 2:
+            return self if exponent else Operator.identity(self.size)
+        half = self ** (exponent // 2)
+        return half @ half @ self if exponent % 2 else half @ half
+
+
+def common_size(operators: Sequence[Operator]) -> int:
+    sizes = list(dict.fromkeys(operator.size for operator in operators))
+    if len(sizes) > 1:
+        raise WorkflowError(
+            f"operators must have the same size, but one is {sizes[0]} x {sizes[0]} "
+            f"and another {sizes[1]} x {sizes[1]}"
+        )
+    return sizes[0]
+
+
+def add(operators: Sequence[Operator]) -> Operator:
+    terms = (term for operator in operators for term in operator.terms.items())
+    return Operator.collect(common_size(operators), terms)
+
+
+def kron(*operators: Operator) -> Operator:
+    return reduce(
+        lambda a, b: _bilinear(matrices.kron, check_size(a.size * b.size), a, b), operators
+    )
+
+
+def _bilinear(
+    pair: Callable[[Matrix, Matrix], Matrix], size: int, a: Operator, b: Operator
+) -> Operator:
+    if len(a.terms) * len(b.terms) > max(_EXPANDED_TERMS, len(a.terms), len(b.terms)):
+        a, b = a.by_drive(), b.by_drive()
+    _check_terms(len(a.terms) * len(b.terms))
+    return Operator.collect(
+        size,
+        ((real.multiply(c, d), pair(m, n)) for c, m in a.terms.items() for d, n in b.terms.items()),
+    )

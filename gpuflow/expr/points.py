@@ -1,0 +1,63 @@
+"""The values of nodes at a batch of grid points."""
+
+from collections.abc import Iterable
+
+from gpuflow.backends.base import Array, Backend
+from gpuflow.expr.grid import Axis, Grid
+from gpuflow.expr.matrices import Varying
+from gpuflow.expr.real import Node, Real, compute, walk
+
+
+class Points:
+    """Some points of a grid, on a back end. Each node is evaluated once."""
+
+    def __init__(self, grid: Grid, numbers: Array, backend: Backend) -> None:
+        self.grid = grid
+        self.backend = backend
+        self.numbers = backend.xp.asarray(numbers)
+        self._values: dict[Node, Array] = {}
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def distinct(self, axes: Iterable[Axis]) -> tuple["Points", Array | slice]:
+        """The points that differ along these axes, and the index that spreads their values back."""
+        xp, grid = self.backend.xp, self.grid.along(axes)
+        if grid.size == self.grid.size:
+            return self, slice(None)
+        numbers = xp.zeros_like(self.numbers)
+        for axis in grid.axes:
+            numbers += self._index(axis) * grid.stride(axis)
+        numbers, spread = xp.unique(numbers, return_inverse=True)
+        return Points(grid, numbers, self.backend), spread
+
+    def value(self, node: Node) -> Array:
+        """An array with one entry, or for a `Varying` one array, for each point."""
+        if node not in self._values:
+            if isinstance(node, Varying):
+                self._values[node] = self._array(node)
+            elif isinstance(node, Real):
+                for step in walk([node], self._values):
+                    if step.constant is None or step is node:
+                        self._values[step] = self._real(step)
+        return self._values[node]
+
+    def _index(self, axis: Axis) -> Array:
+        return self.numbers // self.grid.stride(axis) % axis.size
+
+    def _real(self, node: Real) -> Array:
+        xp = self.backend.xp
+        if node.op == "constant":
+            return xp.full(len(self), node.data)
+        if node.op == "axis":
+            return node.data.at(self._index(node.data), xp)
+        if node.op == "entry":
+            array, index, part = node.data
+            return getattr(self.value(array)[:, *index], part)
+        args = [arg.data if arg.op == "constant" else self._values[arg] for arg in node.args]
+        return compute(node.op, node.data, args, xp)
+
+    def _array(self, node: Varying) -> Array:
+        points, spread = self.distinct(node.axes)
+        args = [points.value(arg) if isinstance(arg, Node) else arg for arg in node.args]
+        return node.function(self.backend, *args)[spread]

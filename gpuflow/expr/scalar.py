@@ -1,0 +1,156 @@
+"""Complex numbers as pairs of real nodes, so that everything downstream is real."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+from gpuflow.errors import WorkflowError
+from gpuflow.expr import real
+from gpuflow.expr.real import ONE, ZERO, Real, add, apply, divide, multiply, negate
+
+_HALF, _TWO = real.constant(0.5), real.constant(2)
+
+
+@dataclass(frozen=True)
+class Scalar:
+    re: Real
+    im: Real = ZERO
+
+    @classmethod
+    def of(cls, number: complex) -> "Scalar":
+        return cls(real.constant(number.real), real.constant(number.imag))
+
+    @property
+    def constant(self) -> complex | None:
+        if self.re.constant is None or self.im.constant is None:
+            return None
+        return complex(self.re.constant, self.im.constant)
+
+    @property
+    def timed(self) -> bool:
+        return self.re.timed or self.im.timed
+
+    def as_real(self, what: str) -> Real:
+        """The real part, and NaN at any point where there is an imaginary one."""
+        if self.im == ZERO:
+            return self.re
+        if self.constant is not None and abs(self.constant.imag) > 1e-12 * abs(self.constant.real):
+            raise WorkflowError(f"{what} must be real, but is {self.constant:g}")
+        return apply("if_real", self.re, self.im)
+
+    def __add__(self, other: "Scalar") -> "Scalar":
+        return total([self, other])
+
+    def __neg__(self) -> "Scalar":
+        return Scalar(negate(self.re), negate(self.im))
+
+    def __mul__(self, other: "Scalar") -> "Scalar":
+        a, b, c, d = self.re, self.im, other.re, other.im
+        if b == d == ZERO:
+            return Scalar(multiply(a, c))
+        return Scalar(
+            real.subtract(multiply(a, c), multiply(b, d)), add(multiply(a, d), multiply(b, c))
+        )
+
+    def __truediv__(self, other: "Scalar") -> "Scalar":
+        if other.im == ZERO:
+            return Scalar(divide(self.re, other.re), divide(self.im, other.re))
+        return self * conj(other) / Scalar(_squared_modulus(other))
+
+    def __mod__(self, other: "Scalar") -> "Scalar":
+        if self.timed or other.timed:
+            raise WorkflowError("% cannot act on t: write a drive with jumps as steps")
+        return Scalar(apply("remainder", self.as_real("a side of %"), other.as_real("a side of %")))
+
+    def __pow__(self, other: "Scalar") -> "Scalar":
+        if self.im == other.im == ZERO and (self.re.low >= 0 or other.re.whole):
+            return Scalar(real.power(self.re, other.re))
+        n = other.constant
+        if n is not None and n.imag == 0 and other.re.whole and 0 < abs(n) <= 16:
+            raised = reduce(Scalar.__mul__, [self] * int(abs(n)))
+            return raised if n.real > 0 else Scalar(ONE) / raised
+        size, angle = modulus(self).re, apply("angle", self.im, self.re)
+        turn = multiply(other.re, angle)
+        if other.im != ZERO:
+            turn = add(turn, multiply(other.im, apply("log", size)))
+        damping = apply("exp", negate(multiply(other.im, angle)))
+        return _polar(multiply(real.power(size, other.re), damping), turn)
+
+
+def total(terms: list[Scalar]) -> Scalar:
+    return Scalar(add(*(z.re for z in terms)), add(*(z.im for z in terms)))
+
+
+def conj(z: Scalar) -> Scalar:
+    return Scalar(z.re, negate(z.im))
+
+
+def _squared_modulus(z: Scalar) -> Real:
+    return add(real.power(z.re, _TWO), real.power(z.im, _TWO))
+
+
+def _polar(size: Real, angle: Real) -> Scalar:
+    return Scalar(multiply(size, apply("cos", angle)), multiply(size, apply("sin", angle)))
+
+
+def modulus(z: Scalar) -> Scalar:
+    return Scalar(apply("abs", z.re) if z.im == ZERO else apply("sqrt", _squared_modulus(z)))
+
+
+def exp(z: Scalar) -> Scalar:
+    return _polar(apply("exp", z.re), z.im)
+
+
+def log(z: Scalar) -> Scalar:
+    return Scalar(apply("log", modulus(z).re), apply("angle", z.im, z.re))
+
+
+def sqrt(z: Scalar) -> Scalar:
+    if z.im == ZERO:
+        return Scalar(*(apply("sqrt", apply("maximum", x, ZERO)) for x in (z.re, negate(z.re))))
+    return _polar(apply("sqrt", modulus(z).re), multiply(_HALF, apply("angle", z.im, z.re)))
+
+
+def _pair(z: Scalar, first: str, second: str) -> Real:
+    return multiply(apply(first, z.re), apply(second, z.im))
+
+
+def sin(z: Scalar) -> Scalar:
+    return Scalar(_pair(z, "sin", "cosh"), _pair(z, "cos", "sinh"))
+
+
+def cos(z: Scalar) -> Scalar:
+    return Scalar(_pair(z, "cos", "cosh"), negate(_pair(z, "sin", "sinh")))
+
+
+def sinh(z: Scalar) -> Scalar:
+    return Scalar(_pair(z, "sinh", "cos"), _pair(z, "cosh", "sin"))
+
+
+def cosh(z: Scalar) -> Scalar:
+    return Scalar(_pair(z, "cosh", "cos"), _pair(z, "sinh", "sin"))
+
+
+def tan(z: Scalar) -> Scalar:
+    return Scalar(apply("tan", z.re)) if z.im == ZERO else sin(z) / cos(z)
+
+
+def tanh(z: Scalar) -> Scalar:
+    return Scalar(apply("tanh", z.re)) if z.im == ZERO else sinh(z) / cosh(z)
+
+
+FUNCTIONS = {
+    "sin": sin,
+    "cos": cos,
+    "tan": tan,
+    "exp": exp,
+    "log": log,
+    "sqrt": sqrt,
+    "abs": modulus,
+    "sinh": sinh,
+    "cosh": cosh,
+    "tanh": tanh,
+    "real": lambda z: Scalar(z.re),
+    "imag": lambda z: Scalar(z.im),
+    "conj": conj,
+    "dag": conj,
+}

@@ -1,0 +1,172 @@
+"""The propagator of one segment, at a batch of points."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.expr.points import Points
+from gpuflow.floquet import fused_stepper
+from gpuflow.floquet.array_stepper import ArrayStepper
+from gpuflow.floquet.slices import Slices
+from gpuflow.floquet.splitting import Split, Splitter
+from gpuflow.floquet.step_control import EPSILON, Demands, StepControl, Stepper
+from gpuflow.floquet.survey import Fault, Survey, Surveyor
+from gpuflow.floquet.system import STATIC, Segment
+from gpuflow.linalg.stacks import dagger, matmul
+
+MOST_STEPS = 2**22  # for one point in one segment
+_RADIANS_PER_FIRST_STEP = 4  # of the fastest phase: coarse, but already converging
+_FEWEST_STEPS = 3
+_FIRST_STEPS_PER_SLICE = 64  # a longer stretch is cut up, and its pieces run side by side
+_MOST_PIECES = 1024
+_MOST_GROWTH = 64  # from the first step count; a slice that needs more is not converging
+_COPIES = 6  # of a slice's matrix that exist at once
+
+
+class Propagated(NamedTuple):
+    matrix: Array  # (points, n, n)
+    error: Array  # (points,)
+    fault: Array  # (points,)
+    symmetric: Array  # (points,): the matrix equals its transpose
+
+
+class SegmentPropagator:
+    """Built once on each worker. `tolerance` is this segment's share."""
+
+    def __init__(self, segment: Segment, tolerance: float, backend: Backend) -> None:
+        self._segment, self._tolerance, self._backend = segment, tolerance, backend
+        self._size = segment.hamiltonian.size
+        self._surveyor = Surveyor(segment, tolerance)
+        self._splitter = Splitter(segment, backend)
+        self._control = StepControl(self._size, backend)
+        self.is_exact = not len(segment.drives)
+        self.methods = {"exact exponentials"} if self.is_exact else set()
+
+    def propagate(self, points: Points, fraction: float = 1.0) -> Propagated:
+        """U over the segment or, if it has no drive, over a fraction of it."""
+        xp = self._backend.xp
+        survey, split = self._surveyor.survey(points), self._splitter.split(points)
+        duration = fraction * points.value(self._segment.duration)
+        phase = xp.exp(-1j * split.offset * duration)
+        error = survey.neglected + EPSILON * (2 * abs(split.offset) * duration + self._size**0.5)
+        if not self.is_exact:
+            matrix, error, fault = self._integrate(points, survey, split, error)
+            matrix = _in_users_basis(matrix, split.basis, xp)
+            if survey.mirrored.any():
+                whole = matrix.swapaxes(1, 2) @ matrix
+                all_mirrored = survey.mirrored.all()
+                matrix = (
+                    whole
+                    if all_mirrored
+                    else xp.where(survey.mirrored[:, None, None], whole, matrix)
+                )
+            matrix *= phase[:, None, None]
+            return Propagated(matrix, error, fault, survey.mirrored)
+        (row,) = split.rows
+        error += (4 * EPSILON * abs(row.levels).max(axis=1) + row.slack) * duration
+        phases = xp.exp(-1j * row.levels * duration[:, None]) * phase[:, None]
+        if split.basis is None:
+            matrix = phases[:, :, None] * xp.eye(self._size)
+        else:
+            matrix = matmul(split.basis, phases[:, :, None] * dagger(split.basis), xp)
+        is_real = split.basis is None or split.basis.dtype.kind == "f"
+        return Propagated(matrix, error, survey.fault, xp.full(len(points), is_real))
+
+    def _integrate(
+        self, points: Points, survey: Survey, split: Split, error: Array
+    ) -> tuple[Array, Array, Array]:
+        xp, count, slices = self._backend.xp, len(points), survey.slices
+        radians, action, slack = self._rates(points, survey, split)
+        halves = xp.where(survey.mirrored, 2.0, 1.0)
+        error = error + halves * slices.total(4 * EPSILON * action + slack, count, xp)
+        steps = radians / _RADIANS_PER_FIRST_STEP
+        hopeless = ~(slices.total(steps, count, xp) <= MOST_STEPS / 8)
+        fault = xp.maximum(survey.fault, xp.where(hopeless, Fault.UNRESOLVED.value, 0))
+        if hopeless.any():
+            kept = xp.flatnonzero(~hopeless[slices.point])
+            slices, steps, action = slices.take(kept), steps[kept], action[kept]
+        if not len(steps):
+            return xp.full((count, self._size, self._size), math.nan, complex), error, fault
+
+        budget = xp.maximum(self._tolerance - error, 0.1 * self._tolerance) / halves
+        slices, demands = self._demands(slices, steps, action, budget)
+        matrix, step_error = self._chain(self._stepper(split, survey), slices, demands, count)
+        return matrix, error + halves * slices.total(step_error, count, xp), fault
+
+    def _rates(self, points: Points, survey: Survey, split: Split) -> tuple[Array, Array, Array]:
+        """Over each slice: the fastest phase that steps must follow, ∫‖H‖dt, and ∫slack dt."""
+        xp, slices = self._backend.xp, survey.slices
+        totals = xp.zeros((3, len(slices.point)))
+        for row in split.rows:
+            peak = 1.0 if row.drive == STATIC else survey.peaks[row.drive]
+            per_point = xp.stack([row.reach, abs(row.levels).max(axis=1), row.slack])
+            totals += peak * per_point[:, slices.point]
+        if (bandwidth := self._segment.drives.bandwidth) is not None:
+            totals[0] = xp.maximum(totals[0], 2 * points.value(bandwidth)[slices.point])
+        radians, action, slack = totals * slices.width
+        return radians, action, slack
+
+    def _demands(
+        self, slices: Slices, steps: Array, action: Array, budget: Array
+    ) -> tuple[Slices, Demands]:
+        xp = self._backend.xp
+        if steps.max() > _FIRST_STEPS_PER_SLICE:
+            pieces = xp.clip(xp.ceil(steps / _FIRST_STEPS_PER_SLICE), 1, _MOST_PIECES)
+            slices, parent = slices.subdivided(pieces.astype(np.int64), self._backend)
+            steps, action = (steps / pieces)[parent], (action / pieces)[parent]
+        steps = xp.maximum(xp.ceil(steps), _FEWEST_STEPS)
+        siblings = slices.total(xp.ones(len(steps)), len(budget), xp)[slices.point]
+        most = xp.minimum(_MOST_GROWTH * xp.maximum(steps, 16), xp.floor(MOST_STEPS / siblings))
+        most = xp.maximum(most, 8 * steps)
+        return slices, Demands(
+            steps.astype(np.int64), most, budget[slices.point] / siblings, action
+        )
+
+    def _stepper(self, split: Split, survey: Survey) -> Stepper:
+        backend, drives = self._backend, self._segment.drives
+        if backend.launcher is not None and fused_stepper.fits(split):
+            self.methods.add("sixth-order splitting in a fused CUDA kernel")
+            return fused_stepper.FusedStepper(
+                split, drives, survey.inputs, backend, backend.launcher
+            )
+        self.methods.add(f"sixth-order splitting by {backend.name} matrix products")
+        return ArrayStepper(split, drives, survey.inputs, backend)
+
+    def _chain(
+        self, stepper: Stepper, slices: Slices, demands: Demands, count: int
+    ) -> tuple[Array, Array]:
+        """Each point's product of slices, NaN if it has none, and each slice's error."""
+        xp, size = self._backend.xp, self._size
+        if len(slices.point) == count and (slices.point == xp.arange(count)).all():
+            return self._control.propagators(stepper, slices, demands)
+        result = xp.full((count, size, size), math.nan, complex)
+        errors = xp.empty(len(slices.point))
+        length = max(count, self._backend.batch_bytes() // (_COPIES * result[0].nbytes))
+        for first in range(0, len(errors), length):
+            block = slice(first, first + length)
+            point = slices.point[block]
+            matrices, errors[block] = self._control.propagators(
+                stepper, slices.take(block), Demands(*(column[block] for column in demands))
+            )
+            if first and slices.point[first - 1] == point[0]:
+                matrices[0] = matrices[0] @ result[point[0]]
+            point, matrices = _time_ordered_products(point, matrices, xp)
+            result[point] = matrices
+        return result, errors
+
+
+def _time_ordered_products(point: Array, matrices: Array, xp: ArrayModule) -> tuple[Array, Array]:
+    """Multiply each point's run of matrices, later ones on the left, pair by pair."""
+    while True:
+        is_second = (xp.arange(len(point)) - xp.searchsorted(point, point)) % 2 == 1
+        second = xp.flatnonzero(is_second)
+        if not len(second):
+            return point, matrices
+        matrices[second - 1] = matrices[second] @ matrices[second - 1]
+        point, matrices = point[~is_second], matrices[~is_second]
+
+
+def _in_users_basis(matrix: Array, basis: Array | None, xp: ArrayModule) -> Array:
+    return matrix if basis is None else matmul(basis, matmul(matrix, dagger(basis), xp), xp)

@@ -1,0 +1,116 @@
+"""Quasienergies and modes of a system, at a batch of points."""
+
+import math
+from typing import NamedTuple
+
+from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.expr.points import Points
+from gpuflow.floquet.propagator import Propagated, SegmentPropagator
+from gpuflow.floquet.survey import Fault, period_faults
+from gpuflow.floquet.system import System
+from gpuflow.linalg.stacks import dagger, squared_modulus
+from gpuflow.linalg.unitary import UnitarySpectrum, eig_unitary
+
+_EIGENSOLVER_SHARE = 0.02  # of the tolerance
+
+
+class Spectrum(NamedTuple):
+    quasienergy: Array  # (points, n), ascending in [-ω/2, ω/2)
+    error: Array  # (points,): infinite where the point was given up
+    invalid: Array  # (points,)
+    modes: Array | None  # (points, n, n), in columns
+    propagator: Array | None  # (points, n, n)
+
+
+def segment_tolerance(system: System, tolerance: float) -> float:
+    """A little is kept back for the eigensolver and for the segments that need no steps."""
+    driven = sum(len(segment.drives) > 0 for segment in system.segments)
+    return (1 - 2.5 * _EIGENSOLVER_SHARE) * tolerance / max(driven, 1)
+
+
+class FloquetSolver:
+    """Built once on each worker: it diagonalises what all points share."""
+
+    def __init__(self, system: System, tolerance: float, backend: Backend) -> None:
+        self._system, self._tolerance, self._backend = system, tolerance, backend
+        share = segment_tolerance(system, tolerance)
+        self._segments = [SegmentPropagator(segment, share, backend) for segment in system.segments]
+
+    def methods(self) -> set[str]:
+        eigensolver = f"Hermitian eigensolver of {self._backend.eigensolver}"
+        return {eigensolver}.union(*(segment.methods for segment in self._segments))
+
+    def solve(self, points: Points, *, modes: bool, propagator: bool) -> Spectrum:
+        xp = self._backend.xp
+        period, frame = self._one_period(points)
+        fault = xp.maximum(period.fault, period_faults(self._system, points))
+        values, eigen_error, vectors = self._diagonalise(period, modes)
+        error = period.error + eigen_error
+        given_up = fault == Fault.UNRESOLVED.value
+        invalid = (fault > Fault.UNRESOLVED.value) | (xp.isnan(error) & ~given_up)
+
+        edge = points.value(self._system.omega)[:, None] / 2
+        energies = (
+            xp.arctan2(values.imag, values.real) / -points.value(self._system.period)[:, None]
+        )
+        energies = xp.where(abs(energies) >= edge, -edge, energies)
+        matrix = period.matrix if propagator else None
+        if frame is not None and matrix is not None:
+            matrix = dagger(frame) @ matrix @ frame
+        if vectors is not None:
+            vectors = xp.take_along_axis(vectors, xp.argsort(energies)[:, None, :], axis=2)
+            vectors = _with_fixed_phases(vectors if frame is None else dagger(frame) @ vectors, xp)
+        error = xp.where(given_up, math.inf, error)
+        return Spectrum(xp.sort(energies), error, invalid, vectors, matrix)
+
+    def _one_period(self, points: Points) -> tuple[Propagated, Array | None]:
+        """F U(T) F†, and the unitary frame F if it is not the identity."""
+        xp = self._backend.xp
+        first, *rest = self._segments
+        if len(rest) == 1 and first.is_exact:
+            # Starting halfway through the first of two symmetric segments makes the product
+            # symmetric, and the eigenproblem real.
+            half, second = first.propagate(points, 0.5), rest[0].propagate(points)
+            whole = _followed_by(_followed_by(half, second, xp), half, xp)
+            return whole._replace(symmetric=half.symmetric & second.symmetric), half.matrix
+        whole = first.propagate(points)
+        for segment in rest:
+            whole = _followed_by(whole, segment.propagate(points), xp)
+        return whole, None
+
+    def _diagonalise(self, period: Propagated, vectors: bool) -> UnitarySpectrum:
+        xp = self._backend.xp
+        accuracy = max(_EIGENSOLVER_SHARE * self._tolerance, 1e-14 * self._system.size)
+
+        def solve(stack: Array, symmetric: bool) -> UnitarySpectrum:
+            return eig_unitary(
+                stack, self._backend, accuracy=accuracy, vectors=vectors, symmetric=symmetric
+            )
+
+        real, rest = xp.flatnonzero(period.symmetric), xp.flatnonzero(~period.symmetric)
+        if not len(real) or not len(rest):
+            return solve(period.matrix, symmetric=not len(rest))
+        back = xp.argsort(xp.concatenate([real, rest]))
+        pairs = zip(
+            solve(period.matrix[real], True), solve(period.matrix[rest], False), strict=True
+        )
+        return UnitarySpectrum(
+            *(None if a is None else xp.concatenate([a, b])[back] for a, b in pairs)
+        )
+
+
+def _followed_by(first: Propagated, second: Propagated, xp: ArrayModule) -> Propagated:
+    return Propagated(
+        second.matrix @ first.matrix,
+        first.error + second.error,
+        xp.maximum(first.fault, second.fault),
+        xp.zeros_like(first.symmetric),
+    )
+
+
+def _with_fixed_phases(vectors: Array, xp: ArrayModule) -> Array:
+    """Make each column's largest entry real and positive; of nearly equal ones, the first."""
+    weights = squared_modulus(vectors)
+    largest = (weights >= 0.999 * weights.max(axis=1, keepdims=True)).argmax(axis=1)
+    pivots = xp.take_along_axis(vectors, largest[:, None, :], axis=1)
+    return vectors * (pivots.conj() / abs(pivots))

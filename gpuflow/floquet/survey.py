@@ -1,0 +1,218 @@
+"""What must be known about H(t) at each point before it is integrated.
+
+Is it finite, Hermitian and periodic, and is the second half of a segment the mirror image of the
+first? Each is a question about the norm of a linear combination of the terms. So each matrix is
+replaced by a sketch, a few random projections uᵀMv, which is linear and keeps norms roughly.
+"""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow.backends.base import Array
+from gpuflow.expr.matrices import is_fixed
+from gpuflow.expr.points import Points
+from gpuflow.floquet.slices import Slices, cut
+from gpuflow.floquet.system import STATIC, Segment, System
+from gpuflow.linalg.stacks import squared_modulus
+
+_PROJECTIONS = 4
+# Fractions of a slice that no harmonic can be in step with.
+_SAMPLES = np.sqrt([2, 3, 5, 7, 11, 13]) % 1
+_ROUNDING = 1e-14
+_JOINS_WITHIN = 1e-6  # of the drive's own variation; ten times as much for the slope
+_END_OFFSET = 1e-6  # as a fraction of the period
+
+
+class Fault(IntEnum):
+    NONE = 0
+    UNRESOLVED = 1  # H is valid, but needs more work than a point is allowed
+    NOT_FINITE = 2
+    NOT_PERIODIC = 3
+    NOT_HERMITIAN = 4
+    NEGATIVE_DURATION = 5
+    PERIODS_DISAGREE = 6
+    PERIOD_NOT_POSITIVE = 7
+
+
+class Survey(NamedTuple):
+    fault: Array  # (points,)
+    neglected: Array  # (points,): ∫‖δH‖dt of what is dropped as not Hermitian or not mirrored
+    mirrored: Array  # (points,): H(end - t) = H(start + t)ᵀ, so the first half is enough
+    inputs: Array  # of the drives
+    slices: Slices  # of the points without a fault; of a mirrored point, only the first half
+    peaks: Array  # (drives, slices): about the largest |f| in each slice
+
+
+def period_faults(system: System, points: Points) -> Array:
+    xp, period = points.backend.xp, points.value(system.period)
+    fault = xp.zeros(len(points), int)
+    for other in system.also_the_period:
+        agree = abs(points.value(other) - period) <= 1e-9 * period
+        fault = xp.where(agree, fault, Fault.PERIODS_DISAGREE.value)
+    return xp.where((period > 0) & (period < math.inf), fault, Fault.PERIOD_NOT_POSITIVE.value)
+
+
+class Surveyor:
+    def __init__(self, segment: Segment, tolerance: float) -> None:
+        self._segment = segment
+        self._tolerance = tolerance
+        shape = (2, segment.hamiltonian.size, _PROJECTIONS)
+        self._vectors = np.random.default_rng(0).standard_normal(shape) / _PROJECTIONS**0.25
+        self._fixed = {
+            k: _sketch(term.matrix, *self._vectors, np)[:, :, None]
+            for k, term in enumerate(segment.terms)
+            if is_fixed(term.matrix)
+        }
+        self._surely_hermitian = len(self._fixed) == len(segment.terms) and all(
+            abs(sketch[1]).max() <= 0.1 * _ROUNDING * abs(sketch[0]).max()
+            for sketch in self._fixed.values()
+        )
+
+    def survey(self, points: Points) -> Survey:
+        segment, xp, count = self._segment, points.backend.xp, len(points)
+        start, duration = points.value(segment.start), points.value(segment.duration)
+        inputs = segment.drives.inputs(points)
+        slices, unresolved = cut(segment.drives, inputs, start, duration, points.backend)
+        hermitian, skew = self._sketches(points)
+        sampled = _Sampled(segment, inputs, slices, points)
+        f = sampled.drives(sampled.times)
+        size = sampled.integral(hermitian, f, static=True)
+
+        fault = xp.where(unresolved, Fault.UNRESOLVED.value, Fault.NONE.value)
+        fault = xp.where(xp.isfinite(size), fault, Fault.NOT_FINITE.value)
+        if segment.must_be_periodic and f:
+            broken = sampled.breaks_period(hermitian, f, self._tolerance)
+            fault = xp.where(broken, Fault.NOT_PERIODIC.value, fault)
+        neglected = xp.zeros(count)
+        if not self._surely_hermitian:
+            neglected = sampled.integral(skew, f, static=True)
+            broken = neglected > 0.1 * self._tolerance + _ROUNDING * size
+            fault = xp.where(broken, Fault.NOT_HERMITIAN.value, fault)
+        fault = xp.where(duration < 0, Fault.NEGATIVE_DURATION.value, fault)
+
+        mirrored = xp.zeros(count, bool)
+        # A few samples speak for the whole segment only if the drives are band-limited.
+        if f and segment.drives.bandwidth is not None:
+            asymmetry = sampled.asymmetry(hermitian, f)
+            mirrored = asymmetry <= 1e-3 * self._tolerance
+            neglected += xp.where(mirrored, asymmetry, 0.0)
+            slices = slices._replace(width=xp.where(mirrored, duration / 2, duration))
+        peaks = xp.empty((len(f), len(slices.point)))
+        for j, values in enumerate(f):
+            peaks[j] = abs(values).max(axis=0)
+        if fault.any():
+            kept = xp.flatnonzero(fault[slices.point] == Fault.NONE.value)
+            slices, peaks = slices.take(kept), peaks[:, kept]
+        return Survey(fault, neglected, mirrored, inputs, slices, peaks)
+
+    def rough_steps(self, points: Points, survey: Survey) -> Array:
+        """A guess at each point's step count from its drives alone, good enough for planning."""
+        xp, drives, slices = points.backend.xp, self._segment.drives, survey.slices
+        if not len(drives):
+            return xp.zeros(len(points))
+        sizes = squared_modulus(self._sketches(points)[0, :STATIC]).sum(axis=1)
+        typical_levels = xp.sqrt(sizes / self._segment.hamiltonian.size)
+        rate = (survey.peaks * typical_levels[:, slices.point]).sum(axis=0)
+        if drives.bandwidth is not None:
+            rate += points.value(drives.bandwidth)[slices.point]
+        return slices.total(xp.minimum(15 + rate * slices.width, 1e6), len(points), xp)
+
+    def _sketches(self, points: Points) -> Array:
+        """(2, drives + 1, projections, points): of the Hermitian and skew parts; static ones last."""
+        xp, segment = points.backend.xp, self._segment
+        sketches = xp.zeros((2, len(segment.drives) + 1, _PROJECTIONS, len(points)), complex)
+        for k, term in enumerate(segment.terms):
+            if k in self._fixed:
+                sketch = xp.asarray(self._fixed[k])
+            else:
+                stack = points.value(term.matrix)
+                sketch = _sketch(stack, *xp.asarray(self._vectors), xp).swapaxes(1, 2)
+            sketches[:, term.drive] += sketch * points.value(term.amplitude)
+        return sketches
+
+
+def _sketch(matrix: Array, u: Array, v: Array, xp: Array) -> Array:
+    direct, adjoint = (u * (matrix @ v)).sum(axis=-2), (v * (matrix @ u)).sum(axis=-2).conj()
+    return xp.stack([direct + adjoint, direct - adjoint]) / 2
+
+
+class _Sampled:
+    """Integrals over a segment, from a few times in each slice."""
+
+    def __init__(self, segment: Segment, inputs: Array, slices: Slices, points: Points) -> None:
+        self._xp = points.backend.xp
+        self._segment, self._inputs, self._slices, self._count = (
+            segment,
+            inputs,
+            slices,
+            len(points),
+        )
+        self._owner = slices.point if segment.drives.bandwidth is None else slice(None)
+        self._duration = points.value(segment.duration)
+        self.times = slices.start + self._xp.asarray(_SAMPLES)[:, None] * slices.width
+
+    def drives(self, times: Array) -> list[Array]:
+        return self._segment.drives.values(self._inputs[:, self._owner], times, self._xp)
+
+    def integral(self, sketches: Array, weights: list[Array], static: bool = False) -> Array:
+        """∫‖Σ weight_j(t) V_j‖dt, with or without the static terms."""
+        return self._root_integral(self._squares(sketches[..., self._owner], weights, static))
+
+    def _squares(self, sketches: Array, weights: list[Array], static: bool) -> Array:
+        total = sketches[None, STATIC] * float(static)
+        for j, weight in enumerate(weights):
+            total = total + weight[:, None] * sketches[j]
+        return squared_modulus(total).sum(axis=(0, 1)) / len(total)
+
+    def _root_integral(self, squares: Array) -> Array:
+        parts = self._xp.sqrt(squares) * abs(self._slices.width)
+        return (
+            parts
+            if isinstance(self._owner, slice)
+            else self._slices.total(parts, self._count, self._xp)
+        )
+
+    def asymmetry(self, sketches: Array, f: list[Array]) -> Array:
+        """Real parts must be even about the middle of the segment, and imaginary parts odd."""
+        pairs = list(
+            zip(f, self.drives(2 * self._slices.start + self._duration - self.times), strict=True)
+        )
+        odd = self._squares(sketches.real, [a - b for a, b in pairs], static=False)
+        even = self._squares(sketches.imag, [a + b for a, b in pairs], static=True)
+        return self._root_integral(odd + 4 * even)
+
+    def breaks_period(self, sketches: Array, f: list[Array], tolerance: float) -> Array:
+        period = self._duration
+        later = self.drives(self.times + period[self._owner])
+        shift = self.integral(sketches, [b - a for a, b in zip(f, later, strict=True)])
+        repeats = shift <= tolerance
+        if repeats.all():
+            return ~repeats
+        first, last = (self._near_end(period, end, sign) for end, sign in ((0, 1), (1, -1)))
+        change = [a - b[:, self._owner] for a, (b, _) in zip(f, first, strict=True)]
+        allowed = _JOINS_WITHIN * self.integral(sketches, change) + tolerance
+        allowed += _ROUNDING * self.integral(sketches, f)
+        value, slope = (
+            period
+            * self._squares(
+                sketches, [a[k] - b[k] for a, b in zip(first, last, strict=True)], False
+            )
+            ** 0.5
+            for k in (0, 1)
+        )
+        joins = (value <= allowed) & (
+            slope <= 10 * math.tau * allowed + 1e6 * _ROUNDING * self.integral(sketches, f)
+        )
+        return ~(joins | (shift <= allowed)) & self._xp.isfinite(allowed)
+
+    def _near_end(self, period: Array, end: int, sign: int) -> list[tuple[Array, Array]]:
+        """Each drive's value and slope against t/T, taken from inside, where sin(t)/t exists."""
+        offsets = self._xp.asarray(end + sign * _END_OFFSET * np.array([[1.0], [2.0], [3.0]]))
+        found = self._segment.drives.values(self._inputs, offsets * period, self._xp)
+        return [
+            ((3 * (a - b) + c)[None], (sign * (4 * (b - a) - 1.5 * (c - a)) / _END_OFFSET)[None])
+            for a, b, c in found
+        ]

@@ -1,0 +1,69 @@
+"""A periodically driven system, as a sequence of segments."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from gpuflow.expr.drives import Drives
+from gpuflow.expr.matrices import Matrix
+from gpuflow.expr.operators import Operator, split_time
+from gpuflow.expr.real import ONE, Node, Real
+
+STATIC = -1
+
+
+class Term(NamedTuple):
+    """f_drive(t, point) amplitude(point) matrix(point)."""
+
+    drive: int  # an index into the segment's drives, or STATIC
+    amplitude: Real
+    matrix: Matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Evolution under one Hamiltonian. A kick exp(-iK) is K acting for a duration of 1."""
+
+    hamiltonian: Operator
+    start: Real
+    duration: Real
+    must_be_periodic: bool = False
+
+    @cached_property
+    def drives(self) -> Drives:
+        found = (split_time(coefficient)[0] for coefficient in self.hamiltonian.terms)
+        return Drives([drive for drive in dict.fromkeys(found) if drive != ONE])
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        """Static terms first."""
+        numbers = {ONE: STATIC} | {drive: j for j, drive in enumerate(self.drives.functions)}
+        terms = []
+        for coefficient, matrix in self.hamiltonian.terms.items():
+            drive, amplitude = split_time(coefficient)
+            terms.append(Term(numbers[drive], amplitude, matrix))
+        return sorted(terms, key=lambda term: term.drive)
+
+
+@dataclass(frozen=True, eq=False)
+class System:
+    size: int
+    segments: tuple[Segment, ...]
+    period: Real
+    omega: Real
+    also_the_period: tuple[Real, ...] = ()  # other ways to compute it, which must agree
+
+    @cached_property
+    def varying_entries(self) -> int:
+        """How many numbers it takes to evaluate the terms at one point, to within a small factor."""
+        nodes: list[Node] = [self.period]
+        for segment in self.segments:
+            nodes += [segment.duration, *segment.drives.functions]
+            nodes += [part for term in segment.terms for part in term if isinstance(part, Node)]
+        return max(node.bulk for node in nodes) + len(nodes)
+
+    @property
+    def entries_per_point(self) -> int:
+        """The same for solving it. Each drive may bring its own basis."""
+        drives = max(len(segment.drives) for segment in self.segments)
+        return self.size**2 * (1 + drives // 4) + self.varying_entries // 4

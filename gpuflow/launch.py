@@ -1,0 +1,84 @@
+"""From a workflow and options to a finished run: what the command and `gpuflow.sweep` share."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gpuflow import workloads
+from gpuflow.engine.placement import place
+from gpuflow.engine.run import Finished, Request, run
+from gpuflow.errors import WorkflowError, blame
+from gpuflow.report.progress import Reporter
+from gpuflow.spec.document import Document
+from gpuflow.spec.files import resolve
+from gpuflow.spec.settings import Cluster, Settings
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+@dataclass(frozen=True)
+class Options:
+    output: str | os.PathLike[str] | None = None
+    assignments: Mapping[str, Any] = field(default_factory=dict)
+    backend: str | None = None
+    cluster: str | Mapping[str, Any] | None = None
+    workers: int | None = None
+    dashboard: str | None = None
+    client: "Client | None" = None
+    keep_open: bool = False
+    dry_run: bool = False
+    overwrite: bool = False
+    quiet: bool = False
+
+
+def launch(
+    workflow: str | os.PathLike[str] | Mapping[str, Any], options: Options
+) -> tuple[str | None, Finished]:
+    """Run it. Returns the store's URL, if there is one, and what the run did."""
+    document = Document.read(workflow)
+    with document.locating():
+        _apply(options, document)
+        settings = workloads.settings_of(document)
+        workload = workloads.build(settings, document)
+        cluster = settings.cluster
+        if isinstance(cluster, str):
+            cluster = Cluster(kind=cluster)
+        request = Request(
+            workload,
+            place(
+                cluster.kind, settings.backend, cluster.workers, cluster.dashboard, options.client
+            ),
+            _output(settings, document, options),
+            settings.chunks,
+            overwrite=options.overwrite,
+            dry_run=options.dry_run,
+            keep_open=options.keep_open,
+        )
+        with Reporter(options.quiet) as reporter:
+            return request.url, run(request, reporter)
+
+
+def _apply(options: Options, document: Document) -> None:
+    """Write the options into the workflow, so that both are checked in one place."""
+    for key, value in options.assignments.items():
+        document.override(key, value, f"--set {key}")
+    for key in ("output", "backend", "cluster"):
+        if (value := getattr(options, key)) is not None:
+            document.override(key, value, f"--{key}")
+    for key in ("workers", "dashboard"):
+        if (value := getattr(options, key)) is not None:
+            if isinstance(kind := document.data.get("cluster"), str):
+                document.data["cluster"] = {"kind": kind}
+            document.override(f"cluster.{key}", value, f"--{key}")
+
+
+def _output(settings: Settings, document: Document, options: Options) -> str | None:
+    with blame("output"):
+        if settings.output is None:
+            return document.path and resolve(f"{document.path.stem}.zarr", Path.cwd())
+        if not settings.output.strip():
+            raise WorkflowError("must be a path or a URL, but is empty")
+        return resolve(settings.output, document.folder if options.output is None else Path.cwd())

@@ -1,0 +1,16 @@
+"""Bounds on input. Each is checked before anything of that size is allocated."""
+
+FILE_BYTES = 4 * 2**20
+FILE_VALUES = 1_000_000  # after YAML aliases are expanded
+NESTING = 100  # of YAML collections, and of one expression
+EXPANDED_NESTING = 200  # of an expression with its names written out
+MATRIX_SIZE = 16_384
+ARRAY_ENTRIES = MATRIX_SIZE**2
+LIST_LENGTH = 100_000  # also the passes of all the loops in one expression
+OPERATOR_TERMS = 20_000
+OPERATOR_POWER = 1024
+AXES = 16
+AXIS_LENGTH = 10**8
+GRID_POINTS = 10**10
+CHUNK_BYTES = 2**33
+IN_MEMORY_BYTES = 2**30

@@ -1,0 +1,1 @@
+"""Batched dense linear algebra: arrays in, arrays out."""

@@ -1,0 +1,29 @@
+"""Small operations on stacks of matrices, (..., n, n), for NumPy and CuPy alike."""
+
+from gpuflow.backends.base import Array, ArrayModule
+
+
+def dagger(a: Array) -> Array:
+    return a.swapaxes(-1, -2).conj()
+
+
+def squared_modulus(a: Array) -> Array:
+    return a.real * a.real + a.imag * a.imag if a.dtype.kind == "c" else a * a
+
+
+def frobenius(a: Array, xp: ArrayModule) -> Array:
+    return xp.sqrt(squared_modulus(a).sum(axis=(-2, -1)))
+
+
+def matmul(a: Array, b: Array, xp: ArrayModule) -> Array:
+    """a @ b, as one wide product if only `a` is a stack, and without making a real `a` complex."""
+    if a.ndim == 3 and b.ndim == 2:
+        return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[-1])
+    if a.dtype.kind == "f" and b.dtype.kind == "c":
+        return xp.ascontiguousarray(a @ xp.ascontiguousarray(b).view(float)).view(complex)
+    return a @ b
+
+
+def reorthogonalised(q: Array, xp: ArrayModule) -> Array:
+    """One Newton step towards the nearest unitary matrix: it squares the departure."""
+    return q + q @ (xp.eye(q.shape[-1]) - dagger(q) @ q) / 2

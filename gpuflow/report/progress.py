@@ -1,0 +1,139 @@
+"""The plan, the progress and the summary of a run."""
+
+import sys
+import time
+from collections import Counter
+from types import TracebackType
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from gpuflow.engine.run import Planned
+from gpuflow.engine.task import Tally
+from gpuflow.engine.workload import Status
+from gpuflow.report.text import counted, duration, printable, rate, size
+
+_SECONDS_BETWEEN_LINES = 10.0  # where there is no terminal for a bar
+_CLUSTERS = {
+    "direct": "direct loop",
+    "cpu": "cpu cluster",
+    "cuda": "cuda cluster",
+    "running": "running Dask cluster",
+}
+_FLAGS = {
+    Status.NOT_CONVERGED: "did not reach the tolerance (status 2)",
+    Status.INVALID: "invalid (status 3)",
+}
+
+
+class Reporter:
+    """Listens to a run. A context manager, so that a failure leaves the terminal tidy."""
+
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet
+        self._bar: Progress | None = None
+
+    def __enter__(self) -> "Reporter":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._stop_bar()
+
+    def _stop_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def note(self, text: str) -> None:
+        if not self._quiet:
+            print(printable(text), flush=True)
+
+    def _line(self, label: str, text: str) -> None:
+        self.note(f"{label:<10} {text}")
+
+    def planned(self, planned: Planned) -> None:
+        request, plan = planned.request, planned.plan
+        workload = self._workload = request.workload
+        self._url = request.url
+        axes = " x ".join(f"{name} {length:,}" for name, length in workload.sizes.items())
+        self._line("Workflow", f"{workload.name}: {workload.summary}")
+        self._line("Points", f"{workload.points:,}" + (f" ({axes})" if axes else ""))
+        kinds = Counter(f"{worker.backend} on {worker.device}" for worker in planned.workers)
+        workers = "; ".join(
+            f"{counted(count, 'worker')} with {kind}" for kind, count in kinds.items()
+        )
+        self._line("Runs on", f"{_CLUSTERS[request.placement.kind]}, {workers}")
+        if request.placement.reason:
+            self._line("", f"chosen because {request.placement.reason}")
+        self._line(
+            "Plan",
+            f"{counted(plan.layout.chunk_count, 'chunk')} in {counted(plan.task_count, 'task')}; "
+            f"batches of up to {counted(plan.batch_points, 'point')}, "
+            f"about {size(plan.batch_points * workload.working_bytes)}",
+        )
+        total = size(workload.points * workload.bytes_per_point)
+        self._line(
+            "Output", f"{request.url or 'in memory'}, {total}" + ", resuming" * planned.resuming
+        )
+        if planned.dashboard:
+            self._line("Dashboard", planned.dashboard)
+        self._started = self._last_line = time.monotonic()
+        console = Console()
+        if (
+            not self._quiet
+            and not request.dry_run
+            and console.is_terminal
+            and not console.is_jupyter
+        ):
+            columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
+            self._bar = Progress(*columns, console=console, transient=True)
+            self._bar_task = self._bar.add_task("starting", total=workload.points)
+            self._bar.start()
+
+    def advanced(self, tally: Tally) -> None:
+        now, total = time.monotonic(), self._workload.points
+        text, computed = f"{tally.done:,} of {total:,} points", tally.done - tally.kept
+        if computed:
+            elapsed = now - self._started
+            left = (total - tally.done) * elapsed / computed
+            text += f", {rate(computed, elapsed)}, {duration(left)} left"
+        if self._bar is not None:
+            self._bar.update(self._bar_task, completed=tally.done, description=text)
+        elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            self._line("Progress", text)
+
+    def finished(self, tally: Tally, seconds: float) -> None:
+        self._stop_bar()
+        computed = tally.done - tally.kept
+        text = "nothing left to compute"
+        if computed:
+            text = f"{counted(computed, 'point')} in {duration(seconds)}, {rate(computed, seconds)}"
+        if tally.kept:
+            text += f"; {counted(tally.kept, 'point')} kept from before"
+        self._line("Done", text + ("" if tally.flagged else "; all good"))
+        for status, meaning in _FLAGS.items():
+            if count := tally.statuses[status]:
+                where = self._workload.describe(tally.first_flagged[status])
+                text = f"{counted(count, 'point')} {meaning}" + (
+                    f", first at {where}" if where else ""
+                )
+                # Flags are reported even when the run is quiet.
+                print(
+                    printable(f"{'Flagged':<10} {text}"), file=sys.stderr if self._quiet else None
+                )
+        if self._url is not None:
+            self._line("Open with", f"xarray.open_zarr({self._url!r})")
+
+    def hold_open(self, dashboard: str) -> None:
+        try:
+            print(f"The dashboard stays at {dashboard} until Ctrl-C", flush=True)
+            while True:
+                time.sleep(3600)
+        except KeyboardInterrupt:
+            return

@@ -1,0 +1,1 @@
+"""Workflow files: text in, checked values out."""

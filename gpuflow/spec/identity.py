@@ -1,0 +1,112 @@
+"""What a run's results depend on, in a form that does not change with how the file is written.
+
+Stores hold these fingerprints and every later version must compute the same ones. So they are
+taken from the syntax, with names written out and constant arithmetic done, and never from the
+normal form that the solver happens to use.
+"""
+
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+
+from gpuflow.expr import scalar
+from gpuflow.expr.grid import Axis
+from gpuflow.expr.interpreter import interpret
+from gpuflow.expr.scalar import Scalar
+from gpuflow.expr.syntax import Syntax
+from gpuflow.spec.files import fingerprint, from_python
+from gpuflow.spec.names import Namespace
+
+_LONGEST_SPELLED_OUT = 10_000
+
+
+def number_text(value: complex) -> str:
+    """Fourteen digits, which hide differences in the last bits between maths libraries."""
+    return f"{value:.14g}" if value.imag else f"{value.real + 0.0:.14g}"
+
+
+def _digest(text: str) -> str:
+    return "#" + hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def axis_identity(axis: Axis) -> str:
+    """A list and a range with the same values are the same axis."""
+    summary = f"{axis.size} values from {axis.first:.10g} to {axis.last:.10g}"
+    if axis.size <= _LONGEST_SPELLED_OUT:
+        return f"{summary} {_digest(' '.join(map(number_text, axis.at(np.arange(axis.size)))))}"
+    if axis.listed is not None:
+        return f"{summary} #{fingerprint(axis.listed)}"
+    return f"{summary} {_digest(' '.join(map(number_text, (axis.first, axis.last, axis.log))))}"
+
+
+class Fingerprints:
+    def __init__(self, names: Namespace) -> None:
+        self._names = names
+        self._known: dict[str, complex | str] = {}
+        for name in names.order:
+            value = names.values[name]
+            if name in names.grid.names:
+                self._known[name] = f"axis {name}"
+            elif isinstance(value, Scalar) and value.constant is not None:
+                self._known[name] = value.constant
+            else:
+                self._known[name] = self._of(names.definitions[name].tree, ())
+
+    def of(self, name: str) -> str:
+        return _text(self._known[name])
+
+    def common(self) -> dict[str, str]:
+        """The part of a run's identity that every swept workflow has."""
+        names = self._names
+        return {
+            "sweep": ", ".join(names.grid.names),
+            **{f"sweep.{axis.name}": axis_identity(axis) for axis in names.grid.axes},
+            **{f"the file {path}": f"#{mark}" for path, mark in names.files.fingerprints().items()},
+            **{f"the coordinate {name}": self.of(name) for name in names.varying_scalars()},
+        }
+
+    def explanations(self) -> dict[str, str]:
+        """Each written name's fingerprint. They only serve to say why two identities differ."""
+        return {
+            f"{key[0]}.{name}": self.of(name)
+            for name, (key, _) in self._names.definitions.items()
+            if key[0] in ("parameters", "operators") and key[1:] == (name,)
+        }
+
+    def _of(self, tree: Syntax, bound: tuple[str, ...]) -> complex | str:
+        if tree.kind == "number":
+            return complex(tree.value)
+        if tree.kind == "given":
+            return f"#{fingerprint(tree.value)}"
+        if tree.kind == "name":
+            if tree.value in bound:
+                return f"variable {bound.index(tree.value)}"
+            return self._known.get(tree.value, np.pi if tree.value == "pi" else tree.value)
+        if tree.kind == "loop":
+            source, body = tree.children
+            parts = [self._of(source, bound), self._of(body, (tree.value, *bound))]
+            return _digest(json.dumps(["loop", *map(_text, parts)]))
+        parts = [self._of(child, bound) for child in tree.children]
+        is_function = tree.kind == "call" and tree.value in scalar.FUNCTIONS
+        is_arithmetic = is_function or tree.kind in ("sum", "product", "power")
+        if is_arithmetic and not any(isinstance(part, str) for part in parts):
+            numbers = tuple(Syntax("number", part) for part in parts)
+            folded = interpret(Syntax(tree.kind, tree.value, numbers), {}, self._names.files.load)
+            assert isinstance(folded, Scalar) and folded.constant is not None
+            return folded.constant
+        return _digest(json.dumps([tree.kind, tree.value, *map(_text, parts)]))
+
+
+def _text(part: complex | str) -> str:
+    return part if isinstance(part, str) else number_text(part)
+
+
+def recorded(value: Any) -> Any:
+    """Stands in for what JSON cannot hold, when a workflow is written into its store."""
+    if isinstance(value, complex):
+        return str(value)
+    array = from_python(value)
+    assert array is not None
+    return f"<array of shape {tuple(map(int, array.shape))}, #{fingerprint(array)}>"

@@ -1,0 +1,42 @@
+"""The kinds of job. Each module has `Settings`, a model of its keys, and `build`."""
+
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from gpuflow.engine.workload import Workload
+from gpuflow.errors import WorkflowError, suggestion
+from gpuflow.spec.document import Document
+from gpuflow.spec.settings import Settings, shown, validate
+
+NAMES = ("floquet",)
+
+
+def _module(name: str) -> ModuleType:
+    return import_module(f"{__name__}.{name}")
+
+
+def settings_of(document: Document) -> Settings:
+    name = document.data.get("workflow")
+    if name not in NAMES:
+        choices = " or ".join(NAMES)
+        if "workflow" not in document.data:
+            raise WorkflowError(f"this key is needed; it must be {choices}", ("workflow",))
+        hint = suggestion(str(name), NAMES)
+        raise WorkflowError(f"must be {choices}, but is {shown(name)}{hint}", ("workflow",))
+    settings: Settings = validate(_module(name).Settings, document.data)
+    return settings
+
+
+def build(settings: Settings, document: Document) -> Workload:
+    workload: Workload = _module(settings.workflow).build(settings, document)
+    return workload
+
+
+def json_schema() -> dict[str, Any]:
+    from pydantic.json_schema import models_json_schema
+
+    models = [(_module(name).Settings, "validation") for name in NAMES]
+    references, schema = models_json_schema(models, title="gpuflow workflow")  # type: ignore[arg-type]
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": dialect, "oneOf": list(references.values()), **schema}

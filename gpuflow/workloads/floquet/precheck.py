@@ -1,0 +1,109 @@
+"""Refusing a system that is wrong at a sample of the grid, before the run."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpuflow.backends.cpu import CPU
+from gpuflow.errors import Key, WorkflowError
+from gpuflow.expr.grid import Grid
+from gpuflow.expr.points import Points
+from gpuflow.floquet.spectrum import segment_tolerance
+from gpuflow.floquet.survey import Fault, Surveyor, period_faults
+from gpuflow.floquet.system import System
+from gpuflow.workloads.floquet.system import Part
+
+_MOST_POINTS = 4096
+_MOST_ENTRIES = 2**24  # of matrices that must be built for each point
+_MOST_SLICES = 2**19
+_FIRST_BATCH = 8
+
+
+def precheck(
+    system: System, grid: Grid, tolerance: float, parts: list[Part], period_key: Key
+) -> float:
+    """Returns a rough count of the steps that a point needs, for planning."""
+    count = min(_MOST_POINTS, max(_FIRST_BATCH, _MOST_ENTRIES // system.varying_entries))
+    sample = grid.sample(count)
+    steps = 0.0
+    with np.errstate(all="ignore"):
+        for points in _batches(system, grid, sample):
+            _check_period(system, points, period_key)
+        for segment, part in zip(system.segments, parts, strict=True):
+            surveyor = Surveyor(segment, segment_tolerance(system, tolerance))
+            steps += _check_segment(surveyor, system, grid, sample, part)
+    return steps
+
+
+def _batches(system: System, grid: Grid, sample: np.ndarray) -> Iterator[Points]:
+    length = max(1, 2**20 // system.varying_entries)
+    for first in range(0, len(sample), length):
+        yield Points(grid, sample[first : first + length], CPU)
+
+
+def _where(points: Points, row: int) -> str:
+    return f" at {points.grid.describe(points.numbers[row])}" if points.grid.axes else ""
+
+
+def _check_period(system: System, points: Points, key: Key) -> None:
+    fault = period_faults(system, points)
+    if not fault.any():
+        return
+    row = int(fault.argmax())
+    period = points.value(system.period)[row]
+    if fault[row] == Fault.PERIOD_NOT_POSITIVE:
+        cause = f"the period must be positive and finite, but is {period:g}"
+    else:
+        others = (points.value(other)[row] for other in system.also_the_period)
+        other = next(x for x in others if not abs(x - period) <= 1e-9 * period)
+        cause = (
+            "T, 2*pi/omega and the sum of any steps' durations must agree, "
+            f"but the period is both {period:.10g} and {other:.10g}"
+        )
+    raise WorkflowError(cause + _where(points, row), key)
+
+
+def _check_segment(
+    surveyor: Surveyor, system: System, grid: Grid, sample: np.ndarray, part: Part
+) -> float:
+    # In a random order, so that what fits in the budget of slices is spread over the grid.
+    waiting = list(_batches(system, grid, np.random.default_rng(0).permutation(sample)))[::-1]
+    slices, steps, any_finite = 0, [], False
+    while waiting and slices < _MOST_SLICES:
+        points = waiting.pop()
+        try:
+            survey = surveyor.survey(points)
+        except MemoryError:
+            if len(points) == 1:
+                raise
+            waiting += [Points(grid, half, CPU) for half in np.array_split(points.numbers, 2)]
+            continue
+        _refuse(survey.fault, points, part)
+        any_finite = any_finite or bool((survey.fault != Fault.NOT_FINITE).any())
+        slices += (
+            len(survey.slices.point) + _MOST_SLICES // 4 * (survey.fault == Fault.UNRESOLVED).sum()
+        )
+        steps.append(surveyor.rough_steps(points, survey))
+    if not any_finite:
+        raise WorkflowError("it is NaN or Inf at every point that was tried", part.operator)
+    return float(np.concatenate(steps).mean())
+
+
+def _refuse(fault: np.ndarray, points: Points, part: Part) -> None:
+    rows = np.flatnonzero(fault == fault.max())
+    where = _where(points, rows[points.numbers[rows].argmin()])
+    match fault.max():
+        case Fault.NEGATIVE_DURATION:
+            raise WorkflowError(
+                f"a duration cannot be negative, but is{where}", part.duration or ()
+            )
+        case Fault.NOT_HERMITIAN:
+            raise WorkflowError(
+                f"it must be Hermitian, but differs from its adjoint{where}", part.operator
+            )
+        case Fault.NOT_PERIODIC:
+            raise WorkflowError(
+                f"H(t) does not repeat with the period T{where}, and its value or slope jumps "
+                "from t = T to t = 0; check omega or T, or write a drive with jumps as steps",
+                part.operator,
+            )

@@ -1,0 +1,119 @@
+"""From a workflow's expressions to a driven system."""
+
+import math
+from typing import NamedTuple
+
+from gpuflow.errors import Key, WorkflowError, blame, dotted
+from gpuflow.expr import real
+from gpuflow.expr.operators import Operator
+from gpuflow.expr.real import ONE, ZERO, Real
+from gpuflow.expr.scalar import Scalar
+from gpuflow.expr.syntax import Syntax, parse
+from gpuflow.expr.values import as_operator, as_real
+from gpuflow.floquet.system import Segment, System
+from gpuflow.spec.names import Definition, Namespace, to_syntax, written_definitions
+from gpuflow.workloads.floquet.settings import FloquetSettings
+
+_TAU = real.constant(math.tau)
+
+
+class Part(NamedTuple):
+    """Where a segment is written."""
+
+    operator: Key
+    duration: Key | None  # None for a kick
+
+
+def parts_of(settings: FloquetSettings) -> list[Part]:
+    if (settings.hamiltonian is None) == (settings.steps is None):
+        key = () if settings.steps is None else ("steps",)
+        raise WorkflowError("a floquet workflow needs either hamiltonian or steps", key)
+    if settings.steps is None:
+        return [Part(("hamiltonian",), ("T",))]
+    if not settings.steps:
+        raise WorkflowError("at least one step is needed", ("steps",))
+    parts = []
+    for i, step in enumerate(settings.steps):
+        given = [name for name, value in step if value is not None]
+        if given == ["kick"]:
+            parts.append(Part(("steps", i, "kick"), None))
+        elif given == ["hamiltonian", "duration"]:
+            parts.append(Part(("steps", i, "hamiltonian"), ("steps", i, "duration")))
+        else:
+            raise WorkflowError(
+                "a step must be {hamiltonian, duration} or {kick}, but has "
+                + (" and ".join(given) or "no keys"),
+                ("steps", i),
+            )
+    return parts
+
+
+def name_of(key: Key) -> str:
+    """The name under which a key's expression is defined. No expression can spell it."""
+    return "T" if key == ("T",) else f"<{dotted(key)}>"
+
+
+def definitions(settings: FloquetSettings, parts: list[Part]) -> dict[str, Definition]:
+    """The written names, the expressions under the other keys, and T and omega if they follow."""
+    found = written_definitions(settings)
+    raw = {("tolerance",): settings.tolerance, ("hamiltonian",): settings.hamiltonian}
+    steps = {("steps", i, k): x for i, step in enumerate(settings.steps or []) for k, x in step}
+    for key, expression in (*raw.items(), *steps.items()):
+        if expression is not None or key == ("tolerance",):
+            found[name_of(key)] = Definition(key, to_syntax(expression, *key))
+    if "T" not in found and "omega" not in found:
+        if settings.steps is None:
+            raise WorkflowError(
+                "the period is missing: define omega or T as a parameter or an axis",
+                ("hamiltonian",),
+            )
+        durations = tuple(Syntax("name", name_of(p.duration)) for p in parts if p.duration)
+        total = Syntax("sum", ("+",) * len(durations), durations) if durations else parse("1")
+        found["T"] = Definition(("steps",), total)
+    for name, other in (("T", "omega"), ("omega", "T")):
+        if name not in found:
+            found[name] = Definition(found[other].key, parse(f"{math.tau!r}/{other}"))
+    return found
+
+
+def system_of(names: Namespace, parts: list[Part], periodic: bool) -> System:
+    period, omega = _real(names, "T", "the period T"), _real(names, "omega", "omega")
+    segments, time = [], ZERO
+    for part, hamiltonian in zip(parts, _operators(names, parts), strict=True):
+        if part.duration is None:
+            with blame(*part.operator):
+                segments.append(Segment(hamiltonian.at_time(time), time, ONE))
+        else:
+            duration = _real(names, name_of(part.duration), "a duration")
+            segments.append(Segment(hamiltonian, time, duration, must_be_periodic=periodic))
+            time = real.add(time, duration)
+    others = [real.divide(_TAU, omega)]
+    if any(part.duration for part in parts):
+        others.append(time)
+    others = [other for other in others if other != period]
+    return System(segments[0].hamiltonian.size, tuple(segments), period, omega, tuple(others))
+
+
+def _real(names: Namespace, name: str, what: str) -> Real:
+    with blame(*names.definitions[name].key):
+        return as_real(names.values[name], what)
+
+
+def _operators(names: Namespace, parts: list[Part]) -> list[Operator]:
+    """A number stands for that multiple of the identity."""
+    found: list[Scalar | Operator] = []
+    first: tuple[Key, int] | None = None
+    for key, _ in parts:
+        value = names.values[name_of(key)]
+        with blame(*key):
+            if not isinstance(value, Scalar):
+                value = as_operator(value, "it")
+                first = first or (key, value.size)
+                if value.size != first[1]:
+                    raise WorkflowError(
+                        f"it is {value.size} x {value.size}, "
+                        f"but {dotted(first[0])} is {first[1]} x {first[1]}"
+                    )
+        found.append(value)
+    identity = Operator.identity(first[1] if first else 1)
+    return [identity.scaled(x) if isinstance(x, Scalar) else x for x in found]
