@@ -14,6 +14,8 @@ Launch: TypeAlias = Callable[..., None]
 
 
 class Launcher(Protocol):
+    capability: int  # the GPU's compute capability, times ten
+
     def kernel(self, file: str, name: str, definitions: Mapping[str, str]) -> Launch:
         """Compile a file of `kernels/` with these macros, once, and return one entry point."""
 

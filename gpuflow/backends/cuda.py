@@ -16,6 +16,7 @@ from gpuflow.backends.sources import cuda_source
 
 class CupyLauncher:
     def __init__(self) -> None:
+        self.capability = int(cupy.cuda.Device(0).compute_capability)
         self._kernels: dict[tuple[Any, ...], Any] = {}
 
     def kernel(self, file: str, name: str, definitions: Mapping[str, str]) -> Launch:

@@ -20,18 +20,26 @@ _TILE = 8  # columns, and levels, in a tensor-core tile
 _TILES_IN_REGISTERS = 9
 
 
-def fits(split: Split) -> bool:
-    return split.rows[0].levels.shape[1] <= LARGEST and len(split.rows) <= _MOST_ROWS
+def fits(split: Split, launcher: Launcher) -> bool:
+    has_tensor_cores = launcher.capability >= 80
+    largest = LARGEST if has_tensor_cores else LARGEST_FOR_A_THREAD
+    return split.rows[0].levels.shape[1] <= largest and len(split.rows) <= _MOST_ROWS
 
 
 def definitions(
-    size: int, columns: int, rows: Sequence[tuple[int, int]], complex_links: bool, drives: Drives
+    size: int,
+    columns: int,
+    rows: Sequence[tuple[int, int]],
+    complex_links: bool,
+    drives: Drives,
+    capability: int,
 ) -> dict[str, str]:
     """The macros of `splitting.cuh`, for rows given as (part, drive)."""
     return {
         "N": str(size),
         "COLUMNS": str(columns),
         "COLUMN_TILES": str(_column_tiles(size, columns)),
+        "WIDE_TILES": str(int(capability >= 90)),
         "THREADS": str(_THREADS),
         "PARTS": str(rows[-1][0] + 1),
         "ROWS": str(len(rows)),
@@ -83,7 +91,9 @@ class FusedStepper:
 
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
         xp, count, width = self._xp, len(steps), columns.shape[1]
-        macros = definitions(self.size, width, self._rows, self._complex, self._drives)
+        macros = definitions(
+            self.size, width, self._rows, self._complex, self._drives, self._launcher.capability
+        )
         if self.size <= LARGEST_FOR_A_THREAD:
             file, threads = "splitting_thread.cu", count
         else:

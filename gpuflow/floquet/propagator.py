@@ -126,7 +126,7 @@ class SegmentPropagator:
 
     def _stepper(self, split: Split, survey: Survey) -> Stepper:
         backend, drives = self._backend, self._segment.drives
-        if backend.launcher is not None and fused_stepper.fits(split):
+        if backend.launcher is not None and fused_stepper.fits(split, backend.launcher):
             self.methods.add("sixth-order splitting in a fused CUDA kernel")
             return fused_stepper.FusedStepper(
                 split, drives, survey.inputs, backend, backend.launcher

@@ -8,11 +8,12 @@
 // operand and imaginary parts in the other 8. The links' rows are permuted beforehand so that a
 // product's result lands in the slots where the next product needs it: no data moves between lanes.
 // Links are [row tile][slot][lane], padded with zeros; see _as_fragments in fused_stepper.py.
+//
+// More macros: COLUMN_TILES, and WIDE_TILES, which is 1 from compute capability 9.0 on.
 
 #include "splitting.cuh"
 
 constexpr int WARP = 32;
-constexpr unsigned ALL_LANES = 0xffffffff;
 constexpr int SLOTS = (N + 3) / 4;
 constexpr int LEVEL_TILES = (N + 7) / 8;
 constexpr int PADDED_SLOTS = 2 * LEVEL_TILES;
@@ -20,40 +21,22 @@ constexpr int LEVELS_PER_LANE = (N + WARP - 1) / WARP;  // of the phases, which 
 constexpr int WARP_COLUMNS = 8 * COLUMN_TILES;
 constexpr int WARPS_PER_SLICE = (COLUMNS + WARP_COLUMNS - 1) / WARP_COLUMNS;
 
-#if __CUDA_ARCH__ >= 900 && !defined(WITHOUT_WIDE_TILES)
-
 // Adds (8 complex rows x 4) times (4 x 8 real) to two neighbouring slots.
 __device__ inline void multiply_add(double2& even, double2& odd, double2 a, double b) {
+#if WIDE_TILES
   asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
       "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
       : "+d"(even.x), "+d"(odd.x), "+d"(even.y), "+d"(odd.y)
       : "d"(a.x), "d"(a.y), "d"(b));
-}
-
 #else
-
-__device__ inline void multiply_add(double& even, double& odd, double a, double b) {
-#if __CUDA_ARCH__ >= 800 && !defined(WITHOUT_TENSOR_CORES)
   asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-      : "+d"(even), "+d"(odd)
-      : "d"(a), "d"(b));
-#else
-  const int lane = threadIdx.x % WARP, t = lane % 4;
-#pragma unroll
-  for (int k = 0; k < 4; ++k) {
-    const double left = __shfl_sync(ALL_LANES, a, lane - t + k);
-    even += left * __shfl_sync(ALL_LANES, b, 8 * t + k);
-    odd += left * __shfl_sync(ALL_LANES, b, 8 * t + 4 + k);
-  }
+      : "+d"(even.x), "+d"(odd.x)
+      : "d"(a.x), "d"(b));
+  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+      : "+d"(even.y), "+d"(odd.y)
+      : "d"(a.y), "d"(b));
 #endif
 }
-
-__device__ inline void multiply_add(double2& even, double2& odd, double2 a, double b) {
-  multiply_add(even.x, odd.x, a.x, b);
-  multiply_add(even.y, odd.y, a.y, b);
-}
-
-#endif
 
 __device__ inline void multiply_add(double2& even, double2& odd, double2 a, double2 b) {
   multiply_add(even, odd, a, b.x);

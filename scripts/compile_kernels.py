@@ -1,0 +1,80 @@
+"""Compile every CUDA source with NVRTC, as a run does. It needs no GPU."""
+
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from cuda.bindings import nvrtc
+
+from gpuflow.backends.sources import KERNELS, cuda_source
+from gpuflow.expr.drives import Drives
+from gpuflow.expr.interpreter import interpret
+from gpuflow.expr.syntax import parse
+from gpuflow.expr.values import as_scalar
+from gpuflow.floquet.fused_stepper import definitions
+
+ARCHITECTURES = (75, 80, 90)  # without FP64 tensor cores, with narrow tiles, with wide ones
+EVERY_OPERATION = (
+    "sin(t)^2*cos(t)^3 + tan(t)/exp(t) + log(sinh(t) - 1) + cosh(t)^1.5 + tanh(abs(t - 1))"
+    " + min(t, max(sqrt(t - 1), 2))"
+)
+
+Variant = tuple[str, dict[str, str]]
+
+
+def drives_of(text: str) -> Drives:
+    value = as_scalar(interpret(parse(text), {}, load=Path), "the drive")
+    return Drives([part for part in (value.re, value.im) if part.timed])
+
+
+def variants(architecture: int) -> Iterator[Variant]:
+    yield "turn.cu", {"COLUMNS": "100"}
+    simple, every = drives_of("cos(t)"), drives_of(EVERY_OPERATION)
+    files = {"splitting_thread.cu": (1, 4)}
+    if architecture >= 80:
+        files["splitting_warp.cu"] = (5, 20, 64)
+    for file, sizes in files.items():
+        yield file, definitions(sizes[0], sizes[0], [(0, 0)], False, drives_of("t"), architecture)
+        yield (
+            file,
+            definitions(sizes[1], sizes[1], [(0, -1), (1, 0), (2, 1)], True, every, architecture),
+        )
+        yield (
+            file,
+            definitions(sizes[-1], sizes[-1], [(0, -1), (1, 0)], False, simple, architecture),
+        )
+
+
+def problems(variant: Variant, architecture: int) -> str:
+    """The compiler's errors and warnings."""
+    file, macros = variant
+    _, program = nvrtc.nvrtcCreateProgram(
+        cuda_source(file, macros).encode(), file.encode(), 0, [], []
+    )
+    options = [b"--std=c++17", f"--gpu-architecture=sm_{architecture}".encode()]
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, log)
+    text = log.decode().strip(" \0\n")
+    return f"{file} for sm_{architecture}: {status}\n{text}" if status or text else ""
+
+
+def main() -> None:
+    jobs = [
+        (variant, architecture)
+        for architecture in ARCHITECTURES
+        for variant in variants(architecture)
+    ]
+    sources = {path.name for path in KERNELS.iterdir() if path.name.endswith(".cu")}
+    if missed := sources - {file for (file, _), _ in jobs}:
+        sys.exit(f"add a variant for {', '.join(sorted(missed))} to {__file__}")
+    with ThreadPoolExecutor() as pool:
+        found = [text for text in pool.map(lambda job: problems(*job), jobs) if text]
+    if found:
+        sys.exit("\n".join(found))
+    print(f"{len(sources)} CUDA sources compiled in {len(jobs)} variants")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from reference import distance
+from scipy.stats import ortho_group, unitary_group
+
+from gpuflow.backends.choice import open_backend
+from gpuflow.linalg import unitary
+
+THETA = unitary._ANGLES[0]
+SPECTRA = {
+    "generic": np.random.default_rng(0).uniform(-np.pi, np.pi, 40),
+    "identity": np.zeros(5),
+    "degenerate at the ends of the zone": np.repeat([0, np.pi, -np.pi, 0.3, -0.3], 3),
+    "clustered": 1 + np.array([0, 1e-15, 1e-13, 1e-11, 1e-9, 1e-7, 1e-5]),
+    **{
+        f"colliding within {miss:g}": np.array([0.7, -0.7 + miss, 2]) - THETA
+        for miss in (0, 1e-14, 1e-11, 1e-8, 1e-5)
+    },
+    "close, where the cosine is flat": np.array([-1e-8, 2e-8, 1e-6, np.pi, np.pi + 1e-7]) - THETA,
+}
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("vectors", [False, True])
+@pytest.mark.parametrize("name", SPECTRA)
+def test_spectrum(backend, name, symmetric, vectors):
+    device, values = open_backend(backend), np.exp(1j * SPECTRA[name])
+    bases = (ortho_group if symmetric else unitary_group).rvs(len(values), size=6, random_state=1)
+    u = bases * values @ bases.conj().swapaxes(1, 2)
+    u[2] = np.nan
+    with np.errstate(all="ignore"):
+        found = unitary.eig_unitary(
+            device.xp.asarray(u), device, accuracy=1e-12, vectors=vectors, symmetric=symmetric
+        )
+    got, error = device.to_host(found.values), device.to_host(found.error)
+    assert np.isnan(got[2]).all()
+    assert np.isnan(error[2])
+    for k in (0, 1, 3, 4, 5):
+        assert error[k] <= 1e-12
+        assert distance(got[k], values) <= error[k] + 1e-14
+        if vectors:
+            v = device.to_host(found.vectors[k])
+            assert abs(v.conj().T @ v - np.eye(len(v))).max() < 1e-13
+            assert abs(u[k] @ v - v * got[k]).max() <= error[k] + 1e-14
+
+
+def test_more_matrices_than_one_solver_call_takes(backend):
+    device, rng = open_backend(backend), np.random.default_rng(0)
+    a = rng.standard_normal((40_000, 3, 3)) + 1j * rng.standard_normal((40_000, 3, 3))
+    a += a.conj().swapaxes(1, 2)
+    values, v = map(device.to_host, device.eigh(device.xp.asarray(a)))
+    assert abs(a @ v - v * values[:, None]).max() < 1e-13
