@@ -12,7 +12,7 @@ from gpuflow.expr.drives import Drives
 from gpuflow.expr.interpreter import interpret
 from gpuflow.expr.syntax import parse
 from gpuflow.expr.values import as_scalar
-from gpuflow.floquet.fused_stepper import definitions
+from gpuflow.floquet.fused_stepper import Structure
 
 ARCHITECTURES = (75, 80, 90)  # without FP64 tensor cores, with narrow tiles, with wide ones
 EVERY_OPERATION = (
@@ -31,19 +31,19 @@ def drives_of(text: str) -> Drives:
 def variants(architecture: int) -> Iterator[Variant]:
     yield "turn.cu", {"COLUMNS": "100"}
     simple, every = drives_of("cos(t)"), drives_of(EVERY_OPERATION)
-    files = {"splitting_thread.cu": (1, 4)}
-    if architecture >= 80:
-        files["splitting_warp.cu"] = (5, 20, 64)
-    for file, sizes in files.items():
-        yield file, definitions(sizes[0], sizes[0], [(0, 0)], False, drives_of("t"), architecture)
-        yield (
-            file,
-            definitions(sizes[1], sizes[1], [(0, -1), (1, 0), (2, 1)], True, every, architecture),
-        )
-        yield (
-            file,
-            definitions(sizes[-1], sizes[-1], [(0, -1), (1, 0)], False, simple, architecture),
-        )
+    one, two, three = [(0, 0)], [(0, -1), (1, 0)], [(0, -1), (1, 0), (2, 1)]
+    for structure in (
+        Structure(1, one, drives_of("t"), False),
+        Structure(2, two, simple, False),
+        Structure(4, three, every, True),
+        Structure(5, one, simple, False),
+        Structure(20, three, every, True),
+        Structure(64, two, simple, False),
+        Structure(81, three, every, True, (3, 3, 3, 3)),
+        Structure(2048, two, simple, False, (4, 4, 4, 4, 4, 2)),
+    ):
+        if structure.has_kernel(architecture):
+            yield structure.variant(structure.size, architecture)[:2]
 
 
 def problems(variant: Variant, architecture: int) -> str:

@@ -5,6 +5,8 @@ import pytest
 from reference import SX, SY, SZ, assert_solves, distance, site
 from scipy.linalg import expm
 
+import gpuflow
+
 EVERYTHING = ["modes", "propagator"]
 
 
@@ -136,18 +138,18 @@ def test_durations_may_use_the_period_and_be_zero(solve):
 
 
 @pytest.mark.gpu
-def test_twelve_free_spins():
-    import gpuflow
+@pytest.mark.parametrize(("length", "exchange"), [(11, 0), (12, 0), (12, 0.2)])
+def test_thousands_of_levels(length, exchange):
+    """In the frame that turns with the field, H is static."""
+    static = "chain(L, sz, sz)/3 + 0.3*site(sz, 0, L) + J*(chain(L, sx, sx) + chain(L, sy, sy))"
 
-    workflow = {
-        "workflow": "floquet",
-        "parameters": {"omega": 7},
-        "hamiltonian": "sum((0.3 + i/17)*site(sz, i, 12) for i in range(12))"
-        " + 0.2*(cos(omega*t)*chain(12, sx) + sin(omega*t)*chain(12, sy))",
-    }
-    result = gpuflow.sweep(workflow, backend="cupy", cluster="direct", quiet=True)
-    levels = np.zeros(1)
-    for splitting in np.hypot(0.3 + np.arange(12) / 17 - 3.5, 0.2):
-        levels = np.concatenate([levels + splitting, levels - splitting])
-    assert result.status == 1
-    np.testing.assert_allclose(result.quasienergy, np.sort((levels + 3.5) % 7 - 3.5), atol=1e-8)
+    def levels(hamiltonian):
+        parameters = {"omega": 7, "L": length, "J": exchange}
+        workflow = {"workflow": "floquet", "parameters": parameters, "hamiltonian": hamiltonian}
+        result = gpuflow.sweep(workflow, backend="cupy", cluster="direct", quiet=True)
+        assert result.status == 1
+        return result.quasienergy
+
+    driven = levels(f"{static} + 0.2*(cos(omega*t)*chain(L, sx) + sin(omega*t)*chain(L, sy))")
+    turning = levels(f"{static} + 0.2*chain(L, sx) + omega/2*(L - chain(L, sz))")
+    np.testing.assert_allclose(driven, turning, atol=1e-8, rtol=0)

@@ -1,12 +1,21 @@
 """Seeded random systems against an independent integrator, on both sides of each kernel's limit."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 from reference import assert_solves, integrate, random_hermitian
 from scipy.linalg import expm
+from scipy.sparse import csr_array
 
 import gpuflow
 from gpuflow.backends.choice import open_backend
+from gpuflow.expr.interpreter import interpret
+from gpuflow.expr.real import ONE, ZERO
+from gpuflow.expr.syntax import parse
+from gpuflow.floquet.parts import FixedTerm
+from gpuflow.floquet.sites import site_parts
+from gpuflow.floquet.system import Segment
 
 SIZES = [1, 2, 3, 4, 5, 8, 9, 20, 33, 64, 65]
 EVERYTHING = ["modes", "propagator"]
@@ -65,6 +74,42 @@ def test_operators_that_depend_on_the_point(solve, size):
         drive = r @ stack[1 - k] @ r.conj().T
         u = integrate(lambda t, k=k, m=drive: stack[k] + np.cos(2 * np.pi * t) * m, 0, 1)
         assert_solves(result.sel(k=k, angle=angle), u, 1)
+
+
+@pytest.mark.parametrize("sizes", [(2,) * 7, (3, 3, 3, 3), (5, 2, 7), (20, 2, 3)])
+@pytest.mark.parametrize("real", [True, False])
+def test_lattice_with_drives_on_its_sites(solve, sizes, real):
+    rng, size = np.random.default_rng(sizes), int(np.prod(sizes))
+
+    def on_sites():
+        local = [np.triu(np.tril(random_hermitian(rng, n, real), 1), -1) for n in sizes]
+        return reduce(lambda a, b: np.kron(a, np.eye(len(b))) + np.kron(np.eye(len(a)), b), local)
+
+    h0, v = np.diag(rng.standard_normal(size)) + on_sites(), on_sites()
+    result = solve(
+        parameters={"omega": 5},
+        operators={"H0": h0, "V": csr_array(v)},
+        sweep={"A": [0.5, 2]},
+        hamiltonian="H0 + A*cos(omega*t)*V",
+        save=EVERYTHING,
+    )
+    u = integrate(lambda t: h0 + 2 * np.cos(5 * t) * v, 0, 2 * np.pi / 5)
+    assert_solves(result.sel(A=2), u, 2 * np.pi / 5)
+
+
+@pytest.mark.parametrize(
+    ("extra", "factors"),
+    [
+        ("0", [2] * 7),
+        ("site(sx, 0, 7)*site(sx, 1, 7)", [4] + [2] * 5),
+        ("1e-9*ring(7, sx, sx)", None),
+    ],
+)
+def test_only_an_exact_sum_over_sites_is_factored(extra, factors):
+    text = f"chain(7, sz, sz) + cos(t)*(chain(7, sx) + {extra})"
+    segment = Segment(interpret(parse(text), {}, None), ZERO, ONE)
+    parts = site_parts([FixedTerm(term) for term in segment.terms])
+    assert (parts and [len(factor) for factor in parts[1].basis]) == factors
 
 
 def test_every_entry_has_its_own_drive(solve):

@@ -14,7 +14,7 @@ from gpuflow.engine.workload import Workload
 Region = tuple[slice, ...]
 
 _CHUNK_BYTES = 4 * 2**20
-_CHUNK_CORE_SECONDS = 20.0  # the most work that a kill can lose on one core
+_CHUNK_CORE_SECONDS = 60.0  # the most work that a kill can lose on one core
 _LEAST_CORE_SECONDS = 0.25  # below this, a chunk is not worth its files
 _CHUNKS_WANTED = 16
 

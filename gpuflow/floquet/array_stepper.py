@@ -10,12 +10,14 @@ import numpy as np
 from gpuflow.backends.base import Array, Backend
 from gpuflow.expr.drives import Drives
 from gpuflow.floquet import scheme
+from gpuflow.floquet.sites import merged
 from gpuflow.floquet.slices import Slices
 from gpuflow.floquet.splitting import Split
 from gpuflow.floquet.system import STATIC
 from gpuflow.linalg.stacks import dagger
 
 _THREADS = 256
+_MERGED_ON_A_CPU, _MERGED_ON_A_GPU = 16, 64  # sizes at which a product outlasts its memory traffic
 # Orders in memory of (slice, level, column).
 _STACKED, _WIDE, _INTERLEAVED = (0, 1, 2), (1, 0, 2), (1, 2, 0)
 
@@ -24,11 +26,16 @@ class ArrayStepper:
     def __init__(self, split: Split, drives: Drives, inputs: Array, backend: Backend) -> None:
         self.split, self.drives, self.inputs, self.backend = split, drives, inputs, backend
         self.flows = scheme.flows(len(split.links) + 1)
-        self.size = split.rows[0].levels.shape[1]
-        self.links = {}
+        self.links = {}  # each as its Kronecker factors, of which most have one
+        largest = _MERGED_ON_A_CPU if backend.launcher is None else _MERGED_ON_A_GPU
         for part, link in enumerate(split.links):
-            self.links[part, part + 1] = backend.xp.ascontiguousarray(link)
-            self.links[part + 1, part] = backend.xp.ascontiguousarray(dagger(link))
+            factors = (
+                [backend.xp.asarray(x) for x in merged(link, largest)]
+                if split.is_factored
+                else [link]
+            )
+            self.links[part, part + 1] = [backend.xp.ascontiguousarray(x) for x in factors]
+            self.links[part + 1, part] = [backend.xp.ascontiguousarray(dagger(x)) for x in factors]
 
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
         xp = self.backend.xp
@@ -65,15 +72,15 @@ class _Block:
         launcher = stepper.backend.launcher
         width = state.shape[2]
         self._turn_kernel = launcher and launcher.kernel("turn.cu", "turn", {"COLUMNS": str(width)})
-        if any(link.ndim == 3 for link in stepper.split.links):
+        if any(factors[0].ndim == 3 for factors in stepper.links.values()):
             self._order = _STACKED
         else:  # NumPy's loops are slow over a short last dimension
             self._order = _INTERLEAVED if launcher is None and width < len(steps) else _WIDE
         self._state = state.transpose(self._order).copy(order="C")
         self._spare = xp.empty_like(self._state)
         self._links = {
-            hop: link[slices.point] if link.ndim == 3 else link
-            for hop, link in stepper.links.items()
+            hop: [x[slices.point] if x.ndim == 3 else x for x in factors]
+            for hop, factors in stepper.links.items()
         }
         self._start, self._h = slices.start, slices.width / steps
         self._nodes = xp.asarray(scheme.NODES)[:, None]
@@ -128,11 +135,14 @@ class _Block:
         else:
             self._state *= phases
 
-    def _cross(self, link: Array) -> None:
-        old, new = self._state, self._spare
-        self._state, self._spare = new, old
-        if self._order != _STACKED:
-            old, new = old.reshape(len(old), -1), new.reshape(len(new), -1)
-        if link.dtype.kind == "f":
-            old, new = old.view(float), new.view(float)
-        self._xp.matmul(link, old, out=new)
+    def _cross(self, factors: list[Array]) -> None:
+        outer = len(self._state) if self._order == _STACKED else 1
+        for factor in factors:
+            size = factor.shape[-1]
+            shape = (size, -1) if outer == 1 and factor.ndim == 2 else (outer, size, -1)
+            old, new = self._state.reshape(shape), self._spare.reshape(shape)
+            if factor.dtype.kind == "f":
+                old, new = old.view(float), new.view(float)
+            self._xp.matmul(factor, old, out=new)
+            self._state, self._spare = self._spare, self._state
+            outer *= size

@@ -1,107 +1,126 @@
-"""Splitting steps in one CUDA kernel that keeps the columns in registers."""
+"""All the splitting steps of a slice in one CUDA kernel, which keeps the columns on the chip."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Backend, Launcher
 from gpuflow.expr.drives import Drives
 from gpuflow.floquet import scheme
+from gpuflow.floquet.sites import merged
 from gpuflow.floquet.slices import Slices
 from gpuflow.floquet.splitting import Split
 from gpuflow.linalg.stacks import dagger
 
-LARGEST_FOR_A_THREAD = 4
-LARGEST = 64
 _MOST_ROWS = 48  # their drives' values must fit in shared memory
 _THREADS = 128
+_LARGEST_FOR_A_THREAD = 4
+
 _WARP = 32
+_LARGEST_FOR_A_WARP = 64
 _TILE = 8  # columns, and levels, in a tensor-core tile
 _TILES_IN_REGISTERS = 9
 
-
-def fits(split: Split, launcher: Launcher) -> bool:
-    has_tensor_cores = launcher.capability >= 80
-    largest = LARGEST if has_tensor_cores else LARGEST_FOR_A_THREAD
-    return split.rows[0].levels.shape[1] <= largest and len(split.rows) <= _MOST_ROWS
+_ENTRIES_IN_A_BLOCK = 2048
+_MERGED_FACTOR, _LARGEST_FACTOR = 4, 16
 
 
-def definitions(
-    size: int,
-    columns: int,
-    rows: Sequence[tuple[int, int]],
-    complex_links: bool,
-    drives: Drives,
-    capability: int,
-) -> dict[str, str]:
-    """The macros of `splitting.cuh`, for rows given as (part, drive)."""
-    return {
-        "N": str(size),
-        "COLUMNS": str(columns),
-        "COLUMN_TILES": str(_column_tiles(size, columns)),
-        "WIDE_TILES": str(int(capability >= 90)),
-        "THREADS": str(_THREADS),
-        "PARTS": str(rows[-1][0] + 1),
-        "ROWS": str(len(rows)),
-        "ROW_PARTS": _braced([part for part, _ in rows]),
-        "ROW_DRIVES": _braced([drive for _, drive in rows]),
-        "COMPLEX_LINKS": str(int(complex_links)),
-        "DRIVES": str(len(drives)),
-        "INPUTS": str(drives.input_count),
-        "DRIVE_CODE": drives.cuda(),
-        "STAGE_NODES": _braced(scheme.NODES),
-        "STAGE_OUTWARD": _braced(scheme.OUTWARD),
-        "STAGE_INWARD": _braced(scheme.INWARD),
-    }
+class Variant(NamedTuple):
+    file: str
+    definitions: dict[str, str]
+    threads_per_slice: int
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What a kernel is compiled for."""
+
+    size: int
+    rows: Sequence[tuple[int, int]]  # (part, drive)
+    drives: Drives
+    complex_links: bool
+    factor_sizes: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, split: Split, drives: Drives) -> "Structure":
+        rows = [(row.part, row.drive) for row in split.rows]
+        if not split.is_factored:
+            return cls(split.size, rows, drives, any(x.dtype.kind == "c" for x in split.links))
+        is_complex = any(np.iscomplexobj(factor) for link in split.links for factor in link)
+        sizes = [len(factor) for factor in merged(split.links[0], _MERGED_FACTOR)]
+        return cls(split.size, rows, drives, is_complex, sizes)
+
+    def has_kernel(self, capability: int) -> bool:
+        if len(self.rows) > _MOST_ROWS:
+            return False
+        if self.factor_sizes:
+            return self.size <= _ENTRIES_IN_A_BLOCK and max(self.factor_sizes) <= _LARGEST_FACTOR
+        has_tensor_cores = capability >= 80
+        return self.size <= (_LARGEST_FOR_A_WARP if has_tensor_cores else _LARGEST_FOR_A_THREAD)
+
+    def variant(self, columns: int, capability: int) -> Variant:
+        macros = {
+            "N": str(self.size),
+            "COLUMNS": str(columns),
+            "THREADS": str(_THREADS),
+            "PARTS": str(self.rows[-1][0] + 1),
+            "ROWS": str(len(self.rows)),
+            "ROW_PARTS": _braced([part for part, _ in self.rows]),
+            "ROW_DRIVES": _braced([drive for _, drive in self.rows]),
+            "COMPLEX_LINKS": str(int(self.complex_links)),
+            "DRIVES": str(len(self.drives)),
+            "INPUTS": str(self.drives.input_count),
+            "DRIVE_CODE": self.drives.cuda(),
+            "STAGE_NODES": _braced(scheme.NODES),
+            "STAGE_OUTWARD": _braced(scheme.OUTWARD),
+            "STAGE_INWARD": _braced(scheme.INWARD),
+        }
+        if self.factor_sizes:
+            width = next(w for w in (8, 4, 2, 1) if w * self.size <= _ENTRIES_IN_A_BLOCK)
+            macros |= {
+                "BLOCK_COLUMNS": str(width),
+                "FACTOR_SIZES": _braced(self.factor_sizes)[1:-1],
+            }
+            return Variant("splitting_block.cu", macros, _parts(columns, width) * _THREADS)
+        if self.size <= _LARGEST_FOR_A_THREAD:
+            return Variant("splitting_thread.cu", macros, 1)
+        tiles = min(_parts(columns, _TILE), max(1, _TILES_IN_REGISTERS // _parts(self.size, _TILE)))
+        macros |= {"COLUMN_TILES": str(tiles), "WIDE_TILES": str(int(capability >= 90))}
+        return Variant("splitting_warp.cu", macros, _parts(columns, tiles * _TILE) * _WARP)
 
 
 def _braced(numbers: Sequence[float]) -> str:
     return "{" + ", ".join(map(repr, numbers)) + "}"
 
 
-def _tiles(count: int) -> int:
-    return -(-count // _TILE)
-
-
-def _column_tiles(size: int, columns: int) -> int:
-    """How many tiles of columns one warp takes."""
-    return min(_tiles(columns), max(1, _TILES_IN_REGISTERS // _tiles(size)))
+def _parts(count: int, length: int) -> int:
+    return -(-count // length)
 
 
 class FusedStepper:
     def __init__(
-        self, split: Split, drives: Drives, inputs: Array, backend: Backend, launcher: Launcher
+        self,
+        structure: Structure,
+        split: Split,
+        inputs: Array,
+        backend: Backend,
+        launcher: Launcher,
     ) -> None:
         xp = self._xp = backend.xp
-        self._launcher, self._drives = launcher, drives
-        self._rows = [(row.part, row.drive) for row in split.rows]
+        self._structure, self._launcher = structure, launcher
         self._levels = xp.stack([row.levels for row in split.rows], axis=1)
         self._inputs = xp.ascontiguousarray(inputs.T)
-        self.size = self._levels.shape[2]
-        self._complex = any(link.dtype.kind == "c" for link in split.links)
-        # (points or 1, hops, ...), in the order in which a stage crosses them
-        hops = [*split.links, *map(dagger, reversed(split.links))] or [xp.eye(self.size)]
-        owners = max(len(link) if link.ndim == 3 else 1 for link in hops)
-        padded = self.size if self.size <= LARGEST_FOR_A_THREAD else _tiles(self.size) * _TILE
-        links = xp.zeros((owners, len(hops), padded, padded), complex if self._complex else float)
-        for hop, link in enumerate(hops):
-            links[:, hop, : self.size, : self.size] = link
-        self._links = links if self.size <= LARGEST_FOR_A_THREAD else _as_fragments(links, xp)
-        self._link_stride = self._links[0].size if owners > 1 else 0
+        self._links = _packed_links(split, complex if structure.complex_links else float, xp)
+        self._link_stride = self._links[0].size if len(self._links) > 1 else 0
 
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
-        xp, count, width = self._xp, len(steps), columns.shape[1]
-        macros = definitions(
-            self.size, width, self._rows, self._complex, self._drives, self._launcher.capability
-        )
-        if self.size <= LARGEST_FOR_A_THREAD:
-            file, threads = "splitting_thread.cu", count
-        else:
-            warps = -(-_tiles(width) // _column_tiles(self.size, width))
-            file, threads = "splitting_warp.cu", count * warps * _WARP
+        xp, count = self._xp, len(steps)
+        variant = self._structure.variant(columns.shape[1], self._launcher.capability)
         result = xp.empty((count, *columns.shape), complex)
-        self._launcher.kernel(file, "advance", macros)(
-            -(-threads // _THREADS),
+        self._launcher.kernel(variant.file, "advance", variant.definitions)(
+            _parts(count * variant.threads_per_slice, _THREADS),
             _THREADS,
             np.int64(count),
             *map(xp.ascontiguousarray, (*slices, steps)),
@@ -113,6 +132,23 @@ class FusedStepper:
             result,
         )
         return result
+
+
+def _packed_links(split: Split, dtype: type, xp: ArrayModule) -> Array:
+    """(points or 1, hops, ...), in the order in which a stage crosses them."""
+    if split.is_factored:
+        outward = [merged(link, _MERGED_FACTOR) for link in split.links]
+        inward = [[dagger(factor) for factor in link] for link in reversed(outward)]
+        entries = [factor.ravel() for link in outward + inward for factor in link]
+        return xp.asarray(np.concatenate(entries).astype(dtype)[None])
+    size = split.size
+    hops = [*split.links, *map(dagger, reversed(split.links))] or [xp.eye(size)]
+    owners = max(len(link) if link.ndim == 3 else 1 for link in hops)
+    padded = size if size <= _LARGEST_FOR_A_THREAD else _parts(size, _TILE) * _TILE
+    links = xp.zeros((owners, len(hops), padded, padded), dtype)
+    for hop, link in enumerate(hops):
+        links[:, hop, :size, :size] = link
+    return links if size <= _LARGEST_FOR_A_THREAD else _as_fragments(links, xp)
 
 
 def _as_fragments(links: Array, xp: ArrayModule) -> Array:

@@ -7,8 +7,8 @@ import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.expr.points import Points
-from gpuflow.floquet import fused_stepper
 from gpuflow.floquet.array_stepper import ArrayStepper
+from gpuflow.floquet.fused_stepper import FusedStepper, Structure
 from gpuflow.floquet.slices import Slices
 from gpuflow.floquet.splitting import Split, Splitter
 from gpuflow.floquet.step_control import EPSILON, Demands, StepControl, Stepper
@@ -126,11 +126,10 @@ class SegmentPropagator:
 
     def _stepper(self, split: Split, survey: Survey) -> Stepper:
         backend, drives = self._backend, self._segment.drives
-        if backend.launcher is not None and fused_stepper.fits(split, backend.launcher):
+        structure, launcher = Structure.of(split, drives), backend.launcher
+        if launcher is not None and structure.has_kernel(launcher.capability):
             self.methods.add("sixth-order splitting in a fused CUDA kernel")
-            return fused_stepper.FusedStepper(
-                split, drives, survey.inputs, backend, backend.launcher
-            )
+            return FusedStepper(structure, split, survey.inputs, backend, launcher)
         self.methods.add(f"sixth-order splitting by {backend.name} matrix products")
         return ArrayStepper(split, drives, survey.inputs, backend)
 

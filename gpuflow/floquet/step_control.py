@@ -1,7 +1,7 @@
 """Choosing each slice's step count so that its propagator meets its share of the tolerance.
 
-The error of a propagator is measured, in the Frobenius norm, against a run with half as many steps
-again. That norm bounds the error of every eigenphase. Only a few random columns, the probes, need
+The error of a propagator is measured against a run with half as many steps again. The norm of
+the difference bounds the error of every eigenphase. Only a few random columns, the probes, need
 the finer run; the same probes find the step count before any whole matrix is computed.
 Every decision uses one point's own numbers, so a result does not depend on its batch.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.floquet.scheme import ORDER, STAGES
 from gpuflow.floquet.slices import Slices
-from gpuflow.linalg.stacks import frobenius, matmul
+from gpuflow.linalg.stacks import dagger, frobenius, matmul
 
 EPSILON = float(np.finfo(float).eps)
 PROBES = 8
@@ -29,8 +29,6 @@ _AIM = 0.6  # of the target, so that few slices miss it
 
 
 class Stepper(Protocol):
-    size: int
-
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
         """Apply each slice's propagator, in so many steps, to the same (n, k) columns."""
 
@@ -83,7 +81,7 @@ class StepControl:
             some, coarse = slices.take(todo), steps[todo]
             difference = stepper.advance(some, coarse, self._probes)
             difference -= stepper.advance(some, _ceil(coarse * _FINER, xp), self._probes)
-            gap[todo] = frobenius(difference, xp)
+            gap[todo] = self._norm(difference)
             todo = xp.flatnonzero((gap > _ASYMPTOTIC_GAP) & (4 * steps <= demands.most_steps))
             steps[todo] *= 2
         # Two runs can agree by chance. At least doubling makes the check an independent witness.
@@ -96,7 +94,14 @@ class StepControl:
         finer = stepper.advance(slices, _ceil(steps * _FINER, xp), self._probes)
         probed = whole if self._probes_all else matmul(whole, self._probes, xp)
         probed -= finer
-        return finer if self._probes_all else whole, self._error_per_gap * frobenius(probed, xp)
+        return finer if self._probes_all else whole, self._error_per_gap * self._norm(probed)
+
+    def _norm(self, difference: Array) -> Array:
+        """An upper bound on the largest singular value: for probes, the tighter Schatten 8-norm."""
+        if self._probes_all:
+            return frobenius(difference, self._xp)
+        gram = dagger(difference) @ difference
+        return frobenius(gram @ gram, self._xp) ** 0.25
 
     def _target(self, demands: Demands, steps: Array) -> Array:
         """The tolerance, or the rounding noise if more steps cannot get below that."""

@@ -1,4 +1,4 @@
-// What the two fused splitting kernels share: their arguments, the drives and the order of flows.
+// What the fused splitting kernels share: their arguments, the drives and the order of flows.
 //
 // A kernel applies each slice's propagator to the same N x COLUMNS matrix, in the basis of part 0.
 // H is a sum of PARTS parts, each diagonal in its own basis. A row is one drive's eigenvalues in
@@ -71,6 +71,16 @@ __device__ inline double2 phase_of(double half_turns) {
 
 __device__ inline double2 times(double2 a, double2 b) {
   return make_double2(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x);
+}
+
+__device__ inline void add_product(double2& sum, double a, double2 b) {
+  sum.x += a * b.x;
+  sum.y += a * b.y;
+}
+
+__device__ inline void add_product(double2& sum, double2 a, double2 b) {
+  sum.x += a.x * b.x - a.y * b.y;
+  sum.y += a.x * b.y + a.y * b.x;
 }
 
 // One stage. Flows of the same part only add to an angle, which is applied before the next link.

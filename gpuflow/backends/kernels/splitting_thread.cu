@@ -5,16 +5,6 @@
 
 #include "splitting.cuh"
 
-__device__ inline void add_product(double2& sum, double a, double2 b) {
-  sum.x += a * b.x;
-  sum.y += a * b.y;
-}
-
-__device__ inline void add_product(double2& sum, double2 a, double2 b) {
-  sum.x += a.x * b.x - a.y * b.y;
-  sum.y += a.x * b.y + a.y * b.x;
-}
-
 struct ThreadColumns {
   double2 x[N][COLUMNS];
   double pending[N];  // angles not yet applied, in half turns
