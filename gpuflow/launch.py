@@ -78,7 +78,7 @@ def _apply(options: Options, document: Document) -> None:
 def _output(settings: Settings, document: Document, options: Options) -> str | None:
     with blame("output"):
         if settings.output is None:
-            return document.path and resolve(f"{document.path.stem}.zarr", Path.cwd())
+            return resolve(f"{document.path.stem}.zarr", Path.cwd()) if document.path else None
         if not settings.output.strip():
             raise WorkflowError("must be a path or a URL, but is empty")
         return resolve(settings.output, document.folder if options.output is None else Path.cwd())

@@ -26,7 +26,7 @@ def _start(kind: str, workers: int, dashboard: str, threads: int, scratch: str) 
         "host": "127.0.0.1",
         "dashboard_address": dashboard,
         "worker_dashboard_address": "127.0.0.1:0",
-        # Tasks keep nothing that could be spilled, so a worker paused at a limit would never resume.
+        # Tasks keep nothing that could be spilled, so a paused worker would never resume.
         "memory_limit": 0,
         "silence_logs": logging.WARNING,
     }
@@ -43,7 +43,7 @@ def _start(kind: str, workers: int, dashboard: str, threads: int, scratch: str) 
 
 
 def _end_with_the_driver(scratch: str) -> None:
-    """Workers need no orderly exit: chunks are written atomically, and a task may be far from done."""
+    """Kills the workers: chunks are written atomically, and a task may be far from done."""
     while os.read(sys.stdin.fileno(), 1):
         pass
     workers = psutil.Process().children(recursive=True)

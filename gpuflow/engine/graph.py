@@ -1,13 +1,15 @@
 """Running tasks on a Dask cluster."""
 
+import asyncio
 import pickle
 import threading
 from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from distributed import Client, Future, WorkerPlugin, as_completed, get_worker
+from distributed import Client, Future, Security, WorkerPlugin, as_completed, get_worker, rpc
 
 from gpuflow.engine.clusters import Outcome, describe_worker
 from gpuflow.engine.plan import Worker
@@ -20,12 +22,26 @@ _LEAST_WINDOW = 1024
 _WINDOW_PER_THREAD = 8
 
 
+async def _greet(address: str) -> None:
+    arguments = Security().get_connection_args("client")
+    async with (
+        asyncio.timeout(_CONNECT_SECONDS),
+        rpc(address, connection_args=arguments) as scheduler,
+    ):
+        await scheduler.identity()
+
+
 def connect(address: str) -> Client:
     try:
+        # A client waits for ever on a port that is open but silent. The thread is for callers whose
+        # own event loop is running, as in a notebook.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, _greet(address)).result()
         return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError, TypeError, RuntimeError) as error:
+    except (OSError, ValueError, TypeError, RuntimeError, MemoryError) as error:
+        reason = str(error) or "timed out"
         raise WorkflowError(
-            f"no Dask scheduler answers at {address} ({error}); start one with: dask scheduler",
+            f"no Dask scheduler answers at {address} ({reason}); start one with: dask scheduler",
             ("cluster",),
         ) from None
 

@@ -16,6 +16,7 @@ class Location:
         self.url = url
         self.is_local = "://" not in url
         self._fs: Any
+        self._root: str
         self._fs, self._root = (LocalFileSystem(), url) if self.is_local else fsspec.url_to_fs(url)
 
     def zarr_store(self) -> Store:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow import limits
-from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.engine.workload import Workload
+from gpuflow.errors import WorkflowError, suggestion
 
 Region = tuple[slice, ...]
 

@@ -97,7 +97,7 @@ def _layout(request: Request, location: Location | None) -> tuple[Layout, store.
 
 
 def _expected_workers(placement: Placement, lines: int) -> list[Worker]:
-    """For a plan without a cluster. A running scheduler is taken to have one worker like this machine."""
+    """For a dry run. A running scheduler is taken to have one worker like this machine."""
     worker = Worker(CPU.name, CPU.device, 1, CPU.batch_bytes())
     if placement.backend != "numpy" and not placement.reason and visible_gpus():
         gpu = visible_gpus()[0]

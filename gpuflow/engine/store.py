@@ -111,7 +111,7 @@ def _differences(old: Identity, new: Identity) -> str:
 
 
 def _array_names(workload: Workload) -> list[str]:
-    return [part.name for part in (*workload.coordinates, *workload.outputs, STATUS)]
+    return [c.name for c in workload.coordinates] + [o.name for o in (*workload.outputs, STATUS)]
 
 
 def prepare(location: Location, workload: Workload, layout: Layout, existing: Existing) -> None:

@@ -35,7 +35,10 @@ def _from_data(array: Any) -> Value:
 
 class _Interpreter:
     def __init__(self, load: Callable[..., Any]) -> None:
-        self._functions = library.FUNCTIONS | {"load": self._load, "range": self._range_as_list}
+        self._functions: dict[str, Callable[..., Value]] = library.FUNCTIONS | {
+            "load": self._load,
+            "range": self._range_as_list,
+        }
         self._read = load
         self._passes = 0
 

@@ -1,4 +1,4 @@
-"""Matrices without t: fixed ones, dense or sparse, and recipes for those that depend on the point."""
+"""Matrices without t: fixed ones, dense or sparse, and recipes for those that vary by point."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ class Varying(Node):
     shape: tuple[int, ...]
 
 
-Matrix: TypeAlias = Fixed | Varying
+Matrix: TypeAlias = Any  # Fixed or Varying
 
 
 def is_fixed(value: object) -> bool:
@@ -65,7 +65,7 @@ def tidy(matrix: Any) -> Fixed:
     return matrix.real.astype(float, copy=np.iscomplexobj(entries))
 
 
-def dense(matrix: Fixed) -> np.ndarray:
+def dense(matrix: Fixed) -> Array:
     return matrix.toarray() if sparse.issparse(matrix) else matrix
 
 

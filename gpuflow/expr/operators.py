@@ -28,7 +28,7 @@ def check_size(size: int) -> int:
 def _check_terms(count: int) -> None:
     if count > limits.OPERATOR_TERMS:
         raise WorkflowError(
-            f"the operator has {count:,} distinct terms, over the limit of {limits.OPERATOR_TERMS:,}"
+            f"the operator has {count:,} terms, over the limit of {limits.OPERATOR_TERMS:,}"
         )
 
 

@@ -97,8 +97,9 @@ def constant(value: float) -> Real:
 
 
 def along(axis: Axis) -> Real:
-    fields = lineage(b"axis " + axis.name.encode(), ()) | {"axes": frozenset([axis])}
-    return _leaf("axis", axis, *axis.bounds, axis.whole, **fields)
+    fields = lineage(b"axis " + axis.name.encode(), ())
+    fields["axes"], (low, high) = frozenset([axis]), axis.bounds
+    return _leaf("axis", axis, low, high, axis.whole, **fields)
 
 
 def entry(array: Node, index: tuple[int, ...], part: str) -> Real:
@@ -295,7 +296,7 @@ def exceeds(a: Real, b: Real) -> Real:
     return apply("minimum", ONE, apply("maximum", ZERO, subtract(a, b)))
 
 
-def walk(roots: Iterable[Real], known: Container[Real] = ()) -> list[Real]:
+def walk(roots: Iterable[Real], known: Container[Any] = ()) -> list[Real]:
     """The nodes under these, each once and after its arguments, but none under a known one."""
     order: dict[Real, None] = {}
     pending = [(root, False) for root in reversed(list(roots))]

@@ -73,7 +73,7 @@ def as_constant(value: Value, what: str) -> float:
 
 
 def as_whole(value: Value, what: str, low: int, high: int) -> Real:
-    """A whole number in [low, high]. A sample of the grid is checked; elsewhere an offender is NaN."""
+    """A whole number in [low, high], checked on a sample of the grid. A later offender is NaN."""
     number = as_real(value, what)
     grid = Grid(tuple(sorted(number.axes, key=lambda axis: axis.name)))
     numbers = grid.sample(max(1, _SAMPLE_ENTRIES // number.bulk))

@@ -1,1 +1,1 @@
-"""Propagators and spectra of periodically driven systems. `docs/method.md` tells the whole story."""
+"""Propagators and spectra of periodically driven systems. See `docs/method.md`."""

@@ -10,6 +10,7 @@ from functools import reduce
 import numpy as np
 from scipy import sparse
 
+from gpuflow.backends.base import Array
 from gpuflow.backends.cpu import CPU
 from gpuflow.expr import matrices
 from gpuflow.expr.matrices import Fixed
@@ -57,7 +58,7 @@ def _with_matrix(term: FixedTerm, matrix: Fixed) -> FixedTerm:
     return FixedTerm(term.term._replace(matrix=matrices.tidy(matrix)))
 
 
-def _all_sums(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _all_sums(a: Array, b: Array) -> Array:
     return (a[:, :, None] + b[:, None, :]).reshape(len(a), -1)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array
+from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.expr.matrices import is_fixed
 from gpuflow.expr.points import Points
 from gpuflow.floquet.slices import Slices, cut
@@ -62,7 +62,7 @@ class Surveyor:
         shape = (2, segment.hamiltonian.size, _PROJECTIONS)
         self._vectors = np.random.default_rng(0).standard_normal(shape) / _PROJECTIONS**0.25
         self._fixed = {
-            k: _sketch(term.matrix, *self._vectors, np)[:, :, None]
+            k: _sketch(term.matrix, self._vectors, np)[:, :, None]
             for k, term in enumerate(segment.terms)
             if is_fixed(term.matrix)
         }
@@ -121,7 +121,7 @@ class Surveyor:
         return slices.total(xp.minimum(15 + rate * slices.width, 1e6), len(points), xp)
 
     def _sketches(self, points: Points) -> Array:
-        """(2, drives + 1, projections, points): of the Hermitian and skew parts; static ones last."""
+        """(2, drives + 1, projections, points): Hermitian and skew parts; static terms last."""
         xp, segment = points.backend.xp, self._segment
         sketches = xp.zeros((2, len(segment.drives) + 1, _PROJECTIONS, len(points)), complex)
         for k, term in enumerate(segment.terms):
@@ -129,12 +129,13 @@ class Surveyor:
                 sketch = xp.asarray(self._fixed[k])
             else:
                 stack = points.value(term.matrix)
-                sketch = _sketch(stack, *xp.asarray(self._vectors), xp).swapaxes(1, 2)
+                sketch = _sketch(stack, xp.asarray(self._vectors), xp).swapaxes(1, 2)
             sketches[:, term.drive] += sketch * points.value(term.amplitude)
         return sketches
 
 
-def _sketch(matrix: Array, u: Array, v: Array, xp: Array) -> Array:
+def _sketch(matrix: Array, vectors: Array, xp: ArrayModule) -> Array:
+    u, v = vectors
     direct, adjoint = (u * (matrix @ v)).sum(axis=-2), (v * (matrix @ u)).sum(axis=-2).conj()
     return xp.stack([direct + adjoint, direct - adjoint]) / 2
 

@@ -55,7 +55,7 @@ class System:
 
     @cached_property
     def varying_entries(self) -> int:
-        """How many numbers it takes to evaluate the terms at one point, to within a small factor."""
+        """Roughly how many numbers it takes to evaluate the terms at one point."""
         nodes: list[Node] = [self.period]
         for segment in self.segments:
             nodes += [segment.duration, *segment.drives.functions]

@@ -106,7 +106,7 @@ def _check_header(shape: tuple[int, ...], dtype: np.dtype) -> None:
 
 
 def _read(location: str, key: str) -> Any:
-    if "://" in location and not location.endswith((".npy", ".npz")) or Path(location).is_dir():
+    if ("://" in location and not location.endswith((".npy", ".npz"))) or Path(location).is_dir():
         return _read_zarr(location, key)
     with _open(location) as file:
         if file.read(2) == b"PK":

@@ -16,6 +16,7 @@ from gpuflow.expr.grid import Axis
 from gpuflow.expr.interpreter import interpret
 from gpuflow.expr.scalar import Scalar
 from gpuflow.expr.syntax import Syntax
+from gpuflow.expr.values import as_scalar
 from gpuflow.spec.files import fingerprint, from_python
 from gpuflow.spec.names import Namespace
 
@@ -94,8 +95,9 @@ class Fingerprints:
         if is_arithmetic and not any(isinstance(part, str) for part in parts):
             numbers = tuple(Syntax("number", part) for part in parts)
             folded = interpret(Syntax(tree.kind, tree.value, numbers), {}, self._names.files.load)
-            assert isinstance(folded, Scalar) and folded.constant is not None
-            return folded.constant
+            number = as_scalar(folded, "it").constant
+            assert number is not None
+            return number
         return _digest(json.dumps([tree.kind, tree.value, *map(_text, parts)]))
 
 

@@ -89,16 +89,16 @@ class SweepSettings(Settings):
     """The axes. The grid is their outer product, in written order."""
 
 
-def one_or_list(choices: Any) -> Any:
-    """The type of a key that takes one of a Literal's names or a list of them."""
+def one_or_list(choices: Any) -> tuple[BeforeValidator, WithJsonSchema]:
+    """Annotations that let a list of a Literal's names be written as a single name too."""
+
+    def listed(value: Any) -> Any:
+        return [] if value is None else [value] if isinstance(value, str) else value
+
     one = {"enum": list(get_args(choices))}
-    return Annotated[
-        list[choices],
-        BeforeValidator(
-            lambda value: [] if value is None else [value] if isinstance(value, str) else value
-        ),
-        WithJsonSchema({"anyOf": [one, {"type": "array", "items": one}]}),
-    ]
+    return BeforeValidator(listed), WithJsonSchema(
+        {"anyOf": [one, {"type": "array", "items": one}]}
+    )
 
 
 M = TypeVar("M", bound=Model)
@@ -134,7 +134,7 @@ def shown(value: Any) -> str:
         return "empty" if value is None else str(value).lower()
     if isinstance(value, str | int | float):
         return repr(value)[:60]
-    return {dict: "a mapping", list: "a list"}.get(type(value), f"a {type(value).__name__}")
+    return "a mapping" if isinstance(value, dict) else f"a {type(value).__name__}"
 
 
 def _keys_beside(model: type[Model], key: Key) -> list[str]:

@@ -124,9 +124,7 @@ def main() -> None:
         )
         print(f"{trial.attrs['devices'][0]}, against {processes} processes of one thread")
         print(json.loads(trial.attrs["versions"]) | {"qutip": peers.qutip.__version__})
-        print(
-            "| System | Points | Seconds | Points/s | Error | Peer's points/s | Peer's error | Ratio |"
-        )
+        print("| System | Points | Seconds | Points/s | Error | Peer | Its error | Ratio |")
         for name in arguments.names:
             smaller = {"set": ON_ONE_CORE[name]} if arguments.one_core else {}
             path = arguments.workflows / f"{name}.yaml"

@@ -1,10 +1,12 @@
 """The keys of a Floquet workflow."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from gpuflow.spec.settings import Expression, Model, SweepSettings, one_or_list
 
-Saves = list[str] if TYPE_CHECKING else one_or_list(Literal["modes", "propagator"])
+Saved = Literal["modes", "propagator"]
 
 
 class Step(Model):
@@ -28,5 +30,5 @@ class FloquetSettings(SweepSettings):
     tolerance: Expression = 1e-8
     """Bound on the error of each eigenphase: T times the quasienergy's error."""
     method: Literal["propagator"] = "propagator"
-    save: Saves = []
+    save: Annotated[list[Saved], *one_or_list(Saved)] = Field(default_factory=list)
     """Optional outputs."""

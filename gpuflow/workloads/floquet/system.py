@@ -77,16 +77,16 @@ def definitions(settings: FloquetSettings, parts: list[Part]) -> dict[str, Defin
 
 
 def system_of(names: Namespace, parts: list[Part], periodic: bool) -> System:
-    period, omega = _real(names, "T", "the period T"), _real(names, "omega", "omega")
     segments, time = [], ZERO
     for part, hamiltonian in zip(parts, _operators(names, parts), strict=True):
         if part.duration is None:
             with blame(*part.operator):
                 segments.append(Segment(hamiltonian.at_time(time), time, ONE))
         else:
-            duration = _real(names, name_of(part.duration), "a duration")
+            duration = _real(names, name_of(part.duration), "it")
             segments.append(Segment(hamiltonian, time, duration, must_be_periodic=periodic))
             time = real.add(time, duration)
+    period, omega = _real(names, "T", "the period T"), _real(names, "omega", "omega")
     others = [real.divide(_TAU, omega)]
     if any(part.duration for part in parts):
         others.append(time)

@@ -1,0 +1,137 @@
+"""The commands other than the run itself, and the Python interface."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import pytest
+import xarray as xr
+from commands import QUBIT, command, sweep, write
+from reference import SX, SZ, assert_solves, integrate
+from scipy import sparse
+
+import gpuflow
+from gpuflow.backends.choice import missing_for
+from gpuflow.cli.new import bundled_workflows
+from gpuflow.spec.yaml_reader import read_yaml
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_help_imports_nothing_heavy():
+    code = (
+        "import sys; from gpuflow.cli.main import main; main(['sweep', '-h'], standalone_mode=False);"
+        "print(sorted({'numpy', 'pydantic', 'dask', 'rich', 'cupy'} & sys.modules.keys()))"
+    )
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert "--overwrite" in said
+    assert said.endswith("[]\n")
+
+
+def test_new_lists_copies_and_never_overwrites():
+    assert command("new").output.startswith("floquet ")
+    assert command("new", "floquet").exit_code == 0
+    assert Path("floquet.yaml").read_text() == (ROOT / "workflows/floquet.yaml").read_text()
+    write("mine", "floquet.yaml")
+    assert command("new", "floquet").exit_code == 2
+    assert Path("floquet.yaml").read_text() == "mine"
+    assert "did you mean 'floquet'" in command("new", "../floquet").output
+
+
+def test_the_transmon_example_is_undriven_at_zero_amplitude(backend):
+    smaller = {"sweep.f.num": 2, "sweep.amp.num": 2}
+    result = gpuflow.sweep(
+        ROOT / "workflows/floquet.yaml", set=smaller, backend=backend, cluster="direct"
+    )
+    assert (result.status == 1).all()
+    levels = result.quasienergy.sel(f=10, amp=0).values / (2 * np.pi)
+    assert abs(levels).min() < 1e-9
+    assert abs(levels - (np.sqrt(8 * 20 * 0.2) - 0.2 - 10)).min() < 0.01
+
+
+def test_the_schema_accepts_good_files_and_rejects_bad_ones():
+    schema = json.loads(command("schema").output)
+    jsonschema.Draft202012Validator.check_schema(schema)
+    for path in [*bundled_workflows().values(), *ROOT.glob("scripts/benchmarks/*.yaml")]:
+        jsonschema.validate(read_yaml(path.read_text())[0], schema)
+    for wrong in ("tolerence: 1", "save: mode", "cluster: {workers: 0}", "sweep: {A: {start: 0}}"):
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate(read_yaml(f"workflow: floquet\n{wrong}")[0], schema)
+
+
+def test_doctor_tries_each_back_end():
+    lines = {line[:16].strip(): line[17:] for line in command("doctor").output.splitlines()}
+    assert lines["back end numpy"] == "works"
+    reason = missing_for("cupy")
+    assert lines["back end cupy"] == (f"not available: {reason}" if reason else "works")
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing():
+    result = sweep(QUBIT, "--dry-run")
+    assert result.exit_code == 0
+    assert "35 (bias 7 x A 5)" in result.output
+    assert "9 chunks" in result.output
+    assert not Path("case.zarr").exists()
+
+
+def test_a_quiet_run_says_only_what_is_flagged():
+    assert sweep(QUBIT, "--quiet").output == ""
+    result = sweep(QUBIT, "--quiet", "--overwrite", "--set", "tolerance=1e-20")
+    assert result.exit_code == 3
+    assert result.stderr.startswith("Flagged    35 points did not reach the tolerance")
+    assert result.stdout == ""
+
+
+def test_progress_has_a_rate_and_the_time_left(monkeypatch):
+    monkeypatch.setattr("gpuflow.report.progress._SECONDS_BETWEEN_LINES", 0)
+    first = next(line for line in sweep(QUBIT).output.splitlines() if line.startswith("Progress"))
+    assert " of 35 points, " in first
+    assert "points/s" in first
+    assert first.endswith(" left")
+
+
+def test_a_result_in_memory_is_the_stored_one():
+    options = {"cluster": "direct", "quiet": True, "set": {"save": "modes"}}
+    in_memory = gpuflow.sweep(read_yaml(QUBIT)[0], **options)
+    assert not list(Path().iterdir())
+    stored = gpuflow.sweep(write(QUBIT), output=Path("out.zarr"), **options)
+    xr.testing.assert_equal(in_memory, stored)
+    assert in_memory.attrs["workflow"] == stored.attrs["workflow"]
+
+
+def test_a_result_too_large_for_memory_is_refused():
+    with pytest.raises(gpuflow.WorkflowError, match="give an output"):
+        gpuflow.sweep(read_yaml(QUBIT)[0], set={"sweep.A.num": 10**7}, cluster="direct")
+
+
+@pytest.mark.parametrize("kind", ["numpy", "sparse", "qutip"])
+def test_operators_from_python(kind):
+    convert = {"numpy": np.asarray, "sparse": sparse.csc_matrix}.get(kind)
+    convert = convert or pytest.importorskip("qutip").Qobj
+    workflow = {
+        "workflow": "floquet",
+        "parameters": {"omega": np.float32(2), "phase": 1 + 0j},
+        "operators": {"H0": convert(SZ), "V": convert(SX)},
+        "sweep": {"A": (np.int64(3),), "k": range(2)},
+        "hamiltonian": "H0 + A*phase*cos(omega*t)*V",
+    }
+    result = gpuflow.sweep(workflow, output="out.zarr", cluster="direct", quiet=True)
+    u = integrate(lambda t: SZ + 3 * np.cos(2 * t) * SX, 0, np.pi)
+    assert_solves(result.sel(A=3, k=1), u, np.pi)
+    workflow["operators"]["V"] = convert(2 * SX)
+    with pytest.raises(gpuflow.WorkflowError, match=r"operators\.V differs"):
+        gpuflow.sweep(workflow, output="out.zarr", cluster="direct", quiet=True)
+
+
+def test_a_function_is_not_an_expression():
+    workflow = {"workflow": "floquet", "parameters": {"T": 1}, "hamiltonian": lambda t: SZ}
+    with pytest.raises(gpuflow.WorkflowError, match=r"^hamiltonian: must be an expression"):
+        gpuflow.sweep(workflow)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_overflow_in_a_workflow_warns_of_nothing():
+    assert sweep(QUBIT.replace("gap*sx", "exp(200*A)*sx")).exit_code == 3
