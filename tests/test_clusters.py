@@ -139,6 +139,14 @@ def test_a_script_without_a_main_guard():
     assert (done.stdout, done.stderr) == ("script ran\n35 True\n", "")
 
 
+def test_workers_that_cannot_start(monkeypatch):
+    write("raise OSError('scripted fault')", "broken.py")
+    monkeypatch.setenv("DASK_DISTRIBUTED__WORKER__PRELOAD", "['./broken.py']")
+    with start("sweep", write(QUBIT), "--cluster", "cpu", "--workers", "1", *ANY_PORT) as process:
+        assert "the cluster did not start: OSError: scripted fault" in process.stdout.read()
+    assert process.returncode == 1
+
+
 def test_a_port_that_is_taken_or_silent(monkeypatch):
     monkeypatch.setattr("gpuflow.engine.graph._CONNECT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as server:

@@ -11,6 +11,7 @@ import os
 import shutil
 import sys
 import threading
+import traceback
 from contextlib import suppress
 from typing import Any
 
@@ -61,8 +62,15 @@ def main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     watcher = threading.Thread(target=_end_with_the_driver, args=[settings["scratch"]], daemon=True)
     watcher.start()
-    cluster = _start(**settings)
-    print(cluster.scheduler_address, file=answer, flush=True)
+    with answer:  # closed with nothing written, it tells the driver to read the log
+        try:
+            cluster = _start(**settings)
+        except Exception:
+            traceback.print_exc()
+        else:
+            # A worker that fails to start is only logged, and would be waited for in vain.
+            if len(cluster.scheduler.workers) == settings["workers"]:
+                print(cluster.scheduler_address, file=answer)
     watcher.join()
 
 

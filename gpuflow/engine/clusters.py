@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -111,5 +112,10 @@ def _scheduler_address(host: "subprocess.Popen[str]", log: IO[bytes]) -> str:
     if address := host.stdout.readline().strip():
         return address
     log.seek(0)
-    last_lines = log.read().decode(errors="replace").strip().splitlines()[-3:]
-    raise RunError("the cluster did not start: " + " ".join(last_lines))
+    text = log.read().decode(errors="replace")
+    # The first exception is the cause; those after it only report that something failed.
+    cause = re.search(r"^[\w.]*(Error|Exception)\w*\b.*", text, re.MULTILINE)
+    raise RunError(
+        f"the cluster did not start: {cause[0] if cause else text[-300:].strip()}; "
+        "--cluster direct runs without one"
+    )

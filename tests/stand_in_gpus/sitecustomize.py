@@ -57,7 +57,9 @@ pynvml.nvmlDeviceGetCount = lambda: 4
 pynvml.nvmlDeviceGetHandleByIndex = lambda index: index
 pynvml.nvmlDeviceGetUUID = lambda index: f"GPU-{index}"
 pynvml.nvmlDeviceGetCpuAffinity = lambda index, length: [2 ** os.cpu_count() - 1]
-pynvml.nvmlDeviceGetComputeRunningProcesses = lambda index: []
+pynvml.nvmlDeviceGetName = lambda index: "Stand-in"
+pynvml.nvmlDeviceGetComputeRunningProcesses_v2 = lambda index: []
+pynvml.nvmlDeviceGetUtilizationRates = lambda index: SimpleNamespace(gpu=0)
 pynvml.nvmlDeviceGetMemoryInfo = lambda index: SimpleNamespace(total=2**30, used=0)
 
 

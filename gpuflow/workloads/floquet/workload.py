@@ -1,5 +1,6 @@
 """A Floquet sweep as the engine sees it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -89,7 +90,7 @@ def build(settings: FloquetSettings, document: Document) -> Workload:
     )
 
 
-def _outputs(n: int, save: list[str]) -> tuple[Output, ...]:
+def _outputs(n: int, save: Collection[str]) -> tuple[Output, ...]:
     always = (
         Output("quasienergy", {"level": n}, "float64", "quasienergy, in [-ω/2, ω/2)"),
         Output("error", {}, "float64", "estimated error of the eigenphases"),
