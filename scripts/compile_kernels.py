@@ -30,6 +30,8 @@ def drives_of(text: str) -> Drives:
 
 def variants(architecture: int) -> Iterator[Variant]:
     yield "turn.cu", {"COLUMNS": "100"}
+    yield "eigh_thread.cu", {"N": "1", "COMPLEX": "0"}
+    yield "eigh_thread.cu", {"N": "4", "COMPLEX": "1"}
     simple, every = drives_of("cos(t)"), drives_of(EVERY_OPERATION)
     one, two, three = [(0, 0)], [(0, -1), (1, 0)], [(0, -1), (1, 0), (2, 1)]
     for structure in (

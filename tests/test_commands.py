@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jsonschema
 import numpy as np
 import pytest
 import xarray as xr
@@ -53,6 +52,8 @@ def test_the_transmon_example_is_undriven_at_zero_amplitude(backend):
 
 
 def test_the_schema_accepts_good_files_and_rejects_bad_ones():
+    import jsonschema
+
     schema = json.loads(command("schema").output)
     jsonschema.Draft202012Validator.check_schema(schema)
     for path in [*bundled_workflows().values(), *ROOT.glob("scripts/benchmarks/*.yaml")]:

@@ -44,9 +44,19 @@ def test_spectrum(backend, name, symmetric, vectors):
             assert abs(u[k] @ v - v * got[k]).max() <= error[k] + 1e-14
 
 
-def test_more_matrices_than_one_solver_call_takes(backend):
-    device, rng = open_backend(backend), np.random.default_rng(0)
-    a = rng.standard_normal((40_000, 3, 3)) + 1j * rng.standard_normal((40_000, 3, 3))
-    a += a.conj().swapaxes(1, 2)
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("imaginary", [0, 1j])
+def test_hermitian_solver(backend, size, imaginary):
+    """There are more matrices than one call of cuSOLVER takes."""
+    device, rng, shape = open_backend(backend), np.random.default_rng(size), (34_000, size, size)
+    a = rng.standard_normal(shape) + imaginary * rng.standard_normal(shape)
+    a[:1000] = a[:1000].round()  # with zeros and equal eigenvalues
+    a = (a + a.conj().swapaxes(1, 2)) * 10.0 ** rng.integers(-100, 100, (len(a), 1, 1))
+    a[0], a[-1, 0, 0] = 0, np.inf
     values, v = map(device.to_host, device.eigh(device.xp.asarray(a)))
-    assert abs(a @ v - v * values[:, None]).max() < 1e-13
+    assert np.isnan(values[-1]).all()
+    a, values, v = a[:-1], values[:-1], v[:-1]
+    assert (np.diff(values) >= 0).all()
+    assert abs(v.conj().swapaxes(1, 2) @ v - np.eye(size)).max() < 1e-14
+    residual = abs(a @ v - v * values[:, None]).max(axis=(1, 2))
+    assert (residual <= 2e-14 * abs(a).max(axis=(1, 2))).all()

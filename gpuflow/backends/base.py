@@ -23,10 +23,11 @@ class Launcher(Protocol):
 class Backend(Protocol):
     name: str
     device: str
-    eigensolver: str
     xp: ArrayModule
-    launcher: Launcher | None
     block_bytes: int  # how much data a loop of array operations should work on at a time
+
+    @property
+    def launcher(self) -> Launcher | None: ...
 
     def batch_bytes(self) -> int:
         """The memory that one batch may use."""
@@ -37,6 +38,9 @@ class Backend(Protocol):
     def release_memory(self) -> None: ...
 
     def to_host(self, array: Array) -> np.ndarray: ...
+
+    def eigensolver(self, size: int) -> str:
+        """What `eigh` uses at this size."""
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         """Ascending eigenvalues (batch, n) and eigenvectors (batch, n, n) of Hermitian matrices.

@@ -11,7 +11,6 @@ from gpuflow.backends.base import Array, ArrayModule, Launcher, without_bad_matr
 class NumpyBackend:
     name = "numpy"
     device = f"CPU ({platform.machine()})"
-    eigensolver = "LAPACK"
     xp: ArrayModule = np
     launcher: Launcher | None = None
     block_bytes = 2**18  # two such buffers stay in a core's L2 cache
@@ -27,6 +26,9 @@ class NumpyBackend:
 
     def to_host(self, array: Array) -> np.ndarray:
         return np.asarray(array)
+
+    def eigensolver(self, size: int) -> str:
+        return "LAPACK"
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         matrices, bad = without_bad_matrices(matrices, np)

@@ -8,10 +8,13 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Launch, Launcher
+from gpuflow.backends.base import Array, ArrayModule, Launch
 from gpuflow.backends.cusolver import batched_eigh
 from gpuflow.backends.devices import visible_gpus
 from gpuflow.backends.sources import cuda_source
+
+_LARGEST_FOR_A_THREAD = 4
+_THREADS = 128
 
 
 class CupyLauncher:
@@ -32,12 +35,11 @@ class CupyBackend:
     """Uses the first visible GPU, which is the one that dask-cuda gives to a worker."""
 
     name = "cupy"
-    eigensolver = "cuSOLVER"
     xp: ArrayModule = cupy
     block_bytes = 2**31
 
     def __init__(self) -> None:
-        self.launcher: Launcher | None = CupyLauncher()
+        self.launcher = CupyLauncher()
         self._gpu = visible_gpus()[0]
         self.device = self._gpu.name
         self._lock = threading.Lock()
@@ -57,4 +59,15 @@ class CupyBackend:
         return host
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
-        return batched_eigh(matrices)
+        count, size, _ = matrices.shape
+        if size > _LARGEST_FOR_A_THREAD:
+            return batched_eigh(matrices)
+        matrices = cupy.ascontiguousarray(matrices)
+        values, vectors = cupy.empty((count, size)), cupy.empty_like(matrices)
+        macros = {"N": str(size), "COMPLEX": str(int(matrices.dtype.kind == "c"))}
+        launch = self.launcher.kernel("eigh_thread.cu", "eigh", macros)
+        launch(-(-count // _THREADS), _THREADS, np.int64(count), matrices, values, vectors)
+        return values, vectors
+
+    def eigensolver(self, size: int) -> str:
+        return "cuSOLVER" if size > _LARGEST_FOR_A_THREAD else "Jacobi rotations in a CUDA kernel"

@@ -37,7 +37,7 @@ class FloquetSolver:
         self._segments = [SegmentPropagator(segment, share, backend) for segment in system.segments]
 
     def methods(self) -> set[str]:
-        eigensolver = f"Hermitian eigensolver of {self._backend.eigensolver}"
+        eigensolver = f"Hermitian eigenproblems by {self._backend.eigensolver(self._system.size)}"
         return {eigensolver}.union(*(segment.methods for segment in self._segments))
 
     def solve(self, points: Points, *, modes: bool, propagator: bool) -> Spectrum:
