@@ -49,10 +49,19 @@ class Backend(Protocol):
         """
 
 
+def any_of(mask: Array) -> bool:
+    """`mask.any()`, for which CuPy compiles kernels for seconds. Its `max` comes compiled."""
+    return bool(mask.view(np.uint8).max())
+
+
+def all_of(mask: Array) -> bool:
+    return not any_of(~mask)
+
+
 def without_bad_matrices(matrices: Array, xp: ArrayModule) -> tuple[Array, Array | None]:
     """Zero the matrices that hold NaN or Inf, which can hang a solver, and say which they were."""
     finite = xp.isfinite(matrices)
-    if finite.all():
+    if all_of(finite):
         return matrices, None
-    bad = ~finite.all(axis=(1, 2))
+    bad = finite.view(np.uint8).min(axis=(1, 2)) == 0
     return xp.where(bad[:, None, None], 0, matrices), bad

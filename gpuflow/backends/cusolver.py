@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 from nvmath.bindings import cusolverDn
 
-from gpuflow.backends.base import Array, without_bad_matrices
+from gpuflow.backends.base import Array, any_of, without_bad_matrices
 
 # The solver fails near 32,000 matrices or 2³¹ entries in one call.
 _MOST_MATRICES = 16_384
@@ -28,7 +28,7 @@ def batched_eigh(matrices: Array) -> tuple[Array, Array]:
             part = slice(first, first + length)
             _solve_in_place(parameters, columns[part], values[part], info[part])
         failed = info != 0 if bad is None else (info != 0) | bad
-        if failed.any():
+        if any_of(failed):
             values[failed] = columns[failed] = math.nan
     finally:
         cusolverDn.destroy_params(parameters)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.base import Array, ArrayModule, Backend, all_of, any_of
 from gpuflow.expr.points import Points
 from gpuflow.floquet.array_stepper import ArrayStepper
 from gpuflow.floquet.fused_stepper import FusedStepper, Structure
@@ -54,9 +54,9 @@ class SegmentPropagator:
         if not self.is_exact:
             matrix, error, fault = self._integrate(points, survey, split, error)
             matrix = _in_users_basis(matrix, split.basis, xp)
-            if survey.mirrored.any():
+            if any_of(survey.mirrored):
                 whole = matrix.swapaxes(1, 2) @ matrix
-                all_mirrored = survey.mirrored.all()
+                all_mirrored = all_of(survey.mirrored)
                 matrix = (
                     whole
                     if all_mirrored
@@ -84,7 +84,7 @@ class SegmentPropagator:
         steps = radians / _RADIANS_PER_FIRST_STEP
         hopeless = ~(slices.total(steps, count, xp) <= MOST_STEPS / 8)
         fault = xp.maximum(survey.fault, xp.where(hopeless, Fault.UNRESOLVED.value, 0))
-        if hopeless.any():
+        if any_of(hopeless):
             kept = xp.flatnonzero(~hopeless[slices.point])
             slices, steps, action = slices.take(kept), steps[kept], action[kept]
         if not len(steps):
@@ -138,7 +138,7 @@ class SegmentPropagator:
     ) -> tuple[Array, Array]:
         """Each point's product of slices, NaN if it has none, and each slice's error."""
         xp, size = self._backend.xp, self._size
-        if len(slices.point) == count and (slices.point == xp.arange(count)).all():
+        if len(slices.point) == count and all_of(slices.point == xp.arange(count)):
             return self._control.propagators(stepper, slices, demands)
         result = xp.full((count, size, size), math.nan, complex)
         errors = xp.empty(len(slices.point))

@@ -32,9 +32,7 @@ class Slices(NamedTuple):
 
     def total(self, values: Array, points: int, xp: ArrayModule) -> Array:
         """The sum over each point's slices."""
-        if not len(values):
-            return xp.zeros(points)
-        return xp.bincount(self.point, weights=values, minlength=points)
+        return _totals(self.point, values, points, xp)
 
     def subdivided(self, pieces: Array, backend: Backend) -> tuple["Slices", Array]:
         """Each slice cut into so many equal pieces, and the slice that each piece came from."""
@@ -45,6 +43,12 @@ class Slices(NamedTuple):
         width = (self.width / pieces)[parent]
         start = self.start[parent] + (numbers - (ends - pieces)[parent]) * width
         return Slices(self.point[parent], start, width), parent
+
+
+def _totals(point: Array, values: Array, points: int, xp: ArrayModule) -> Array:
+    totals = xp.zeros(points)
+    xp.add.at(totals, point, values)
+    return totals
 
 
 def _affordable(count: int, point: Array, backend: Backend) -> int:
@@ -64,7 +68,7 @@ def cut(
         return Slices(point, start, duration), unresolved
     left = xp.zeros(count)  # as a fraction of the segment, which makes every cut exact
     cuts = [(point, left)]
-    usable = xp.isfinite(inputs).all(axis=0) & xp.isfinite(start + duration) & (duration > 0)
+    usable = xp.isfinite(abs(inputs).sum(axis=0) + start + duration) & (duration > 0)
     point, left = point[usable], left[usable]
     for depth in range(_HALVINGS + 1):
         if not len(point):
@@ -73,7 +77,7 @@ def cut(
         width = 0.5**depth
         time = tuple(start[point] + duration[point] * end for end in (left, left + width))
         rough, kinked = _inspect(drives, inputs[:, point], time, xp)
-        crowded = (xp.bincount(point, minlength=count) > _MOST_OPEN_SLICES)[point]
+        crowded = (_totals(point, 1.0, count, xp) > _MOST_OPEN_SLICES)[point]
         suspect, last = rough | kinked, crowded | (depth == _HALVINGS)
         if depth < _HALVINGS_BEFORE_SETTLING:
             unresolved[point[suspect & last]] = True

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.base import Array, ArrayModule, all_of
 from gpuflow.expr.matrices import is_fixed
 from gpuflow.expr.points import Points
 from gpuflow.floquet.slices import Slices, cut
@@ -103,7 +103,7 @@ class Surveyor:
         peaks = xp.empty((len(f), len(slices.point)))
         for j, values in enumerate(f):
             peaks[j] = abs(values).max(axis=0)
-        if fault.any():
+        if fault.max():
             kept = xp.flatnonzero(fault[slices.point] == Fault.NONE.value)
             slices, peaks = slices.take(kept), peaks[:, kept]
         return Survey(fault, neglected, mirrored, inputs, slices, peaks)
@@ -190,7 +190,7 @@ class _Sampled:
         later = self.drives(self.times + period[self._owner])
         shift = self.integral(sketches, [b - a for a, b in zip(f, later, strict=True)])
         repeats = shift <= tolerance
-        if repeats.all():
+        if all_of(repeats):
             return ~repeats
         first, last = (self._near_end(period, end, sign) for end, sign in ((0, 1), (1, -1)))
         change = [a - b[:, self._owner] for a, (b, _) in zip(f, first, strict=True)]
