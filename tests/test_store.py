@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -279,3 +280,13 @@ def test_a_run_that_loses_its_lock_writes_nothing(monkeypatch):
     assert "another run took the store over" in result.output
     assert (load().status == 0).all()
     assert Path("case.zarr", lease.FOLDER, "2").exists()
+
+
+def test_a_store_in_format_1_opens_and_resumes(computed):
+    shutil.copytree(Path(__file__).parent / "stores", ".", dirs_exist_ok=True)
+    text = Path("format-1.yaml").read_text()
+    assert load("format-1.zarr").status.values.tolist() == [[1, 1], [1, 1], [0, 0]]
+    assert sweep(text, "-o", "format-1.zarr").exit_code == 0
+    assert computed == [4, 5]
+    sweep(text)
+    xr.testing.assert_allclose(load("format-1.zarr"), load(), atol=1e-7)
