@@ -9,6 +9,7 @@ ARRAY_ENTRIES = MATRIX_SIZE**2
 LIST_LENGTH = 100_000  # also the passes of all the loops in one expression
 OPERATOR_TERMS = 20_000
 OPERATOR_POWER = 1024
+TIMES = 10_000
 AXES = 16
 AXIS_LENGTH = 10**8
 GRID_POINTS = 10**10

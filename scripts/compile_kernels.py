@@ -29,6 +29,7 @@ def drives_of(text: str) -> Drives:
 
 
 def variants(architecture: int) -> Iterator[Variant]:
+    yield "column_products.cu", {}
     yield "turn.cu", {"COLUMNS": "100"}
     yield "eigh_thread.cu", {"N": "1", "COMPLEX": "0"}
     yield "eigh_thread.cu", {"N": "4", "COMPLEX": "1"}

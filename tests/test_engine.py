@@ -20,11 +20,14 @@ class Numbering:
     def __init__(self, most=math.inf):
         self.most, self.batches = most, []
 
-    def compute(self, points):
-        if len(points) > self.most:
+    def compute(self, points, trail):
+        if points.size > self.most:
             raise MemoryError
         self.batches.append(points)
-        return {"number": points.astype(float), "status": np.ones(len(points), np.uint8)}
+        if points.ndim == 2:  # each stretch must follow on from the one before
+            assert (points[:, 0] // 15 == (0 if trail is None else trail // 15 + 1)).all()
+        arrays = {"number": points.ravel().astype(float), "status": np.ones(points.size, np.uint8)}
+        return arrays, points[..., -1]
 
     def methods(self):
         return {"numbering"}
@@ -55,8 +58,8 @@ def numbers_from(workload, **chunks):
 def test_tasks_cover_every_point_once(seed):
     rng = np.random.default_rng(seed)
     sizes = {name: int(rng.integers(1, 14)) for name in "abcd"[: seed % 5]}
-    whole = tuple(name for name in sizes if rng.random() < 0.3)
-    workload = numbering(sizes=sizes, whole_axes=whole, core_seconds=10 ** rng.uniform(-4, 2))
+    whole = str(rng.choice(list(sizes))) if sizes and seed % 2 else None
+    workload = numbering(sizes=sizes, whole_axis=whole, core_seconds=10 ** rng.uniform(-4, 2))
     wanted = {name: int(rng.integers(1, 20)) for name in sizes if rng.random() < 0.3}
     layout = Layout(tuple(sizes), tuple(sizes.values()), chunk_shape(workload, wanted), whole)
     workers = [Worker(rng.choice(["numpy", "cupy"]), "", 1, 2**20)] * int(rng.integers(1, 4))
@@ -67,8 +70,8 @@ def test_tasks_cover_every_point_once(seed):
         assert (owner[points] == -1).all()
         owner[points] = number
     assert set(owner) == set(range(plan.task_count))
-    for name in whole:
-        assert not np.diff(owner.reshape(layout.shape), axis=layout.names.index(name)).any()
+    if whole:
+        assert not np.diff(owner.reshape(layout.shape), axis=layout.names.index(whole)).any()
 
 
 @pytest.mark.parametrize(("seconds", "entries"), [(1e-6, 1), (1e-6, 10_000), (5, 1)])
@@ -99,11 +102,12 @@ def test_a_batch_that_runs_out_of_memory_is_halved():
         numbers_from(numbering(Numbering(most=0)))
 
 
-def test_a_solver_sees_whole_lines_along_a_whole_axis():
+@pytest.mark.parametrize("batch", [1, 4, 13, 50, 1000])
+def test_lines_along_a_whole_axis_are_computed_in_order(batch):
     solver = Numbering()
-    workload = numbering(solver, whole_axes=("a",), working_bytes=CPU.batch_bytes())
+    workload = numbering(solver, whole_axis="a", working_bytes=CPU.batch_bytes() // batch)
     assert numbers_from(workload, a=2, b=2, c=3) == list(range(105))
-    assert [set(batch // 15) for batch in solver.batches] == [set(range(7))] * 3
+    assert max(points.size for points in solver.batches) <= batch
 
 
 def test_memory_does_not_grow_with_the_sweep():

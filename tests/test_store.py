@@ -13,7 +13,7 @@ from commands import QUBIT, files_of, sweep
 
 from gpuflow.engine import lease, store
 from gpuflow.engine.location import Location
-from gpuflow.workloads.floquet.workload import Solver
+from gpuflow.workloads.floquet.solver import Solver
 
 pytestmark = pytest.mark.filterwarnings("error")
 WITH_MODES = QUBIT + "save: modes\n"
@@ -28,11 +28,11 @@ def computed(monkeypatch):
 
     log, compute = Log(), Solver.compute
 
-    def spy(self, points):
-        if set(points) & set(log.failing):
+    def spy(self, points, trail):
+        if set(points.ravel()) & set(log.failing):
             raise RuntimeError("scripted fault")
-        log.extend(points)
-        return compute(self, points)
+        log.extend(points.ravel())
+        return compute(self, points, trail)
 
     monkeypatch.setattr(Solver, "compute", spy)
     return log
@@ -270,9 +270,9 @@ def test_a_lock_from_another_machine_expires(age, status):
 def test_a_run_that_loses_its_lock_writes_nothing(monkeypatch):
     compute = Solver.compute
 
-    def taken_over(self, points):
+    def taken_over(self, points, trail):
         Path("case.zarr", lease.FOLDER, "2").write_text('{"run": "another"}')
-        return compute(self, points)
+        return compute(self, points, trail)
 
     monkeypatch.setattr(Solver, "compute", taken_over)
     result = sweep(QUBIT)

@@ -32,7 +32,7 @@ REFUSED = {
     "version": (GOOD + "version: 2\n", 4, "version", "must be 1"),
     "unknown key": (GOOD + "tolerence: 1e-6\n", 4, "tolerence", "'tolerance'"),
     "unknown inner key": (GOOD + "sweep:\n  A:\n    start: 0\n    stpo: 1\n", 7, "'stop'"),
-    "unknown output": (GOOD + "save: [modes, mode]\n", 4, "'modes' or 'propagator'"),
+    "unknown output": (GOOD + "save: [modes, mode]\n", 4, "'modes', 'propagator'"),
     "tolerance": (GOOD + "tolerance: 0\n", 4, "between 0 and 1"),
     "unknown name": (HEAD + "hamiltonian: cos(omgea*t)*sx\n", 3, "omgea", "'omega'"),
     "python": (HEAD + "hamiltonian: sz*__import__('math').e\n", 3, "hamiltonian"),

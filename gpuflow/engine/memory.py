@@ -42,7 +42,7 @@ class MemoryResult:
         sizes = self._workload.sizes
         coordinates = {}
         for name, dims, _, values in self._workload.coordinates:
-            shape = [sizes[dim] for dim in dims]
+            shape = [self._workload.all_sizes[dim] for dim in dims]
             coordinates[name] = (dims, values(np.arange(math.prod(shape))).reshape(shape))
         variables = {
             o.name: ((*sizes, *o.sizes), self._arrays[o.name], {"long_name": o.description})

@@ -34,12 +34,12 @@ class Worker(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """The chunks of a grid. They are numbered with the whole axes running fastest."""
+    """The chunks of a grid. They are numbered with the whole axis running fastest."""
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
     chunk: tuple[int, ...]
-    whole_axes: tuple[str, ...] = ()
+    whole_axis: str | None = None
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -53,12 +53,12 @@ class Layout:
 
     @property
     def chunks_per_line(self) -> int:
-        """How many consecutive chunks it takes to span the whole axes."""
-        return math.prod(self.counts[self.names.index(name)] for name in self.whole_axes)
+        """How many consecutive chunks it takes to span the whole axis."""
+        return self.counts[self.names.index(self.whole_axis)] if self.whole_axis else 1
 
     def position(self, number: int) -> tuple[int, ...]:
         position, counts = [0] * len(self.shape), self.counts
-        for axis in reversed(_slowest_first(self.names, self.whole_axes)):
+        for axis in reversed(_slowest_first(self.names, self.whole_axis)):
             number, position[axis] = divmod(number, counts[axis])
         return tuple(position)
 
@@ -85,8 +85,8 @@ class Layout:
         return " ".join(parts) or "the only point"
 
 
-def _slowest_first(names: Sequence[str], whole_axes: Sequence[str]) -> list[int]:
-    return sorted(range(len(names)), key=lambda axis: names[axis] in whole_axes)
+def _slowest_first(names: Sequence[str], whole_axis: str | None) -> list[int]:
+    return sorted(range(len(names)), key=lambda axis: names[axis] == whole_axis)
 
 
 def chunk_shape(workload: Workload, wanted: Mapping[str, int]) -> tuple[int, ...]:
@@ -102,7 +102,7 @@ def chunk_shape(workload: Workload, wanted: Mapping[str, int]) -> tuple[int, ...
         max(workload.points / _CHUNKS_WANTED, _LEAST_CORE_SECONDS / cost),
     ) / math.prod(lengths.values())
     names = list(sizes)
-    for axis in reversed(_slowest_first(names, workload.whole_axes)):
+    for axis in reversed(_slowest_first(names, workload.whole_axis)):
         if (name := names[axis]) not in lengths:
             pieces = math.ceil(sizes[name] / max(1, math.floor(room)))
             lengths[name] = math.ceil(sizes[name] / pieces)

@@ -93,7 +93,7 @@ def _layout(request: Request, location: Location | None) -> tuple[Layout, store.
         except OSError as error:
             raise WorkflowError(f"{location.url} cannot be read: {error}", ("output",)) from None
     names, shape = tuple(workload.sizes), tuple(workload.sizes.values())
-    return Layout(names, shape, existing.chunk or chunk, workload.whole_axes), existing
+    return Layout(names, shape, existing.chunk or chunk, workload.whole_axis), existing
 
 
 def _expected_workers(placement: Placement, lines: int) -> list[Worker]:

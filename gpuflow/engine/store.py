@@ -192,7 +192,7 @@ def _write_array_metadata(location: Location, workload: Workload, layout: Layout
 
 
 def _coordinate_layout(workload: Workload, coordinate: Coordinate) -> Layout:
-    shape = tuple(workload.sizes[name] for name in coordinate.dims)
+    shape = tuple(workload.all_sizes[name] for name in coordinate.dims)
     chunk: list[int] = []
     for size in reversed(shape):
         chunk.insert(0, max(1, min(size, _COORDINATE_CHUNK // math.prod(chunk))))

@@ -7,17 +7,18 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from gpuflow.backends.choice import open_backend
 from gpuflow.engine import lease
+from gpuflow.engine.batches import Arrays, Batcher, even_parts, joined
 from gpuflow.engine.chunks import Results
+from gpuflow.engine.lines import along_lines
 from gpuflow.engine.location import Location
 from gpuflow.engine.plan import Layout, batch_points
 from gpuflow.engine.workload import STATUS, Solver, Status, Workload
-
-Arrays = dict[str, np.ndarray]
 
 _PACKAGES = ("gpuflow", "numpy", "scipy", "zarr", "distributed", "cupy", "dask_cuda")
 
@@ -83,7 +84,9 @@ class Runner:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._backend = open_backend(job.backend)
-        self._batch = batch_points(job.workload, self._backend.batch_bytes())
+        self._batcher = Batcher(
+            batch_points(job.workload, self._backend.batch_bytes()), self._backend
+        )
         self._solver: Solver | None = None
         self._building = threading.Lock()
         self._location = None if job.url is None else Location(job.url)
@@ -95,20 +98,17 @@ class Runner:
 
     def run(self, chunks: range) -> TaskResult:
         result, layout = TaskResult(), self._job.layout
-        for group in self._groups(self._unfinished(chunks, result.tally)):
-            points = [layout.points(number) for number in group]
-            arrays = self._compute(np.concatenate([part.ravel() for part in points]), result.tally)
-            store, first = self._store(), 0
-            for number, part in zip(group, points, strict=True):
-                rows = slice(first, first := first + part.size)
-                chunk = {
-                    name: x[rows].reshape(part.shape + x.shape[1:]) for name, x in arrays.items()
-                }
-                if store is None:
-                    result.chunks[number] = chunk
-                else:
-                    store.write(number, chunk)
-                result.tally.count(part, chunk[STATUS.name])
+        rows = self._unfinished(chunks, result.tally)
+        fitting = max(1, self._batcher.size // (layout.chunks_per_line * math.prod(layout.chunk)))
+        for part in even_parts(len(rows), fitting):
+            for computed in self._compute(rows[part], result.tally):
+                store = self._store()
+                for number, arrays in computed.items():
+                    if store is None:
+                        result.chunks[number] = arrays
+                    else:
+                        store.write(number, arrays)
+                    result.tally.count(layout.points(number), arrays[STATUS.name])
         return result
 
     def _store(self) -> Results | None:
@@ -135,23 +135,38 @@ class Runner:
                     tally.count(layout.points(number), status)
                     tally.kept += status.size
             else:
-                for number in set(line) - found.keys():
+                # Among degenerate levels another device may choose differently, so none is kept.
+                for number in line:
                     store.discard(number)
                 unfinished.append(line)
         return unfinished
 
-    def _groups(self, lines: list[list[int]]) -> Iterator[list[int]]:
-        """As many lines as fill a batch; each group is written before the next is begun."""
+    def _compute(self, rows: list[list[int]], tally: Tally) -> Iterator[dict[int, Arrays]]:
+        """Finished chunks, about a batch at a time."""
         layout = self._job.layout
-        fitting = max(1, self._batch // (layout.chunks_per_line * math.prod(layout.chunk)))
-        for part in _even_parts(len(lines), fitting):
-            yield [number for line in lines[part] for number in line]
 
-    def _compute(self, points: np.ndarray, tally: Tally) -> Arrays:
+        def follow(points: np.ndarray, trail: Any) -> tuple[Arrays, Any]:
+            return self._solve(points, trail, tally)
+
+        if layout.whole_axis is not None:
+            yield from along_lines(rows, layout, self._batcher, follow)
+            return
+        points = {number: layout.points(number) for (number,) in rows}
+        flat = np.concatenate([part.ravel() for part in points.values()])
+        arrays = joined(self._batcher.run(lambda some: follow(flat[some], None)[0], len(flat)), 0)
+        chunks, first = {}, 0
+        for number, part in points.items():
+            own = slice(first, first := first + part.size)
+            chunks[number] = {
+                name: x[own].reshape(part.shape + x.shape[1:]) for name, x in arrays.items()
+            }
+        yield chunks
+
+    def _solve(self, points: np.ndarray, trail: Any, tally: Tally) -> tuple[Arrays, Any]:
         with self._backend.exclusive(), np.errstate(all="ignore"):
             with self._building:
                 solver = self._solver = self._solver or self._job.workload.solver(self._backend)
-            arrays = self._in_batches(solver, points)
+            arrays, trail = solver.compute(points, trail)
         invalid = np.flatnonzero(arrays[STATUS.name] == Status.INVALID)
         for output in self._job.workload.outputs:
             is_complex = arrays[output.name].dtype.kind == "c"
@@ -159,36 +174,7 @@ class Runner:
         tally.devices.add(self._backend.device)
         tally.solvers |= solver.methods()
         tally.versions = _versions()
-        return arrays
-
-    def _in_batches(self, solver: Solver, points: np.ndarray) -> Arrays:
-        if (
-            self._job.workload.whole_axes
-        ):  # the solver must see whole lines, and batches them itself
-            return solver.compute(points)
-        batches, done = [], 0
-        while done < len(points):
-            batch = points[done:][_even_parts(len(points) - done, self._batch)[0]]
-            try:
-                batches.append(solver.compute(batch))
-                done += len(batch)
-                continue
-            except MemoryError:
-                if len(batch) == 1:
-                    raise
-            # Outside the handler, since the exception holds the failed batch's arrays.
-            self._batch = len(batch) // 2
-            self._backend.release_memory()
-        if len(batches) == 1:
-            return batches[0]
-        return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
-
-
-def _even_parts(count: int, most: int) -> list[slice]:
-    if not count:
-        return []
-    length = math.ceil(count / math.ceil(count / most))
-    return [slice(first, first + length) for first in range(0, count, length)]
+        return arrays, trail
 
 
 def _versions() -> dict[str, str]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -53,8 +53,12 @@ class Identity(NamedTuple):
 class Solver(Protocol):
     """A workload's state on one worker."""
 
-    def compute(self, points: np.ndarray) -> dict[str, np.ndarray]:
-        """Every output and "status" at these row-major point numbers, points first."""
+    def compute(self, points: np.ndarray, trail: Any) -> tuple[dict[str, np.ndarray], Any]:
+        """Every output and "status" at these row-major point numbers, with the points flattened.
+
+        With a whole axis the points are (lines, length), the next stretch of some lines along it,
+        and `trail` is what the call for the stretch before returned beside its arrays, or None.
+        """
 
     def methods(self) -> set[str]:
         """What has been used so far, for the store's attributes."""
@@ -75,7 +79,11 @@ class Workload:
     identity: Identity
     resolved: str  # the workflow as JSON
     input_paths: tuple[str, ...] = ()
-    whole_axes: tuple[str, ...] = ()  # a batch must hold whole lines along these
+    whole_axis: str | None = None  # a task owns whole lines along it, and computes them in order
+
+    @property
+    def all_sizes(self) -> dict[str, int]:
+        return {**self.sizes, **{dim: n for o in self.outputs for dim, n in o.sizes.items()}}
 
     @property
     def points(self) -> int:

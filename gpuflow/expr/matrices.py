@@ -123,7 +123,11 @@ def _combination(backend: Backend, *parts: Array) -> Array:
 
 
 def product(a: Matrix, b: Matrix) -> Matrix:
-    return tidy(a @ b) if is_fixed(a) and is_fixed(b) else recipe(_product, a.shape, a, b)
+    return (
+        tidy(a @ b)
+        if is_fixed(a) and is_fixed(b)
+        else recipe(_product, (a.shape[0], b.shape[1]), a, b)
+    )
 
 
 def _product(backend: Backend, a: Array, b: Array) -> Array:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.expr.grid import Axis, Grid
-from gpuflow.expr.matrices import Varying
+from gpuflow.expr.matrices import Matrix, Varying, on_device
 from gpuflow.expr.real import Node, Real, compute, walk
 
 
@@ -41,6 +41,12 @@ class Points:
                     if step.constant is None or step is node:
                         self._values[step] = self._real(step)
         return self._values[node]
+
+    def matrix(self, matrix: Matrix) -> Array:
+        """(points, n, n) for a matrix that varies, and (n, n) for a fixed one."""
+        return (
+            self.value(matrix) if isinstance(matrix, Varying) else on_device(matrix, self.backend)
+        )
 
     def _index(self, axis: Axis) -> Array:
         return self.numbers // self.grid.stride(axis) % axis.size

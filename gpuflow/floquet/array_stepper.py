@@ -39,12 +39,13 @@ class ArrayStepper:
 
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
         xp = self.backend.xp
-        result = xp.empty((len(steps), *columns.shape), complex)
+        result = xp.empty((len(steps), *columns.shape[-2:]), complex)
         order = xp.argsort(-steps)
         length = max(1, self.backend.block_bytes // result[0].nbytes)
         for first in range(0, len(order), length):
             rows = order[first : first + length]
-            self._advance_block(slices.take(rows), steps[rows], columns, rows, result)
+            own = columns[rows] if columns.ndim == 3 else columns
+            self._advance_block(slices.take(rows), steps[rows], own, rows, result)
         return result
 
     def _advance_block(
@@ -52,7 +53,7 @@ class ArrayStepper:
     ) -> None:
         """The slices come by falling step count, so those that finish leave from the end."""
         counts, finishing = np.unique(self.backend.to_host(steps), return_counts=True)
-        state = self.backend.xp.broadcast_to(columns, (len(steps), *columns.shape))
+        state = self.backend.xp.broadcast_to(columns, (len(steps), *columns.shape[-2:]))
         done, active = 0, len(steps)
         for count, leaving in zip(counts.tolist(), finishing.tolist(), strict=True):
             block = _Block(self, slices.take(slice(active)), steps[:active], state[:active])

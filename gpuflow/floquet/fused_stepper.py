@@ -117,8 +117,8 @@ class FusedStepper:
 
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
         xp, count = self._xp, len(steps)
-        variant = self._structure.variant(columns.shape[1], self._launcher.capability)
-        result = xp.empty((count, *columns.shape), complex)
+        variant = self._structure.variant(columns.shape[-1], self._launcher.capability)
+        result = xp.empty((count, *columns.shape[-2:]), complex)
         self._launcher.kernel(variant.file, "advance", variant.definitions)(
             _parts(count * variant.threads_per_slice, _THREADS),
             _THREADS,
@@ -129,6 +129,7 @@ class FusedStepper:
             self._links,
             np.int64(self._link_stride),
             xp.ascontiguousarray(columns),
+            np.int64(result[0].size if columns.ndim == 3 else 0),
             result,
         )
         return result

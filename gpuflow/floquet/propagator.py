@@ -9,6 +9,7 @@ from gpuflow.backends.base import Array, ArrayModule, Backend, all_of, any_of
 from gpuflow.expr.points import Points
 from gpuflow.floquet.array_stepper import ArrayStepper
 from gpuflow.floquet.fused_stepper import FusedStepper, Structure
+from gpuflow.floquet.paths import Path
 from gpuflow.floquet.slices import Slices
 from gpuflow.floquet.splitting import Split, Splitter
 from gpuflow.floquet.step_control import EPSILON, Demands, StepControl, Stepper
@@ -30,6 +31,7 @@ class Propagated(NamedTuple):
     error: Array  # (points,)
     fault: Array  # (points,)
     symmetric: Array  # (points,): the matrix equals its transpose
+    paths: tuple[Path, ...]  # one for each segment
 
 
 class SegmentPropagator:
@@ -52,7 +54,7 @@ class SegmentPropagator:
         phase = xp.exp(-1j * split.offset * duration)
         error = survey.neglected + EPSILON * (2 * abs(split.offset) * duration + self._size**0.5)
         if not self.is_exact:
-            matrix, error, fault = self._integrate(points, survey, split, error)
+            matrix, error, fault, path = self._integrate(points, survey, split, error)
             matrix = _in_users_basis(matrix, split.basis, xp)
             if any_of(survey.mirrored):
                 whole = matrix.swapaxes(1, 2) @ matrix
@@ -63,7 +65,7 @@ class SegmentPropagator:
                     else xp.where(survey.mirrored[:, None, None], whole, matrix)
                 )
             matrix *= phase[:, None, None]
-            return Propagated(matrix, error, fault, survey.mirrored)
+            return Propagated(matrix, error, fault, survey.mirrored, (path,))
         (row,) = split.rows
         error += (4 * EPSILON * abs(row.levels).max(axis=1) + row.slack) * duration
         phases = xp.exp(-1j * row.levels * duration[:, None]) * phase[:, None]
@@ -72,11 +74,20 @@ class SegmentPropagator:
         else:
             matrix = matmul(split.basis, phases[:, :, None] * dagger(split.basis), xp)
         is_real = split.basis is None or split.basis.dtype.kind == "f"
-        return Propagated(matrix, error, survey.fault, xp.full(len(points), is_real))
+        radians = xp.ptp(row.levels, axis=1)[survey.slices.point] * survey.slices.width
+        steps = xp.ceil(xp.fmin(radians, MOST_STEPS)).astype(np.int64) + 1
+        path = self._path(split, survey, survey.slices, steps)
+        return Propagated(matrix, error, survey.fault, xp.full(len(points), is_real), (path,))
+
+    def _path(self, split: Split, survey: Survey, slices: Slices, steps: Array) -> Path:
+        stepper = self._stepper(split, survey)
+        return Path(
+            self._segment, stepper, split.basis, split.offset, slices, steps, survey.mirrored
+        )
 
     def _integrate(
         self, points: Points, survey: Survey, split: Split, error: Array
-    ) -> tuple[Array, Array, Array]:
+    ) -> tuple[Array, Array, Array, Path]:
         xp, count, slices = self._backend.xp, len(points), survey.slices
         radians, action, slack = self._rates(points, survey, split)
         halves = xp.where(survey.mirrored, 2.0, 1.0)
@@ -88,12 +99,15 @@ class SegmentPropagator:
             kept = xp.flatnonzero(~hopeless[slices.point])
             slices, steps, action = slices.take(kept), steps[kept], action[kept]
         if not len(steps):
-            return xp.full((count, self._size, self._size), math.nan, complex), error, fault
+            nothing = xp.full((count, self._size, self._size), math.nan, complex)
+            return nothing, error, fault, self._path(split, survey, slices, slices.point)
 
         budget = xp.maximum(self._tolerance - error, 0.1 * self._tolerance) / halves
         slices, demands = self._demands(slices, steps, action, budget)
-        matrix, step_error = self._chain(self._stepper(split, survey), slices, demands, count)
-        return matrix, error + halves * slices.total(step_error, count, xp), fault
+        path = self._path(split, survey, slices, demands.first_steps)
+        matrix, step_error, steps = self._chain(path.stepper, slices, demands, count)
+        error = error + halves * slices.total(step_error, count, xp)
+        return matrix, error, fault, path._replace(steps=steps)
 
     def _rates(self, points: Points, survey: Survey, split: Split) -> tuple[Array, Array, Array]:
         """Over each slice: the fastest phase that steps must follow, ∫‖H‖dt, and ∫slack dt."""
@@ -126,6 +140,8 @@ class SegmentPropagator:
 
     def _stepper(self, split: Split, survey: Survey) -> Stepper:
         backend, drives = self._backend, self._segment.drives
+        if self.is_exact:
+            return ArrayStepper(split, drives, survey.inputs, backend)
         structure, launcher = Structure.of(split, drives), backend.launcher
         if launcher is not None and structure.has_kernel(launcher.capability):
             self.methods.add("sixth-order splitting in a fused CUDA kernel")
@@ -135,25 +151,25 @@ class SegmentPropagator:
 
     def _chain(
         self, stepper: Stepper, slices: Slices, demands: Demands, count: int
-    ) -> tuple[Array, Array]:
-        """Each point's product of slices, NaN if it has none, and each slice's error."""
+    ) -> tuple[Array, Array, Array]:
+        """Each point's product of slices, NaN if it has none; each slice's error and steps."""
         xp, size = self._backend.xp, self._size
         if len(slices.point) == count and all_of(slices.point == xp.arange(count)):
             return self._control.propagators(stepper, slices, demands)
         result = xp.full((count, size, size), math.nan, complex)
-        errors = xp.empty(len(slices.point))
+        errors, steps = xp.empty(len(slices.point)), xp.empty_like(slices.point)
         length = max(count, self._backend.batch_bytes() // (_COPIES * result[0].nbytes))
         for first in range(0, len(errors), length):
             block = slice(first, first + length)
             point = slices.point[block]
-            matrices, errors[block] = self._control.propagators(
+            matrices, errors[block], steps[block] = self._control.propagators(
                 stepper, slices.take(block), Demands(*(column[block] for column in demands))
             )
             if first and slices.point[first - 1] == point[0]:
                 matrices[0] = matrices[0] @ result[point[0]]
             point, matrices = _time_ordered_products(point, matrices, xp)
             result[point] = matrices
-        return result, errors
+        return result, errors, steps
 
 
 def _time_ordered_products(point: Array, matrices: Array, xp: ArrayModule) -> tuple[Array, Array]:

@@ -30,6 +30,10 @@ class Slices(NamedTuple):
     def take(self, rows: Array | slice) -> "Slices":
         return Slices(self.point[rows], self.start[rows], self.width[rows])
 
+    def ranks(self, xp: ArrayModule) -> Array:
+        """How many slices of the same point come before each."""
+        return xp.arange(len(self.point)) - xp.searchsorted(self.point, self.point)
+
     def total(self, values: Array, points: int, xp: ArrayModule) -> Array:
         """The sum over each point's slices."""
         return _totals(self.point, values, points, xp)

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.expr.points import Points
+from gpuflow.floquet.paths import Path
 from gpuflow.floquet.propagator import Propagated, SegmentPropagator
-from gpuflow.floquet.survey import Fault, period_faults
+from gpuflow.floquet.sambe import SambePropagator
+from gpuflow.floquet.survey import Fault, Surveyor, period_faults
 from gpuflow.floquet.system import System
-from gpuflow.linalg.stacks import dagger, squared_modulus
+from gpuflow.linalg.stacks import dagger, with_fixed_phases
 from gpuflow.linalg.unitary import UnitarySpectrum, eig_unitary
 
 _EIGENSOLVER_SHARE = 0.02  # of the tolerance
@@ -18,8 +20,9 @@ class Spectrum(NamedTuple):
     quasienergy: Array  # (points, n), ascending in [-ω/2, ω/2)
     error: Array  # (points,): infinite where the point was given up
     invalid: Array  # (points,)
-    modes: Array | None  # (points, n, n), in columns
-    propagator: Array | None  # (points, n, n)
+    modes: Array  # (points, n, n), in columns; None unless asked for
+    propagator: Array  # (points, n, n); None unless asked for
+    paths: tuple[Path, ...]
 
 
 def segment_tolerance(system: System, tolerance: float) -> float:
@@ -31,19 +34,37 @@ def segment_tolerance(system: System, tolerance: float) -> float:
 class FloquetSolver:
     """Built once on each worker: it diagonalises what all points share."""
 
-    def __init__(self, system: System, tolerance: float, backend: Backend) -> None:
+    def __init__(self, system: System, tolerance: float, sambe: bool, backend: Backend) -> None:
         self._system, self._tolerance, self._backend = system, tolerance, backend
         share = segment_tolerance(system, tolerance)
         self._segments = [SegmentPropagator(segment, share, backend) for segment in system.segments]
+        self._sambe = SambePropagator(system.segments[0], share, backend) if sambe else None
+        self._guards = [Surveyor(guard, share) for guard in system.guards if guard is not None]
 
     def methods(self) -> set[str]:
         eigensolver = f"Hermitian eigenproblems by {self._backend.eigensolver(self._system.size)}"
-        return {eigensolver}.union(*(segment.methods for segment in self._segments))
+        found = {eigensolver, "Sambe matrix"} if self._sambe else {eigensolver}
+        return found.union(*(segment.methods for segment in self._segments))
 
-    def solve(self, points: Points, *, modes: bool, propagator: bool) -> Spectrum:
+    def solve(self, points: Points, *, modes: bool, propagator: bool, paths: bool) -> Spectrum:
         xp = self._backend.xp
-        period, frame = self._one_period(points)
+        period, frame = (
+            self._one_period(points)
+            if self._sambe is None
+            else (self._sambe.propagate(points), None)
+        )
+        if paths and not period.paths:
+            stepped, _ = self._one_period(points)
+            # Sambe's modes are not real, so the paths must not rely on a mirror.
+            unfolded = tuple(path.joined(path.mirrored, xp) for path in stepped.paths)
+            period = period._replace(
+                paths=unfolded,
+                error=xp.maximum(period.error, stepped.error),
+                fault=xp.maximum(period.fault, stepped.fault),
+            )
         fault = xp.maximum(period.fault, period_faults(self._system, points))
+        for guard in self._guards:
+            fault = xp.maximum(fault, guard.survey(points).fault)
         values, eigen_error, vectors = self._diagonalise(period, modes)
         error = period.error + eigen_error
         given_up = fault == Fault.UNRESOLVED.value
@@ -59,9 +80,9 @@ class FloquetSolver:
             matrix = dagger(frame) @ matrix @ frame
         if vectors is not None:
             vectors = xp.take_along_axis(vectors, xp.argsort(energies)[:, None, :], axis=2)
-            vectors = _with_fixed_phases(vectors if frame is None else dagger(frame) @ vectors, xp)
+            vectors = with_fixed_phases(vectors if frame is None else dagger(frame) @ vectors, xp)
         error = xp.where(given_up, math.inf, error)
-        return Spectrum(xp.sort(energies), error, invalid, vectors, matrix)
+        return Spectrum(xp.sort(energies), error, invalid, vectors, matrix, period.paths)
 
     def _one_period(self, points: Points) -> tuple[Propagated, Array | None]:
         """F U(T) F†, and the unitary frame F if it is not the identity."""
@@ -72,7 +93,8 @@ class FloquetSolver:
             # symmetric, and the eigenproblem real.
             half, second = first.propagate(points, 0.5), rest[0].propagate(points)
             whole = _followed_by(_followed_by(half, second, xp), half, xp)
-            return whole._replace(symmetric=half.symmetric & second.symmetric), half.matrix
+            symmetric = half.symmetric & second.symmetric
+            return whole._replace(symmetric=symmetric, paths=whole.paths[:2]), half.matrix
         whole = first.propagate(points)
         for segment in rest:
             whole = _followed_by(whole, segment.propagate(points), xp)
@@ -105,12 +127,5 @@ def _followed_by(first: Propagated, second: Propagated, xp: ArrayModule) -> Prop
         first.error + second.error,
         xp.maximum(first.fault, second.fault),
         xp.zeros_like(first.symmetric),
+        first.paths + second.paths,
     )
-
-
-def _with_fixed_phases(vectors: Array, xp: ArrayModule) -> Array:
-    """Make each column's largest entry real and positive; of nearly equal ones, the first."""
-    weights = squared_modulus(vectors)
-    largest = (weights >= 0.999 * weights.max(axis=1, keepdims=True)).argmax(axis=1)
-    pivots = xp.take_along_axis(vectors, largest[:, None, :], axis=1)
-    return vectors * (pivots.conj() / abs(pivots))

@@ -30,7 +30,7 @@ _AIM = 0.6  # of the target, so that few slices miss it
 
 class Stepper(Protocol):
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
-        """Apply each slice's propagator, in so many steps, to the same (n, k) columns."""
+        """Apply each slice's propagator, in so many steps, to columns (n, k) or (slices, n, k)."""
 
 
 class Demands(NamedTuple):
@@ -55,8 +55,8 @@ class StepControl:
 
     def propagators(
         self, stepper: Stepper, slices: Slices, demands: Demands
-    ) -> tuple[Array, Array]:
-        """Each slice's propagator, and its estimated error."""
+    ) -> tuple[Array, Array, Array]:
+        """Each slice's propagator, its estimated error, and its step count."""
         xp = self._xp
         steps = self._pilot(stepper, slices, demands)
         result, error = self._checked(stepper, slices, steps)
@@ -65,7 +65,7 @@ class StepControl:
             target = self._target(demands, steps)
             todo = xp.flatnonzero((error > target) & (steps < demands.most_steps))
             if not len(todo):
-                return result, error
+                return result, error, _ceil(steps * _FINER, xp) if self._probes_all else steps
             steps[todo] = _predicted(steps, error, target, least_growth, demands.most_steps, xp)[
                 todo
             ]

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from gpuflow.backends.base import Array, Backend
 from gpuflow.expr.drives import Drives
-from gpuflow.expr.matrices import Matrix
+from gpuflow.expr.matrices import Fixed, Matrix, on_device
 from gpuflow.expr.operators import Operator, split_time
 from gpuflow.expr.real import ONE, Node, Real
 
@@ -28,6 +29,7 @@ class Segment:
     start: Real
     duration: Real
     must_be_periodic: bool = False
+    is_kick: bool = False
 
     @cached_property
     def drives(self) -> Drives:
@@ -52,6 +54,17 @@ class System:
     period: Real
     omega: Real
     also_the_period: tuple[Real, ...] = ()  # other ways to compute it, which must agree
+    embedding: Fixed | None = (
+        None  # from a symmetry sector, in which the segments act, to the user's basis
+    )
+    guards: tuple[Segment | None, ...] = ()  # Hermitian where each segment keeps to the sector
+
+    @property
+    def users_size(self) -> int:
+        return self.size if self.embedding is None else int(self.embedding.shape[0])
+
+    def embedding_on(self, backend: Backend) -> Array | None:
+        return None if self.embedding is None else on_device(self.embedding, backend)
 
     @cached_property
     def varying_entries(self) -> int:

@@ -27,3 +27,11 @@ def matmul(a: Array, b: Array, xp: ArrayModule) -> Array:
 def reorthogonalised(q: Array, xp: ArrayModule) -> Array:
     """One Newton step towards the nearest unitary matrix: it squares the departure."""
     return q + q @ (xp.eye(q.shape[-1]) - dagger(q) @ q) / 2
+
+
+def with_fixed_phases(vectors: Array, xp: ArrayModule) -> Array:
+    """Make each column's largest entry real and positive; of nearly equal ones, the first."""
+    weights = squared_modulus(vectors)
+    largest = (weights >= 0.999 * weights.max(axis=1, keepdims=True)).argmax(axis=1)
+    pivots = xp.take_along_axis(vectors, largest[:, None, :], axis=1)
+    return vectors * (pivots.conj() / abs(pivots))

@@ -1,5 +1,6 @@
 """The plan, the progress and the summary of a run."""
 
+import shlex
 import sys
 import time
 from collections import Counter
@@ -129,6 +130,7 @@ class Reporter:
                 )
         if self._url is not None:
             self._line("Open with", f"xarray.open_zarr({self._url!r})")
+            self._line("Plot with", shlex.join(["gpuflow", "plot", self._url]))
 
     def hold_open(self, dashboard: str) -> None:
         try:

@@ -1,6 +1,6 @@
 // What the fused splitting kernels share: their arguments, the drives and the order of flows.
 //
-// A kernel applies each slice's propagator to the same N x COLUMNS matrix, in the basis of part 0.
+// A kernel applies each slice's propagator to an N x COLUMNS matrix, in the basis of part 0.
 // H is a sum of PARTS parts, each diagonal in its own basis. A row is one drive's eigenvalues in
 // one part; a link changes basis between neighbouring parts. See gpuflow/floquet/scheme.py.
 //
@@ -35,7 +35,8 @@ using LinkEntry = double;
       const double *__restrict__ levels,    /* [point][ROWS][N] */                 \
       const LinkEntry *__restrict__ links,  /* [point, or all as one][HOPS][...] */ \
       long long link_stride,                /* between points */                   \
-      const double2 *__restrict__ initial,  /* [N][COLUMNS] */                     \
+      const double2 *__restrict__ initial,  /* [slice, or all as one][N][COLUMNS] */ \
+      long long initial_stride,             /* between slices */                   \
       double2 *__restrict__ results         /* [slice][N][COLUMNS] */
 
 // The operations of gpuflow/expr/real.py that C lacks. Unlike fmin and fmax, they pass NaN on.

@@ -79,6 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) advance(ADVANCE_ARGUMENTS)
   const long long slice = blockIdx.x / BLOCKS_PER_SLICE;
   const int first_column = blockIdx.x % BLOCKS_PER_SLICE * BLOCK_COLUMNS;
   const long long point = points[slice];
+  initial += slice * initial_stride;
   const int step_count = steps[slice];
   const double start = starts[slice], h = widths[slice] / step_count;
 

@@ -45,6 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) advance(ADVANCE_ARGUMENTS)
   const long long slice = blockIdx.x * (long long)THREADS + threadIdx.x;
   if (slice >= slice_count) return;
   const long long point = points[slice];
+  initial += slice * initial_stride;
   const int step_count = steps[slice];
   const double start = starts[slice], h = widths[slice] / step_count;
 

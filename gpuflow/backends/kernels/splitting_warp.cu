@@ -114,6 +114,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) advance(ADVANCE_ARGUMENTS)
   if (slice >= slice_count) return;
   const int first_column = job % WARPS_PER_SLICE * WARP_COLUMNS;
   const long long point = points[slice];
+  initial += slice * initial_stride;
   const int step_count = steps[slice];
   const double start = starts[slice], h = widths[slice] / step_count;
 

@@ -1,22 +1,24 @@
 """Refusing a system that is wrong at a sample of the grid, before the run."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from gpuflow.backends.cpu import CPU
-from gpuflow.errors import Key, WorkflowError
+from gpuflow.errors import Key, WorkflowError, dotted
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
 from gpuflow.floquet.spectrum import segment_tolerance
 from gpuflow.floquet.survey import Fault, Surveyor, period_faults
-from gpuflow.floquet.system import System
+from gpuflow.floquet.system import Segment, System
 from gpuflow.workloads.floquet.system import Part
 
 _MOST_POINTS = 4096
 _MOST_ENTRIES = 2**24  # of matrices that must be built for each point
 _MOST_SLICES = 2**19
 _FIRST_BATCH = 8
+_FEW_POINTS = 64
 
 
 def precheck(
@@ -29,10 +31,26 @@ def precheck(
     with np.errstate(all="ignore"):
         for points in _batches(system, grid, sample):
             _check_period(system, points, period_key)
-        for segment, part in zip(system.segments, parts, strict=True):
+        for segment, part in zip(system.segments, parts, strict=False):
             surveyor = Surveyor(segment, segment_tolerance(system, tolerance))
             steps += _check_segment(surveyor, system, grid, sample, part)
+        for guard, part in zip(system.guards, parts, strict=False):
+            if guard is not None and not is_hermitian(guard, system, grid, tolerance):
+                raise WorkflowError(
+                    f"its operators must commute with {dotted(part.operator)}, but do not",
+                    ("sector",),
+                )
     return steps
+
+
+def is_hermitian(segment: Segment, system: System, grid: Grid, tolerance: float) -> bool:
+    """At a sample of the grid."""
+    surveyor = Surveyor(replace(segment, must_be_periodic=False), tolerance)
+    entries = replace(system, segments=(segment,)).varying_entries
+    sample = grid.sample(min(_FEW_POINTS, max(_FIRST_BATCH, _MOST_ENTRIES // entries)))
+    with np.errstate(all="ignore"):
+        faults = (surveyor.survey(Points(grid, point[None], CPU)).fault for point in sample)
+        return all(fault[0] != Fault.NOT_HERMITIAN for fault in faults)
 
 
 def _batches(system: System, grid: Grid, sample: np.ndarray) -> Iterator[Points]:

@@ -4,9 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from gpuflow.spec.settings import Expression, Model, SweepSettings, one_or_list
+from gpuflow import limits
+from gpuflow.spec.settings import EmptyIfNull, Expression, Model, SweepSettings, one_or_list
 
-Saved = Literal["modes", "propagator"]
+Saved = Literal[
+    "modes", "propagator", "micromotion", "average_energy", "transition_probability", "gap_ratio"
+]
 
 
 class Step(Model):
@@ -19,6 +22,13 @@ class Step(Model):
     """A Hermitian K; the step applies exp(-iK)."""
 
 
+class Symmetry(Model):
+    operator: Expression
+    """A constant operator that commutes with the Hamiltonian."""
+    value: Expression
+    """One of its eigenvalues."""
+
+
 class FloquetSettings(SweepSettings):
     """Quasienergies and modes of a periodically driven system. Give hamiltonian or steps."""
 
@@ -29,6 +39,17 @@ class FloquetSettings(SweepSettings):
     """The parts of one period, in time order."""
     tolerance: Expression = 1e-8
     """Bound on the error of each eigenphase: T times the quasienergy's error."""
-    method: Literal["propagator"] = "propagator"
+    method: Literal["propagator", "sambe"] = "propagator"
+    """sambe uses the Floquet matrix in frequency space."""
+    track: str | None = None
+    """An axis along which levels follow their modes."""
+    sector: list[Symmetry] | None = None
+    """Solve only in this joint eigenspace of symmetries."""
+    expect: Annotated[dict[str, Expression], EmptyIfNull] = Field(default_factory=dict)
+    """Named operators, to be measured in each mode at t = 0."""
+    average: Annotated[dict[str, Expression], EmptyIfNull] = Field(default_factory=dict)
+    """Named operators, to be averaged over a period in each mode. They may use t."""
+    times: Annotated[int, Field(gt=0, le=limits.TIMES)] = 32
+    """How many evenly spaced times micromotion holds."""
     save: Annotated[list[Saved], *one_or_list(Saved)] = Field(default_factory=list)
     """Optional outputs."""

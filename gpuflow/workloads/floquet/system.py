@@ -1,7 +1,7 @@
 """From a workflow's expressions to a driven system."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr import real
@@ -9,7 +9,9 @@ from gpuflow.expr.operators import Operator
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
 from gpuflow.expr.syntax import Syntax, parse
-from gpuflow.expr.values import as_operator, as_real
+from gpuflow.expr.values import as_operator, as_real, as_scalar
+from gpuflow.expr.matrices import is_fixed
+from gpuflow.floquet.sector import eigenspace, within
 from gpuflow.floquet.system import Segment, System
 from gpuflow.spec.names import Definition, Namespace, to_syntax, written_definitions
 from gpuflow.workloads.floquet.settings import FloquetSettings
@@ -53,14 +55,25 @@ def name_of(key: Key) -> str:
     return "T" if key == ("T",) else f"<{dotted(key)}>"
 
 
+def expressions(settings: FloquetSettings) -> dict[Key, Any]:
+    """Those under keys other than the named ones."""
+    found: dict[Key, Any] = {("tolerance",): settings.tolerance}
+    if settings.hamiltonian is not None:
+        found["hamiltonian",] = settings.hamiltonian
+    for i, step in enumerate(settings.steps or []):
+        found |= {("steps", i, key): x for key, x in step if x is not None}
+    for i, symmetry in enumerate(settings.sector or []):
+        found |= {("sector", i, key): x for key, x in symmetry}
+    for section, named in (("expect", settings.expect), ("average", settings.average)):
+        found |= {(section, name): x for name, x in named.items()}
+    return found
+
+
 def definitions(settings: FloquetSettings, parts: list[Part]) -> dict[str, Definition]:
     """The written names, the expressions under the other keys, and T and omega if they follow."""
     found = written_definitions(settings)
-    raw = {("tolerance",): settings.tolerance, ("hamiltonian",): settings.hamiltonian}
-    steps = {("steps", i, k): x for i, step in enumerate(settings.steps or []) for k, x in step}
-    for key, expression in (*raw.items(), *steps.items()):
-        if expression is not None or key == ("tolerance",):
-            found[name_of(key)] = Definition(key, to_syntax(expression, *key))
+    for key, expression in expressions(settings).items():
+        found[name_of(key)] = Definition(key, to_syntax(expression, *key))
     if "T" not in found and "omega" not in found:
         if settings.steps is None:
             raise WorkflowError(
@@ -76,12 +89,13 @@ def definitions(settings: FloquetSettings, parts: list[Part]) -> dict[str, Defin
     return found
 
 
-def system_of(names: Namespace, parts: list[Part], periodic: bool) -> System:
+def system_of(names: Namespace, parts: list[Part], periodic: bool, idle: bool) -> System:
+    """With `idle`, kicks alone are followed by a period in which nothing happens."""
     segments, time = [], ZERO
     for part, hamiltonian in zip(parts, _operators(names, parts), strict=True):
         if part.duration is None:
             with blame(*part.operator):
-                segments.append(Segment(hamiltonian.at_time(time), time, ONE))
+                segments.append(Segment(hamiltonian.at_time(time), time, ONE, is_kick=True))
         else:
             duration = _real(names, name_of(part.duration), "it")
             segments.append(Segment(hamiltonian, time, duration, must_be_periodic=periodic))
@@ -90,8 +104,47 @@ def system_of(names: Namespace, parts: list[Part], periodic: bool) -> System:
     others = [real.divide(_TAU, omega)]
     if any(part.duration for part in parts):
         others.append(time)
+    elif idle:
+        segments.append(Segment(Operator(segments[0].hamiltonian.size, {}), ZERO, period))
     others = [other for other in others if other != period]
     return System(segments[0].hamiltonian.size, tuple(segments), period, omega, tuple(others))
+
+
+def operator_at(names: Namespace, size: int, *key: str | int) -> Operator:
+    """One that must fit the Hamiltonian. A number stands for that multiple of the identity."""
+    value = names.values[name_of(key)]
+    with blame(*key):
+        if isinstance(value, Scalar):
+            return Operator.identity(size).scaled(value)
+        operator = as_operator(value, "it")
+        if operator.size != size:
+            raise WorkflowError(
+                f"it is {operator.size} x {operator.size}, but the system is {size} x {size}"
+            )
+    return operator
+
+
+def in_sector(system: System, names: Namespace, count: int) -> System:
+    """The system within the eigenspace that the first `count` entries of `sector` name."""
+    symmetries = []
+    for i in range(count):
+        operator = operator_at(names, system.size, "sector", i, "operator")
+        with blame("sector", i, "operator"):
+            if not is_fixed(matrix := operator.as_matrix("a symmetry")):
+                raise WorkflowError("a symmetry cannot depend on an axis")
+        with blame("sector", i, "value"):
+            value = as_scalar(names.values[name_of(("sector", i, "value"))], "it").constant
+            if value is None:
+                raise WorkflowError(
+                    "it cannot depend on an axis or on t, since it sets the number of levels"
+                )
+            symmetries.append((matrix, value))
+            embedding = eigenspace(symmetries)
+            if not embedding.shape[1]:
+                raise WorkflowError(
+                    "no state has this eigenvalue" + " together with those before" * (i > 0)
+                )
+    return within(system, embedding) if symmetries else system
 
 
 def _real(names: Namespace, name: str, what: str) -> Real:

@@ -1,121 +1,136 @@
 """A Floquet sweep as the engine sees it."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from gpuflow.backends.base import Backend
-from gpuflow.engine.workload import Identity, Output, Status, Workload
-from gpuflow.errors import WorkflowError, blame, dotted
-from gpuflow.expr.grid import Grid
-from gpuflow.expr.points import Points
+from gpuflow.engine.workload import Coordinate, Identity, Output, Workload
+from gpuflow.errors import WorkflowError, blame, dotted, suggestion
 from gpuflow.expr.values import as_constant
-from gpuflow.floquet.spectrum import FloquetSolver
+from gpuflow.floquet import sambe
+from gpuflow.floquet.measurements import Wanted
 from gpuflow.floquet.system import System
 from gpuflow.spec.document import Document
 from gpuflow.spec.files import Files
 from gpuflow.spec.identity import Fingerprints
 from gpuflow.spec.names import Namespace
 from gpuflow.workloads import swept
+from gpuflow.workloads.floquet.outputs import in_the_sector, outputs_of, wanted_of
 from gpuflow.workloads.floquet.precheck import precheck
 from gpuflow.workloads.floquet.settings import FloquetSettings
-from gpuflow.workloads.floquet.system import Part, definitions, name_of, parts_of, system_of
+from gpuflow.workloads.floquet.solver import Problem, Solver
+from gpuflow.workloads.floquet.system import (
+    definitions,
+    expressions,
+    in_sector,
+    name_of,
+    parts_of,
+    system_of,
+)
 
 _MATRICES_PER_POINT = 10  # complex, alive at once
+_COPIES_OF_AN_OUTPUT = 4
 _BYTES_OF_SMALL_THINGS = 1500  # the survey's samples, mostly
-
-
-@dataclass(frozen=True)
-class Problem:
-    system: System
-    grid: Grid
-    tolerance: float
-    save: frozenset[str]
-
-
-class Solver:
-    def __init__(self, problem: Problem, backend: Backend) -> None:
-        self._problem, self._backend = problem, backend
-        self._solver = FloquetSolver(problem.system, problem.tolerance, backend)
-
-    def methods(self) -> set[str]:
-        return self._solver.methods()
-
-    def compute(self, points: np.ndarray) -> dict[str, np.ndarray]:
-        problem, to_host = self._problem, self._backend.to_host
-        spectrum = self._solver.solve(
-            Points(problem.grid, points, self._backend),
-            modes="modes" in problem.save,
-            propagator="propagator" in problem.save,
-        )
-        names = ("quasienergy", "error", *problem.save)
-        arrays = {name: to_host(getattr(spectrum, name)) for name in names}
-        status = np.full(len(points), Status.NOT_CONVERGED, np.uint8)
-        status[arrays["error"] <= problem.tolerance] = Status.GOOD
-        status[to_host(spectrum.invalid)] = Status.INVALID
-        return arrays | {"status": status}
+_ALWAYS_USED = {(section, name) for section in ("parameters", "sweep") for name in ("T", "omega")}
 
 
 def build(settings: FloquetSettings, document: Document) -> Workload:
     parts = parts_of(settings)
     names = Namespace(settings, definitions(settings, parts), Files(document.folder))
-    names.refuse_unused(
-        document.added - {(s, n) for s in ("parameters", "sweep") for n in ("T", "omega")}
-    )
-    with blame("tolerance"):
-        tolerance = as_constant(names.values[name_of(("tolerance",))], "it")
-        if not 0 < tolerance < 1:
-            raise WorkflowError(f"must be between 0 and 1, but is {tolerance:g}")
-    system = system_of(names, parts, periodic=settings.steps is None)
-    outputs = _outputs(system.size, settings.save)
+    names.refuse_unused(document.added - _ALWAYS_USED)
+    grid, tolerance, tracked = names.grid, _tolerance(names), settings.track is not None
+    if settings.track is not None and settings.track not in grid.names:
+        hint = suggestion(settings.track, grid.names)
+        raise WorkflowError(f"must name an axis, but is '{settings.track}'{hint}", ("track",))
+    idle = bool(settings.average or settings.save)
+    system = system_of(names, parts, periodic=settings.steps is None, idle=idle)
+    system = in_sector(system, names, len(settings.sector or []))
+    if settings.method == "sambe":
+        _check_sambe(settings, system)
+    steps = precheck(system, grid, tolerance, parts, names.definitions["T"].key)
+    wanted = wanted_of(settings, names, system)
+    outputs = outputs_of(system, grid, wanted, tracked)
     coordinates = swept.coordinates(names, outputs)
-    steps = precheck(system, names.grid, tolerance, parts, names.definitions["T"].key)
+    if "micromotion" in wanted.save:
+        coordinates += (
+            Coordinate("time", ("time",), "float64", partial(_fractions, wanted.times)),
+        )
+    is_sambe = settings.method == "sambe"
+    problem = Problem(
+        system, grid, tolerance, is_sambe, tracked, in_the_sector(wanted, system), outputs
+    )
     return Workload(
         name="floquet",
         summary=f"{system.size} x {system.size} matrices, tolerance {tolerance:g}",
-        sizes=dict(zip(names.grid.names, names.grid.shape, strict=True)),
+        sizes=dict(zip(grid.names, grid.shape, strict=True)),
         outputs=outputs,
         coordinates=coordinates,
-        solver=partial(Solver, Problem(system, names.grid, tolerance, frozenset(settings.save))),
-        core_seconds=_core_seconds(system, steps),
-        working_bytes=16 * _MATRICES_PER_POINT * system.entries_per_point + _BYTES_OF_SMALL_THINGS,
-        identity=_identity(settings, names, parts),
+        solver=partial(Solver, problem),
+        core_seconds=_core_seconds(system, steps, wanted, is_sambe),
+        working_bytes=_working_bytes(system, outputs),
+        identity=_identity(settings, names),
         resolved=swept.resolved(settings, names),
         input_paths=(
             *names.files.paths,
             *([str(document.path.resolve())] if document.path else []),
         ),
+        whole_axis=settings.track,
     )
 
 
-def _outputs(n: int, save: Collection[str]) -> tuple[Output, ...]:
-    always = (
-        Output("quasienergy", {"level": n}, "float64", "quasienergy, in [-ω/2, ω/2)"),
-        Output("error", {}, "float64", "estimated error of the eigenphases"),
-    )
-    optional = (
-        Output("modes", {"basis": n, "level": n}, "complex128", "Floquet modes at t = 0"),
-        Output("propagator", {"row": n, "column": n}, "complex128", "propagator over one period"),
-    )
-    return always + tuple(output for output in optional if output.name in save)
+def _tolerance(names: Namespace) -> float:
+    with blame("tolerance"):
+        tolerance = as_constant(names.values[name_of(("tolerance",))], "it")
+        if not 0 < tolerance < 1:
+            raise WorkflowError(f"must be between 0 and 1, but is {tolerance:g}")
+    return tolerance
 
 
-def _core_seconds(system: System, steps: float) -> float:
+def _check_sambe(settings: FloquetSettings, system: System) -> None:
+    with blame("method"):
+        if settings.steps is not None:
+            raise WorkflowError(
+                "sambe cannot take steps: the harmonics of a jump or a kick fall off too slowly "
+                "for any cutoff; use method: propagator"
+            )
+        if system.size > (most := sambe.LARGEST_MATRIX // (8 * sambe.FIRST_CUTOFF)):
+            raise WorkflowError(
+                f"sambe takes up to {most} levels, not {system.size}; use method: propagator"
+            )
+
+
+def _fractions(count: int, positions: np.ndarray) -> np.ndarray:
+    return positions / count
+
+
+def _core_seconds(system: System, steps: float, wanted: Wanted, is_sambe: bool) -> float:
     """A step is 20 products and 20 rows of phases; the eigenproblem is worth about 10 products."""
     n = system.size
     product = 1.3e-10 * n**3 + 1e-7 * n
-    return product * (20 * steps + 10 + len(system.segments))
+    products = 20 * steps + 10 + len(system.segments)
+    if wanted.needs_paths:
+        products += 40 * steps + 100 * len(system.segments)
+    return product * products + is_sambe * 1e-9 * (40 * n) ** 3
 
 
-def _identity(settings: FloquetSettings, names: Namespace, parts: list[Part]) -> Identity:
+def _working_bytes(system: System, outputs: tuple[Output, ...]) -> int:
+    results = _COPIES_OF_AN_OUTPUT * sum(output.bytes_per_point for output in outputs)
+    return 16 * _MATRICES_PER_POINT * system.entries_per_point + results + _BYTES_OF_SMALL_THINGS
+
+
+def _identity(settings: FloquetSettings, names: Namespace) -> Identity:
+    """A key at its default is left out, so that adding one strands no store."""
     marks = Fingerprints(names)
-    keys = [("tolerance",), *(key for part in parts for key in part if key is not None)]
     decisive = {
         "workflow": "floquet",
         "T": marks.of("T"),
-        **{dotted(key): marks.of(name_of(key)) for key in keys},
+        **{dotted(key): marks.of(name_of(key)) for key in expressions(settings)},
         "save": ", ".join(sorted(set(settings.save))),
     }
+    if settings.method != "propagator":
+        decisive["method"] = settings.method
+    if settings.track is not None:
+        decisive["track"] = settings.track
+    if "micromotion" in settings.save:
+        decisive["times"] = str(settings.times)
     return Identity(decisive | marks.common(), marks.explanations())

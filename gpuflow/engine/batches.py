@@ -1,0 +1,49 @@
+"""Cutting work into batches that fit a worker's memory."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from gpuflow.backends.base import Backend
+
+Arrays = dict[str, np.ndarray]
+
+
+def even_parts(count: int, most: int) -> list[slice]:
+    if not count:
+        return []
+    length = math.ceil(count / math.ceil(count / most))
+    return [slice(first, min(first + length, count)) for first in range(0, count, length)]
+
+
+def joined(parts: list[Arrays], axis: int) -> Arrays:
+    if len(parts) == 1:
+        return parts[0]
+    return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
+
+
+class Batcher:
+    """Its size, in points, is halved for good whenever a batch runs out of memory."""
+
+    def __init__(self, size: int, backend: Backend) -> None:
+        self.size, self._backend = size, backend
+
+    def run(
+        self, compute: Callable[[slice], Arrays], count: int, points_each: int = 1
+    ) -> list[Arrays]:
+        """Calls `compute` on consecutive ranges of `count` items."""
+        results, done = [], 0
+        while done < count:
+            length = even_parts(count - done, max(1, self.size // points_each))[0].stop
+            try:
+                results.append(compute(slice(done, done + length)))
+                done += length
+                continue
+            except MemoryError:
+                self.size = max(1, length * points_each // 2)
+                if length == 1:
+                    raise
+            # Outside the handler, since the exception holds the failed batch's arrays.
+            self._backend.release_memory()
+        return results

@@ -1,0 +1,104 @@
+"""Everything that is derived from the modes, at a batch of points and on the device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.expr.operators import Operator
+from gpuflow.expr.points import Points
+from gpuflow.floquet.averages import period_averages
+from gpuflow.floquet.paths import states_at
+from gpuflow.floquet.quantities import Expectation, Observable, Quantity, Transitions
+from gpuflow.floquet.spectrum import Spectrum
+from gpuflow.floquet.system import System
+from gpuflow.linalg.stacks import dagger, matmul, with_fixed_phases
+
+
+@dataclass(frozen=True)
+class Wanted:
+    save: frozenset[str]
+    expect: Mapping[str, Operator]
+    average: Mapping[str, Operator]
+    times: int
+
+    @property
+    def needs_paths(self) -> bool:
+        in_time = {"micromotion", "average_energy", "transition_probability"}
+        return bool(self.average or self.save & in_time)
+
+    @property
+    def needs_modes(self) -> bool:
+        return bool(self.needs_paths or self.expect or "modes" in self.save)
+
+
+class Measurer:
+    """Built once on each worker."""
+
+    def __init__(self, system: System, wanted: Wanted, tolerance: float, backend: Backend) -> None:
+        self._system, self._wanted, self._tolerance = system, wanted, tolerance
+        self._expect, self._average = (
+            {name: Observable(operator, backend) for name, operator in named.items()}
+            for named in (wanted.expect, wanted.average)
+        )
+        energies = system.segments if "average_energy" in wanted.save else ()
+        self._energies = [Observable(segment.hamiltonian, backend) for segment in energies]
+        self._embedding = system.embedding_on(backend)
+
+    def measure(self, spectrum: Spectrum, points: Points) -> tuple[dict[str, Array], Array]:
+        """The results by name, in the spectrum's order of levels, and where they have converged."""
+        xp, save, modes = points.backend.xp, self._wanted.save, spectrum.modes
+        period = points.value(self._system.period)
+        found, converged = {}, xp.ones(len(points), bool)
+        for name, observable in self._expect.items():
+            found[name] = Expectation(observable, points)(modes, 0 * period, xp.arange(len(points)))
+        if self._average or save & {"average_energy", "transition_probability"}:
+            averages, converged = self._averages(spectrum, period, points)
+            found |= averages
+        if "gap_ratio" in save:
+            found["gap_ratio"] = gap_ratios(
+                spectrum.quasienergy, points.value(self._system.omega), xp
+            ).mean(axis=1)
+        if "propagator" in save:
+            found["propagator"] = spectrum.propagator
+            if self._embedding is not None:
+                found["propagator"] = (
+                    self._embedding @ spectrum.propagator @ dagger(self._embedding)
+                )
+        if self._embedding is not None and save & {"modes", "micromotion"}:
+            modes = dagger(self._embedding) @ with_fixed_phases(self._embedded(modes, xp), xp)
+        if "modes" in save:
+            found["modes"] = self._embedded(modes, xp)
+        if "micromotion" in save:
+            times = period[:, None] * (xp.arange(self._wanted.times) / self._wanted.times)
+            states = states_at(spectrum.paths, modes, times, points)
+            states *= xp.exp(1j * times[:, :, None, None] * spectrum.quasienergy[:, None, None, :])
+            found["micromotion"] = self._embedded(states, xp)
+        return found, converged
+
+    def _embedded(self, states: Array, xp: ArrayModule) -> Array:
+        return states if self._embedding is None else matmul(self._embedding, states, xp)
+
+    def _averages(
+        self, spectrum: Spectrum, period: Array, points: Points
+    ) -> tuple[dict[str, Array], Array]:
+        always: dict[str, Quantity] = {n: Expectation(o, points) for n, o in self._average.items()}
+        if "transition_probability" in self._wanted.save:
+            phases = spectrum.quasienergy * period[:, None]
+            always["transition_probability"] = Transitions(
+                spectrum.modes, phases, spectrum.error, self._embedding, points.backend
+            )
+        each = []
+        for number, path in enumerate(spectrum.paths):
+            each.append({} if path.segment.is_kick else dict(always))
+            if self._energies:
+                each[-1]["average_energy"] = Expectation(self._energies[number], points)
+        return period_averages(
+            spectrum.paths, each, spectrum.modes, period, self._tolerance, points
+        )
+
+
+def gap_ratios(ascending: Array, omega: Array, xp: ArrayModule) -> Array:
+    """min/max of each pair of neighbouring gaps, all the way round the zone; 0 for two zero gaps."""
+    gaps = xp.diff(ascending, axis=-1, append=ascending[..., :1] + omega[..., None])
+    following = xp.roll(gaps, 1, axis=-1)
+    return xp.minimum(gaps, following) / xp.maximum(xp.maximum(gaps, following), 1e-300)

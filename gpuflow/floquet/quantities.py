@@ -1,0 +1,132 @@
+"""Things to measure on states: expectation values, and probabilities of transitions."""
+
+from typing import Protocol
+
+import numpy as np
+
+from gpuflow.backends.base import Array, Backend, any_of
+from gpuflow.expr import matrices
+from gpuflow.expr.drives import Drives
+from gpuflow.expr.operators import Operator
+from gpuflow.expr.points import Points
+from gpuflow.expr.real import ONE, ZERO
+from gpuflow.floquet.system import STATIC, Segment
+from gpuflow.linalg.stacks import matmul, squared_modulus
+
+_MOST_SEPARATE_TERMS = 4  # more are summed at each point, to save products
+_THREADS = 128
+
+
+class Quantity(Protocol):
+    drives: Drives  # how it depends on the time, other than through the states
+    even: bool  # it has no drives, and is the same for the states' complex conjugates
+
+    def __call__(self, states: Array, time: Array, point: Array) -> Array:
+        """Its value for states (len(point), n, levels), one time for each."""
+
+
+class Observable:
+    """An operator, prepared once on each worker."""
+
+    def __init__(self, operator: Operator, backend: Backend) -> None:
+        if len(operator.terms) > _MOST_SEPARATE_TERMS:
+            operator = operator.by_drive()
+        form = Segment(operator, ZERO, ONE)
+        self.terms, self.drives = form.terms, form.drives
+        self.fixed = {}
+        for k, (_, _, matrix) in enumerate(self.terms):
+            if matrices.is_fixed(matrix):
+                is_weights = matrices.is_diagonal(matrix) and matrix.dtype.kind == "f"
+                self.fixed[k] = matrices.on_device(
+                    matrix.diagonal() if is_weights else matrix, backend
+                )
+        self.even = not len(self.drives) and all(
+            matrices.is_fixed(m) and abs(m - m.T).max() <= 1e-15 * abs(m).max()
+            for _, _, m in self.terms
+        )
+
+
+class Expectation:
+    """⟨x|O(t)|x⟩ for each column x, at a batch of points."""
+
+    def __init__(self, observable: Observable, points: Points) -> None:
+        self._observable, self._points = observable, points
+        self.drives, self.even = observable.drives, observable.even
+        self._inputs = self.drives.inputs(points)
+
+    def __call__(self, states: Array, time: Array, point: Array) -> Array:
+        observable, backend = self._observable, self._points.backend
+        f = self.drives.values(self._inputs[:, point], time, backend.xp) if len(self.drives) else []
+        total = backend.xp.zeros((len(states), states.shape[2]), complex)
+        for k, (drive, amplitude, matrix) in enumerate(observable.terms):
+            matrix = (
+                observable.fixed[k] if k in observable.fixed else self._points.value(matrix)[point]
+            )
+            values = _diagonal_elements(matrix, states, backend)
+            if amplitude != ONE:
+                values *= self._points.value(amplitude)[point, None]
+            total += values if drive == STATIC else values * f[drive][:, None]
+        return total
+
+
+def _diagonal_elements(matrix: Array, states: Array, backend: Backend) -> Array:
+    """A one-dimensional `matrix` is a real diagonal."""
+    xp, (count, rows, columns) = backend.xp, states.shape
+    states = xp.ascontiguousarray(states)
+    weights, images = matrix, states
+    if matrix.ndim > 1:
+        weights, images = xp.ones(rows), xp.ascontiguousarray(matmul(matrix, states, xp))
+    if backend.launcher is None:
+        return weights @ (states.conj() * images)
+    sums = xp.empty((count, columns), complex)
+    launch = backend.launcher.kernel("column_products.cu", "column_products", {})
+    sizes = map(np.int64, states.shape)
+    launch(
+        -(-sums.size // _THREADS),
+        _THREADS,
+        *sizes,
+        states,
+        xp.ascontiguousarray(weights),
+        images,
+        sums,
+    )
+    return sums
+
+
+class Transitions:
+    """|⟨final|U(t + kT)|initial⟩|², averaged over all k, from the modes propagated to t.
+
+    The average over k removes the interference between modes, except between degenerate ones.
+    """
+
+    drives = Drives([])
+    even = True
+
+    def __init__(
+        self, modes: Array, phases: Array, error: Array, embedding: Array | None, backend: Backend
+    ) -> None:
+        """The phases ascend. Those closer than their error cannot be told from degenerate."""
+        xp = self._xp = backend.xp
+        self._embedding = embedding
+        modes = self._embedded(modes)
+        apart = xp.diff(phases, axis=1, prepend=phases[:, -1:] - 2 * np.pi) > 2 * error[:, None]
+        classes = xp.cumsum(apart, axis=1) % xp.maximum(apart.sum(axis=1, keepdims=True), 1)
+        self._alone = squared_modulus(modes).swapaxes(1, 2)
+        self._pairs = {}
+        for shift in range(1, phases.shape[1]):
+            same = (classes == xp.roll(classes, shift, axis=1)) & xp.isfinite(phases)
+            if any_of(same):
+                self._pairs[shift] = same[:, :, None]
+        self._modes = modes.swapaxes(1, 2)
+
+    def _embedded(self, states: Array) -> Array:
+        return states if self._embedding is None else matmul(self._embedding, states, self._xp)
+
+    def __call__(self, states: Array, time: Array, point: Array) -> Array:
+        xp, states = self._xp, self._embedded(states)
+        total = squared_modulus(states) @ self._alone[point]
+        for shift, same in self._pairs.items():
+            modes = self._modes[point]
+            initial = modes.conj() * xp.roll(modes, shift, axis=1) * same[point]
+            total += ((states * xp.roll(states, shift, axis=2).conj()) @ initial).real
+        return total

@@ -1,0 +1,147 @@
+"""U(T) from the Floquet matrix in frequency space, whose cutoff rises until the tolerance holds.
+
+That matrix F has the blocks H_(m - m') + mω. Each level appears in it once for every m, and copies
+of different levels mix wherever they are degenerate. So no copies are picked. Instead, Shirley's
+U(T) = Σ_m ⟨m|exp(-iFT)|0⟩ is formed, which has each level exactly once.
+"""
+
+import math
+
+import numpy as np
+
+from gpuflow.backends.base import Array, Backend
+from gpuflow.expr.points import Points
+from gpuflow.expr.real import ONE
+from gpuflow.floquet.propagator import Propagated
+from gpuflow.floquet.step_control import EPSILON
+from gpuflow.floquet.survey import Fault, Survey, Surveyor
+from gpuflow.floquet.system import Segment
+from gpuflow.linalg.stacks import dagger, frobenius
+
+LARGEST_MATRIX = 4096
+FIRST_CUTOFF = 3
+_GROWTH = 1.4
+_MOST_SAMPLES = 2**16
+_SAMPLES_PER_SLICE = 32
+_COPIES = 6
+
+
+class SambePropagator:
+    """Built once on each worker, for a system of one periodic segment."""
+
+    def __init__(self, segment: Segment, tolerance: float, backend: Backend) -> None:
+        self._segment, self._tolerance, self._backend = segment, tolerance, backend
+        self._surveyor = Surveyor(segment, tolerance)
+        self._matrices = segment.hamiltonian.by_drive().terms
+        self._size = segment.hamiltonian.size
+        self._cutoffs = [FIRST_CUTOFF]
+        while (
+            self._size * (2 * (more := math.ceil(self._cutoffs[-1] * _GROWTH)) + 1)
+            <= LARGEST_MATRIX
+        ):
+            self._cutoffs.append(more)
+
+    def propagate(self, points: Points) -> Propagated:
+        xp, size = self._backend.xp, self._size
+        survey, period = self._surveyor.survey(points), points.value(self._segment.duration)
+        static, driven = self._terms(points)
+        offset = static.diagonal(0, 1, 2).real.mean(axis=1)
+        static = static - offset[:, None, None] * xp.eye(size)
+        strengths = frobenius(driven, xp) * period
+        harmonics, unseen = self._harmonics(survey, period, strengths, points)
+        floor = survey.neglected + unseen + 2 * EPSILON * abs(offset) * period
+
+        def dropped(cutoff: int) -> Array:
+            """A bound on the effect of the harmonics above it."""
+            return (
+                strengths * xp.sqrt(2 * (abs(harmonics[:, :, cutoff + 1 :]) ** 2).sum(axis=2))
+            ).sum(axis=0)
+
+        # A point that no cutoff can satisfy gets a cheap answer, and its large error.
+        hopeless = dropped(self._cutoffs[-1]) + floor > self._tolerance
+        target = xp.where(
+            hopeless, xp.maximum(dropped(8 * FIRST_CUTOFF) + floor, 1e-3), self._tolerance
+        )
+        matrix = xp.full((len(points), size, size), math.nan, complex)
+        error = xp.full(len(points), math.inf)
+        todo = xp.flatnonzero(survey.fault == Fault.NONE.value)
+        for number, cutoff in enumerate(self._cutoffs):
+            if not len(todo):
+                break
+            new = self._evolve(
+                static[todo], driven[:, todo], harmonics[:, todo], period[todo], cutoff
+            )
+            change = frobenius(new - matrix[todo], xp) if number else xp.full(len(todo), math.inf)
+            noise = (
+                8
+                * EPSILON
+                * size**0.5
+                * (math.tau * cutoff + frobenius(static[todo], xp) * period[todo])
+            )
+            beyond = dropped(cutoff)[todo]
+            matrix[todo], error[todo] = new, change + beyond + floor[todo] + noise
+            unsettled = change + beyond > xp.maximum(target[todo] - floor[todo] - noise, noise)
+            todo = todo[unsettled]
+        matrix *= xp.exp(-1j * offset * period)[:, None, None]
+        return Propagated(matrix, error, survey.fault, xp.zeros(len(points), bool), ())
+
+    def _terms(self, points: Points) -> tuple[Array, Array]:
+        """The static matrix (points, n, n), and each drive's (drives, points, n, n)."""
+        drives = (ONE, *self._segment.drives.functions)
+        stack = self._backend.xp.zeros((len(drives), len(points), self._size, self._size), complex)
+        for j, drive in enumerate(drives):
+            if drive in self._matrices:
+                stack[j] = points.matrix(self._matrices[drive])
+        stack = (stack + dagger(stack)) / 2
+        return stack[0], stack[1:]
+
+    def _harmonics(
+        self, survey: Survey, period: Array, strengths: Array, points: Points
+    ) -> tuple[Array, Array]:
+        """(drives, points, harmonics), and a bound on what lies between the samples."""
+        xp, drives, slices = self._backend.xp, self._segment.drives, survey.slices
+        wanted = _SAMPLES_PER_SLICE * period[slices.point] / slices.width
+        if drives.bandwidth is not None:
+            wanted = (points.value(drives.bandwidth) * period)[slices.point]
+        samples = 2 ** math.ceil(
+            math.log2(min(max(float(wanted.max()) if len(wanted) else 0, 256), _MOST_SAMPLES))
+        )
+        if (
+            len(points) > 1
+            and 64 * samples * len(drives) * len(points) > self._backend.batch_bytes()
+        ):
+            raise MemoryError("these points have too many harmonics to share a batch")
+        times = (xp.arange(samples)[:, None] + 0.5) / samples * period
+        harmonics = xp.zeros((len(drives), len(points), samples // 2 + 1), complex)
+        centring = xp.exp(-1j * math.pi * xp.arange(samples // 2 + 1) / samples) / samples
+        for j, values in enumerate(drives.values(survey.inputs, times, xp)):
+            harmonics[j] = xp.fft.rfft(values.T) * centring
+        missed = (survey.peaks * strengths[:, slices.point]).sum(axis=0) * (wanted > _MOST_SAMPLES)
+        return harmonics, 4 * slices.total(
+            missed * slices.width / period[slices.point], len(points), xp
+        )
+
+    def _evolve(
+        self, static: Array, driven: Array, harmonics: Array, period: Array, cutoff: int
+    ) -> Array:
+        xp, n, blocks = self._backend.xp, self._size, 2 * cutoff + 1
+        m = np.arange(-cutoff, cutoff + 1)
+        apart, known = xp.asarray(m[:, None] - m), harmonics.shape[2]
+        result = xp.empty_like(static)
+        length = max(1, self._backend.batch_bytes() // (_COPIES * 16 * (n * blocks) ** 2))
+        for first in range(0, len(period), length):
+            some = slice(first, first + length)
+            big = static[some, None, :, None, :] * xp.eye(blocks)[:, None, :, None]
+            for matrix, series in zip(driven[:, some], harmonics[:, some], strict=True):
+                weights = series[:, xp.minimum(abs(apart), known - 1)] * (abs(apart) < known)
+                weights = xp.where(apart < 0, weights.conj(), weights)
+                big += weights[:, :, None, :, None] * matrix[:, None, :, None, :]
+            big = big.reshape(-1, n * blocks, n * blocks) * period[some, None, None]
+            phases, vectors = self._backend.eigh(
+                big + xp.diag(xp.asarray(math.tau * np.repeat(m, n)))
+            )
+            vectors = vectors.reshape(-1, blocks, n, n * blocks)
+            result[some] = (
+                vectors.sum(axis=1) * xp.exp(-1j * phases)[:, None] @ dagger(vectors[:, cutoff])
+            )
+        return result

@@ -1,0 +1,88 @@
+"""What a Floquet sweep writes."""
+
+from collections.abc import Collection
+
+from gpuflow.engine.workload import STATUS, Output
+from gpuflow.errors import WorkflowError
+from gpuflow.expr.grid import Grid
+from gpuflow.expr.operators import Operator
+from gpuflow.expr.real import ZERO
+from gpuflow.floquet.measurements import Wanted
+from gpuflow.floquet.sector import restricted
+from gpuflow.floquet.system import Segment, System
+from gpuflow.spec.names import Namespace
+from gpuflow.workloads.floquet.precheck import is_hermitian
+from gpuflow.workloads.floquet.settings import FloquetSettings
+from gpuflow.workloads.floquet.system import operator_at
+
+
+def wanted_of(settings: FloquetSettings, names: Namespace, system: System) -> Wanted:
+    def operators(section: str) -> dict[str, Operator]:
+        return {
+            name: operator_at(names, system.users_size, section, name)
+            for name in getattr(settings, section)
+        }
+
+    return Wanted(
+        frozenset(settings.save), operators("expect"), operators("average"), settings.times
+    )
+
+
+def in_the_sector(wanted: Wanted, system: System) -> Wanted:
+    if system.embedding is None:
+        return wanted
+    expect, average = (
+        {name: restricted(operator, system.embedding) for name, operator in named.items()}
+        for named in (wanted.expect, wanted.average)
+    )
+    return Wanted(wanted.save, expect, average, wanted.times)
+
+
+def outputs_of(system: System, grid: Grid, wanted: Wanted, tracked: bool) -> tuple[Output, ...]:
+    n, levels = system.users_size, {"level": system.size}
+    optional = (
+        Output("overlap", levels, "float64", "squared overlap with the point before"),
+        Output("modes", {"basis": n, **levels}, "complex128", "Floquet modes at t = 0"),
+        Output("propagator", {"row": n, "column": n}, "complex128", "propagator over one period"),
+        Output(
+            "micromotion",
+            {"time": wanted.times, "basis": n, **levels},
+            "complex128",
+            "Floquet modes in time",
+        ),
+        Output("average_energy", levels, "float64", "period average of H"),
+        Output(
+            "transition_probability",
+            {"final": n, "initial": n},
+            "float64",
+            "long-time transition probability",
+        ),
+        Output("gap_ratio", {}, "float64", "mean ratio of neighbouring gaps"),
+    )
+    chosen = wanted.save | {"overlap"} if tracked else wanted.save
+    outputs = [
+        Output("quasienergy", levels, "float64", "quasienergy, in [-ω/2, ω/2)"),
+        Output("error", {}, "float64", "estimated error of the eigenphases"),
+        *(output for output in optional if output.name in chosen),
+    ]
+    for section, when in (("expect", "at t = 0"), ("average", "averaged over a period")):
+        for name, operator in getattr(wanted, section).items():
+            _require_free(section, name, outputs, grid.names)
+            is_real = is_hermitian(Segment(operator, ZERO, system.period), system, grid, 1e-300)
+            outputs.append(
+                Output(name, levels, "float64" if is_real else "complex128", f"{name}, {when}")
+            )
+    return tuple(outputs)
+
+
+def _require_free(section: str, name: str, outputs: list[Output], axes: Collection[str]) -> None:
+    taken = dict.fromkeys(axes, "an axis")
+    taken |= {dim: "a dimension of the results" for output in outputs for dim in output.sizes}
+    taken |= {output.name: "another result" for output in (*outputs, STATUS)}
+    if name in taken:
+        raise WorkflowError(f"'{name}' is {taken[name]}; rename it", (section, name))
+    if not name.isidentifier() or name.startswith("__"):
+        raise WorkflowError(
+            "a name must be letters, digits and _, and not start with a digit or __",
+            (section, name),
+        )
