@@ -31,24 +31,13 @@ def test_help_imports_nothing_heavy():
 
 
 def test_new_lists_copies_and_never_overwrites():
-    assert command("new").output.startswith("floquet ")
+    assert "\nfloquet  " in command("new").output
     assert command("new", "floquet").exit_code == 0
     assert Path("floquet.yaml").read_text() == (ROOT / "workflows/floquet.yaml").read_text()
     write("mine", "floquet.yaml")
     assert command("new", "floquet").exit_code == 2
     assert Path("floquet.yaml").read_text() == "mine"
     assert "did you mean 'floquet'" in command("new", "../floquet").output
-
-
-def test_the_transmon_example_is_undriven_at_zero_amplitude(backend):
-    smaller = {"sweep.f.num": 2, "sweep.amp.num": 2}
-    result = gpuflow.sweep(
-        ROOT / "workflows/floquet.yaml", set=smaller, backend=backend, cluster="direct"
-    )
-    assert (result.status == 1).all()
-    levels = result.quasienergy.sel(f=10, amp=0).values / (2 * np.pi)
-    assert abs(levels).min() < 1e-9
-    assert abs(levels - (np.sqrt(8 * 20 * 0.2) - 0.2 - 10)).min() < 0.01
 
 
 def test_the_schema_accepts_good_files_and_rejects_bad_ones():

@@ -8,11 +8,12 @@ import click
 from gpuflow._version import __version__
 from gpuflow.cli.doctor import doctor
 from gpuflow.cli.new import new
+from gpuflow.cli.plot import plot
 from gpuflow.cli.sweep import sweep
 
 
 @click.group(
-    commands=[sweep, new, doctor], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[sweep, plot, new, doctor], context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(__version__)
 def main() -> None:

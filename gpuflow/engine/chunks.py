@@ -45,12 +45,15 @@ class Results:
         self._status = ChunkedArray(location, STATUS.name, layout)
         self._outputs = {o.name: ChunkedArray(location, o.name, layout) for o in workload.outputs}
 
-    def finished_status(self, number: int) -> np.ndarray | None:
-        status = self._status.read(number)
-        if status is None or not status.all():
-            return None
-        intact = all(array.read(number) is not None for array in self._outputs.values())
-        return status if intact else None
+    def finished(self, number: int) -> dict[str, np.ndarray] | None:
+        """A chunk's arrays, if it is finished."""
+        found = {}
+        for name, array in {STATUS.name: self._status, **self._outputs}.items():
+            values = array.read(number)
+            if values is None or (array is self._status and not values.all()):
+                return None
+            found[name] = values
+        return found
 
     def discard(self, number: int) -> None:
         for array in (self._status, *self._outputs.values()):

@@ -11,48 +11,70 @@ from gpuflow.engine.plan import Layout
 Follow = Callable[[np.ndarray, Any], tuple[Arrays, Any]]
 
 
-def along_lines(
-    rows: list[list[int]], layout: Layout, batcher: Batcher, follow: Follow
-) -> Iterator[dict[int, Arrays]]:
-    """Each row is the chunks that span the axis. Yields a few chunks of every row at a time."""
-    assert layout.whole_axis is not None
-    axis = layout.names.index(layout.whole_axis)
+class Lines:
+    """The lines through some rows of chunks along the axis, and how far they have got."""
 
-    def as_lines(number: int) -> np.ndarray:
-        points = np.moveaxis(layout.points(number), axis, -1)
-        return points.reshape(-1, points.shape[-1])
+    def __init__(self, rows: list[list[int]], layout: Layout, batcher: Batcher) -> None:
+        assert layout.whole_axis is not None
+        self._rows, self._layout, self._batcher = rows, layout, batcher
+        self._axis = layout.names.index(layout.whole_axis)
+        self._count = sum(len(self._points(row[0])) for row in rows)
+        self._bands = even_parts(self._count, batcher.size)
+        self._trails: list[Any] = [None] * len(self._bands)
 
-    lines = sum(len(as_lines(row[0])) for row in rows)
-    bands = even_parts(lines, batcher.size)
-    trails: list[Any] = [None] * len(bands)
-    for columns in even_parts(len(rows[0]), max(1, batcher.size // (lines * layout.chunk[axis]))):
-        points = np.block([[as_lines(number) for number in row[columns]] for row in rows])
-        parts = []
-        for k, band in enumerate(bands):
-            part, trails[k] = _follow_band(points[band], trails[k], batcher, follow)
-            parts.append(part)
-        arrays = joined(parts, axis=0)
+    def _as_lines(self, array: np.ndarray) -> np.ndarray:
+        """A chunk's array as (lines, length, ...)."""
+        last = len(self._layout.names) - 1
+        moved = np.moveaxis(array, self._axis, last)
+        return moved.reshape(-1, *moved.shape[last:])
+
+    def _points(self, number: int) -> np.ndarray:
+        return self._as_lines(self._layout.points(number))
+
+    def pick_up(
+        self, number: int, stored: Arrays, recover: Callable[[np.ndarray, Arrays], Any]
+    ) -> bool:
+        """For a single row, try to go on from the stored chunk that comes just before it."""
+        points, lines = (
+            self._points(number),
+            {name: self._as_lines(x) for name, x in stored.items()},
+        )
+        self._trails = [
+            recover(points[band], {name: x[band] for name, x in lines.items()})
+            for band in self._bands
+        ]
+        return all(trail is not None for trail in self._trails)
+
+    def compute(self, follow: Follow) -> Iterator[dict[int, Arrays]]:
+        """Yields a few chunks of every row at a time."""
+        at_once = max(1, self._batcher.size // (self._count * self._layout.chunk[self._axis]))
+        for columns in even_parts(len(self._rows[0]), at_once):
+            rows = [row[columns] for row in self._rows]
+            points = np.block([[self._points(number) for number in row] for row in rows])
+            bands = [
+                self._follow_band(k, points[band], follow) for k, band in enumerate(self._bands)
+            ]
+            yield self._as_chunks(rows, joined(bands, axis=0))
+
+    def _follow_band(self, band: int, points: np.ndarray, follow: Follow) -> Arrays:
+        def stretch(columns: slice) -> Arrays:
+            arrays, self._trails[band] = follow(points[:, columns], self._trails[band])
+            return {name: x.reshape(len(points), -1, *x.shape[1:]) for name, x in arrays.items()}
+
+        return joined(self._batcher.run(stretch, points.shape[1], points_each=len(points)), axis=1)
+
+    def _as_chunks(self, rows: list[list[int]], arrays: Arrays) -> dict[int, Arrays]:
         chunks, top = {}, 0
         for row in rows:
-            left = 0
-            for number in row[columns]:
-                *across, length = np.moveaxis(layout.points(number), axis, -1).shape
-                height = int(np.prod(across))
-                box = slice(top, top + height), slice(left, left := left + length)
+            left, height = 0, len(self._points(row[0]))
+            for number in row:
+                across = [part.stop - part.start for part in self._layout.region(number)]
+                box = slice(top, top + height), slice(left, left := left + across.pop(self._axis))
                 chunks[number] = {
-                    name: np.moveaxis(x[box].reshape(*across, *x[box].shape[1:]), len(across), axis)
+                    name: np.moveaxis(
+                        x[box].reshape(*across, *x[box].shape[1:]), len(across), self._axis
+                    )
                     for name, x in arrays.items()
                 }
             top += height
-        yield chunks
-
-
-def _follow_band(
-    points: np.ndarray, trail: Any, batcher: Batcher, follow: Follow
-) -> tuple[Arrays, Any]:
-    def stretch(columns: slice) -> Arrays:
-        nonlocal trail
-        arrays, trail = follow(points[:, columns], trail)
-        return {name: x.reshape(len(points), -1, *x.shape[1:]) for name, x in arrays.items()}
-
-    return joined(batcher.run(stretch, points.shape[1], points_each=len(points)), axis=1), trail
+        return chunks

@@ -45,7 +45,6 @@ class MemoryResult:
             shape = [self._workload.all_sizes[dim] for dim in dims]
             coordinates[name] = (dims, values(np.arange(math.prod(shape))).reshape(shape))
         variables = {
-            o.name: ((*sizes, *o.sizes), self._arrays[o.name], {"long_name": o.description})
-            for o in self._outputs
+            o.name: ((*sizes, *o.sizes), self._arrays[o.name], o.attributes) for o in self._outputs
         }
         return xarray.Dataset(variables, coordinates, self.attributes)

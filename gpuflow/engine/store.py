@@ -181,7 +181,7 @@ def _write_array_metadata(location: Location, workload: Workload, layout: Layout
         )
     derived = " ".join(c.name for c in workload.coordinates if c.dims != (c.name,))
     for output in (*workload.outputs, STATUS):
-        attributes: dict[str, Any] = {"long_name": output.description}
+        attributes = output.attributes
         if derived:
             attributes["coordinates"] = derived
         if output is STATUS:

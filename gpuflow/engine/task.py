@@ -6,7 +6,9 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from gpuflow.backends.choice import open_backend
 from gpuflow.engine import lease
 from gpuflow.engine.batches import Arrays, Batcher, even_parts, joined
 from gpuflow.engine.chunks import Results
-from gpuflow.engine.lines import along_lines
+from gpuflow.engine.lines import Follow, Lines
 from gpuflow.engine.location import Location
 from gpuflow.engine.plan import Layout, batch_points
 from gpuflow.engine.workload import STATUS, Solver, Status, Workload
@@ -97,18 +99,15 @@ class Runner:
         self._backend.release_memory()
 
     def run(self, chunks: range) -> TaskResult:
-        result, layout = TaskResult(), self._job.layout
-        rows = self._unfinished(chunks, result.tally)
-        fitting = max(1, self._batcher.size // (layout.chunks_per_line * math.prod(layout.chunk)))
-        for part in even_parts(len(rows), fitting):
-            for computed in self._compute(rows[part], result.tally):
-                store = self._store()
-                for number, arrays in computed.items():
-                    if store is None:
-                        result.chunks[number] = arrays
-                    else:
-                        store.write(number, arrays)
-                    result.tally.count(layout.points(number), arrays[STATUS.name])
+        result = TaskResult()
+        for computed in self._missing(chunks, result.tally):
+            store = self._store()
+            for number, arrays in computed.items():
+                if store is None:
+                    result.chunks[number] = arrays
+                else:
+                    store.write(number, arrays)
+                result.tally.count(self._job.layout.points(number), arrays[STATUS.name])
         return result
 
     def _store(self) -> Results | None:
@@ -120,38 +119,48 @@ class Runner:
             self._results = Results(self._location, self._job.workload, self._job.layout)
         return self._results
 
-    def _unfinished(self, chunks: range, tally: Tally) -> list[list[int]]:
-        """The lines of chunks that must be computed. What is left of them is removed."""
-        layout, store = self._job.layout, self._store()
-        length = layout.chunks_per_line
-        lines = [list(chunks[first : first + length]) for first in range(0, len(chunks), length)]
-        if store is None or not self._job.resuming:
-            return lines
-        unfinished = []
-        for line in lines:
-            found = {n: status for n in line if (status := store.finished_status(n)) is not None}
-            if len(found) == len(line):
-                for number, status in found.items():
-                    tally.count(layout.points(number), status)
-                    tally.kept += status.size
+    def _missing(self, chunks: range, tally: Tally) -> Iterator[dict[int, Arrays]]:
+        """Compute the chunks that the store lacks, about a batch at a time."""
+        layout, store, follow = self._job.layout, self._store(), partial(self._solve, tally)
+        rows = []
+        for first in range(0, len(chunks), layout.chunks_per_line):
+            row = list(chunks[first : first + layout.chunks_per_line])
+            kept, begun = (
+                self._resume(row, store, tally) if store and self._job.resuming else (0, None)
+            )
+            if begun is not None:
+                yield from begun.compute(follow)
+            elif not kept:
+                rows.append(row)
+        fitting = max(1, self._batcher.size // (layout.chunks_per_line * math.prod(layout.chunk)))
+        for part in even_parts(len(rows), fitting):
+            if layout.whole_axis is None:
+                yield self._independent([number for (number,) in rows[part]], follow)
             else:
-                # Among degenerate levels another device may choose differently, so none is kept.
-                for number in line:
-                    store.discard(number)
-                unfinished.append(line)
-        return unfinished
+                yield from Lines(rows[part], layout, self._batcher).compute(follow)
 
-    def _compute(self, rows: list[list[int]], tally: Tally) -> Iterator[dict[int, Arrays]]:
-        """Finished chunks, about a batch at a time."""
-        layout = self._job.layout
+    def _resume(self, row: list[int], store: Results, tally: Tally) -> tuple[int, Lines | None]:
+        """Keep the finished chunks at the start of a row, if the rest can follow on from them."""
+        layout, statuses, last, begun = self._job.layout, [], {}, None
+        for number in row:
+            if (arrays := store.finished(number)) is None:
+                break
+            last = arrays
+            statuses.append(arrays[STATUS.name])
+        if 0 < len(statuses) < len(row):
+            begun = Lines([row[len(statuses) :]], layout, self._batcher)
+            with self._solving() as solver:
+                if not begun.pick_up(row[len(statuses) - 1], last, solver.trail_after):
+                    statuses, begun = [], None
+        for number, status in zip(row, statuses, strict=False):
+            tally.count(layout.points(number), status)
+            tally.kept += status.size
+        for number in row[len(statuses) :]:
+            store.discard(number)
+        return len(statuses), begun
 
-        def follow(points: np.ndarray, trail: Any) -> tuple[Arrays, Any]:
-            return self._solve(points, trail, tally)
-
-        if layout.whole_axis is not None:
-            yield from along_lines(rows, layout, self._batcher, follow)
-            return
-        points = {number: layout.points(number) for (number,) in rows}
+    def _independent(self, numbers: list[int], follow: Follow) -> dict[int, Arrays]:
+        points = {number: self._job.layout.points(number) for number in numbers}
         flat = np.concatenate([part.ravel() for part in points.values()])
         arrays = joined(self._batcher.run(lambda some: follow(flat[some], None)[0], len(flat)), 0)
         chunks, first = {}, 0
@@ -160,12 +169,17 @@ class Runner:
             chunks[number] = {
                 name: x[own].reshape(part.shape + x.shape[1:]) for name, x in arrays.items()
             }
-        yield chunks
+        return chunks
 
-    def _solve(self, points: np.ndarray, trail: Any, tally: Tally) -> tuple[Arrays, Any]:
+    @contextmanager
+    def _solving(self) -> Iterator[Solver]:
         with self._backend.exclusive(), np.errstate(all="ignore"):
             with self._building:
                 solver = self._solver = self._solver or self._job.workload.solver(self._backend)
+            yield solver
+
+    def _solve(self, tally: Tally, points: np.ndarray, trail: Any) -> tuple[Arrays, Any]:
+        with self._solving() as solver:
             arrays, trail = solver.compute(points, trail)
         invalid = np.flatnonzero(arrays[STATUS.name] == Status.INVALID)
         for output in self._job.workload.outputs:

@@ -23,6 +23,11 @@ class Output(NamedTuple):
     sizes: Mapping[str, int]  # the dimensions after the axes
     dtype: str
     description: str
+    details: tuple[tuple[str, str | float], ...] = ()  # more attributes, for whoever reads it
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {"long_name": self.description, **dict(self.details)}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,6 +63,12 @@ class Solver(Protocol):
 
         With a whole axis the points are (lines, length), the next stretch of some lines along it,
         and `trail` is what the call for the stretch before returned beside its arrays, or None.
+        """
+
+    def trail_after(self, points: np.ndarray, stored: Mapping[str, np.ndarray]) -> Any:
+        """The trail after a stretch that an earlier run stored, or None if it cannot be recovered.
+
+        Only for a whole axis. The stored arrays are (lines, length, ...).
         """
 
     def methods(self) -> set[str]:

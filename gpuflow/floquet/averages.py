@@ -1,7 +1,7 @@
 """Averages over a period of quantities measured on the moving modes.
 
-Each slice of time is integrated with a rule that holds a coarser one. Where the two disagree by more
-than the tolerance, the slice is done again with twice the nodes.
+Each slice of time is integrated with a rule that holds a coarser one. Where the two disagree by
+more than the tolerance, the slice is done again with twice the nodes.
 """
 
 from collections.abc import Sequence
@@ -17,9 +17,9 @@ from gpuflow.floquet.paths import Path
 from gpuflow.floquet.quantities import Quantity
 from gpuflow.floquet.slices import Slices, cut
 
-_PANEL = 32  # intervals of a Clenshaw-Curtis rule
+_PANEL = 32  # the most intervals of one Clenshaw-Curtis rule
 _NODES_PER_STEP = 2
-_FEWEST_PERIODIC_NODES = 8
+_FEWEST_NODES = 8
 _MOST_NODES = 2**17  # in one slice
 _MOST_DOUBLINGS = 7
 
@@ -33,7 +33,7 @@ class Rule(NamedTuple):
 @cache
 def _rule(intervals: int, periodic: bool) -> Rule:
     """On a smooth periodic integrand the trapezoid rule converges fastest; else Clenshaw-Curtis."""
-    panel = 2 if periodic else _PANEL
+    panel = 2 if periodic else min(intervals, _PANEL)
     nodes = (1 - np.cos(np.linspace(0, np.pi, panel + 1))) / 2
     fine, coarse = np.array([0.25, 0.5, 0.25]), np.array([0.5, 0, 0.5])
     if not periodic:
@@ -65,7 +65,7 @@ class PeriodAverage:
         self._errors: dict[str, Array] = {}
 
     def results(self) -> tuple[dict[str, Array], Array]:
-        """The averages, and whether all have converged, relative to their size if that is over 1."""
+        """The averages, and where all have converged, relative to their size if that is over 1."""
         converged = self._xp.ones(len(self._points), bool)
         for name, error in self._errors.items():
             converged &= error <= self._tolerance * self._xp.maximum(_largest(self._sums[name]), 1)
@@ -116,7 +116,9 @@ class PeriodAverage:
                 path, _ = path.cut_at(later.point, later.start, xp)
             elif len(drives):
                 radians = points.value(drives.bandwidth)[path.slices.point] * path.slices.width
-                least = xp.ceil(xp.fmin(radians, _MOST_NODES)).astype(np.int64)
+                too_fast = ~(radians <= _MOST_NODES / _NODES_PER_STEP)
+                self._errors[name][path.slices.point[too_fast]] = np.inf
+                least = xp.ceil(xp.where(too_fast, 0.0, radians)).astype(np.int64)
                 path = path._replace(steps=xp.maximum(path.steps, least))
         return path
 
@@ -132,8 +134,7 @@ class PeriodAverage:
         share: Array,
     ) -> Array:
         xp = self._xp
-        fewest = _FEWEST_PERIODIC_NODES if periodic else _PANEL
-        first = 2 ** xp.ceil(xp.log2(xp.clip(_NODES_PER_STEP * steps, fewest, _MOST_NODES)))
+        first = 2 ** xp.ceil(xp.log2(xp.clip(_NODES_PER_STEP * steps, _FEWEST_NODES, _MOST_NODES)))
         wanted, ends = first.copy(), xp.empty_like(states)
         while (intervals := float(wanted.min())) < np.inf:
             rows = xp.flatnonzero(wanted == intervals)
@@ -145,7 +146,8 @@ class PeriodAverage:
             errors = {name: _largest(excess) * scale for name, (_, excess) in sums.items()}
             again = xp.zeros(len(rows), bool)
             for name, (mean, _) in sums.items():
-                again |= errors[name] > share[rows] * xp.maximum(_largest(mean) * scale, 1)
+                missed = errors[name] > share[rows] * xp.maximum(_largest(mean) * scale, 1)
+                again |= missed & xp.isfinite(self._errors[name][some.point])
             again &= intervals < xp.minimum(first[rows] * 2**_MOST_DOUBLINGS, _MOST_NODES)
             wanted[rows] = xp.where(again, 2 * intervals, np.inf)
             done = xp.flatnonzero(~again)
@@ -164,7 +166,7 @@ def _integrate(
     states: Array,
     xp: ArrayModule,
 ) -> tuple[Array, dict[str, list[Array]]]:
-    """The states at the slices' ends; and each quantity's mean, and its excess over the coarse one."""
+    """The states at the ends, and each quantity's mean and its excess over the coarse one."""
     sums: dict[str, list[Array]] = {name: [0.0, 0.0] for name in quantities}
     # A drive may jump, or be 0/0, exactly at the end of a slice.
     times = np.clip(rule.nodes, 1e-12, 1 - 1e-12).tolist()

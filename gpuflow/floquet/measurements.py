@@ -98,7 +98,7 @@ class Measurer:
 
 
 def gap_ratios(ascending: Array, omega: Array, xp: ArrayModule) -> Array:
-    """min/max of each pair of neighbouring gaps, all the way round the zone; 0 for two zero gaps."""
+    """min/max of each pair of neighbouring gaps, all the way round the zone; 0/0 is 0."""
     gaps = xp.diff(ascending, axis=-1, append=ascending[..., :1] + omega[..., None])
     following = xp.roll(gaps, 1, axis=-1)
     return xp.minimum(gaps, following) / xp.maximum(xp.maximum(gaps, following), 1e-300)

@@ -20,7 +20,8 @@ from gpuflow.linalg.stacks import dagger, frobenius
 
 LARGEST_MATRIX = 4096
 FIRST_CUTOFF = 3
-_GROWTH = 1.4
+_CHEAP_CUTOFF = 20
+_GROWTH = 1.5
 _MOST_SAMPLES = 2**16
 _SAMPLES_PER_SLICE = 32
 _COPIES = 6
@@ -58,10 +59,8 @@ class SambePropagator:
             ).sum(axis=0)
 
         # A point that no cutoff can satisfy gets a cheap answer, and its large error.
-        hopeless = dropped(self._cutoffs[-1]) + floor > self._tolerance
-        target = xp.where(
-            hopeless, xp.maximum(dropped(8 * FIRST_CUTOFF) + floor, 1e-3), self._tolerance
-        )
+        hopeless = dropped(self._cutoffs[-1] - self._cutoffs[-2]) + floor > self._tolerance
+        room = self._tolerance - floor
         matrix = xp.full((len(points), size, size), math.nan, complex)
         error = xp.full(len(points), math.inf)
         todo = xp.flatnonzero(survey.fault == Fault.NONE.value)
@@ -78,10 +77,11 @@ class SambePropagator:
                 * size**0.5
                 * (math.tau * cutoff + frobenius(static[todo], xp) * period[todo])
             )
-            beyond = dropped(cutoff)[todo]
+            # Two cutoffs agree in vain if a harmonic can jump over the blocks between them.
+            beyond = dropped(cutoff - self._cutoffs[number - 1] if number else 0)[todo]
             matrix[todo], error[todo] = new, change + beyond + floor[todo] + noise
-            unsettled = change + beyond > xp.maximum(target[todo] - floor[todo] - noise, noise)
-            todo = todo[unsettled]
+            unsettled = change + beyond > xp.maximum(room[todo] - noise, noise)
+            todo = todo[unsettled & ~(hopeless[todo] & (cutoff >= _CHEAP_CUTOFF))]
         matrix *= xp.exp(-1j * offset * period)[:, None, None]
         return Propagated(matrix, error, survey.fault, xp.zeros(len(points), bool), ())
 

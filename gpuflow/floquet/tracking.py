@@ -8,6 +8,7 @@ from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE
 from gpuflow.floquet.slices import cut
+from gpuflow.floquet.spectrum import Spectrum
 from gpuflow.floquet.system import Segment, System
 from gpuflow.linalg.stacks import dagger, squared_modulus
 
@@ -62,6 +63,20 @@ def track(
         modes[last], order[last][:, None], axis=2
     )
     return order, overlap, Trail(ahead, trail.started | moved)
+
+
+def recovered_trail(
+    system: System, spectrum: Spectrum, tracked: np.ndarray, tolerance: float, points: Points
+) -> Trail | None:
+    """From tracked quasienergies at good points; None if they do not identify the modes."""
+    to_host, xp = points.backend.to_host, points.backend.xp
+    period = to_host(points.value(system.period))[:, None]
+    phases, ranks = to_host(spectrum.quasienergy) * period, tracked.argsort(axis=1).argsort(axis=1)
+    is_same = abs(np.take_along_axis(phases, ranks, axis=1) - tracked * period) <= 2 * tolerance
+    if not (is_same.all() and (np.diff(phases, axis=1) > 4 * tolerance).all()):
+        return None
+    modes = xp.take_along_axis(spectrum.modes, xp.asarray(ranks)[:, None], axis=2)
+    return Trail(modes, np.ones(len(modes), bool))
 
 
 def _best_matches(overlaps: Array, backend: Backend) -> Array:

@@ -41,6 +41,11 @@ ON_ONE_CORE = {
     "general": {"sweep.phase.num": 8, "sweep.twist.num": 8, "sweep.A.num": 8},
     "kicked": {"sweep.g.num": 4},
 }
+OBSERVABLES = [
+    {},
+    {"track": "amp", "expect.excitation": "number(20)"},
+    {"track": "amp", "average.excitation": "number(20)"},
+]
 
 
 def distance(a: np.ndarray, b: np.ndarray) -> float:
@@ -57,19 +62,23 @@ def random_points(result: xarray.Dataset, count: int) -> list[peers.Point]:
 def peer_rate(pool: Pool, processes: int, name: str, result: xarray.Dataset, trial: float) -> float:
     """Only the peer's own calls count, timed while every process is busy."""
     count = processes * max(2, round(PEER_SECONDS / trial))
-    timed = pool.map(partial(peers.peer, name), random_points(result, count))
-    return processes / statistics.mean(seconds for seconds, _ in timed)
+    calls = pool.map(partial(peers.peer, name), random_points(result, count))
+    return processes / statistics.mean(seconds for seconds, _ in calls)
 
 
-def compare(name: str, path: Path, pool: Pool, processes: int, options: dict[str, Any]) -> str:
+def timed(path: Path, options: dict[str, Any]) -> tuple[xarray.Dataset, list[float]]:
     with tempfile.TemporaryDirectory() as folder:
         runs = []
         for _ in range(1 + REPEATS):
             result = gpuflow.sweep(path, output=folder, overwrite=True, quiet=True, **options)
             runs.append(result.attrs["seconds"])
         result = result.load(scheduler="synchronous")
-    seconds = sorted(runs[1:])  # the first run compiles kernels
     assert (result.status == 1).all()
+    return result, sorted(runs[1:])  # the first run compiles kernels
+
+
+def compare(name: str, path: Path, pool: Pool, processes: int, options: dict[str, Any]) -> str:
+    result, seconds = timed(path, options)
     sample = random_points(result, max(processes, 4 if result.sizes["level"] > 100 else 64))
     references = pool.map(partial(peers.reference, name), sample)
     trials = pool.map(partial(peers.peer, name), sample)
@@ -86,6 +95,17 @@ def compare(name: str, path: Path, pool: Pool, processes: int, options: dict[str
         f"({seconds[0]:.3g} to {seconds[-1]:.3g}) | {rate:,.1f} | {ours:.0e} "
         f"| {peer:,.2f} | {theirs:.0e} | {rate / peer:,.1f} |"
     )
+
+
+def cost_of_observables(path: Path, options: dict[str, Any]) -> None:
+    plain = 0.0
+    for changes in OBSERVABLES:
+        seconds = statistics.median(timed(path, options | {"set": changes})[1])
+        plain = plain or seconds
+        print(
+            f"| {', '.join(changes) or 'nothing more'} | {seconds:.3g} | {seconds / plain:.2f} |",
+            flush=True,
+        )
 
 
 def whole_command(path: Path, kernel_cache: bool) -> float:
@@ -129,6 +149,8 @@ def main() -> None:
             smaller = {"set": ON_ONE_CORE[name]} if arguments.one_core else {}
             path = arguments.workflows / f"{name}.yaml"
             print(compare(name, path, pool, processes, options | smaller), flush=True)
+        if "transmon" in arguments.names and not arguments.one_core:
+            cost_of_observables(arguments.workflows / "transmon.yaml", options)
     if "transmon" in arguments.names and not arguments.one_core:
         for kernel_cache, label in ((True, "kernels cached"), (False, "nothing cached")):
             seconds = whole_command(arguments.workflows / "transmon.yaml", kernel_cache)

@@ -38,10 +38,17 @@ def in_the_sector(wanted: Wanted, system: System) -> Wanted:
     return Wanted(wanted.save, expect, average, wanted.times)
 
 
-def outputs_of(system: System, grid: Grid, wanted: Wanted, tracked: bool) -> tuple[Output, ...]:
+def outputs_of(system: System, grid: Grid, wanted: Wanted, track: str | None) -> tuple[Output, ...]:
     n, levels = system.users_size, {"level": system.size}
+    zone = () if system.omega.constant is None else (("omega", system.omega.constant),)
     optional = (
-        Output("overlap", levels, "float64", "squared overlap with the point before"),
+        Output(
+            "overlap",
+            levels,
+            "float64",
+            "squared overlap with the point before",
+            (("along", track or ""),),
+        ),
         Output("modes", {"basis": n, **levels}, "complex128", "Floquet modes at t = 0"),
         Output("propagator", {"row": n, "column": n}, "complex128", "propagator over one period"),
         Output(
@@ -59,9 +66,9 @@ def outputs_of(system: System, grid: Grid, wanted: Wanted, tracked: bool) -> tup
         ),
         Output("gap_ratio", {}, "float64", "mean ratio of neighbouring gaps"),
     )
-    chosen = wanted.save | {"overlap"} if tracked else wanted.save
+    chosen = wanted.save | {"overlap"} if track else wanted.save
     outputs = [
-        Output("quasienergy", levels, "float64", "quasienergy, in [-ω/2, ω/2)"),
+        Output("quasienergy", levels, "float64", "quasienergy, in [-ω/2, ω/2)", zone),
         Output("error", {}, "float64", "estimated error of the eigenphases"),
         *(output for output in optional if output.name in chosen),
     ]

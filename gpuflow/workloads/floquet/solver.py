@@ -1,5 +1,6 @@
 """Computing a batch of points of a Floquet sweep."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +10,9 @@ from gpuflow.engine.workload import Output, Status
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
 from gpuflow.floquet.measurements import Measurer, Wanted
-from gpuflow.floquet.spectrum import FloquetSolver
+from gpuflow.floquet.spectrum import FloquetSolver, Spectrum
 from gpuflow.floquet.system import System
-from gpuflow.floquet.tracking import Trail, track
+from gpuflow.floquet.tracking import Trail, recovered_trail, track
 
 _IMAGINARY_WITHIN = 1e-9
 
@@ -36,17 +37,37 @@ class Solver:
     def methods(self) -> set[str]:
         return self._solver.methods()
 
-    def compute(
-        self, numbers: np.ndarray, trail: Trail | None
-    ) -> tuple[dict[str, np.ndarray], Trail | None]:
-        problem, to_host = self._problem, self._backend.to_host
-        points = Points(problem.grid, numbers.ravel(), self._backend)
-        spectrum = self._solver.solve(
+    def _spectrum(self, points: Points) -> Spectrum:
+        problem = self._problem
+        return self._solver.solve(
             points,
             modes=problem.tracked or problem.wanted.needs_modes,
             propagator="propagator" in problem.wanted.save,
             paths=problem.wanted.needs_paths,
         )
+
+    def trail_after(self, numbers: np.ndarray, stored: Mapping[str, np.ndarray]) -> Trail | None:
+        """Solve each line's last good point again, and order its modes by the stored levels."""
+        good = stored["status"] == Status.GOOD
+        if not good.any(axis=1).all():
+            return None
+        last = np.arange(len(good)), good.shape[1] - 1 - good[:, ::-1].argmax(axis=1)
+        points = Points(self._problem.grid, numbers[last], self._backend)
+        spectrum = self._spectrum(points)
+        return recovered_trail(
+            self._problem.system,
+            spectrum,
+            stored["quasienergy"][last],
+            self._problem.tolerance,
+            points,
+        )
+
+    def compute(
+        self, numbers: np.ndarray, trail: Trail | None
+    ) -> tuple[dict[str, np.ndarray], Trail | None]:
+        problem, to_host = self._problem, self._backend.to_host
+        points = Points(problem.grid, numbers.ravel(), self._backend)
+        spectrum = self._spectrum(points)
         arrays, converged = self._measurer.measure(spectrum, points)
         invalid = spectrum.invalid | (self._make_real(arrays, len(points)) & (spectrum.error < 1))
         arrays |= {"quasienergy": spectrum.quasienergy, "error": spectrum.error}
@@ -61,7 +82,7 @@ class Solver:
         return {name: to_host(x) for name, x in arrays.items()} | {"status": status}, trail
 
     def _make_real(self, measured: dict[str, Array], count: int) -> Array:
-        """Drop imaginary parts where the store is real. Returns where a value is not what it must be."""
+        """Drop imaginary parts for real outputs. Returns where one was large, or a value NaN."""
         xp = self._backend.xp
         wrong = xp.zeros(count, bool)
         for output in self._problem.outputs:

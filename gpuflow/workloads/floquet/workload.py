@@ -49,7 +49,7 @@ def build(settings: FloquetSettings, document: Document) -> Workload:
         _check_sambe(settings, system)
     steps = precheck(system, grid, tolerance, parts, names.definitions["T"].key)
     wanted = wanted_of(settings, names, system)
-    outputs = outputs_of(system, grid, wanted, tracked)
+    outputs = outputs_of(system, grid, wanted, settings.track)
     coordinates = swept.coordinates(names, outputs)
     if "micromotion" in wanted.save:
         coordinates += (

@@ -1,0 +1,46 @@
+"""`gpuflow plot`"""
+
+from pathlib import Path
+
+import click
+
+from gpuflow.cli.exits import Exit, leave
+from gpuflow.errors import WorkflowError
+from gpuflow.report.text import printable
+
+
+@click.command()
+@click.argument("store")
+@click.option("-o", "--output", metavar="FILE", help="A .png, .svg or .pdf.  [default: STEM.png]")
+@click.option("--variable", metavar="NAME", help="The result to show.")
+@click.option(
+    "--select",
+    multiple=True,
+    metavar="AXIS=VALUE",
+    help="Fix an axis at its nearest value, or a dimension such as level. May be repeated.",
+)
+def plot(store: str, output: str | None, variable: str | None, select: tuple[str, ...]) -> None:
+    """Draw the picture that suits the result in STORE."""
+    from gpuflow.report.plot import save_plot
+    from gpuflow.spec.files import resolve
+
+    try:
+        url = resolve(store, Path.cwd())
+        path = Path(output or f"{Path(url).stem}.png")
+        save_plot(url, path, variable, dict(map(_selection, select)))
+    except WorkflowError as error:
+        leave(Exit.BAD_INPUT, f"error: {error}")
+    print(printable(f"Wrote {path}"))
+
+
+def _selection(text: str) -> tuple[str, float]:
+    from gpuflow.expr.interpreter import interpret
+    from gpuflow.expr.syntax import parse
+    from gpuflow.expr.values import as_constant
+    from gpuflow.spec.files import Files
+
+    axis, _, value = text.partition("=")
+    try:
+        return axis.strip(), as_constant(interpret(parse(value), {}, Files(Path.cwd()).load), "it")
+    except WorkflowError:
+        raise WorkflowError(f"--select needs AXIS=NUMBER, as in f=7.5, but got '{text}'") from None

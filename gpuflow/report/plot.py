@@ -1,0 +1,119 @@
+"""Choosing the picture that suits a result."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import dask
+import numpy as np
+import xarray
+from matplotlib.figure import Figure
+
+from gpuflow.errors import WorkflowError, suggestion
+from gpuflow.report import pictures
+from gpuflow.report.selection import View, narrowed, open_result
+from gpuflow.report.text import printable
+
+_FORMATS = (".png", ".svg", ".pdf")
+
+
+def save_plot(url: str, output: Path, variable: str | None, selected: Mapping[str, float]) -> None:
+    if output.suffix.lower() not in _FORMATS:
+        raise WorkflowError(f"--output must end in {', '.join(_FORMATS)}, but is {output}")
+    figure = draw(url, variable, selected)
+    try:
+        figure.savefig(output, dpi=150)
+    except OSError as error:
+        raise WorkflowError(f"{output} cannot be written: {error.strerror}") from None
+
+
+def draw(url: str, variable: str | None, selected: Mapping[str, float]) -> Figure:
+    figure = Figure(figsize=(7, 4.6), layout="constrained")
+    with dask.config.set(scheduler="synchronous"):  # one chunk in memory at a time
+        view = narrowed(open_result(url), selected)
+        try:
+            _draw(figure, view, _variable(view, variable))
+        except ValueError as error:
+            if "checksum" not in str(error):
+                raise
+            raise WorkflowError(
+                f"{url} has a damaged chunk; run its sweep again to mend it"
+            ) from None
+    chosen = ", ".join(f"{dim} = {value:.6g}" for dim, value in view.fixed.items())
+    figure.suptitle(
+        printable(Path(url).stem) + (f", at {chosen}" if chosen else ""), parse_math=False
+    )
+    return figure
+
+
+def _variable(view: View, asked: str | None) -> str:
+    names = [str(name) for name in view.data.data_vars]
+    if asked is not None:
+        if asked not in names:
+            hint = suggestion(asked, names) or f"; it has {', '.join(sorted(names))}"
+            raise WorkflowError(f"--variable: the store has no '{asked}'{hint}")
+        return asked
+    workflow = json.loads(view.data.attrs["workflow"])
+    observables = [*workflow.get("average", ()), *workflow.get("expect", ()), "average_energy"]
+    on_a_map = ["transition_probability"] if len(view.axes) == 2 else []
+    return next(
+        name for name in ("gap_ratio", *on_a_map, *observables, "quasienergy") if name in names
+    )
+
+
+def _draw(figure: Figure, view: View, name: str) -> None:
+    inner = [str(dim) for dim in view.data[name].dims if dim not in view.axes]
+    whole_spectrum = inner == ["level"] and "level" not in view.fixed
+    if name == "gap_ratio" and len(view.axes) < 2:
+        pictures.statistics(figure, view)
+    elif whole_spectrum and len(view.axes) < 2:
+        pictures.levels(figure, view, None if name == "quasienergy" else name)
+    elif whole_spectrum and name == "quasienergy":
+        pictures.colour_map(figure, _with(view, name, _smallest_gap(view)), name)
+    elif not view.axes:
+        _draw_one_point(figure, view, name, inner)
+    else:
+        view = _with(view, name, _entry(view, name, inner))
+        if len(view.axes) == 2:
+            pictures.colour_map(figure, view, name)
+        else:
+            pictures.curve(figure.subplots(), view, name)
+
+
+def _draw_one_point(figure: Figure, view: View, name: str, inner: list[str]) -> None:
+    if len(inner) < 2:
+        raise WorkflowError(
+            f"{name} is a single number here, {_entry(view, name, inner).values:.10g}"
+        )
+    pictures.matrix(figure, _with(view, name, _entry(view, name, inner[:-2])), name)
+
+
+def _entry(view: View, name: str, dims: list[str]) -> xarray.DataArray:
+    """At the selected index of each dimension. By default the first; for `final`, the second."""
+    indices = {}
+    for dim in dims:
+        values = view.data[dim].values
+        default = values[min(1, len(values) - 1) if dim == "final" else 0]
+        indices[dim] = int(abs(values - view.fixed.setdefault(dim, default)).argmin())
+    return view.data[name].isel(indices, drop=True)
+
+
+def _with(view: View, name: str, array: xarray.DataArray) -> View:
+    return view._replace(data=xarray.Dataset({name: array, "status": view.data.status}))
+
+
+def _smallest_gap(view: View) -> xarray.DataArray:
+    def smallest(energies: np.ndarray, omega: np.ndarray) -> np.ndarray:
+        ascending = np.sort(energies)
+        gaps: np.ndarray = np.diff(ascending, append=ascending[..., :1] + omega[..., None]).min(-1)
+        return gaps
+
+    found: xarray.DataArray = xarray.apply_ufunc(
+        smallest,
+        view.data.quasienergy,
+        view.omega(),
+        input_core_dims=[["level"], []],
+        dask="parallelized",
+        output_dtypes=[float],
+    )
+    return found.assign_attrs(long_name="smallest gap between quasienergies")

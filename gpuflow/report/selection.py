@@ -1,0 +1,81 @@
+"""Opening a store and narrowing it to what one picture can show."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import xarray
+
+from gpuflow.errors import WorkflowError, suggestion
+
+
+class View(NamedTuple):
+    data: xarray.Dataset  # lazy
+    axes: tuple[str, ...]  # that are still free: at most two
+    fixed: dict[str, float]  # what was selected, for the title
+
+    def omega(self) -> xarray.DataArray:
+        """The width of the zone at each point."""
+        found = self.data.coords.get("omega", self.data.quasienergy.attrs.get("omega", math.nan))
+        return xarray.ones_like(self.data.status, dtype=float) * found
+
+
+def open_result(url: str) -> xarray.Dataset:
+    try:
+        data: xarray.Dataset = xarray.open_zarr(url, consolidated=True)
+    except (OSError, ValueError, KeyError, ImportError):
+        data = xarray.Dataset()
+    if "gpuflow" not in data.attrs or "status" not in data:
+        raise WorkflowError(f"{url} is not a gpuflow store")
+    return data
+
+
+def narrowed(data: xarray.Dataset, selected: Mapping[str, float]) -> View:
+    """Take the nearest value of each selected dimension, and the first of any axis past two."""
+    indices = {dim: _nearest(data, dim, value) for dim, value in selected.items()}
+    others = [str(dim) for dim in data.status.dims if dim not in indices]
+    axes = [dim for dim in others if data.sizes[dim] > 1][:2]
+    indices |= {dim: 0 for dim in others if dim not in axes}
+    fixed = {dim: float(data[dim][index]) for dim, index in indices.items()}
+    return View(
+        data.isel({d: i for d, i in indices.items() if d in data.status.dims}), tuple(axes), fixed
+    )
+
+
+def _nearest(data: xarray.Dataset, dim: str, value: float) -> int:
+    names = [str(name) for name in data.sizes]
+    if dim not in names:
+        hint = suggestion(dim, names) or f"; the store has {', '.join(names)}"
+        raise WorkflowError(f"--select: there is no axis or dimension '{dim}'{hint}")
+    values = data[dim].values
+    slack = np.ptp(values) / max(len(values) - 1, 1) / 2 + 1e-9 * abs(value)
+    if not values.min() - slack <= value <= values.max() + slack:
+        raise WorkflowError(
+            f"--select: {dim} runs from {values.min():g} to {values.max():g}, so it has no {value:g}"
+        )
+    return int(abs(values - value).argmin())
+
+
+def thinned(view: View, most: int) -> tuple[View, xarray.DataArray, xarray.DataArray]:
+    """At most so many points along each axis, in ascending order, and two masks.
+
+    They mark the points that stand for any flagged point, and for any missing one, so that
+    thinning hides neither.
+    """
+    strides = {axis: math.ceil(view.data.sizes[axis] / most) for axis in view.axes}
+    data = view.data.isel({axis: slice(None, None, stride) for axis, stride in strides.items()})
+    status = view.data.status.reset_coords(drop=True).drop_vars(view.axes)
+    order = {axis: np.argsort(data[axis].values) for axis in view.axes}
+
+    def anywhere(mask: xarray.DataArray) -> xarray.DataArray:
+        if max(strides.values(), default=1) > 1:
+            mask = mask.astype(np.float32).coarsen(strides, boundary="pad").max() > 0  # type: ignore[attr-defined]
+        return mask.compute().isel(order)
+
+    is_sorted = all((np.diff(index) == 1).all() for index in order.values())
+    return (
+        view._replace(data=data if is_sorted else data.isel(order)),
+        anywhere(status > 1),
+        anywhere(status == 0),
+    )

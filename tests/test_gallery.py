@@ -1,0 +1,98 @@
+"""Each bundled workflow reproduces the known value that docs/gallery.md gives."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.special import jn_zeros
+
+import gpuflow
+from gpuflow.cli.new import bundled_workflows
+
+
+@pytest.fixture
+def run(backend):
+    def sweep(name, **changes):
+        changes = {key.replace("__", "."): value for key, value in changes.items()}
+        result = gpuflow.sweep(
+            bundled_workflows()[name],
+            set=changes,
+            backend=backend,
+            cluster="direct",
+            overwrite=True,
+        )
+        assert (result.status == 1).all()
+        return result.load()
+
+    return sweep
+
+
+def test_every_workflow_has_its_section_and_picture():
+    page = (Path(__file__).parents[1] / "docs/gallery.md").read_text()
+    assert [name for name in bundled_workflows() if f"pictures/{name}.png" not in page] == []
+
+
+def test_transmon_ionisation(run):
+    result = run("floquet", sweep__f=[7.515], sweep__amp__num=341).isel(f=0)
+    phases = np.exp(-2j * np.pi * result.quasienergy / result.omega)
+    for a, b, photons in [(1, 7, 82), (0, 11, 166)]:
+        gap = abs(phases.isel(level=a) - phases.isel(level=b)).where(
+            abs(result.photons - photons) < 40
+        )
+        assert float(result.photons[gap.argmin("amp")]) == pytest.approx(photons, abs=2)
+        assert gap.min() < 0.03
+    np.testing.assert_allclose(result.excitation[0], np.arange(20), atol=1e-6)
+
+
+def test_tunnelling(run):
+    crossings = np.array([2.39315975, 5.51344874])
+    result = run(
+        "tunnelling",
+        sweep__A=np.sort([*np.arange(0, 6, 0.2), *crossings - 1e-6, *crossings + 1e-6]),
+    )
+    signs = np.sign(result.quasienergy[:, 0].values)
+    np.testing.assert_allclose(result.A[np.flatnonzero(np.diff(signs))], crossings - 1e-6)
+
+
+@pytest.mark.parametrize("photons", [1, 2, 3])
+def test_interference(run, photons):
+    node = jn_zeros(photons, 1)[0]
+    bias = [photons - 0.5, photons - 0.06, photons, photons + 0.06]
+    result = run("interference", sweep__bias=bias, sweep__A=[node - 2, node])
+    flip = result.transition_probability.sel(final=1, initial=0)
+    assert flip[2, 0] > 0.48
+    assert flip[0, 0] < 0.1
+    assert flip[[1, 3], 0].min() > 0.25
+    assert flip[[1, 3], 1].max() < 0.03
+
+
+@pytest.mark.parametrize(("amplitude", "shift"), [(1, 0.063224), (3.5, 0.707959)])
+def test_bloch_siegert(run, amplitude, shift):
+    result = run(
+        "bloch-siegert", sweep__A=[amplitude], sweep__omega=1 + shift + np.array([-1e-6, 1e-6])
+    )
+    assert result.polarisation[:, 0, 0].prod() < 0
+
+
+def test_kicked_ising(run):
+    weak, strong = run("kicked-ising", parameters__L=10, sweep__g__num=2).gap_ratio.values
+    assert weak < 0.42
+    assert strong == pytest.approx(0.53, abs=0.025)
+
+
+def test_time_crystal(run):
+    result = run("time-crystal", sweep__angle=["0.6*pi", "0.98*pi"], sweep__sample__stop=19)
+    energies = result.quasienergy.values
+    mismatch = np.median(abs(energies[..., 32:] - energies[..., :32] - np.pi), axis=(1, 2))
+    assert mismatch[0] > 1e-2
+    assert mismatch[1] < 1e-6
+
+
+def test_lattice_strip(run):
+    result = run("lattice-strip", sweep__k__num=101)
+    for gap in (0, np.pi):
+        apart = abs(np.exp(-1j * result.quasienergy) - np.exp(1j * gap))
+        inside = (apart < 0.1) & (apart > 1e-6)  # where two cross, their modes are arbitrary
+        positions = result.position.values[inside]
+        assert (abs(positions - 9.5) > 8).all()
+        assert set(np.sign(positions - 9.5)) == {-1, 1}

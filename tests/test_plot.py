@@ -1,0 +1,117 @@
+"""Which picture is drawn, and what is in it."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from commands import QUBIT, command, sweep
+from matplotlib.collections import LineCollection, PathCollection, QuadMesh
+
+from gpuflow.report import pictures
+from gpuflow.report.plot import draw
+
+MEASURED = (
+    QUBIT
+    + "track: A\naverage: {z: sz}\nexpect: {plus: sp}\nsave: [micromotion, propagator]\ntimes: 2\n"
+)
+
+
+def labels(figure):
+    return [text for axes in figure.axes for text in (axes.get_xlabel(), axes.get_ylabel()) if text]
+
+
+@pytest.mark.parametrize(
+    ("variable", "selected", "wanted"),
+    [
+        (None, {}, ["bias", "A", "z, averaged over a period"]),
+        (None, {"bias": 0.3}, ["A", "quasienergy", "z, averaged over a period"]),
+        (None, {"bias": 1, "level": 1}, ["A", "z, averaged over a period"]),
+        (None, {"bias": 1, "A": 1}, ["level", "quasienergy", "z, averaged over a period"]),
+        ("quasienergy", {}, ["bias", "A", "smallest gap between quasienergies"]),
+        ("quasienergy", {"A": 1}, ["bias", "quasienergy"]),
+        ("plus", {"level": 1}, ["bias", "A", "modulus of plus, at t = 0"]),
+        ("error", {"A": 4}, ["bias", "estimated error of the eigenphases"]),
+        (
+            "micromotion",
+            {"bias": 1, "A": 1, "time": 0.5},
+            ["level", "basis", "modulus of Floquet modes in time"],
+        ),
+    ],
+)
+def test_the_picture_suits_what_is_left_free(variable, selected, wanted):
+    sweep(MEASURED)
+    assert labels(draw("case.zarr", variable, selected)) == wanted
+
+
+def test_only_tracked_levels_are_joined_and_never_across_the_edge():
+    sweep(
+        "workflow: floquet\nsweep: {x: {start: 0.1, stop: 9, num: 90}, y: [0, 1]}\nsteps: [{kick: x*sz}]\ntrack: x\n"
+    )
+    (lines,) = draw("case.zarr", None, {"y": 0}).axes[0].collections
+    assert isinstance(lines, LineCollection)
+    rises = [abs(segment[1, 1] - segment[0, 1]) for segment in lines.get_segments() if len(segment)]
+    np.testing.assert_allclose(rises, [0.1] * (2 * 89 - 2))
+    assert isinstance(draw("case.zarr", None, {"x": 1}).axes[0].collections[0], PathCollection)
+
+
+def test_thinning_a_large_map_hides_no_flagged_or_missing_point(monkeypatch):
+    monkeypatch.setattr(pictures, "_MOST_ALONG_A_MAP", 3)
+    sweep(QUBIT.replace("gap*sx", "gap*sx/(A - 1)"))
+    Path("case.zarr/status/c/2/2").unlink()
+    figure = draw("case.zarr", None, {})
+    _, missing, flagged = (~mesh.get_array().mask for mesh in figure.axes[0].findobj(QuadMesh))
+    assert np.argwhere(missing).tolist() == [[2, 2]]
+    assert flagged.tolist() == [[True] * 3, [False] * 3, [False] * 3]
+    assert [text.get_text() for text in figure.legends[0].texts] == ["missing", "flagged"]
+
+
+@pytest.mark.parametrize(
+    ("axis", "histograms"),
+    [("[0.1, 0.5, 0.9]", ["g = 0.1", "g = 0.9"]), ("[1, 2]", ["all points"])],
+)
+def test_gap_ratios_beside_the_ensembles(axis, histograms):
+    sweep(
+        f"workflow: floquet\nsweep: {{g: {axis}}}\nsteps: [{{kick: jy(9)}}, {{kick: g*jz(9)^2}}]\nsave: gap_ratio\n"
+    )
+    legend = [text.get_text() for text in draw("case.zarr", None, {}).axes[1].get_legend().texts]
+    assert legend == [*histograms, "Poisson, mean 0.386", "COE, mean 0.53", "CUE, mean 0.6"]
+
+
+@pytest.mark.parametrize(("beta", "mean"), [(0, 0.386), (1, 0.536), (2, 0.603)])
+def test_the_ensembles_curves(beta, mean):
+    r = (np.arange(1000) + 0.5) / 1000
+    assert pictures.ratio_density(r, beta).mean() == pytest.approx(1, abs=1e-5)
+    assert (r * pictures.ratio_density(r, beta)).mean() == pytest.approx(mean, abs=1e-3)
+
+
+def test_the_summary_ends_with_a_command_that_writes_each_format():
+    last = sweep(QUBIT).output.splitlines()[-1]
+    assert last == f"Plot with  gpuflow plot {Path('case.zarr').resolve()}"
+    assert command("plot", "case.zarr").exit_code == 0
+    for name in ("x.svg", "x.pdf"):
+        command("plot", "case.zarr", "-o", name, "--select", "A=pi/2")
+    starts = [Path(name).read_bytes()[:4] for name in ("case.png", "x.svg", "x.pdf")]
+    assert starts == [b"\x89PNG", b"<?xm", b"%PDF"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["nowhere.zarr"], "not a gpuflow store"),
+        (["case.yaml"], "not a gpuflow store"),
+        (["case.zarr", "-o", "x.jpg"], ".png"),
+        (["case.zarr", "-o", "no/x.png"], "cannot be written"),
+        (["case.zarr", "--variable", "quasienergies"], "did you mean 'quasienergy'"),
+        (["case.zarr", "--select", "bais=0"], "did you mean 'bias'"),
+        (["case.zarr", "--select", "A=9"], "from 0 to 4"),
+        (["case.zarr", "--select", "A"], "AXIS=NUMBER"),
+        (["case.zarr", "--variable", "error"], "damaged"),
+    ],
+)
+def test_refusal(arguments, words):
+    sweep(QUBIT)
+    os.truncate("case.zarr/error/c/0/0", 9)
+    result = command("plot", *arguments)
+    assert result.exit_code == 2
+    assert words in result.output
