@@ -60,3 +60,15 @@ def test_hermitian_solver(backend, size, imaginary):
     assert abs(v.conj().swapaxes(1, 2) @ v - np.eye(size)).max() < 1e-14
     residual = abs(a @ v - v * values[:, None]).max(axis=(1, 2))
     assert (residual <= 2e-14 * abs(a).max(axis=(1, 2))).all()
+
+
+@pytest.mark.parametrize("size", [3, 14, 40, 200])
+@pytest.mark.parametrize("imaginary", [0, 1j])
+def test_hermitian_solver_with_tiny_couplings(backend, size, imaginary):
+    device, rng, shape = open_backend(backend), np.random.default_rng(size), (64, size, size)
+    a = rng.standard_normal(shape) + imaginary * rng.standard_normal(shape)
+    a *= 10.0 ** -np.arange(3, 320, 5)[:, None, None]
+    a = a + a.conj().swapaxes(1, 2) + np.diag(np.arange(size) // 2)
+    values, v = map(device.to_host, device.eigh(device.xp.asarray(a)))
+    assert abs(v.conj().swapaxes(1, 2) @ v - np.eye(size)).max() < 1e-13
+    assert abs(a @ v - v * values[:, None]).max() < 1e-13 * size

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import cupy
+import cupyx
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Launch
@@ -15,6 +16,7 @@ from gpuflow.backends.sources import cuda_source
 
 _LARGEST_FOR_A_THREAD = 4
 _THREADS = 128
+_SMALL_BYTES = 2**20
 
 
 class CupyLauncher:
@@ -53,9 +55,14 @@ class CupyBackend:
 
     def release_memory(self) -> None:
         cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
 
     def to_host(self, array: Array) -> np.ndarray:
-        host: np.ndarray = cupy.asnumpy(array)
+        # A copy to pinned memory is several times as fast, and its pool spares page faults.
+        pinned = (
+            cupyx.empty_pinned(array.shape, array.dtype) if array.nbytes > _SMALL_BYTES else None
+        )
+        host: np.ndarray = cupy.asnumpy(array, out=pinned)
         return host
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:

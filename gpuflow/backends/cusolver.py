@@ -11,6 +11,7 @@ from gpuflow.backends.base import Array, any_of, without_bad_matrices
 # The solver fails near 32,000 matrices or 2³¹ entries in one call.
 _MOST_MATRICES = 16_384
 _MOST_ENTRIES = 2**26
+_NEGLIGIBLE = 1e-22
 _WITH_VECTORS, _LOWER = 1, 0
 _FLOAT64, _COMPLEX128 = 1, 5  # cudaDataType
 
@@ -18,7 +19,12 @@ _FLOAT64, _COMPLEX128 = 1, 5  # cudaDataType
 def batched_eigh(matrices: Array) -> tuple[Array, Array]:
     matrices, bad = without_bad_matrices(matrices, cupy)
     count, size, _ = matrices.shape
-    columns = matrices.swapaxes(1, 2).copy(order="C")  # cuSOLVER is column-major
+    sizes = abs(matrices)
+    # Entries whose squares underflow make the solver return NaN. These are far below rounding.
+    kept = sizes > _NEGLIGIBLE * sizes.max(axis=(1, 2), keepdims=True)
+    columns = cupy.empty(matrices.shape, matrices.dtype)  # cuSOLVER is column-major
+    cupy.multiply(matrices, kept, out=columns.swapaxes(1, 2))
+    del sizes, kept
     values = cupy.empty((count, size))
     info = cupy.zeros(count, np.int32)
     length = max(1, min(_MOST_MATRICES, _MOST_ENTRIES // size**2))

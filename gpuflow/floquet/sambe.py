@@ -33,7 +33,7 @@ class SambePropagator:
     def __init__(self, segment: Segment, tolerance: float, backend: Backend) -> None:
         self._segment, self._tolerance, self._backend = segment, tolerance, backend
         self._surveyor = Surveyor(segment, tolerance)
-        self._matrices = segment.hamiltonian.by_drive().terms
+        self._matrices = segment.matrices
         self._size = segment.hamiltonian.size
         self._cutoffs = [FIRST_CUTOFF]
         while (

@@ -37,6 +37,11 @@ class Segment:
         return Drives([drive for drive in dict.fromkeys(found) if drive != ONE])
 
     @cached_property
+    def matrices(self) -> dict[Real, Matrix]:
+        """One for each drive, and for the static terms under ONE."""
+        return self.hamiltonian.by_drive().terms
+
+    @cached_property
     def terms(self) -> list[Term]:
         """Static terms first."""
         numbers = {ONE: STATIC} | {drive: j for j, drive in enumerate(self.drives.functions)}

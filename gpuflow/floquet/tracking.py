@@ -12,7 +12,7 @@ from gpuflow.floquet.spectrum import Spectrum
 from gpuflow.floquet.system import Segment, System
 from gpuflow.linalg.stacks import dagger, squared_modulus
 
-_GAUSS_NODES = 32
+_GAUSS_RULE = np.polynomial.legendre.leggauss(32)
 _RADIANS_PER_PIECE = 16
 
 
@@ -116,7 +116,7 @@ def _mean_hamiltonian(system: System, points: Points) -> Array:
             zip(segment.drives.functions, _drive_integrals(segment, points), strict=True)
         )
         integrals[ONE] = points.value(segment.duration)
-        for drive, matrix in segment.hamiltonian.by_drive().terms.items():
+        for drive, matrix in segment.matrices.items():
             total += integrals[drive][:, None, None] * points.matrix(matrix)
     return (total + dagger(total)) / 2
 
@@ -130,7 +130,7 @@ def _drive_integrals(segment: Segment, points: Points) -> list[Array]:
         pieces = xp.ceil(points.value(drives.bandwidth) * duration / _RADIANS_PER_PIECE)
         pieces = xp.where(pieces < 2**20, xp.maximum(pieces, 1), 1)
         slices, _ = slices.subdivided(pieces.astype(np.int64), backend)
-    nodes, weights = map(xp.asarray, np.polynomial.legendre.leggauss(_GAUSS_NODES))
+    nodes, weights = map(xp.asarray, _GAUSS_RULE)
     times = slices.start + (nodes[:, None] + 1) / 2 * slices.width
     values = drives.values(inputs[:, slices.point], times, xp)
     return [slices.total(weights @ f * slices.width / 2, len(points), xp) for f in values]

@@ -86,7 +86,9 @@ def levels(figure: Figure, view: View, colour: str | None) -> None:
         else:  # without tracking, which level continues which is not known
             size = float(np.clip(30_000 / energies.size, 1, 16))
             tint = {"c": shades.ravel(), **style} if colour is not None else {"color": "#31688e"}
-            drawn = axes.scatter(*dots.reshape(-1, 2).T, s=size, linewidths=0, **tint)
+            drawn = axes.scatter(
+                dots[..., 0].ravel(), energies.ravel(), s=size, linewidths=0, **tint
+            )
         if (reach := np.nanmax(abs(energies), initial=0)) and reach < edge.min() / 2:
             axes.set_ylim(-1.3 * reach, 1.3 * reach)  # the zone's edges are far from any level
         drawn.set_rasterized(energies.size > 20_000)

@@ -18,7 +18,8 @@ class View(NamedTuple):
     def omega(self) -> xarray.DataArray:
         """The width of the zone at each point."""
         found = self.data.coords.get("omega", self.data.quasienergy.attrs.get("omega", math.nan))
-        return xarray.ones_like(self.data.status, dtype=float) * found
+        omega: xarray.DataArray = xarray.ones_like(self.data.status, dtype=float) * found
+        return omega
 
 
 def open_result(url: str) -> xarray.Dataset:
@@ -32,7 +33,7 @@ def open_result(url: str) -> xarray.Dataset:
 
 
 def narrowed(data: xarray.Dataset, selected: Mapping[str, float]) -> View:
-    """Take the nearest value of each selected dimension, and the first of any axis past two."""
+    """At the nearest value of each selection, and the first value of any axis past two."""
     indices = {dim: _nearest(data, dim, value) for dim, value in selected.items()}
     others = [str(dim) for dim in data.status.dims if dim not in indices]
     axes = [dim for dim in others if data.sizes[dim] > 1][:2]
@@ -52,7 +53,7 @@ def _nearest(data: xarray.Dataset, dim: str, value: float) -> int:
     slack = np.ptp(values) / max(len(values) - 1, 1) / 2 + 1e-9 * abs(value)
     if not values.min() - slack <= value <= values.max() + slack:
         raise WorkflowError(
-            f"--select: {dim} runs from {values.min():g} to {values.max():g}, so it has no {value:g}"
+            f"--select: {dim} runs from {values.min():g} to {values.max():g}, not to {value:g}"
         )
     return int(abs(values - value).argmin())
 
@@ -70,7 +71,7 @@ def thinned(view: View, most: int) -> tuple[View, xarray.DataArray, xarray.DataA
 
     def anywhere(mask: xarray.DataArray) -> xarray.DataArray:
         if max(strides.values(), default=1) > 1:
-            mask = mask.astype(np.float32).coarsen(strides, boundary="pad").max() > 0  # type: ignore[attr-defined]
+            mask = mask.astype(np.float32).coarsen(strides, boundary="pad").max() > 0
         return mask.compute().isel(order)
 
     is_sorted = all((np.diff(index) == 1).all() for index in order.values())

@@ -84,6 +84,7 @@ def install(name, **attributes):
 
 
 install("nvmath")
+install("cupyx")
 install("cuda.core", Device=Device)
 install("gpuflow.backends.cusolver", batched_eigh=eigh)
 install(
@@ -92,7 +93,8 @@ install(
     __file__=__file__,
     __path__=[],
     ndarray=type("ndarray", (), {}),
-    asnumpy=np.asarray,
+    asnumpy=lambda array, out: np.asarray(array),
     cuda=SimpleNamespace(Device=Device, device=SimpleNamespace(get_cusolver_handle=use)),
     get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=use),
+    get_default_pinned_memory_pool=lambda: SimpleNamespace(free_all_blocks=use),
 )

@@ -100,7 +100,7 @@ def _check_sambe(settings: FloquetSettings, system: System) -> None:
 
 
 def _fractions(count: int, positions: np.ndarray) -> np.ndarray:
-    return positions / count
+    return np.asarray(positions / count)
 
 
 def _core_seconds(system: System, steps: float, wanted: Wanted, is_sambe: bool) -> float:
