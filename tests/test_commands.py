@@ -1,6 +1,7 @@
 """The commands other than the run itself, and the Python interface."""
 
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +14,11 @@ from reference import SX, SZ, assert_solves, integrate
 from scipy import sparse
 
 import gpuflow
+from gpuflow import workloads
 from gpuflow.backends.choice import missing_for
+from gpuflow.backends.cpu import CPU
 from gpuflow.cli.new import bundled_workflows
+from gpuflow.spec.document import Document
 from gpuflow.spec.yaml_reader import read_yaml
 
 ROOT = Path(__file__).parents[1]
@@ -114,6 +118,22 @@ def test_operators_from_python(kind):
     workflow["operators"]["V"] = convert(2 * SX)
     with pytest.raises(gpuflow.WorkflowError, match=r"operators\.V differs"):
         gpuflow.sweep(workflow, output="out.zarr", cluster="direct", quiet=True)
+
+
+def test_the_deepest_expression_can_be_sent_to_workers():
+    names = {f"x{i + 1}": f"cos(x{i})" for i in range(190)}
+    names |= {f"m{i + 1}": f"conj(m{i})" for i in range(190)}
+    document = Document.read(
+        {
+            "workflow": "floquet",
+            "parameters": names | {"m0": "exp(x0*sx)"},
+            "sweep": {"x0": [1]},
+            "steps": [{"kick": "x190*sx + m190"}],
+        }
+    )
+    workload = workloads.build(workloads.settings_of(document), document)
+    arrays, _ = pickle.loads(pickle.dumps(workload)).solver(CPU).compute(np.arange(1), None)
+    assert arrays["status"] == 1
 
 
 def test_a_function_is_not_an_expression():

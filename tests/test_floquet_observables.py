@@ -283,3 +283,31 @@ def test_sambe_raises_its_cutoff(solve, text, drive):
 def test_sambe_flags_a_drive_that_no_cutoff_holds(solve, drive):
     result = solve(parameters={"omega": 1}, hamiltonian=f"0.3*sz + {drive}*sx", method="sambe")
     assert result.status == 2
+
+
+def test_a_point_that_is_given_up_has_nan_everywhere(solve):
+    result = solve(
+        parameters={"T": 1},
+        sweep={"A": [1, 1e12, 2]},
+        hamiltonian="sz + A*cos(omega*t)*sx",
+        track="A",
+        average={"z": "sz"},
+        save=["micromotion", "transition_probability", "average_energy", "gap_ratio"],
+    )
+    assert result.status.values.tolist() == [1, 2, 1]
+    for name in result.drop_vars(["status", "error"]):
+        assert result[name].isel(A=1).isnull().all()
+        assert result[name].isel(A=2).notnull().all()
+
+
+def test_a_real_result_is_flagged_only_where_its_operator_is_not_hermitian(solve, monkeypatch):
+    monkeypatch.setattr("gpuflow.workloads.floquet.precheck._FEW_POINTS", 2)
+    result = solve(
+        parameters={"T": 1},
+        sweep={"k": range(9)},
+        hamiltonian="sz + cos(omega*t + 1)*sx",
+        expect={"rarely": "sz*(1 + 1j*max(0, 1 - abs(k - 5)))"},
+        average={"huge": "1e15*sy"},
+        tolerance=1e-3,
+    )
+    assert (result.status == 3).values.tolist() == [k == 5 for k in range(9)]

@@ -19,8 +19,8 @@ operators:
   n: transmon_charge(EJ, EC, ng, levels)
 
 sweep:
-  f: {start: 7.015, stop: 8.015, num: 51}
-  amp: {start: 0, stop: 3.4, num: 101}
+  f: {start: 7.015, stop: 8.015, num: 41}
+  amp: {start: 0, stop: 3.4, num: 86}
 
 hamiltonian: H0 + drive*n
 track: amp

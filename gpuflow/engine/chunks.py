@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import google_crc32c
 import numpy as np
 import zarr
 
@@ -13,9 +14,7 @@ from gpuflow.engine.workload import STATUS, Workload
 class ChunkedArray:
     def __init__(self, location: Location, name: str, layout: Layout) -> None:
         self._location, self._name, self._layout = location, name, layout
-        array = zarr.open_array(location.zarr_store(), path=name, mode="r+", zarr_format=3)
-        # With every chunk stored, even one that is all NaN, a missing chunk means damage.
-        self._array = array.with_config({"write_empty_chunks": True})
+        self._array = zarr.open_array(location.zarr_store(), path=name, mode="r", zarr_format=3)
 
     def _key(self, number: int) -> str:
         position = self._layout.position(number)
@@ -32,7 +31,21 @@ class ChunkedArray:
             return None
 
     def write(self, number: int, values: np.ndarray) -> None:
-        self._array[self._layout.region(number)] = values
+        """Writes the bytes and their checksum itself.
+
+        zarr would copy them several times while it holds the GIL, which stalls the thread that
+        feeds the GPU. And it would skip a chunk of NaN, whereas here a missing one means damage.
+        """
+        array, key = self._array, self._key(number)
+        if values.shape != array.chunks:
+            padded = np.full(array.chunks, array.fill_value, array.dtype)
+            padded[tuple(map(slice, values.shape))] = values
+            values = padded
+        data = (
+            np.ascontiguousarray(values, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
+        )
+        self._location.make_room_for(key)
+        self._location.replace(key, data.data, google_crc32c.value(data).to_bytes(4, "little"))
 
     def discard(self, number: int) -> None:
         self._location.remove(self._key(number))

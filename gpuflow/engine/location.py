@@ -45,21 +45,28 @@ class Location:
     def modified(self, name: str) -> float:
         return float(self._fs.modified(self._path(name)).timestamp())
 
-    def replace(self, name: str, contents: bytes) -> None:
+    def replace(self, name: str, *parts: bytes | memoryview) -> None:
         """A reader sees the old contents or the new, never a part."""
         if not self.is_local:
-            self._fs.pipe_file(self._path(name), contents)
+            self._fs.pipe_file(self._path(name), b"".join(parts))
             return
         path = Path(self._path(name))
         partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
-        partial.write_bytes(contents)
-        os.replace(partial, path)
+        try:
+            with partial.open("wb") as file:
+                file.writelines(parts)
+            os.replace(partial, path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+
+    def make_room_for(self, name: str) -> None:
+        self._fs.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
 
     def create(self, name: str, contents: bytes) -> None:
         """Raises FileExistsError if another process got there first."""
-        path = self._path(name)
-        self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-        with self._fs.open(path, "xb") as file:
+        self.make_room_for(name)
+        with self._fs.open(self._path(name), "xb") as file:
             file.write(contents)
 
     def remove(self, name: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import zarr
-from zarr.codecs import Crc32cCodec
+from zarr.codecs import BytesCodec, Crc32cCodec
 
 from gpuflow._version import __version__
 from gpuflow.engine import lease
@@ -164,6 +164,8 @@ def _write_array_metadata(location: Location, workload: Workload, layout: Layout
             chunks=chunk,
             dtype=dtype,
             fill_value=fill,
+            serializer=BytesCodec(endian="little"),
+            filters=None,
             # Compression would halve the speed, save little and hide flipped bits.
             compressors=[Crc32cCodec()],
             dimension_names=tuple(sizes),
@@ -205,7 +207,6 @@ def _fill_coordinate(location: Location, workload: Workload, coordinate: Coordin
     for number in range(layout.chunk_count):
         if array.read(number) is None:
             points = layout.points(number)
-            array.discard(number)
             array.write(number, coordinate.values(points.ravel()).reshape(points.shape))
 
 

@@ -69,7 +69,9 @@ class PeriodAverage:
         converged = self._xp.ones(len(self._points), bool)
         for name, error in self._errors.items():
             converged &= error <= self._tolerance * self._xp.maximum(_largest(self._sums[name]), 1)
-        return self._sums, converged
+        # A point that was given up has no slices, and so sums of zero.
+        nan_if_lost = 0 * self._states[:, 0, 0].real
+        return {name: x + _spread(nan_if_lost, x) for name, x in self._sums.items()}, converged
 
     def add(self, path: Path, quantities: dict[str, Quantity], segments: int) -> None:
         """Go through one more segment. For a kick, `quantities` count as delta functions."""

@@ -40,6 +40,8 @@ class Measurer:
             {name: Observable(operator, backend) for name, operator in named.items()}
             for named in (wanted.expect, wanted.average)
         )
+        named = self._expect | self._average
+        self.maybe_complex = {name for name, x in named.items() if not x.surely_hermitian}
         energies = system.segments if "average_energy" in wanted.save else ()
         self._energies = [Observable(segment.hamiltonian, backend) for segment in energies]
         self._embedding = system.embedding_on(backend)

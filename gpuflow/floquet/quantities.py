@@ -10,6 +10,7 @@ from gpuflow.expr.drives import Drives
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, ZERO
+from gpuflow.floquet.survey import Surveyor
 from gpuflow.floquet.system import STATIC, Segment
 from gpuflow.linalg.stacks import matmul, squared_modulus
 
@@ -33,6 +34,7 @@ class Observable:
             operator = operator.by_drive()
         form = Segment(operator, ZERO, ONE)
         self.terms, self.drives = form.terms, form.drives
+        self.surely_hermitian = Surveyor(form, 0.0).surely_hermitian
         self.fixed = {}
         for k, (_, _, matrix) in enumerate(self.terms):
             if matrices.is_fixed(matrix):

@@ -35,7 +35,7 @@ def eigenspace(symmetries: Sequence[tuple[Fixed, complex]]) -> Fixed:
     penalty, blocks, first = penalty[states][:, states], [], 0
     for end in np.cumsum(np.bincount(orbit)):
         values, vectors = np.linalg.eigh(penalty[first:end, first:end].toarray())
-        blocks.append(vectors[:, values < _EIGENVALUE_WITHIN**2])
+        blocks.append(sparse.coo_array(vectors[:, values < _EIGENVALUE_WITHIN**2]))
         first = end
     return matrices.tidy(sparse.block_diag(blocks, format="csr")[np.argsort(states)])
 

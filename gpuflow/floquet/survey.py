@@ -56,8 +56,9 @@ def period_faults(system: System, points: Points) -> Array:
 
 
 class Surveyor:
-    def __init__(self, segment: Segment, tolerance: float) -> None:
-        self._segment = segment
+    def __init__(self, segment: Segment, tolerance: float, noise: float = _ROUNDING) -> None:
+        """H may be non-Hermitian by a tenth of the tolerance, and by `noise` times its size."""
+        self._segment, self._noise = segment, noise
         self._tolerance = tolerance
         shape = (2, segment.hamiltonian.size, _PROJECTIONS)
         self._vectors = np.random.default_rng(0).standard_normal(shape) / _PROJECTIONS**0.25
@@ -66,7 +67,7 @@ class Surveyor:
             for k, term in enumerate(segment.terms)
             if is_fixed(term.matrix)
         }
-        self._surely_hermitian = len(self._fixed) == len(segment.terms) and all(
+        self.surely_hermitian = len(self._fixed) == len(segment.terms) and all(
             abs(sketch[1]).max() <= 0.1 * _ROUNDING * abs(sketch[0]).max()
             for sketch in self._fixed.values()
         )
@@ -87,9 +88,9 @@ class Surveyor:
             broken = sampled.breaks_period(hermitian, f, self._tolerance)
             fault = xp.where(broken, Fault.NOT_PERIODIC.value, fault)
         neglected = xp.zeros(count)
-        if not self._surely_hermitian:
+        if not self.surely_hermitian:
             neglected = sampled.integral(skew, f, static=True)
-            broken = neglected > 0.1 * self._tolerance + _ROUNDING * size
+            broken = neglected > 0.1 * self._tolerance + self._noise * size
             fault = xp.where(broken, Fault.NOT_HERMITIAN.value, fault)
         fault = xp.where(duration < 0, Fault.NEGATIVE_DURATION.value, fault)
 

@@ -75,7 +75,7 @@ def outputs_of(system: System, grid: Grid, wanted: Wanted, track: str | None) ->
     for section, when in (("expect", "at t = 0"), ("average", "averaged over a period")):
         for name, operator in getattr(wanted, section).items():
             _require_free(section, name, outputs, grid.names)
-            is_real = is_hermitian(Segment(operator, ZERO, system.period), system, grid, 1e-300)
+            is_real = is_hermitian(Segment(operator, ZERO, system.period), system, grid, 0.0)
             outputs.append(
                 Output(name, levels, "float64" if is_real else "complex128", f"{name}, {when}")
             )

@@ -19,6 +19,7 @@ _MOST_ENTRIES = 2**24  # of matrices that must be built for each point
 _MOST_SLICES = 2**19
 _FIRST_BATCH = 8
 _FEW_POINTS = 64
+_NOISE = 1e-12
 
 
 def precheck(
@@ -45,7 +46,7 @@ def precheck(
 
 def is_hermitian(segment: Segment, system: System, grid: Grid, tolerance: float) -> bool:
     """At a sample of the grid."""
-    surveyor = Surveyor(replace(segment, must_be_periodic=False), tolerance)
+    surveyor = Surveyor(replace(segment, must_be_periodic=False), tolerance, _NOISE)
     entries = replace(system, segments=(segment,)).varying_entries
     sample = grid.sample(min(_FEW_POINTS, max(_FIRST_BATCH, _MOST_ENTRIES // entries)))
     with np.errstate(all="ignore"):

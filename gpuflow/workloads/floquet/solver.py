@@ -91,7 +91,8 @@ class Solver:
                 size = abs(values).sum(axis=1)
                 wrong |= ~xp.isfinite(size)
                 if output.dtype == "float64":
-                    wrong |= abs(values.imag).sum(axis=1) > _IMAGINARY_WITHIN * (1 + size)
+                    if output.name in self._measurer.maybe_complex:
+                        wrong |= abs(values.imag).sum(axis=1) > _IMAGINARY_WITHIN * (1 + size)
                     measured[output.name] = values.real
         return wrong
 
