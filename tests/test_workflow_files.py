@@ -21,6 +21,7 @@ REFUSED = {
     "two documents": (GOOD + "---\n" + GOOD, 4, "more than one"),
     "not text": (GOOD.encode() + b"# \xff\n", 4, "UTF-8"),
     "tab": ("workflow: floquet\nparameters:\n\tomega: 1\n", 3, "tabs"),
+    "no-break space": ("workflow:\u00a0floquet\nhamiltonian: sz\n", 2, "plain space"),
     "tag": (HEAD + "hamiltonian: !!python/object/apply:os.getcwd []\n", 3, "tags"),
     "alias bomb": (GOOD + "operators:\n  l0: &l0 [1]\n" + ALIASES, 11, "limit"),
     "deep YAML": (HEAD + "hamiltonian: " + "[" * 300 + "]" * 300, 3, "nested"),

@@ -62,7 +62,9 @@ def _explain(error: MarkedYAMLError, text: str) -> YamlError:
     mark = error.context_mark if unclosed and error.context_mark else error.problem_mark
     line = mark.line + 1 if mark else 1
     hint = ""
-    if "\\t" in problem:
+    if odd := re.search(r"[^\S \t\r\n]", "".join(text.split("\n")[max(0, line - 2) : line])):
+        hint = f"; here or on the line before, {odd[0]!r} stands for a plain space"
+    elif "\\t" in problem:
         hint = "; indent with spaces, not tabs"
     elif "flow" in context and unclosed:
         hint = "; a [ or { is not closed"
