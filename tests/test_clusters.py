@@ -1,5 +1,6 @@
 """Runs on real Dask clusters, in real processes, all on loopback."""
 
+import asyncio
 import os
 import signal
 import socket
@@ -126,6 +127,20 @@ def test_a_back_end_that_the_workers_lack(cluster):
     assert result.exit_code == 2
     assert "cuda12 or cuda13" in result.output
     assert not Path("case.zarr").exists()
+
+
+def test_inside_a_running_event_loop_as_in_a_notebook(cluster):
+    async def cell():
+        return gpuflow.sweep(write(QUBIT), cluster=cluster.scheduler_address, backend="numpy")
+
+    assert_as_direct(QUBIT, asyncio.run(cell()))
+
+
+def test_tracking_does_not_depend_on_the_workers(cluster):
+    text = QUBIT + "track: bias\n"
+    assert_as_direct(
+        text, gpuflow.sweep(write(text), cluster=cluster.scheduler_address, backend="numpy")
+    )
 
 
 def test_a_script_without_a_main_guard():

@@ -1,12 +1,14 @@
 """Which picture is drawn, and what is in it."""
 
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from commands import QUBIT, command, sweep
 from matplotlib.collections import LineCollection, PathCollection, QuadMesh
+from matplotlib.text import Text
 
 from gpuflow.report import pictures
 from gpuflow.report.plot import draw
@@ -83,6 +85,16 @@ def test_the_ensembles_curves(beta, mean):
     r = (np.arange(1000) + 0.5) / 1000
     assert pictures.ratio_density(r, beta).mean() == pytest.approx(1, abs=1e-5)
     assert (r * pictures.ratio_density(r, beta)).mean() == pytest.approx(mean, abs=1e-3)
+
+
+@pytest.mark.parametrize("selected", [{}, {"bias": 0}, {"bias": 0, "A": 0}])
+@pytest.mark.parametrize("variable", ["z", "gap_ratio"])
+def test_a_store_with_nothing_finished(variable, selected):
+    sweep(QUBIT + "track: A\nexpect: {z: sz}\nsave: gap_ratio\n")
+    shutil.rmtree("case.zarr/status/c")
+    figure = draw("case.zarr", variable, selected)
+    figure.savefig("case.png")
+    assert ("missing" in [text.get_text() for text in figure.findobj(Text)]) == (len(selected) < 2)
 
 
 def test_the_summary_ends_with_a_command_that_writes_each_format():

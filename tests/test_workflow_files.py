@@ -85,6 +85,7 @@ REFUSED = {
     "not Hermitian": (HEAD + "hamiltonian: sz + cos(t)*sp\n", 3, "Hermitian"),
     "slightly not Hermitian": (HEAD + "hamiltonian: 1e5*sz + 1e-6j*sx\n", 3, "Hermitian"),
     "briefly not Hermitian": (HEAD + "hamiltonian: exp(-((t - 1)*1e4)^2)*sp\n", 3, "Hermitian"),
+    "not Hermitian in a smooth pulse": (HEAD + "hamiltonian: sz + cos(t/2)^400*sp\n", 3, "Hermitian"),
     "not Hermitian at a corner": (HEAD + "sweep: {A: {start: 1, stop: -1e-7, num: 1e6}}\nhamiltonian: sqrt(A)*sx\n", 4, "A = -1e-07"),
     "kick not Hermitian": (STEPS + "  - kick: sx\n  - kick: sp\n", 4, "steps.1.kick", "Hermitian"),
     "step sizes": (STEPS + "  - kick: sx\n  - kick: eye(3)\n", 4, "3 x 3", "2 x 2"),

@@ -1,8 +1,9 @@
 """The functions of time in an operator: on arrays, on intervals, and as CUDA C."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.expr import real
@@ -10,6 +11,7 @@ from gpuflow.expr.intervals import Interval, enclose
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, TIME, ZERO, Real
 
+_MOST_TONES = 512
 _C_NAMES = {"abs": "fabs", "power": "pow"}
 _C_SYMBOLS = {"add": " + ", "multiply": " * ", "divide": " / "}
 
@@ -74,10 +76,9 @@ class Drives:
         return " ".join(lines)
 
     @cached_property
-    def bandwidth(self) -> Real | None:
-        """The highest angular frequency, if every function is a polynomial in sines of a t + b."""
+    def _band(self) -> "_Band | None":
         slopes: dict[Real, Real] = {TIME: ONE}
-        highest: dict[Real, Real] = {}
+        bands: dict[Real, _Band] = {}
         for node in self.steps:
             timed = [arg for arg in node.args if arg.timed]
             if all(arg in slopes for arg in timed):
@@ -86,17 +87,36 @@ class Drives:
                 elif node.op == "multiply" and len(timed) == 1:
                     slopes[node] = real.multiply(*(slopes.get(arg, arg) for arg in node.args))
                 elif node.op in ("sin", "cos"):
-                    highest[node] = real.apply("abs", slopes[timed[0]])
-            elif all(arg in highest for arg in timed):
-                rates = [highest[arg] for arg in timed]
-                if node.op == "add":
-                    highest[node] = real.extreme("maximum", rates)
-                elif node.op == "multiply":
-                    highest[node] = real.add(*rates)
-                elif node.op == "raise":
-                    highest[node] = real.multiply(real.constant(node.data), rates[0])
-        if all(function in highest for function in self.functions):
-            return real.extreme(
-                "maximum", [ZERO, *(highest[function] for function in self.functions)]
-            )
-        return None
+                    bands[node] = _Band(real.apply("abs", slopes[timed[0]]), 1)
+            elif all(arg in bands for arg in timed) and node.op in ("add", "multiply", "raise"):
+                bands[node] = _combined(node.op, node.data, [bands[arg] for arg in timed])
+        if not all(function in bands for function in self.functions):
+            return None
+        whole = _combined("add", None, [_Band(ZERO, 0), *(bands[f] for f in self.functions)])
+        return whole if whole.tones <= _MOST_TONES else None
+
+    @property
+    def bandwidth(self) -> Real | None:
+        """The highest angular frequency, if the functions are modest sums of sines of a t + b."""
+        return self._band.highest if self._band else None
+
+    @property
+    def tones(self) -> int:
+        """With a bandwidth, at most how many sines. So many can make a pulse 1/tones wide."""
+        return self._band.tones if self._band else 0
+
+
+class _Band(NamedTuple):
+    highest: Real
+    tones: int
+
+
+def _combined(op: str, power: Any, bands: list[_Band]) -> _Band:
+    rates, tones = [band.highest for band in bands], [band.tones for band in bands]
+    if op == "add":
+        return _Band(real.extreme("maximum", rates), sum(tones))
+    if op == "multiply":
+        count = math.prod(2 * n + 1 for n in tones) // 2
+        return _Band(real.add(*rates), min(count, _MOST_TONES + 1))
+    count = power if tones == [1] else (2 * tones[0] + 1) ** min(power, 10) // 2
+    return _Band(real.multiply(real.constant(power), rates[0]), min(count, _MOST_TONES + 1))

@@ -241,6 +241,8 @@ def power(base: Real, exponent: Real) -> Real:
     if n == 0:
         return ONE
     if n is not None and base.constant is None and exponent.whole and abs(n) < 2**31:
+        if base.op == "raise":  # so that the steepness of a power of a power shows
+            return power(base.args[0], constant(n * base.data))
         sign, base = _split_sign(base)
         raised = base if abs(n) == 1 else _operation("raise", [base], int(abs(n)))
         return multiply(sign if n % 2 else ONE, raised if n > 0 else divide(ONE, raised))

@@ -55,15 +55,7 @@ class SegmentPropagator:
         error = survey.neglected + EPSILON * (2 * abs(split.offset) * duration + self._size**0.5)
         if not self.is_exact:
             matrix, error, fault, path = self._integrate(points, survey, split, error)
-            matrix = _in_users_basis(matrix, split.basis, xp)
-            if any_of(survey.mirrored):
-                whole = matrix.swapaxes(1, 2) @ matrix
-                all_mirrored = all_of(survey.mirrored)
-                matrix = (
-                    whole
-                    if all_mirrored
-                    else xp.where(survey.mirrored[:, None, None], whole, matrix)
-                )
+            matrix = _unfolded(_in_users_basis(matrix, split.basis, xp), survey.mirrored, xp)
             matrix *= phase[:, None, None]
             return Propagated(matrix, error, fault, survey.mirrored, (path,))
         (row,) = split.rows
@@ -185,3 +177,11 @@ def _time_ordered_products(point: Array, matrices: Array, xp: ArrayModule) -> tu
 
 def _in_users_basis(matrix: Array, basis: Array | None, xp: ArrayModule) -> Array:
     return matrix if basis is None else matmul(basis, matmul(matrix, dagger(basis), xp), xp)
+
+
+def _unfolded(matrix: Array, mirrored: Array, xp: ArrayModule) -> Array:
+    """UᵀU where U covers only the first half of a mirrored segment."""
+    if not any_of(mirrored):
+        return matrix
+    whole = matrix.swapaxes(1, 2) @ matrix
+    return whole if all_of(mirrored) else xp.where(mirrored[:, None, None], whole, matrix)

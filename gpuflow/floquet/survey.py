@@ -95,7 +95,7 @@ class Surveyor:
         fault = xp.where(duration < 0, Fault.NEGATIVE_DURATION.value, fault)
 
         mirrored = xp.zeros(count, bool)
-        # A few samples speak for the whole segment only if the drives are band-limited.
+        # Samples speak for the whole segment only if the drives are band-limited.
         if f and segment.drives.bandwidth is not None:
             asymmetry = sampled.asymmetry(hermitian, f)
             mirrored = asymmetry <= 1e-3 * self._tolerance
@@ -141,49 +141,46 @@ def _sketch(matrix: Array, vectors: Array, xp: ArrayModule) -> Array:
     return xp.stack([direct + adjoint, direct - adjoint]) / 2
 
 
+def _mean_squares(sketches: Array, weights: list[Array], static: bool) -> Array:
+    """‖Σ weight_j V_j‖², averaged over the weights' first dimension."""
+    total = sketches[None, STATIC] * float(static)
+    for j, weight in enumerate(weights):
+        total = total + weight[:, None] * sketches[j]
+    return squared_modulus(total).sum(axis=(0, 1)) / len(total)
+
+
 class _Sampled:
     """Integrals over a segment, from a few times in each slice."""
 
     def __init__(self, segment: Segment, inputs: Array, slices: Slices, points: Points) -> None:
-        self._xp = points.backend.xp
-        self._segment, self._inputs, self._slices, self._count = (
-            segment,
-            inputs,
-            slices,
-            len(points),
-        )
+        self._xp, self._count = points.backend.xp, len(points)
+        self._segment, self._inputs, self._slices = segment, inputs, slices
         self._owner = slices.point if segment.drives.bandwidth is None else slice(None)
         self._duration = points.value(segment.duration)
-        self.times = slices.start + self._xp.asarray(_SAMPLES)[:, None] * slices.width
+        # Many tones can add up to a narrow pulse, but not to one that as many samples all miss.
+        more = np.random.default_rng(0).random(max(0, segment.drives.tones - len(_SAMPLES)))
+        fractions = self._xp.asarray(np.concatenate([_SAMPLES, more]))
+        self.times = slices.start + fractions[:, None] * slices.width
 
     def drives(self, times: Array) -> list[Array]:
         return self._segment.drives.values(self._inputs[:, self._owner], times, self._xp)
 
     def integral(self, sketches: Array, weights: list[Array], static: bool = False) -> Array:
         """∫‖Σ weight_j(t) V_j‖dt, with or without the static terms."""
-        return self._root_integral(self._squares(sketches[..., self._owner], weights, static))
-
-    def _squares(self, sketches: Array, weights: list[Array], static: bool) -> Array:
-        total = sketches[None, STATIC] * float(static)
-        for j, weight in enumerate(weights):
-            total = total + weight[:, None] * sketches[j]
-        return squared_modulus(total).sum(axis=(0, 1)) / len(total)
+        return self._root_integral(_mean_squares(sketches[..., self._owner], weights, static))
 
     def _root_integral(self, squares: Array) -> Array:
         parts = self._xp.sqrt(squares) * abs(self._slices.width)
-        return (
-            parts
-            if isinstance(self._owner, slice)
-            else self._slices.total(parts, self._count, self._xp)
-        )
+        if isinstance(self._owner, slice):
+            return parts
+        return self._slices.total(parts, self._count, self._xp)
 
     def asymmetry(self, sketches: Array, f: list[Array]) -> Array:
         """Real parts must be even about the middle of the segment, and imaginary parts odd."""
-        pairs = list(
-            zip(f, self.drives(2 * self._slices.start + self._duration - self.times), strict=True)
-        )
-        odd = self._squares(sketches.real, [a - b for a, b in pairs], static=False)
-        even = self._squares(sketches.imag, [a + b for a, b in pairs], static=True)
+        mirrored = self.drives(2 * self._slices.start + self._duration - self.times)
+        pairs = list(zip(f, mirrored, strict=True))
+        odd = _mean_squares(sketches.real, [a - b for a, b in pairs], static=False)
+        even = _mean_squares(sketches.imag, [a + b for a, b in pairs], static=True)
         return self._root_integral(odd + 4 * even)
 
     def breaks_period(self, sketches: Array, f: list[Array], tolerance: float) -> Array:
@@ -193,21 +190,16 @@ class _Sampled:
         repeats = shift <= tolerance
         if all_of(repeats):
             return ~repeats
-        first, last = (self._near_end(period, end, sign) for end, sign in ((0, 1), (1, -1)))
+        first, last = self._near_end(period, 0, 1), self._near_end(period, 1, -1)
+
+        def jump(derivative: int) -> Array:
+            steps = [a[derivative] - b[derivative] for a, b in zip(first, last, strict=True)]
+            return period * _mean_squares(sketches, steps, static=False) ** 0.5
+
         change = [a - b[:, self._owner] for a, (b, _) in zip(f, first, strict=True)]
-        allowed = _JOINS_WITHIN * self.integral(sketches, change) + tolerance
-        allowed += _ROUNDING * self.integral(sketches, f)
-        value, slope = (
-            period
-            * self._squares(
-                sketches, [a[k] - b[k] for a, b in zip(first, last, strict=True)], False
-            )
-            ** 0.5
-            for k in (0, 1)
-        )
-        joins = (value <= allowed) & (
-            slope <= 10 * math.tau * allowed + 1e6 * _ROUNDING * self.integral(sketches, f)
-        )
+        rounding = _ROUNDING * self.integral(sketches, f)
+        allowed = _JOINS_WITHIN * self.integral(sketches, change) + tolerance + rounding
+        joins = (jump(0) <= allowed) & (jump(1) <= 10 * math.tau * allowed + rounding / _END_OFFSET)
         return ~(joins | (shift <= allowed)) & self._xp.isfinite(allowed)
 
     def _near_end(self, period: Array, end: int, sign: int) -> list[tuple[Array, Array]]:

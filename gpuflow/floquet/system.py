@@ -78,7 +78,8 @@ class System:
         for segment in self.segments:
             nodes += [segment.duration, *segment.drives.functions]
             nodes += [part for term in segment.terms for part in term if isinstance(part, Node)]
-        return max(node.bulk for node in nodes) + len(nodes)
+        samples = max(s.drives.tones * (len(s.drives.steps) + 8) for s in self.segments)
+        return max(node.bulk for node in nodes) + len(nodes) + samples
 
     @property
     def entries_per_point(self) -> int:

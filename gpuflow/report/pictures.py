@@ -36,7 +36,7 @@ def _real(array: xarray.DataArray, view: View) -> tuple[np.ndarray, str]:
 
 
 def _is_logarithmic(x: np.ndarray) -> bool:
-    if len(x) < 3 or x[0] <= 0 or x[-1] < 10 * x[0]:
+    if len(x) < 3 or x[0] <= 0 or x[-1] < 100 * x[0]:  # fewer decades get crowded labels
         return False
     return bool(np.allclose(np.diff(np.log(x)), np.log(x[1] / x[0])))
 
