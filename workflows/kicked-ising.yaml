@@ -1,6 +1,6 @@
 # A kicked Ising chain turns chaotic: level statistics in its even reflection sector
 #
-# Eleven spins, with 1,056 even levels, take about a minute on two CPU cores. On a GPU, try
+# Eleven spins, with 1,056 even levels, take under a minute on two CPU cores. On a GPU, try
 #   --set parameters.L=13 --set sweep.g.num=100
 workflow: floquet
 parameters: {L: 11}
