@@ -9,7 +9,9 @@ import numpy as np
 Array: TypeAlias = Any  # a NumPy or CuPy array, whichever the back end uses
 ArrayModule: TypeAlias = Any  # numpy or cupy
 
-# Called as launch(blocks, threads, *arguments).
+BLOCK_THREADS = 128
+
+# Called as launch(threads, *arguments). The threads are rounded up to whole blocks.
 Launch: TypeAlias = Callable[..., None]
 
 

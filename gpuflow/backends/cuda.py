@@ -9,13 +9,12 @@ import cupy
 import cupyx
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Launch
+from gpuflow.backends.base import BLOCK_THREADS, Array, ArrayModule, Launch
 from gpuflow.backends.cusolver import batched_eigh
 from gpuflow.backends.devices import visible_gpus
 from gpuflow.backends.sources import cuda_source
 
 _LARGEST_FOR_A_THREAD = 4
-_THREADS = 128
 _SMALL_BYTES = 2**20
 
 
@@ -30,7 +29,11 @@ class CupyLauncher:
             source = cuda_source(file, definitions)
             self._kernels[key] = cupy.RawKernel(source, name, options=("--std=c++17",))
         kernel = self._kernels[key]
-        return lambda blocks, threads, *arguments: kernel((blocks,), (threads,), arguments)
+
+        def launch(threads: int, *arguments: Any) -> None:
+            kernel((-(-threads // BLOCK_THREADS),), (BLOCK_THREADS,), arguments)
+
+        return launch
 
 
 class CupyBackend:
@@ -73,7 +76,7 @@ class CupyBackend:
         values, vectors = cupy.empty((count, size)), cupy.empty_like(matrices)
         macros = {"N": str(size), "COMPLEX": str(int(matrices.dtype.kind == "c"))}
         launch = self.launcher.kernel("eigh_thread.cu", "eigh", macros)
-        launch(-(-count // _THREADS), _THREADS, np.int64(count), matrices, values, vectors)
+        launch(count, np.int64(count), matrices, values, vectors)
         return values, vectors
 
     def eigensolver(self, size: int) -> str:

@@ -16,7 +16,6 @@ from gpuflow.floquet.splitting import Split
 from gpuflow.floquet.system import STATIC
 from gpuflow.linalg.stacks import dagger
 
-_THREADS = 256
 _MERGED_ON_A_CPU, _MERGED_ON_A_GPU = 16, 64  # sizes at which a product outlasts its memory traffic
 # Orders in memory of (slice, level, column).
 _STACKED, _WIDE, _INTERLEAVED = (0, 1, 2), (1, 0, 2), (1, 2, 0)
@@ -132,7 +131,7 @@ class _Block:
     def _turn(self, phases: Array) -> None:
         if self._turn_kernel:
             size = self._state.size
-            self._turn_kernel(-(-size // _THREADS), _THREADS, self._state, phases, np.int64(size))
+            self._turn_kernel(size, self._state, phases, np.int64(size))
         else:
             self._state *= phases
 

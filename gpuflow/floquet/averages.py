@@ -15,7 +15,7 @@ from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.expr.points import Points
 from gpuflow.floquet.paths import Path
 from gpuflow.floquet.quantities import Quantity
-from gpuflow.floquet.slices import Slices, cut
+from gpuflow.floquet.slices import Slices, cut, ranks
 
 _PANEL = 32  # the most intervals of one Clenshaw-Curtis rule
 _NODES_PER_STEP = 2
@@ -92,7 +92,7 @@ class PeriodAverage:
         periodic = path.segment.must_be_periodic and path.segment.drives.bandwidth is not None
         periodic = periodic and all(not len(q.drives) for q in quantities.values())
         weight = (1 + path.mirrored) / self._period
-        siblings = path.slices.total(xp.ones(len(path.steps)), len(points), xp) * segments
+        siblings = path.slices.counts(len(points), xp) * segments
 
         def visit(rows: Array, states: Array) -> Array:
             slices, steps = path.slices.take(rows), path.steps[rows]
@@ -114,7 +114,7 @@ class PeriodAverage:
                     drives, drives.inputs(points), start, duration, points.backend
                 )
                 self._errors[name][unresolved] = np.inf
-                later = own.take(own.ranks(xp) > 0)
+                later = own.take(ranks(own.point, xp) > 0)
                 path, _ = path.cut_at(later.point, later.start, xp)
             elif len(drives):
                 radians = points.value(drives.bandwidth)[path.slices.point] * path.slices.width

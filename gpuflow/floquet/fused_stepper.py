@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Backend, Launcher
+from gpuflow.backends.base import BLOCK_THREADS, Array, ArrayModule, Backend, Launcher
 from gpuflow.expr.drives import Drives
 from gpuflow.floquet import scheme
 from gpuflow.floquet.sites import merged
@@ -15,7 +15,6 @@ from gpuflow.floquet.splitting import Split
 from gpuflow.linalg.stacks import dagger
 
 _MOST_ROWS = 48  # their drives' values must fit in shared memory
-_THREADS = 128
 _LARGEST_FOR_A_THREAD = 4
 
 _WARP = 32
@@ -64,7 +63,7 @@ class Structure:
         macros = {
             "N": str(self.size),
             "COLUMNS": str(columns),
-            "THREADS": str(_THREADS),
+            "THREADS": str(BLOCK_THREADS),
             "PARTS": str(self.rows[-1][0] + 1),
             "ROWS": str(len(self.rows)),
             "ROW_PARTS": _braced([part for part, _ in self.rows]),
@@ -83,7 +82,7 @@ class Structure:
                 "BLOCK_COLUMNS": str(width),
                 "FACTOR_SIZES": _braced(self.factor_sizes)[1:-1],
             }
-            return Variant("splitting_block.cu", macros, _parts(columns, width) * _THREADS)
+            return Variant("splitting_block.cu", macros, _parts(columns, width) * BLOCK_THREADS)
         if self.size <= _LARGEST_FOR_A_THREAD:
             return Variant("splitting_thread.cu", macros, 1)
         tiles = min(_parts(columns, _TILE), max(1, _TILES_IN_REGISTERS // _parts(self.size, _TILE)))
@@ -120,8 +119,7 @@ class FusedStepper:
         variant = self._structure.variant(columns.shape[-1], self._launcher.capability)
         result = xp.empty((count, *columns.shape[-2:]), complex)
         self._launcher.kernel(variant.file, "advance", variant.definitions)(
-            _parts(count * variant.threads_per_slice, _THREADS),
-            _THREADS,
+            count * variant.threads_per_slice,
             np.int64(count),
             *map(xp.ascontiguousarray, (*slices, steps)),
             self._inputs,

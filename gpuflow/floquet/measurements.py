@@ -8,10 +8,10 @@ from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
 from gpuflow.floquet.averages import period_averages
 from gpuflow.floquet.paths import states_at
-from gpuflow.floquet.quantities import Expectation, Observable, Quantity, Transitions
+from gpuflow.floquet.quantities import Expectation, Observable, Quantity, Transitions, embedded
 from gpuflow.floquet.spectrum import Spectrum
 from gpuflow.floquet.system import System
-from gpuflow.linalg.stacks import dagger, matmul, with_fixed_phases
+from gpuflow.linalg.stacks import dagger, with_fixed_phases
 
 
 @dataclass(frozen=True)
@@ -67,18 +67,17 @@ class Measurer:
                     self._embedding @ spectrum.propagator @ dagger(self._embedding)
                 )
         if self._embedding is not None and save & {"modes", "micromotion"}:
-            modes = dagger(self._embedding) @ with_fixed_phases(self._embedded(modes, xp), xp)
+            modes = dagger(self._embedding) @ with_fixed_phases(
+                embedded(modes, self._embedding, xp), xp
+            )
         if "modes" in save:
-            found["modes"] = self._embedded(modes, xp)
+            found["modes"] = embedded(modes, self._embedding, xp)
         if "micromotion" in save:
             times = period[:, None] * (xp.arange(self._wanted.times) / self._wanted.times)
             states = states_at(spectrum.paths, modes, times, points)
             states *= xp.exp(1j * times[:, :, None, None] * spectrum.quasienergy[:, None, None, :])
-            found["micromotion"] = self._embedded(states, xp)
+            found["micromotion"] = embedded(states, self._embedding, xp)
         return found, converged
-
-    def _embedded(self, states: Array, xp: ArrayModule) -> Array:
-        return states if self._embedding is None else matmul(self._embedding, states, xp)
 
     def _averages(
         self, spectrum: Spectrum, period: Array, points: Points
@@ -99,8 +98,13 @@ class Measurer:
         )
 
 
+def zone_gaps(ascending: Array, omega: Array, xp: ArrayModule) -> Array:
+    """From each level to the next, and from the last round the zone to the first."""
+    return xp.diff(ascending, axis=-1, append=ascending[..., :1] + omega[..., None])
+
+
 def gap_ratios(ascending: Array, omega: Array, xp: ArrayModule) -> Array:
     """min/max of each pair of neighbouring gaps, all the way round the zone; 0/0 is 0."""
-    gaps = xp.diff(ascending, axis=-1, append=ascending[..., :1] + omega[..., None])
+    gaps = zone_gaps(ascending, omega, xp)
     following = xp.roll(gaps, 1, axis=-1)
     return xp.minimum(gaps, following) / xp.maximum(xp.maximum(gaps, following), 1e-300)

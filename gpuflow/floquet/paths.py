@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.expr.points import Points
-from gpuflow.floquet.slices import Slices
+from gpuflow.floquet.slices import Slices, ranks
 from gpuflow.floquet.step_control import Stepper
 from gpuflow.floquet.system import Segment
 from gpuflow.linalg.stacks import dagger, matmul
@@ -38,11 +38,11 @@ class Path(NamedTuple):
         if self.segment.drives.bandwidth is None:
             return self
         count, slices = len(self.offset), self.slices
-        first = xp.flatnonzero(slices.ranks(xp) == 0)
+        first = xp.flatnonzero(ranks(slices.point, xp) == 0)
         point = slices.point[first]
         most = xp.zeros(count)
         xp.maximum.at(most, slices.point, self.steps.astype(float))
-        pieces = (slices.total(xp.ones(len(slices.point)), count, xp) * (1 + unfold))[point]
+        pieces = (slices.counts(count, xp) * (1 + unfold))[point]
         whole = Slices(point, slices.start[first], slices.width[first] * pieces)
         steps = (most[point] * pieces).astype(np.int64)
         return self._replace(slices=whole, steps=steps, mirrored=self.mirrored & ~unfold)
@@ -70,9 +70,9 @@ class Path(NamedTuple):
 
     def rounds(self, xp: ArrayModule) -> Iterator[Array]:
         """Every point's first slice, then every second slice, and so on."""
-        ranks = self.slices.ranks(xp)
-        for rank in range(int(ranks.max()) + 1 if len(ranks) else 0):
-            yield xp.flatnonzero(ranks == rank)
+        earlier = ranks(self.slices.point, xp)
+        for rank in range(int(earlier.max()) + 1 if len(earlier) else 0):
+            yield xp.flatnonzero(earlier == rank)
 
     def follow(
         self, states: Array, points: Points, visit: Callable[[Array, Array], Array]

@@ -10,7 +10,7 @@ from gpuflow.expr.points import Points
 from gpuflow.floquet.array_stepper import ArrayStepper
 from gpuflow.floquet.fused_stepper import FusedStepper, Structure
 from gpuflow.floquet.paths import Path
-from gpuflow.floquet.slices import Slices
+from gpuflow.floquet.slices import Slices, ranks
 from gpuflow.floquet.splitting import Split, Splitter
 from gpuflow.floquet.step_control import EPSILON, Demands, StepControl, Stepper
 from gpuflow.floquet.survey import Fault, Survey, Surveyor
@@ -123,7 +123,7 @@ class SegmentPropagator:
             slices, parent = slices.subdivided(pieces.astype(np.int64), self._backend)
             steps, action = (steps / pieces)[parent], (action / pieces)[parent]
         steps = xp.maximum(xp.ceil(steps), _FEWEST_STEPS)
-        siblings = slices.total(xp.ones(len(steps)), len(budget), xp)[slices.point]
+        siblings = slices.counts(len(budget), xp)[slices.point]
         most = xp.minimum(_MOST_GROWTH * xp.maximum(steps, 16), xp.floor(MOST_STEPS / siblings))
         most = xp.maximum(most, 8 * steps)
         return slices, Demands(
@@ -167,7 +167,7 @@ class SegmentPropagator:
 def _time_ordered_products(point: Array, matrices: Array, xp: ArrayModule) -> tuple[Array, Array]:
     """Multiply each point's run of matrices, later ones on the left, pair by pair."""
     while True:
-        is_second = (xp.arange(len(point)) - xp.searchsorted(point, point)) % 2 == 1
+        is_second = ranks(point, xp) % 2 == 1
         second = xp.flatnonzero(is_second)
         if not len(second):
             return point, matrices

@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend, any_of
+from gpuflow.backends.base import Array, ArrayModule, Backend, any_of
 from gpuflow.expr import matrices
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.operators import Operator
@@ -15,7 +15,6 @@ from gpuflow.floquet.system import STATIC, Segment
 from gpuflow.linalg.stacks import matmul, squared_modulus
 
 _MOST_SEPARATE_TERMS = 4  # more are summed at each point, to save products
-_THREADS = 128
 
 
 class Quantity(Protocol):
@@ -83,16 +82,13 @@ def _diagonal_elements(matrix: Array, states: Array, backend: Backend) -> Array:
     sums = xp.empty((count, columns), complex)
     launch = backend.launcher.kernel("column_products.cu", "column_products", {})
     sizes = map(np.int64, states.shape)
-    launch(
-        -(-sums.size // _THREADS),
-        _THREADS,
-        *sizes,
-        states,
-        xp.ascontiguousarray(weights),
-        images,
-        sums,
-    )
+    launch(sums.size, *sizes, states, xp.ascontiguousarray(weights), images, sums)
     return sums
+
+
+def embedded(states: Array, embedding: Array | None, xp: ArrayModule) -> Array:
+    """From a symmetry sector, if there is one, to the user's basis."""
+    return states if embedding is None else matmul(embedding, states, xp)
 
 
 class Transitions:
@@ -110,7 +106,7 @@ class Transitions:
         """The phases ascend. Those closer than their error cannot be told from degenerate."""
         xp = self._xp = backend.xp
         self._embedding = embedding
-        modes = self._embedded(modes)
+        modes = embedded(modes, embedding, xp)
         apart = xp.diff(phases, axis=1, prepend=phases[:, -1:] - 2 * np.pi) > 2 * error[:, None]
         classes = xp.cumsum(apart, axis=1) % xp.maximum(apart.sum(axis=1, keepdims=True), 1)
         self._alone = squared_modulus(modes).swapaxes(1, 2)
@@ -121,11 +117,8 @@ class Transitions:
                 self._pairs[shift] = same[:, :, None]
         self._modes = modes.swapaxes(1, 2)
 
-    def _embedded(self, states: Array) -> Array:
-        return states if self._embedding is None else matmul(self._embedding, states, self._xp)
-
     def __call__(self, states: Array, time: Array, point: Array) -> Array:
-        xp, states = self._xp, self._embedded(states)
+        xp, states = self._xp, embedded(states, self._embedding, self._xp)
         total = squared_modulus(states) @ self._alone[point]
         for shift, same in self._pairs.items():
             modes = self._modes[point]

@@ -30,9 +30,9 @@ class Slices(NamedTuple):
     def take(self, rows: Array | slice) -> "Slices":
         return Slices(self.point[rows], self.start[rows], self.width[rows])
 
-    def ranks(self, xp: ArrayModule) -> Array:
-        """How many slices of the same point come before each."""
-        return xp.arange(len(self.point)) - xp.searchsorted(self.point, self.point)
+    def counts(self, points: int, xp: ArrayModule) -> Array:
+        """How many slices each point has."""
+        return _totals(self.point, 1.0, points, xp)
 
     def total(self, values: Array, points: int, xp: ArrayModule) -> Array:
         """The sum over each point's slices."""
@@ -47,6 +47,11 @@ class Slices(NamedTuple):
         width = (self.width / pieces)[parent]
         start = self.start[parent] + (numbers - (ends - pieces)[parent]) * width
         return Slices(self.point[parent], start, width), parent
+
+
+def ranks(point: Array, xp: ArrayModule) -> Array:
+    """For sorted points, how many equal ones come before each."""
+    return xp.arange(len(point)) - xp.searchsorted(point, point)
 
 
 def _totals(point: Array, values: Array, points: int, xp: ArrayModule) -> Array:

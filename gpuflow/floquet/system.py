@@ -59,9 +59,8 @@ class System:
     period: Real
     omega: Real
     also_the_period: tuple[Real, ...] = ()  # other ways to compute it, which must agree
-    embedding: Fixed | None = (
-        None  # from a symmetry sector, in which the segments act, to the user's basis
-    )
+    # From a symmetry sector, in which the segments act, to the user's basis.
+    embedding: Fixed | None = None
     guards: tuple[Segment | None, ...] = ()  # Hermitian where each segment keeps to the sector
 
     @property

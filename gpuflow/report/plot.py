@@ -10,6 +10,7 @@ import xarray
 from matplotlib.figure import Figure
 
 from gpuflow.errors import WorkflowError, suggestion
+from gpuflow.floquet.measurements import zone_gaps
 from gpuflow.report import pictures
 from gpuflow.report.selection import View, narrowed, open_result
 from gpuflow.report.text import printable
@@ -104,8 +105,7 @@ def _with(view: View, name: str, array: xarray.DataArray) -> View:
 
 def _smallest_gap(view: View) -> xarray.DataArray:
     def smallest(energies: np.ndarray, omega: np.ndarray) -> np.ndarray:
-        ascending = np.sort(energies)
-        gaps: np.ndarray = np.diff(ascending, append=ascending[..., :1] + omega[..., None]).min(-1)
+        gaps: np.ndarray = zone_gaps(np.sort(energies), omega, np).min(axis=-1)
         return gaps
 
     found: xarray.DataArray = xarray.apply_ufunc(
