@@ -8,6 +8,9 @@ from reference import SX, SY, SZ, assert_solves, integrate, random_hermitian, si
 from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
+from gpuflow.expr.matrices import dense
+from gpuflow.floquet.sector import eigenspace
+
 TAU = 2 * np.pi
 
 
@@ -311,3 +314,20 @@ def test_a_real_result_is_flagged_only_where_its_operator_is_not_hermitian(solve
         tolerance=1e-3,
     )
     assert (result.status == 3).values.tolist() == [k == 5 for k in range(9)]
+
+
+def test_transitions_in_a_complex_sector_where_the_system_is_real(solve):
+    symmetry = np.linalg.eigh(random_hermitian(np.random.default_rng(0), 3))[1]
+    symmetry = symmetry * [1, 1, -1] @ symmetry.conj().T
+    b = dense(eigenspace([(symmetry, 1)]))
+    result = solve(
+        parameters={"T": 1},
+        operators={"S": symmetry, "Z": b @ SZ @ b.conj().T, "X": b @ SX @ b.conj().T},
+        hamiltonian="Z + 4*cos(omega*t)*X",
+        sector=[{"operator": "S", "value": 1}],
+        times=64,
+        save=["modes", "micromotion", "transition_probability"],
+    )
+    weights = (abs(result.micromotion) ** 2).mean("time").values
+    wanted = weights @ (abs(result.modes.values) ** 2).T
+    np.testing.assert_allclose(result.transition_probability, wanted, atol=1e-8)

@@ -98,7 +98,6 @@ class Transitions:
     """
 
     drives = Drives([])
-    even = True
 
     def __init__(
         self, modes: Array, phases: Array, error: Array, embedding: Array | None, backend: Backend
@@ -106,6 +105,7 @@ class Transitions:
         """The phases ascend. Those closer than their error cannot be told from degenerate."""
         xp = self._xp = backend.xp
         self._embedding = embedding
+        self.even = embedding is None or embedding.dtype.kind == "f"
         modes = embedded(modes, embedding, xp)
         apart = xp.diff(phases, axis=1, prepend=phases[:, -1:] - 2 * np.pi) > 2 * error[:, None]
         classes = xp.cumsum(apart, axis=1) % xp.maximum(apart.sum(axis=1, keepdims=True), 1)
