@@ -1,7 +1,19 @@
-"""Floquet sweeps on Dask GPU clusters. Only the names listed here are public."""
+"""Batched matrix jobs on Dask GPU clusters. Only the names listed here are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from gpuflow._version import __version__
 from gpuflow.api import sweep
 from gpuflow.errors import RunError, WorkflowError
 
-__all__ = ["RunError", "WorkflowError", "__version__", "sweep"]
+if TYPE_CHECKING:
+    from gpuflow import linalg
+
+__all__ = ["RunError", "WorkflowError", "__version__", "linalg", "sweep"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "linalg":  # imported on first use, so that `gpuflow --help` stays instant
+        return import_module("gpuflow.linalg")
+    raise AttributeError(f"module 'gpuflow' has no attribute '{name}'")

@@ -5,6 +5,7 @@ FILE_VALUES = 1_000_000  # after YAML aliases are expanded
 NESTING = 100  # of YAML collections, and of one expression
 EXPANDED_NESTING = 200  # of an expression with its names written out
 MATRIX_SIZE = 16_384
+OPEN_SYSTEM_SIZE = 64
 ARRAY_ENTRIES = MATRIX_SIZE**2
 LIST_LENGTH = 100_000  # also the passes of all the loops in one expression
 OPERATOR_TERMS = 20_000

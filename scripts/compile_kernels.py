@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cuda.bindings import nvrtc
 
+from gpuflow.backends import eig_kernel
 from gpuflow.backends.sources import KERNELS, cuda_source
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.interpreter import interpret
@@ -15,6 +16,7 @@ from gpuflow.expr.values import as_scalar
 from gpuflow.floquet.fused_stepper import Structure
 
 ARCHITECTURES = (75, 80, 90)  # without FP64 tensor cores, with narrow tiles, with wide ones
+SHARED_BYTES = 96 * 1024
 EVERY_OPERATION = (
     "sin(t)^2*cos(t)^3 + tan(t)/exp(t) + log(sinh(t) - 1) + cosh(t)^1.5 + tanh(abs(t - 1))"
     " + min(t, max(sqrt(t - 1), 2))"
@@ -33,6 +35,9 @@ def variants(architecture: int) -> Iterator[Variant]:
     yield "turn.cu", {"COLUMNS": "100"}
     yield "eigh_thread.cu", {"N": "1", "COMPLEX": "0"}
     yield "eigh_thread.cu", {"N": "4", "COMPLEX": "1"}
+    for size, is_real, left, right in ((1, 0, 0, 0), (5, 1, 1, 1), (64, 0, 0, 1), (200, 1, 1, 0)):
+        kernel, _ = eig_kernel.variant(size, is_real, left, right, SHARED_BYTES)
+        yield kernel.file, kernel.definitions
     simple, every = drives_of("cos(t)"), drives_of(EVERY_OPERATION)
     one, two, three = [(0, 0)], [(0, -1), (1, 0)], [(0, -1), (1, 0), (2, 1)]
     for structure in (

@@ -1,11 +1,42 @@
+import dask.array
+import emulated_cuda
 import pytest
 
-from gpuflow.backends.choice import missing_for
+from gpuflow.backends.choice import NAMES, missing_for, open_backend
+
+pytest.register_assert_rewrite("matrices")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (reason := missing_for("cupy")):
+    marker = item.get_closest_marker("gpu")
+    if marker and (reason := missing_for(marker.kwargs.get("backend", "cupy"))):
         pytest.skip(reason)
+
+
+ON_A_GPU = [pytest.param(name, marks=pytest.mark.gpu(backend=name)) for name in NAMES[1:]]
+
+
+@pytest.fixture(params=["numpy", *ON_A_GPU])
+def any_backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["numpy", "emulated", ON_A_GPU[0]])
+def opened(request):
+    """A back end itself. The emulated one runs the linear-algebra kernels on the CPU."""
+    if request.param != "emulated":
+        return open_backend(request.param)
+    if emulated_cuda.COMPILER is None:
+        pytest.skip("emulating CUDA needs g++")
+    return emulated_cuda.EmulatedBackend()
+
+
+@pytest.fixture(params=["numpy", "dask", ON_A_GPU[0]])
+def kind(request):
+    """Makes each kind of array that `gpuflow.linalg` takes."""
+    if request.param == "dask":
+        return lambda a: dask.array.from_array(a, chunks=2)
+    return open_backend(request.param).xp.asarray
 
 
 @pytest.fixture(params=["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])

@@ -20,7 +20,7 @@ class Numbering:
     def __init__(self, most=math.inf):
         self.most, self.batches = most, []
 
-    def compute(self, points, trail):
+    def compute(self, points, trail, inputs):
         if points.size > self.most:
             raise MemoryError
         self.batches.append(points)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 Array: TypeAlias = Any  # a NumPy or CuPy array, whichever the back end uses
 ArrayModule: TypeAlias = Any  # numpy or cupy
 
+WARP = 32
 BLOCK_THREADS = 128
 
 # Called as launch(threads, *arguments). The threads are rounded up to whole blocks.
@@ -17,9 +18,23 @@ Launch: TypeAlias = Callable[..., None]
 
 class Launcher(Protocol):
     capability: int  # the GPU's compute capability, times ten
+    shared_limit: int  # the most shared memory that a block may have, in bytes
 
-    def kernel(self, file: str, name: str, definitions: Mapping[str, str]) -> Launch:
+    def kernel(
+        self,
+        file: str,
+        name: str,
+        definitions: Mapping[str, str],
+        block: int = BLOCK_THREADS,
+        shared_bytes: int = 0,
+    ) -> Launch:
         """Compile a file of `kernels/` with these macros, once, and return one entry point."""
+
+
+class Eigensystem(NamedTuple):
+    values: Array  # (batch, n)
+    left: Array | None  # (batch, n, n): in columns, of unit length
+    right: Array | None
 
 
 class Backend(Protocol):
@@ -44,6 +59,16 @@ class Backend(Protocol):
     def eigensolver(self, size: int) -> str:
         """What `eigh` uses at this size."""
 
+    def general_eigensolver(self, count: int, size: int, left: bool) -> str:
+        """What `eig` uses for such a batch."""
+
+    def eig(self, matrices: Array, left: bool, right: bool) -> Eigensystem:
+        """Of finite, moderately scaled matrices of any of the four types, in no order.
+
+        The results are complex and at least as precise as the input. The values are NaN for a
+        matrix that the solver gave up on.
+        """
+
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         """Ascending eigenvalues (batch, n) and eigenvectors (batch, n, n) of Hermitian matrices.
 
@@ -58,6 +83,10 @@ def any_of(mask: Array) -> bool:
 
 def all_of(mask: Array) -> bool:
     return not any_of(~mask)
+
+
+def in_double(array: Array) -> Array:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
 
 
 def without_bad_matrices(matrices: Array, xp: ArrayModule) -> tuple[Array, Array | None]:

@@ -1,13 +1,23 @@
 """Which back ends work here, and how to get those that do not."""
 
+import shutil
 import threading
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 
 from gpuflow.backends.base import Backend
 from gpuflow.backends.cpu import CPU
 from gpuflow.backends.devices import cuda_extra, find_driver, visible_gpus
+from gpuflow.backends.magma_search import HOW_TO_INSTALL, missing_for_magma
 from gpuflow.errors import WorkflowError
+
+_CLASSES = {
+    "cupy": ("cuda", "CupyBackend"),
+    "pycuda": ("cuda", "PycudaBackend"),
+    "magma": ("magma", "MagmaBackend"),
+}
+NAMES = ("numpy", *_CLASSES)
 
 _opening = threading.Lock()
 
@@ -34,9 +44,27 @@ def missing_for_gpu(*modules: str) -> str | None:
 
 def missing_for(name: str) -> str | None:
     """Why a back end is not available, or None. It imports nothing and touches no GPU."""
-    if name in ("pycuda", "magma"):
-        return "this version of gpuflow does not have it; use cupy, which the cuda extras install"
-    return missing_for_gpu("cupy", "nvmath") if name == "cupy" else None
+    if name in ("auto", "numpy"):
+        return None
+    own = (
+        _missing_for_pycuda()
+        if name == "pycuda"
+        else missing_for_magma()
+        if name == "magma"
+        else None
+    )
+    return "; also, ".join(filter(None, (missing_for_gpu("cupy", "nvmath"), own))) or None
+
+
+def _missing_for_pycuda() -> str | None:
+    if find_spec("pycuda") is None:
+        return (
+            "pycuda cannot be found; with the CUDA toolkit in place, install gpuflow's pycuda "
+            "extra, in its checkout with: pip install '.[pycuda]'"
+        )
+    if shutil.which("nvcc") is None:
+        return "PyCUDA compiles with nvcc, which is not on the PATH; install the CUDA toolkit"
+    return None
 
 
 def require(name: str) -> None:
@@ -60,13 +88,15 @@ def _open(name: str) -> Backend:
     require(name)
     if name == "numpy":
         return CPU
+    module, class_name = _CLASSES[name]
     try:
-        from gpuflow.backends.cuda import CupyBackend
-
-        return CupyBackend()
-    except (ImportError, RuntimeError) as error:
+        backend: Backend = getattr(import_module(f"{__package__}.{module}"), class_name)()
+    except (ImportError, RuntimeError, OSError) as error:
+        extras = (
+            f"{cuda_extra()} and pycuda extras" if name == "pycuda" else f"{cuda_extra()} extra"
+        )
+        remedy = HOW_TO_INSTALL if name == "magma" else f"install gpuflow's {extras}"
         raise WorkflowError(
-            f"the {name} back end does not start ({str(error).strip()}); "
-            f"install gpuflow's {cuda_extra()} extra",
-            ("backend",),
+            f"the {name} back end does not start ({str(error).strip()}); {remedy}", ("backend",)
         ) from None
+    return backend

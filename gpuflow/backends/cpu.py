@@ -5,7 +5,16 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Launcher, without_bad_matrices
+from gpuflow.backends import geev
+from gpuflow.backends.base import (
+    Array,
+    ArrayModule,
+    Eigensystem,
+    Launcher,
+    in_double,
+    without_bad_matrices,
+)
+from gpuflow.backends.cores import blas_threads
 
 
 class NumpyBackend:
@@ -29,6 +38,12 @@ class NumpyBackend:
 
     def eigensolver(self, size: int) -> str:
         return "LAPACK"
+
+    def general_eigensolver(self, count: int, size: int, left: bool) -> str:
+        return "LAPACK"
+
+    def eig(self, matrices: Array, left: bool, right: bool) -> Eigensystem:
+        return geev.eig(geev.LAPACK, in_double(matrices), left, right, blas_threads())
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         matrices, bad = without_bad_matrices(matrices, np)

@@ -1,4 +1,4 @@
-"""The `cupy` back end. Import it only in a process that is to use a GPU."""
+"""The `cupy` and `pycuda` back ends. Import it only in a process that is to use a GPU."""
 
 import threading
 from collections.abc import Mapping
@@ -9,43 +9,65 @@ import cupy
 import cupyx
 import numpy as np
 
-from gpuflow.backends.base import BLOCK_THREADS, Array, ArrayModule, Launch
-from gpuflow.backends.cusolver import batched_eigh
+from gpuflow.backends import cusolver, eig_kernel, geev
+from gpuflow.backends.base import (
+    BLOCK_THREADS,
+    Array,
+    ArrayModule,
+    Eigensystem,
+    Launch,
+    Launcher,
+    in_double,
+)
+from gpuflow.backends.cores import cpu_cores
 from gpuflow.backends.devices import visible_gpus
 from gpuflow.backends.sources import cuda_source
 
 _LARGEST_FOR_A_THREAD = 4
 _SMALL_BYTES = 2**20
+_KERNEL, _XGEEV, _LAPACK = "shifted QR in a CUDA kernel", "cuSOLVER", "LAPACK"
 
 
 class CupyLauncher:
     def __init__(self) -> None:
-        self.capability = int(cupy.cuda.Device(0).compute_capability)
+        device = cupy.cuda.Device()
+        self.capability = int(device.compute_capability)
+        self.shared_limit = int(device.attributes["MaxSharedMemoryPerBlockOptin"])
         self._kernels: dict[tuple[Any, ...], Any] = {}
 
-    def kernel(self, file: str, name: str, definitions: Mapping[str, str]) -> Launch:
-        key = (file, name, *definitions.items())
+    def kernel(
+        self,
+        file: str,
+        name: str,
+        definitions: Mapping[str, str],
+        block: int = BLOCK_THREADS,
+        shared_bytes: int = 0,
+    ) -> Launch:
+        key = (file, name, shared_bytes, *definitions.items())
         if key not in self._kernels:
-            source = cuda_source(file, definitions)
-            self._kernels[key] = cupy.RawKernel(source, name, options=("--std=c++17",))
+            compiled = cupy.RawKernel(cuda_source(file, definitions), name, ("--std=c++17",))
+            if shared_bytes:
+                compiled.max_dynamic_shared_size_bytes = shared_bytes
+            self._kernels[key] = compiled
         kernel = self._kernels[key]
 
         def launch(threads: int, *arguments: Any) -> None:
-            kernel((-(-threads // BLOCK_THREADS),), (BLOCK_THREADS,), arguments)
+            kernel((-(-threads // block),), (block,), arguments, shared_mem=shared_bytes)
 
         return launch
 
 
 class CupyBackend:
-    """Uses the first visible GPU, which is the one that dask-cuda gives to a worker."""
+    """Uses the current GPU. That is the first visible one, which dask-cuda gives to a worker."""
 
     name = "cupy"
     xp: ArrayModule = cupy
     block_bytes = 2**31
 
-    def __init__(self) -> None:
-        self.launcher = CupyLauncher()
-        self._gpu = visible_gpus()[0]
+    def __init__(self, launcher: Launcher | None = None) -> None:
+        self.launcher = launcher or CupyLauncher()
+        self._gpu = visible_gpus()[int(cupy.cuda.Device().id)]
+        self._cores = max(1, cpu_cores() // len(visible_gpus()))
         self.device = self._gpu.name
         self._lock = threading.Lock()
         cupy.cuda.device.get_cusolver_handle()  # a broken installation fails here, not in a task
@@ -71,7 +93,7 @@ class CupyBackend:
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         count, size, _ = matrices.shape
         if size > _LARGEST_FOR_A_THREAD:
-            return batched_eigh(matrices)
+            return cusolver.batched_eigh(matrices)
         matrices = cupy.ascontiguousarray(matrices)
         values, vectors = cupy.empty((count, size)), cupy.empty_like(matrices)
         macros = {"N": str(size), "COMPLEX": str(int(matrices.dtype.kind == "c"))}
@@ -81,3 +103,30 @@ class CupyBackend:
 
     def eigensolver(self, size: int) -> str:
         return "cuSOLVER" if size > _LARGEST_FOR_A_THREAD else "Jacobi rotations in a CUDA kernel"
+
+    def general_eigensolver(self, count: int, size: int, left: bool) -> str:
+        if size <= eig_kernel.LARGEST:
+            return _KERNEL
+        return _LAPACK if left or min(count, self._cores) > 8 else _XGEEV
+
+    def eig(self, matrices: Array, left: bool, right: bool) -> Eigensystem:
+        solver = self.general_eigensolver(len(matrices), matrices.shape[1], left)
+        if solver == _KERNEL:
+            return eig_kernel.eig(matrices, left, right, self.launcher, cupy)
+        if solver == _XGEEV:
+            return cusolver.eig(in_double(matrices), right)
+        on_host = self.to_host(in_double(matrices))
+        return self.on_device(geev.eig(geev.LAPACK, on_host, left, right, self._cores))
+
+    @staticmethod
+    def on_device(found: Eigensystem) -> Eigensystem:
+        return Eigensystem(*(None if x is None else cupy.asarray(x) for x in found))
+
+
+class PycudaBackend(CupyBackend):
+    name = "pycuda"
+
+    def __init__(self) -> None:
+        from gpuflow.backends.pycuda_launcher import PycudaLauncher
+
+        super().__init__(PycudaLauncher())

@@ -1,18 +1,21 @@
-"""cuSOLVER's batched Hermitian eigensolver, which CuPy does not bind."""
+"""The cuSOLVER routines that CuPy does not bind, or whose `info` it ignores."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import cupy
 import numpy as np
 from nvmath.bindings import cusolverDn
 
-from gpuflow.backends.base import Array, any_of, without_bad_matrices
+from gpuflow.backends.base import Array, Eigensystem, any_of, without_bad_matrices
+from gpuflow.backends.geev import unpacked
 
 # The solver fails near 32,000 matrices or 2³¹ entries in one call.
 _MOST_MATRICES = 16_384
 _MOST_ENTRIES = 2**26
 _NEGLIGIBLE = 1e-22
-_WITH_VECTORS, _LOWER = 1, 0
+_NO_VECTORS, _WITH_VECTORS, _LOWER = 0, 1, 0
 _FLOAT64, _COMPLEX128 = 1, 5  # cudaDataType
 
 
@@ -28,28 +31,76 @@ def batched_eigh(matrices: Array) -> tuple[Array, Array]:
     values = cupy.empty((count, size))
     info = cupy.zeros(count, np.int32)
     length = max(1, min(_MOST_MATRICES, _MOST_ENTRIES // size**2))
-    parameters = cusolverDn.create_params()
-    try:
+    with _solver() as solver:
         for first in range(0, count, length):
             part = slice(first, first + length)
-            _solve_in_place(parameters, columns[part], values[part], info[part])
+            _eigh_in_place(solver, columns[part], values[part], info[part])
         failed = info != 0 if bad is None else (info != 0) | bad
         if any_of(failed):
             values[failed] = columns[failed] = math.nan
-    finally:
-        cusolverDn.destroy_params(parameters)
     return values, columns.swapaxes(1, 2)
 
 
-def _solve_in_place(parameters: int, columns: Array, values: Array, info: Array) -> None:
+def _eigh_in_place(solver: tuple[int, int], columns: Array, values: Array, info: Array) -> None:
     count, size, _ = columns.shape
-    kind = _COMPLEX128 if columns.dtype.kind == "c" else _FLOAT64
-    handle = cupy.cuda.device.get_cusolver_handle()
-    cusolverDn.set_stream(handle, cupy.cuda.get_current_stream().ptr)
-    problem = (handle, parameters, _WITH_VECTORS, _LOWER, size, kind, columns.data.ptr, size)
-    results = (_FLOAT64, values.data.ptr, kind)
-    device_bytes, host_bytes = cusolverDn.xsyev_batched_buffer_size(*problem, *results, count)
-    on_device = cupy.zeros(device_bytes, np.uint8)  # version 11.7.1 reads it before writing it
-    on_host = np.zeros(host_bytes, np.uint8)
-    workspace = (on_device.data.ptr, device_bytes, on_host.ctypes.data, host_bytes)
-    cusolverDn.xsyev_batched(*problem, *results, *workspace, info.data.ptr, count)
+    problem = (*solver, _WITH_VECTORS, _LOWER, size, *_typed(columns), size)
+    results = (*_typed(values), _type(columns))
+    workspace = _Workspace(*cusolverDn.xsyev_batched_buffer_size(*problem, *results, count))
+    cusolverDn.xsyev_batched(*problem, *results, *workspace.arguments, info.data.ptr, count)
+
+
+def eig(matrices: Array, right: bool) -> Eigensystem:
+    """By Xgeev, which takes one matrix at a time and has no left vectors."""
+    count, size, _ = matrices.shape
+    columns = matrices.swapaxes(1, 2).copy(order="C")
+    values, info = cupy.empty((count, size), complex), cupy.zeros(count, np.int32)
+    rows = cupy.empty_like(columns) if right else columns
+    with _solver() as solver:
+
+        def problem(index: int) -> tuple[int, ...]:
+            matrix, vectors = ((*_typed(array[index]), size) for array in (columns, rows))
+            jobs = (_NO_VECTORS, _WITH_VECTORS if right else _NO_VECTORS)
+            results = (*_typed(values[index]), *vectors, *vectors, _type(columns))
+            return (*solver, *jobs, size, *matrix, *results)
+
+        workspace = _Workspace(*cusolverDn.xgeev_buffer_size(*problem(0)))
+        for index in range(count):
+            cusolverDn.xgeev(*problem(index), *workspace.arguments, info[index:].data.ptr)
+        if right and rows.dtype.kind == "f":
+            rows = unpacked(rows, values, cupy)
+        values[info != 0] = math.nan
+    return Eigensystem(values, None, rows.swapaxes(1, 2) if right else None)
+
+
+@contextmanager
+def _solver() -> Iterator[tuple[int, int]]:
+    """The handle and the parameters, with which every call begins."""
+    handle, stream = cupy.cuda.device.get_cusolver_handle(), cupy.cuda.get_current_stream()
+    cusolverDn.set_stream(handle, stream.ptr)
+    parameters = cusolverDn.create_params()
+    try:
+        yield handle, parameters
+        stream.synchronize()
+    finally:
+        cusolverDn.destroy_params(parameters)
+
+
+class _Workspace:
+    def __init__(self, device_bytes: int, host_bytes: int) -> None:
+        # Zeroed, since version 11.7.1 reads it before writing it.
+        self._on_device = cupy.zeros(device_bytes, np.uint8)
+        self._on_host = np.zeros(host_bytes, np.uint8)
+        self.arguments = (
+            self._on_device.data.ptr,
+            device_bytes,
+            self._on_host.ctypes.data,
+            host_bytes,
+        )
+
+
+def _type(array: Array) -> int:
+    return _COMPLEX128 if array.dtype.kind == "c" else _FLOAT64
+
+
+def _typed(array: Array) -> tuple[int, int]:
+    return _type(array), array.data.ptr

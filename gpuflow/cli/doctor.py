@@ -20,8 +20,8 @@ _TRIAL_LEVELS = (-0.25, 0.25)
 def doctor() -> None:
     """Show the GPUs and back ends here, and how to get what is missing."""
     from gpuflow.backends.choice import missing_for_gpu
+    from gpuflow.backends.cores import cpu_cores
     from gpuflow.backends.devices import find_driver, visible_gpus
-    from gpuflow.engine.placement import cpu_cores
 
     def line(label: str, text: str) -> None:
         print(printable(f"{label:<16} {text}"), flush=True)

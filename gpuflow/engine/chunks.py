@@ -37,6 +37,10 @@ class ChunkedArray:
         feeds the GPU. And it would skip a chunk of NaN, whereas here a missing one means damage.
         """
         array, key = self._array, self._key(number)
+        if values.dtype.kind == "U":  # text has a codec of its own
+            writable = zarr.open_array(self._location.zarr_store(), path=self._name, mode="r+")
+            writable.with_config({"write_empty_chunks": True})[self._layout.region(number)] = values
+            return
         if values.shape != array.chunks:
             padded = np.full(array.chunks, array.fill_value, array.dtype)
             padded[tuple(map(slice, values.shape))] = values

@@ -11,7 +11,8 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Protocol
 
 from gpuflow.backends.choice import open_backend
-from gpuflow.engine.placement import Placement, cpu_cores
+from gpuflow.backends.cores import cpu_cores
+from gpuflow.engine.placement import Placement
 from gpuflow.engine.plan import Worker
 from gpuflow.engine.task import Job, Runner, TaskResult
 from gpuflow.errors import RunError

@@ -8,7 +8,7 @@ import numpy as np
 from gpuflow.engine.batches import Arrays, Batcher, even_parts, joined
 from gpuflow.engine.plan import Layout
 
-Follow = Callable[[np.ndarray, Any], tuple[Arrays, Any]]
+Follow = Callable[[np.ndarray, Any, Arrays], tuple[Arrays, Any]]
 
 
 class Lines:
@@ -58,7 +58,7 @@ class Lines:
 
     def _follow_band(self, band: int, points: np.ndarray, follow: Follow) -> Arrays:
         def stretch(columns: slice) -> Arrays:
-            arrays, self._trails[band] = follow(points[:, columns], self._trails[band])
+            arrays, self._trails[band] = follow(points[:, columns], self._trails[band], {})
             return {name: x.reshape(len(points), -1, *x.shape[1:]) for name, x in arrays.items()}
 
         return joined(self._batcher.run(stretch, points.shape[1], points_each=len(points)), axis=1)

@@ -41,10 +41,14 @@ class MemoryResult:
 
         sizes = self._workload.sizes
         coordinates = {}
-        for name, dims, _, values in self._workload.coordinates:
+        for name, dims, _, values, attributes in self._workload.coordinates:
             shape = [self._workload.all_sizes[dim] for dim in dims]
-            coordinates[name] = (dims, values(np.arange(math.prod(shape))).reshape(shape))
+            coordinates[name] = (
+                dims,
+                values(np.arange(math.prod(shape))).reshape(shape),
+                attributes,
+            )
         variables = {
             o.name: ((*sizes, *o.sizes), self._arrays[o.name], o.attributes) for o in self._outputs
         }
-        return xarray.Dataset(variables, coordinates, self.attributes)
+        return xarray.decode_cf(xarray.Dataset(variables, coordinates, self.attributes))

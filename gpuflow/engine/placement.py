@@ -28,12 +28,6 @@ class Placement(NamedTuple):
     reason: str = ""  # why `auto` did not choose a GPU cluster
 
 
-def cpu_cores() -> int:
-    from dask.system import CPU_COUNT  # it honours affinity and container limits
-
-    return int(CPU_COUNT)
-
-
 def place(
     kind: str, backend: str, workers: int | None, dashboard: str | None, client: "Client | None"
 ) -> Placement:

@@ -17,6 +17,9 @@ _CHUNK_BYTES = 4 * 2**20
 _CHUNK_CORE_SECONDS = 60.0  # the most work that a kill can lose on one core
 _LEAST_CORE_SECONDS = 0.25  # below this, a chunk is not worth its files
 _CHUNKS_WANTED = 16
+_READ_BYTES = 32 * 2**20
+_WHOLE_INPUT_CHUNK_BYTES = 512 * 2**20
+_WHOLE_INPUT_CHUNK_CORE_SECONDS = 600.0
 
 _GPU_AS_CORES = 1000
 _TASK_SECONDS = 1.0
@@ -96,25 +99,52 @@ def chunk_shape(workload: Workload, wanted: Mapping[str, int]) -> tuple[int, ...
         if name not in sizes:
             raise WorkflowError(f"there is no such axis{suggestion(name, sizes)}", ("chunks", name))
     lengths = {name: min(length, sizes[name]) for name, length in wanted.items()}
+    reader, bytes_each = workload.reader, _bytes_per_point(workload)
     room = min(
         _CHUNK_BYTES / workload.bytes_per_point,
+        _READ_BYTES / bytes_each,
         _CHUNK_CORE_SECONDS / cost,
         max(workload.points / _CHUNKS_WANTED, _LEAST_CORE_SECONDS / cost),
-    ) / math.prod(lengths.values())
+    )
     names = list(sizes)
-    for axis in reversed(_slowest_first(names, workload.whole_axis)):
-        if (name := names[axis]) not in lengths:
-            pieces = math.ceil(sizes[name] / max(1, math.floor(room)))
-            lengths[name] = math.ceil(sizes[name] / pieces)
-            room /= lengths[name]
+    free = [names[k] for k in reversed(_slowest_first(names, workload.whole_axis))]
+    free = [name for name in free if name not in lengths]
+    given = math.prod(lengths.values())
+    units = _read_together(workload, free, given) if reader else dict.fromkeys(free, 1)
+    room /= given * math.prod(units.values())
+    for name in free:
+        count = math.ceil(sizes[name] / units[name])
+        multiple = math.ceil(count / math.ceil(count / max(1, math.floor(room))))
+        lengths[name] = min(sizes[name], multiple * units[name])
+        room /= multiple
     points = math.prod(lengths.values())
-    if points > 1 and points * workload.bytes_per_point > limits.CHUNK_BYTES:
+    if points > 1 and points * bytes_each > limits.CHUNK_BYTES:
         raise WorkflowError(
-            f"a chunk would take {points * workload.bytes_per_point / 2**30:,.1f} GiB, "
+            f"a chunk would take {points * bytes_each / 2**30:,.1f} GiB, "
             f"over the limit of {limits.CHUNK_BYTES // 2**30} GiB",
             ("chunks",),
         )
     return tuple(lengths[name] for name in sizes)
+
+
+def _bytes_per_point(workload: Workload) -> int:
+    """Read and written."""
+    return workload.bytes_per_point + (workload.reader.bytes_per_point if workload.reader else 0)
+
+
+def _read_together(workload: Workload, axes: list[str], given: int) -> dict[str, int]:
+    """The input's chunk, so that it is read once, or else the largest part of it that fits."""
+    assert workload.reader is not None
+    most = min(
+        _WHOLE_INPUT_CHUNK_BYTES / _bytes_per_point(workload),
+        _WHOLE_INPUT_CHUNK_CORE_SECONDS / workload.core_seconds,
+    )
+    room, units = most / given, {}
+    for name in axes:
+        length = workload.reader.chunks.get(name, 1)
+        units[name] = math.ceil(length / math.ceil(length / max(1, math.floor(room))))
+        room /= units[name]
+    return units
 
 
 def batch_points(workload: Workload, batch_bytes: int) -> int:
@@ -143,7 +173,7 @@ def plan_tasks(workload: Workload, layout: Layout, workers: Sequence[Worker]) ->
     points = math.prod(layout.chunk)
     most = min(
         _TASK_SECONDS * speed / (points * workload.core_seconds),
-        _TASK_BYTES / (points * workload.bytes_per_point),
+        _TASK_BYTES / (points * _bytes_per_point(workload)),
         _TASK_CHUNKS,
         layout.chunk_count / (_TASKS_PER_THREAD * threads),
     )

@@ -101,7 +101,8 @@ def _expected_workers(placement: Placement, lines: int) -> list[Worker]:
     worker = Worker(CPU.name, CPU.device, 1, CPU.batch_bytes())
     if placement.backend != "numpy" and not placement.reason and visible_gpus():
         gpu = visible_gpus()[0]
-        worker = Worker("cupy", gpu.name, 2 if placement.kind == "cuda" else 1, gpu.batch_bytes())
+        name = "cupy" if placement.backend == "auto" else placement.backend
+        worker = Worker(name, gpu.name, 2 if placement.kind == "cuda" else 1, gpu.batch_bytes())
     return [worker] * (1 if placement.kind == "running" else local_workers(placement, lines))
 
 

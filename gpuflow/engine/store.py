@@ -60,7 +60,7 @@ def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing
     try:
         attributes = json.loads(location.read(_ROOT) or b"")["attributes"]
         version, record = attributes["format_version"], json.loads(attributes["gpuflow"])
-        ours = [name for name in record["arrays"] if name.isidentifier()]
+        ours = [name for name in record["arrays"] if _is_plain(name)]
     except (ValueError, KeyError, TypeError, AttributeError):
         raise WorkflowError(
             f"{location.url} exists and is not a gpuflow store; it is left alone, "
@@ -87,6 +87,11 @@ def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing
             ("output",),
         )
     return Existing(ours, tuple(record["chunk"]))
+
+
+def _is_plain(name: str) -> bool:
+    """Whether it can only mean an entry of the store's own folder."""
+    return bool(name.strip(".")) and not {"/", "\\"} & set(name)
 
 
 def _differences(old: Identity, new: Identity) -> str:
@@ -157,14 +162,15 @@ def _write_array_metadata(location: Location, workload: Workload, layout: Layout
         if location.is_file(f"{name}/{_ROOT}"):
             return
         fill = {"f": math.nan, "c": complex(math.nan, math.nan)}.get(np.dtype(dtype).kind, 0)
+        is_text = dtype == "str"
         zarr.create_array(
             store,
             name=name,
             shape=tuple(sizes.values()),
             chunks=chunk,
-            dtype=dtype,
-            fill_value=fill,
-            serializer=BytesCodec(endian="little"),
+            dtype=str if is_text else dtype,
+            fill_value="" if is_text else fill,
+            serializer="auto" if is_text else BytesCodec(endian="little"),
             filters=None,
             # Compression would halve the speed, save little and hide flipped bits.
             compressors=[Crc32cCodec()],
@@ -179,17 +185,16 @@ def _write_array_metadata(location: Location, workload: Workload, layout: Layout
             dict(zip(own.names, own.shape, strict=True)),
             own.chunk,
             coordinate.dtype,
-            {},
+            coordinate.attributes or {},
         )
-    derived = " ".join(c.name for c in workload.coordinates if c.dims != (c.name,))
+    derived = [c for c in workload.coordinates if c.dims != (c.name,)]
     for output in (*workload.outputs, STATUS):
-        attributes = output.attributes
-        if derived:
-            attributes["coordinates"] = derived
+        attributes, sizes = output.attributes, {**workload.sizes, **output.sizes}
+        if own_names := [c.name for c in derived if set(c.dims) <= sizes.keys()]:
+            attributes["coordinates"] = " ".join(own_names)
         if output is STATUS:
             attributes["flag_values"] = [status.value for status in Status]
             attributes["flag_meanings"] = " ".join(status.name.lower() for status in Status)
-        sizes = {**workload.sizes, **output.sizes}
         ensure(output.name, sizes, (*layout.chunk, *output.shape), output.dtype, attributes)
 
 

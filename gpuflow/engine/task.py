@@ -162,7 +162,12 @@ class Runner:
     def _independent(self, numbers: list[int], follow: Follow) -> dict[int, Arrays]:
         points = {number: self._job.layout.points(number) for number in numbers}
         flat = np.concatenate([part.ravel() for part in points.values()])
-        arrays = joined(self._batcher.run(lambda some: follow(flat[some], None)[0], len(flat)), 0)
+        inputs = self._read(numbers)
+
+        def batch(some: slice) -> Arrays:
+            return follow(flat[some], None, {name: x[some] for name, x in inputs.items()})[0]
+
+        arrays = joined(self._batcher.run(batch, len(flat)), 0)
         chunks, first = {}, 0
         for number, part in points.items():
             own = slice(first, first := first + part.size)
@@ -171,6 +176,15 @@ class Runner:
             }
         return chunks
 
+    def _read(self, numbers: list[int]) -> Arrays:
+        reader, layout = self._job.workload.reader, self._job.layout
+        if reader is None:
+            return {}
+        boxes = (reader.read(layout.region(number)) for number in numbers)
+        axes = len(layout.shape)
+        flat = [{name: x.reshape(-1, *x.shape[axes:]) for name, x in box.items()} for box in boxes]
+        return joined(flat, 0)
+
     @contextmanager
     def _solving(self) -> Iterator[Solver]:
         with self._backend.exclusive(), np.errstate(all="ignore"):
@@ -178,9 +192,11 @@ class Runner:
                 solver = self._solver = self._solver or self._job.workload.solver(self._backend)
             yield solver
 
-    def _solve(self, tally: Tally, points: np.ndarray, trail: Any) -> tuple[Arrays, Any]:
+    def _solve(
+        self, tally: Tally, points: np.ndarray, trail: Any, inputs: Arrays
+    ) -> tuple[Arrays, Any]:
         with self._solving() as solver:
-            arrays, trail = solver.compute(points, trail)
+            arrays, trail = solver.compute(points, trail, inputs)
         invalid = np.flatnonzero(arrays[STATUS.name] == Status.INVALID)
         for output in self._job.workload.outputs:
             is_complex = arrays[output.name].dtype.kind == "c"

@@ -46,6 +46,15 @@ class Coordinate(NamedTuple):
     dims: tuple[str, ...]
     dtype: str
     values: Callable[[np.ndarray], np.ndarray]  # at row-major positions in its own dimensions
+    attributes: Mapping[str, Any] | None = None
+
+
+class Reader(NamedTuple):
+    """How a task reads its own input. It does so while another thread may have the device."""
+
+    read: Callable[[tuple[slice, ...]], dict[str, np.ndarray]]  # a box of points, in its shape
+    bytes_per_point: int
+    chunks: Mapping[str, int]  # the input's own along each axis, which are read whole
 
 
 class Identity(NamedTuple):
@@ -58,9 +67,12 @@ class Identity(NamedTuple):
 class Solver(Protocol):
     """A workload's state on one worker."""
 
-    def compute(self, points: np.ndarray, trail: Any) -> tuple[dict[str, np.ndarray], Any]:
+    def compute(
+        self, points: np.ndarray, trail: Any, inputs: dict[str, np.ndarray]
+    ) -> tuple[dict[str, np.ndarray], Any]:
         """Every output and "status" at these row-major point numbers, with the points flattened.
 
+        `inputs` is what the workload's reader read for them, flattened likewise.
         With a whole axis the points are (lines, length), the next stretch of some lines along it,
         and `trail` is what the call for the stretch before returned beside its arrays, or None.
         """
@@ -91,6 +103,7 @@ class Workload:
     resolved: str  # the workflow as JSON
     input_paths: tuple[str, ...] = ()
     whole_axis: str | None = None  # a task owns whole lines along it, and computes them in order
+    reader: Reader | None = None  # not with a whole axis
 
     @property
     def all_sizes(self) -> dict[str, int]:
@@ -107,8 +120,12 @@ class Workload:
     def describe(self, point: int) -> str:
         """A point by its coordinates."""
         indices = np.unravel_index(point, tuple(self.sizes.values())) if self.sizes else ()
-        named = {c.name: c.values for c in self.coordinates}
+        numbers = {
+            c.name: c.values for c in self.coordinates if c.dtype != "str" and not c.attributes
+        }
         return ", ".join(
-            f"{name} = {named[name](np.array([i]))[0] if name in named else i:.10g}"
+            f"{name} = {numbers[name](np.array([i]))[0]:.10g}"
+            if name in numbers
+            else f"{name}[{i}]"
             for name, i in zip(self.sizes, indices, strict=True)
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import BLOCK_THREADS, Array, ArrayModule, Backend, Launcher
+from gpuflow.backends.base import BLOCK_THREADS, WARP, Array, ArrayModule, Backend, Launcher
 from gpuflow.expr.drives import Drives
 from gpuflow.floquet import scheme
 from gpuflow.floquet.sites import merged
@@ -17,7 +17,6 @@ from gpuflow.linalg.stacks import dagger
 _MOST_ROWS = 48  # their drives' values must fit in shared memory
 _LARGEST_FOR_A_THREAD = 4
 
-_WARP = 32
 _LARGEST_FOR_A_WARP = 64
 _TILE = 8  # columns, and levels, in a tensor-core tile
 _TILES_IN_REGISTERS = 9
@@ -87,7 +86,7 @@ class Structure:
             return Variant("splitting_thread.cu", macros, 1)
         tiles = min(_parts(columns, _TILE), max(1, _TILES_IN_REGISTERS // _parts(self.size, _TILE)))
         macros |= {"COLUMN_TILES": str(tiles), "WIDE_TILES": str(int(capability >= 90))}
-        return Variant("splitting_warp.cu", macros, _parts(columns, tiles * _TILE) * _WARP)
+        return Variant("splitting_warp.cu", macros, _parts(columns, tiles * _TILE) * WARP)
 
 
 def _braced(numbers: Sequence[float]) -> str:

@@ -10,7 +10,7 @@ from gpuflow.expr.points import Points
 from gpuflow.floquet.array_stepper import ArrayStepper
 from gpuflow.floquet.fused_stepper import FusedStepper, Structure
 from gpuflow.floquet.paths import Path
-from gpuflow.floquet.slices import Slices, ranks
+from gpuflow.floquet.slices import Slices, time_ordered_products
 from gpuflow.floquet.splitting import Split, Splitter
 from gpuflow.floquet.step_control import EPSILON, Demands, StepControl, Stepper
 from gpuflow.floquet.survey import Fault, Survey, Surveyor
@@ -159,20 +159,9 @@ class SegmentPropagator:
             )
             if first and slices.point[first - 1] == point[0]:
                 matrices[0] = matrices[0] @ result[point[0]]
-            point, matrices = _time_ordered_products(point, matrices, xp)
+            point, matrices = time_ordered_products(point, matrices, xp)
             result[point] = matrices
         return result, errors, steps
-
-
-def _time_ordered_products(point: Array, matrices: Array, xp: ArrayModule) -> tuple[Array, Array]:
-    """Multiply each point's run of matrices, later ones on the left, pair by pair."""
-    while True:
-        is_second = ranks(point, xp) % 2 == 1
-        second = xp.flatnonzero(is_second)
-        if not len(second):
-            return point, matrices
-        matrices[second - 1] = matrices[second] @ matrices[second - 1]
-        point, matrices = point[~is_second], matrices[~is_second]
 
 
 def _in_users_basis(matrix: Array, basis: Array | None, xp: ArrayModule) -> Array:

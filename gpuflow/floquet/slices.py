@@ -54,6 +54,17 @@ def ranks(point: Array, xp: ArrayModule) -> Array:
     return xp.arange(len(point)) - xp.searchsorted(point, point)
 
 
+def time_ordered_products(point: Array, matrices: Array, xp: ArrayModule) -> tuple[Array, Array]:
+    """Multiply each point's run of matrices, later ones on the left, pair by pair."""
+    while True:
+        is_second = ranks(point, xp) % 2 == 1
+        second = xp.flatnonzero(is_second)
+        if not len(second):
+            return point, matrices
+        matrices[second - 1] = matrices[second] @ matrices[second - 1]
+        point, matrices = point[~is_second], matrices[~is_second]
+
+
 def _totals(point: Array, values: Array, points: int, xp: ArrayModule) -> Array:
     totals = xp.zeros(points)
     xp.add.at(totals, point, values)

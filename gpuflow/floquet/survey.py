@@ -78,6 +78,8 @@ class Surveyor:
         inputs = segment.drives.inputs(points)
         slices, unresolved = cut(segment.drives, inputs, start, duration, points.backend)
         hermitian, skew = self._sketches(points)
+        if not segment.is_hermitian:
+            hermitian += skew  # the whole operator, for the checks that apply to any
         sampled = _Sampled(segment, inputs, slices, points)
         f = sampled.drives(sampled.times)
         size = sampled.integral(hermitian, f, static=True)
@@ -88,7 +90,7 @@ class Surveyor:
             broken = sampled.breaks_period(hermitian, f, self._tolerance)
             fault = xp.where(broken, Fault.NOT_PERIODIC.value, fault)
         neglected = xp.zeros(count)
-        if not self.surely_hermitian:
+        if segment.is_hermitian and not self.surely_hermitian:
             neglected = sampled.integral(skew, f, static=True)
             broken = neglected > 0.1 * self._tolerance + self._noise * size
             fault = xp.where(broken, Fault.NOT_HERMITIAN.value, fault)
@@ -96,7 +98,7 @@ class Surveyor:
 
         mirrored = xp.zeros(count, bool)
         # Samples speak for the whole segment only if the drives are band-limited.
-        if f and segment.drives.bandwidth is not None:
+        if f and segment.is_hermitian and segment.drives.bandwidth is not None:
             asymmetry = sampled.asymmetry(hermitian, f)
             mirrored = asymmetry <= 1e-3 * self._tolerance
             neglected += xp.where(mirrored, asymmetry, 0.0)

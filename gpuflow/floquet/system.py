@@ -30,6 +30,7 @@ class Segment:
     duration: Real
     must_be_periodic: bool = False
     is_kick: bool = False
+    is_hermitian: bool = True  # if not, `hamiltonian` is the A of x' = A x
 
     @cached_property
     def drives(self) -> Drives:

@@ -1,5 +1,9 @@
 """Small operations on stacks of matrices, (..., n, n), for NumPy and CuPy alike."""
 
+import math
+
+import numpy as np
+
 from gpuflow.backends.base import Array, ArrayModule
 
 
@@ -22,6 +26,18 @@ def matmul(a: Array, b: Array, xp: ArrayModule) -> Array:
     if a.dtype.kind == "f" and b.dtype.kind == "c":
         return xp.ascontiguousarray(a @ xp.ascontiguousarray(b).view(float)).view(complex)
     return a @ b
+
+
+def solved_or_nan(a: Array, b: Array, xp: ArrayModule) -> Array:
+    """a⁻¹ b for two stacks. It is not finite where `a` is singular."""
+    try:
+        return xp.linalg.solve(a, b)
+    except np.linalg.LinAlgError:
+        # NumPy fails the whole stack for one matrix: bisect to find it.
+        if len(a) == 1:
+            return b * math.nan
+        halves = slice(len(a) // 2), slice(len(a) // 2, None)
+        return xp.concatenate([solved_or_nan(a[half], b[half], xp) for half in halves])
 
 
 def reorthogonalised(q: Array, xp: ArrayModule) -> Array:

@@ -42,6 +42,11 @@ class Document:
         """What relative paths are relative to."""
         return self.path.absolute().parent if self.path else Path.cwd()
 
+    @property
+    def own_path(self) -> tuple[str, ...]:
+        """The file, if there is one, among the paths that an output must not overlap."""
+        return (str(self.path.resolve()),) if self.path else ()
+
     @contextmanager
     def locating(self) -> Iterator[None]:
         """Give bad input found in this block its file and line."""

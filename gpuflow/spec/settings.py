@@ -19,7 +19,7 @@ from gpuflow.errors import Key, WorkflowError, suggestion
 Expression = Annotated[Any, WithJsonSchema({"type": ["string", "number", "array"]})]
 Positive = Annotated[int, Field(gt=0)]
 EmptyIfNull = BeforeValidator(lambda value: {} if value is None else value)
-_IS_MAPPING = Discriminator(lambda v: "<mapping>" if isinstance(v, dict | BaseModel) else "<other>")
+IS_MAPPING = Discriminator(lambda v: "<mapping>" if isinstance(v, dict | BaseModel) else "<other>")
 
 _WANTED = {
     "string_type": "text",
@@ -66,7 +66,7 @@ class Settings(Model):
     backend: Literal["auto", "numpy", "cupy", "pycuda", "magma"] = "auto"
     """auto is cupy with a usable GPU, else numpy."""
     cluster: Annotated[
-        Annotated[Cluster, Tag("<mapping>")] | Annotated[str, Tag("<other>")], _IS_MAPPING
+        Annotated[Cluster, Tag("<mapping>")] | Annotated[str, Tag("<other>")], IS_MAPPING
     ] = "auto"
     """auto, cuda, cpu, direct, a scheduler's address, or a mapping with kind and its settings."""
     chunks: Annotated[dict[str, Positive], EmptyIfNull] = {}
@@ -76,7 +76,7 @@ class Settings(Model):
 AxisSettings = Annotated[
     Annotated[Range, Tag("<mapping>")]
     | Annotated[Any, WithJsonSchema({"type": ["array", "string"]}), Tag("<other>")],
-    _IS_MAPPING,
+    IS_MAPPING,
 ]
 
 

@@ -9,7 +9,7 @@ from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.spec.document import Document
 from gpuflow.spec.settings import Settings, shown, validate
 
-NAMES = ("floquet",)
+NAMES = ("floquet", "eig")
 
 
 def _module(name: str) -> ModuleType:
@@ -19,7 +19,7 @@ def _module(name: str) -> ModuleType:
 def settings_of(document: Document) -> Settings:
     name = document.data.get("workflow")
     if name not in NAMES:
-        choices = " or ".join(NAMES)
+        choices = f"{', '.join(NAMES[:-1])} or {NAMES[-1]}"
         if "workflow" not in document.data:
             raise WorkflowError(f"this key is needed; it must be {choices}", ("workflow",))
         hint = suggestion(str(name), NAMES)

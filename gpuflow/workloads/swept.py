@@ -1,23 +1,99 @@
-"""What workloads over a `sweep` share: coordinates, name clashes and the record of the workflow."""
+"""What workloads over a `sweep` share: names, coordinates, observables and their record."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import numpy as np
 
+from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.backends.cpu import CPU
-from gpuflow.engine.workload import STATUS, Coordinate, Output
-from gpuflow.errors import WorkflowError
+from gpuflow.engine.workload import STATUS, Coordinate, Output, Status
+from gpuflow.errors import Key, WorkflowError, blame, dotted, suggestion
 from gpuflow.expr.grid import Grid
+from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ZERO
 from gpuflow.expr.scalar import Scalar
+from gpuflow.expr.values import as_operator
 from gpuflow.spec.identity import recorded
 from gpuflow.spec.names import Namespace
 from gpuflow.spec.settings import SweepSettings
 
 _ENTRIES_AT_ONCE = 2**19
+_IMAGINARY_WITHIN = 1e-9
+
+
+def name_of(key: Key) -> str:
+    """The name under which a key's expression is defined. No expression can spell it."""
+    return "T" if key == ("T",) else f"<{dotted(key)}>"
+
+
+def operator_at(names: Namespace, size: int, *key: str | int) -> Operator:
+    """One that must fit the system. A number stands for that multiple of the identity."""
+    value = names.values[name_of(key)]
+    with blame(*key):
+        if isinstance(value, Scalar):
+            return Operator.identity(size).scaled(value)
+        operator = as_operator(value, "it")
+        if operator.size != size:
+            raise WorkflowError(
+                f"it is {operator.size} x {operator.size}, but the system is {size} x {size}"
+            )
+    return operator
+
+
+def require_free(section: str, name: str, outputs: list[Output], axes: Collection[str]) -> None:
+    taken = dict.fromkeys(axes, "an axis")
+    taken |= {dim: "a dimension of the results" for output in outputs for dim in output.sizes}
+    taken |= {output.name: "another result" for output in (*outputs, STATUS)}
+    if name in taken:
+        raise WorkflowError(f"'{name}' is {taken[name]}; rename it", (section, name))
+    if not name.isidentifier() or name.startswith("__"):
+        raise WorkflowError(
+            "a name must be letters, digits and _, and not start with a digit or __",
+            (section, name),
+        )
+
+
+def require_axis(track: str | None, grid: Grid) -> None:
+    if track is not None and track not in grid.names:
+        hint = suggestion(track, grid.names)
+        raise WorkflowError(f"must name an axis, but is '{track}'{hint}", ("track",))
+
+
+def overlap_output(levels: int, axis: str) -> Output:
+    description = "squared overlap with the point before"
+    return Output("overlap", {"level": levels}, "float64", description, (("along", axis),))
+
+
+def last_good(status: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """The index of each line's last good point, if every line has one."""
+    good = status == Status.GOOD
+    if not good.any(axis=1).all():
+        return None
+    return np.arange(len(good)), good.shape[1] - 1 - good[:, ::-1].argmax(axis=1)
+
+
+def make_real(
+    measured: dict[str, Array],
+    outputs: Sequence[Output],
+    doubtful: Collection[str],
+    count: int,
+    xp: ArrayModule,
+) -> Array:
+    """Drop imaginary parts for real outputs. Returns where a doubtful one was large, or any NaN."""
+    wrong = xp.zeros(count, bool)
+    for output in outputs:
+        if set(output.sizes) <= {"level"} and output.name in measured:
+            values = measured[output.name].reshape(count, -1)
+            size = abs(values).sum(axis=1)
+            wrong |= ~xp.isfinite(size)
+            if output.dtype == "float64":
+                if output.name in doubtful:
+                    wrong |= abs(values.imag).sum(axis=1) > _IMAGINARY_WITHIN * (1 + size)
+                measured[output.name] = measured[output.name].real
+    return wrong
 
 
 def coordinates(names: Namespace, outputs: Sequence[Output]) -> tuple[Coordinate, ...]:

@@ -65,8 +65,10 @@ pynvml.nvmlDeviceGetMemoryInfo = lambda index: SimpleNamespace(total=2**30, used
 
 class Device:
     compute_capability = "90"
+    id = 0
 
     def __init__(self, ordinal=0):
+        self.attributes = {"MaxSharedMemoryPerBlockOptin": 2**16}
         use(ordinal)
 
     def set_current(self):

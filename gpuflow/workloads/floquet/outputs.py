@@ -1,9 +1,6 @@
 """What a Floquet sweep writes."""
 
-from collections.abc import Collection
-
-from gpuflow.engine.workload import STATUS, Output
-from gpuflow.errors import WorkflowError
+from gpuflow.engine.workload import Output
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.real import ZERO
@@ -13,7 +10,7 @@ from gpuflow.floquet.system import Segment, System
 from gpuflow.spec.names import Namespace
 from gpuflow.workloads.floquet.precheck import is_hermitian
 from gpuflow.workloads.floquet.settings import FloquetSettings
-from gpuflow.workloads.floquet.system import operator_at
+from gpuflow.workloads.swept import operator_at, overlap_output, require_free
 
 
 def wanted_of(settings: FloquetSettings, names: Namespace, system: System) -> Wanted:
@@ -42,13 +39,7 @@ def outputs_of(system: System, grid: Grid, wanted: Wanted, track: str | None) ->
     n, levels = system.users_size, {"level": system.size}
     zone = () if system.omega.constant is None else (("omega", system.omega.constant),)
     optional = (
-        Output(
-            "overlap",
-            levels,
-            "float64",
-            "squared overlap with the point before",
-            (("along", track or ""),),
-        ),
+        overlap_output(system.size, track or ""),
         Output("modes", {"basis": n, **levels}, "complex128", "Floquet modes at t = 0"),
         Output("propagator", {"row": n, "column": n}, "complex128", "propagator over one period"),
         Output(
@@ -72,24 +63,17 @@ def outputs_of(system: System, grid: Grid, wanted: Wanted, track: str | None) ->
         Output("error", {}, "float64", "estimated error of the eigenphases"),
         *(output for output in optional if output.name in chosen),
     ]
+    return with_observables(outputs, levels, system, grid, wanted)
+
+
+def with_observables(
+    outputs: list[Output], sizes: dict[str, int], system: System, grid: Grid, wanted: Wanted
+) -> tuple[Output, ...]:
     for section, when in (("expect", "at t = 0"), ("average", "averaged over a period")):
         for name, operator in getattr(wanted, section).items():
-            _require_free(section, name, outputs, grid.names)
-            is_real = is_hermitian(Segment(operator, ZERO, system.period), system, grid, 0.0)
+            require_free(section, name, outputs, grid.names)
+            is_real = is_hermitian(Segment(operator, ZERO, system.period), grid, 0.0)
             outputs.append(
-                Output(name, levels, "float64" if is_real else "complex128", f"{name}, {when}")
+                Output(name, sizes, "float64" if is_real else "complex128", f"{name}, {when}")
             )
     return tuple(outputs)
-
-
-def _require_free(section: str, name: str, outputs: list[Output], axes: Collection[str]) -> None:
-    taken = dict.fromkeys(axes, "an axis")
-    taken |= {dim: "a dimension of the results" for output in outputs for dim in output.sizes}
-    taken |= {output.name: "another result" for output in (*outputs, STATUS)}
-    if name in taken:
-        raise WorkflowError(f"'{name}' is {taken[name]}; rename it", (section, name))
-    if not name.isidentifier() or name.startswith("__"):
-        raise WorkflowError(
-            "a name must be letters, digits and _, and not start with a digit or __",
-            (section, name),
-        )

@@ -9,6 +9,7 @@ from gpuflow.backends.cpu import CPU
 from gpuflow.errors import Key, WorkflowError, dotted
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
+from gpuflow.expr.real import ONE
 from gpuflow.floquet.spectrum import segment_tolerance
 from gpuflow.floquet.survey import Fault, Surveyor, period_faults
 from gpuflow.floquet.system import Segment, System
@@ -36,7 +37,7 @@ def precheck(
             surveyor = Surveyor(segment, segment_tolerance(system, tolerance))
             steps += _check_segment(surveyor, system, grid, sample, part)
         for guard, part in zip(system.guards, parts, strict=False):
-            if guard is not None and not is_hermitian(guard, system, grid, tolerance):
+            if guard is not None and not is_hermitian(guard, grid, tolerance):
                 raise WorkflowError(
                     f"its operators must commute with {dotted(part.operator)}, but do not",
                     ("sector",),
@@ -44,10 +45,10 @@ def precheck(
     return steps
 
 
-def is_hermitian(segment: Segment, system: System, grid: Grid, tolerance: float) -> bool:
+def is_hermitian(segment: Segment, grid: Grid, tolerance: float) -> bool:
     """At a sample of the grid."""
     surveyor = Surveyor(replace(segment, must_be_periodic=False), tolerance, _NOISE)
-    entries = replace(system, segments=(segment,)).varying_entries
+    entries = System(segment.hamiltonian.size, (segment,), ONE, ONE).varying_entries
     sample = grid.sample(min(_FEW_POINTS, max(_FIRST_BATCH, _MOST_ENTRIES // entries)))
     with np.errstate(all="ignore"):
         faults = (surveyor.survey(Points(grid, point[None], CPU)).fault for point in sample)
@@ -122,7 +123,7 @@ def _refuse(fault: np.ndarray, points: Points, part: Part) -> None:
             )
         case Fault.NOT_PERIODIC:
             raise WorkflowError(
-                f"H(t) does not repeat with the period T{where}, and its value or slope jumps "
+                f"it does not repeat with the period T{where}, and its value or slope jumps "
                 "from t = T to t = 0; check omega or T, or write a drive with jumps as steps",
                 part.operator,
             )

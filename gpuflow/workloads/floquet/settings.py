@@ -30,15 +30,19 @@ class Symmetry(Model):
 
 
 class FloquetSettings(SweepSettings):
-    """Quasienergies and modes of a periodically driven system. Give hamiltonian or steps."""
+    """The spectrum of a periodically driven system. Give hamiltonian, steps or generator."""
 
     workflow: Literal["floquet"]
     hamiltonian: Expression = None
     """Hermitian H(t), periodic in T. Define omega or T as a parameter or an axis."""
     steps: list[Step] | None = None
     """The parts of one period, in time order."""
+    generator: Expression = None
+    """Any periodic A(t) in x' = A(t) x."""
+    collapse: list[Expression] | None = None
+    """Lindblad operators, rates included."""
     tolerance: Expression = 1e-8
-    """Bound on the error of each eigenphase: T times the quasienergy's error."""
+    """Bound on each eigenphase's error; with generator or collapse, on the map's relative error."""
     method: Literal["propagator", "sambe"] = "propagator"
     """sambe uses the Floquet matrix in frequency space."""
     track: str | None = None

@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.base import Backend
+from gpuflow.engine.batches import Arrays
 from gpuflow.engine.workload import Output, Status
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
 from gpuflow.floquet.measurements import Measurer, Wanted
 from gpuflow.floquet.spectrum import FloquetSolver, Spectrum
 from gpuflow.floquet.system import System
-from gpuflow.floquet.tracking import Trail, recovered_trail, track
-
-_IMAGINARY_WITHIN = 1e-9
+from gpuflow.floquet.tracking import mean_eigenstates, recovered_trail
+from gpuflow.linalg.ordering import reordered
+from gpuflow.linalg.tracking import Trail, track
+from gpuflow.workloads import swept
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,8 @@ class Solver:
 
     def trail_after(self, numbers: np.ndarray, stored: Mapping[str, np.ndarray]) -> Trail | None:
         """Solve each line's last good point again, and order its modes by the stored levels."""
-        good = stored["status"] == Status.GOOD
-        if not good.any(axis=1).all():
+        if (last := swept.last_good(stored["status"])) is None:
             return None
-        last = np.arange(len(good)), good.shape[1] - 1 - good[:, ::-1].argmax(axis=1)
         points = Points(self._problem.grid, numbers[last], self._backend)
         spectrum = self._spectrum(points)
         return recovered_trail(
@@ -63,44 +64,26 @@ class Solver:
         )
 
     def compute(
-        self, numbers: np.ndarray, trail: Trail | None
-    ) -> tuple[dict[str, np.ndarray], Trail | None]:
-        problem, to_host = self._problem, self._backend.to_host
+        self, numbers: np.ndarray, trail: Trail | None, inputs: Arrays
+    ) -> tuple[Arrays, Trail | None]:
+        problem, to_host, xp = self._problem, self._backend.to_host, self._backend.xp
         points = Points(problem.grid, numbers.ravel(), self._backend)
         spectrum = self._spectrum(points)
         arrays, converged = self._measurer.measure(spectrum, points)
-        invalid = spectrum.invalid | (self._make_real(arrays, len(points)) & (spectrum.error < 1))
+        wrong = swept.make_real(
+            arrays, problem.outputs, self._measurer.maybe_complex, len(points), xp
+        )
+        invalid = spectrum.invalid | (wrong & (spectrum.error < 1))
         arrays |= {"quasienergy": spectrum.quasienergy, "error": spectrum.error}
         status = np.full(len(points), Status.NOT_CONVERGED, np.uint8)
         status[to_host(converged & (spectrum.error <= problem.tolerance))] = Status.GOOD
         status[to_host(invalid)] = Status.INVALID
         if problem.tracked:
             good = (status == Status.GOOD).reshape(numbers.shape)
-            order, overlap, trail = track(problem.system, spectrum.modes, good, trail, points)
-            self._reorder(arrays, order)
+            start = partial(mean_eigenstates, problem.system, points)
+            order, overlap, trail = track(spectrum.modes, good, trail, start, self._backend)
+            for output in problem.outputs:
+                if "level" in output.sizes and output.name in arrays:
+                    arrays[output.name] = reordered(arrays[output.name], order, xp)
             arrays["overlap"] = overlap
         return {name: to_host(x) for name, x in arrays.items()} | {"status": status}, trail
-
-    def _make_real(self, measured: dict[str, Array], count: int) -> Array:
-        """Drop imaginary parts for real outputs. Returns where one was large, or a value NaN."""
-        xp = self._backend.xp
-        wrong = xp.zeros(count, bool)
-        for output in self._problem.outputs:
-            if tuple(output.sizes) == ("level",) and output.name in measured:
-                values = measured[output.name]
-                size = abs(values).sum(axis=1)
-                wrong |= ~xp.isfinite(size)
-                if output.dtype == "float64":
-                    if output.name in self._measurer.maybe_complex:
-                        wrong |= abs(values.imag).sum(axis=1) > _IMAGINARY_WITHIN * (1 + size)
-                    measured[output.name] = values.real
-        return wrong
-
-    def _reorder(self, arrays: dict[str, Array], order: Array) -> None:
-        for output in self._problem.outputs:
-            if "level" in output.sizes and output.name in arrays:
-                values = arrays[output.name]
-                index = order.reshape(len(order), *[1] * (values.ndim - 2), -1)
-                arrays[output.name] = self._backend.xp.take_along_axis(
-                    values, index, axis=values.ndim - 1
-                )

@@ -15,7 +15,9 @@ from gpuflow.floquet.sector import eigenspace, within
 from gpuflow.floquet.system import Segment, System
 from gpuflow.spec.names import Definition, Namespace, to_syntax, written_definitions
 from gpuflow.workloads.floquet.settings import FloquetSettings
+from gpuflow.workloads.swept import name_of, operator_at
 
+_SYSTEMS = ("hamiltonian", "steps", "generator")
 _TAU = real.constant(math.tau)
 
 
@@ -27,11 +29,13 @@ class Part(NamedTuple):
 
 
 def parts_of(settings: FloquetSettings) -> list[Part]:
-    if (settings.hamiltonian is None) == (settings.steps is None):
-        key = () if settings.steps is None else ("steps",)
-        raise WorkflowError("a floquet workflow needs either hamiltonian or steps", key)
+    given = [key for key in _SYSTEMS if getattr(settings, key) is not None]
+    if len(given) != 1:
+        raise WorkflowError(
+            "a floquet workflow needs one of hamiltonian, steps and generator", tuple(given[1:2])
+        )
     if settings.steps is None:
-        return [Part(("hamiltonian",), ("T",))]
+        return [Part((given[0],), ("T",))]
     if not settings.steps:
         raise WorkflowError("at least one step is needed", ("steps",))
     parts = []
@@ -50,16 +54,13 @@ def parts_of(settings: FloquetSettings) -> list[Part]:
     return parts
 
 
-def name_of(key: Key) -> str:
-    """The name under which a key's expression is defined. No expression can spell it."""
-    return "T" if key == ("T",) else f"<{dotted(key)}>"
-
-
 def expressions(settings: FloquetSettings) -> dict[Key, Any]:
     """Those under keys other than the named ones."""
     found: dict[Key, Any] = {("tolerance",): settings.tolerance}
-    if settings.hamiltonian is not None:
-        found["hamiltonian",] = settings.hamiltonian
+    for key in ("hamiltonian", "generator"):
+        if (expression := getattr(settings, key)) is not None:
+            found[key,] = expression
+    found |= {("collapse", i): x for i, x in enumerate(settings.collapse or [])}
     for i, step in enumerate(settings.steps or []):
         found |= {("steps", i, key): x for key, x in step if x is not None}
     for i, symmetry in enumerate(settings.sector or []):
@@ -78,7 +79,7 @@ def definitions(settings: FloquetSettings, parts: list[Part]) -> dict[str, Defin
         if settings.steps is None:
             raise WorkflowError(
                 "the period is missing: define omega or T as a parameter or an axis",
-                ("hamiltonian",),
+                parts[0].operator,
             )
         durations = tuple(Syntax("name", name_of(p.duration)) for p in parts if p.duration)
         total = Syntax("sum", ("+",) * len(durations), durations) if durations else parse("1")
@@ -108,20 +109,6 @@ def system_of(names: Namespace, parts: list[Part], periodic: bool, idle: bool) -
         segments.append(Segment(Operator(segments[0].hamiltonian.size, {}), ZERO, period))
     others = [other for other in others if other != period]
     return System(segments[0].hamiltonian.size, tuple(segments), period, omega, tuple(others))
-
-
-def operator_at(names: Namespace, size: int, *key: str | int) -> Operator:
-    """One that must fit the Hamiltonian. A number stands for that multiple of the identity."""
-    value = names.values[name_of(key)]
-    with blame(*key):
-        if isinstance(value, Scalar):
-            return Operator.identity(size).scaled(value)
-        operator = as_operator(value, "it")
-        if operator.size != size:
-            raise WorkflowError(
-                f"it is {operator.size} x {operator.size}, but the system is {size} x {size}"
-            )
-    return operator
 
 
 def in_sector(system: System, names: Namespace, count: int) -> System:

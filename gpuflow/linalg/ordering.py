@@ -1,0 +1,23 @@
+"""Putting eigenvalues, and their vectors, in order."""
+
+from gpuflow.backends.base import Array, ArrayModule
+
+
+def order_with_ties(first: Array, second: Array, within: Array | float, xp: ArrayModule) -> Array:
+    """Each row's order by rising `first`; where neighbours are `within` in it, by `second`."""
+    order = xp.argsort(first, axis=1)
+    is_apart = xp.diff(xp.take_along_axis(first, order, axis=1), axis=1) > within
+    if not is_apart.size or not len(tied := xp.flatnonzero(is_apart.view("u1").min(axis=1) == 0)):
+        return order
+    group = xp.zeros((len(tied), first.shape[1]), int)
+    group[:, 1:] = xp.cumsum(is_apart[tied], axis=1)
+    ranks = xp.argsort(xp.argsort(xp.take_along_axis(second[tied], order[tied], axis=1)))
+    refined = xp.argsort(group * first.shape[1] + ranks)
+    order[tied] = xp.take_along_axis(order[tied], refined, axis=1)
+    return order
+
+
+def reordered(array: Array, order: Array, xp: ArrayModule) -> Array:
+    """An array (batch, ..., n) with its last dimension in each row's order."""
+    index = order.reshape(len(order), *[1] * (array.ndim - 2), -1)
+    return xp.take_along_axis(array, index, axis=array.ndim - 1)

@@ -1,0 +1,273 @@
+"""A stack of matrices that a workflow reads: described and checked here, and read by the tasks."""
+
+import hashlib
+import json
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field, Tag, WithJsonSchema
+
+from gpuflow import limits
+from gpuflow.errors import WorkflowError, suggestion
+from gpuflow.linalg.dispatch import working_type
+from gpuflow.spec.files import fingerprint, resolve
+from gpuflow.spec.settings import IS_MAPPING, Model, Positive, shown
+from gpuflow.spec.stack_sources import GoodPoints, NpyFile, RandomStack, files_fingerprint
+
+MATRIX_DIMS = ("row", "column")
+
+
+class StackSettings(Model):
+    """Give path or random."""
+
+    path: str | None = None
+    """A zarr array or group, as a path or a URL, or a .npy file."""
+    variable: str | None = None
+    """Which variable of a group. Not needed if it has only one."""
+    dims: list[str] | None = None
+    """The matrix's two dimensions, rows first. Default: the last two."""
+    random: list[Positive] | None = None
+    """The shape of a stack of standard normal entries."""
+    dtype: Literal["float16", "float32", "float64", "complex64", "complex128"] | None = None
+    """Of a random stack. Default: float64."""
+    seed: Annotated[int, Field(ge=0)] | None = None
+    """Of a random stack. Default: 0."""
+
+
+StackInput = Annotated[
+    Annotated[StackSettings, Tag("<mapping>")]
+    | Annotated[Any, WithJsonSchema({"type": "string"}), Tag("<other>")],
+    IS_MAPPING,
+]
+
+
+class Labels(NamedTuple):
+    """A coordinate of the input. Dates stay as the numbers and attributes that encode them."""
+
+    name: str
+    dims: tuple[str, ...]
+    values: np.ndarray
+    attributes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stack:
+    source: Any  # indexed by slices, in its own order of dimensions
+    order: tuple[int, ...]  # of its dimensions, with the matrix's last
+    sizes: dict[str, int]  # of the leading dimensions
+    shape: tuple[int, int]
+    dtype: np.dtype
+    chunks: dict[str, int]  # along the leading dimensions, if it is read in chunks
+    fingerprint: str = ""
+    labels: tuple[Labels, ...] = ()
+    paths: tuple[str, ...] = ()
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def identity(self) -> str:
+        shape = " x ".join(map(str, (*self.sizes.values(), *self.shape)))
+        marks = [self.fingerprint, list(self.sizes), self.order, *map(_label_mark, self.labels)]
+        digest = hashlib.sha256(json.dumps(marks).encode()).hexdigest()[:32]
+        return f"{shape} of {self.dtype.name} #{digest}"
+
+    @property
+    def matrix_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self, region: Sequence[slice]) -> np.ndarray:
+        """The matrices in a box of the leading dimensions, in native byte order and C order."""
+        index = [slice(None)] * len(self.order)
+        for axis, part in zip(self.order, region, strict=False):
+            index[axis] = part
+        values = np.asarray(self.source[tuple(index)]).transpose(self.order)
+        return np.ascontiguousarray(values, self.dtype)
+
+
+def _label_mark(labels: Labels) -> list[Any]:
+    values = labels.values
+    mark = values.ravel().tolist() if values.dtype.kind == "U" else fingerprint(values)
+    return [labels.name, labels.dims, mark, labels.attributes.get("units")]
+
+
+def open_stack(given: Any, folder: Path) -> Stack:
+    if isinstance(given, str):
+        given = StackSettings(path=given)
+    if not isinstance(given, StackSettings):
+        if not hasattr(given, "__array__"):
+            raise WorkflowError(f"must be a path or a mapping, but is {shown(given)}")
+        array = np.asarray(given)
+        stack = _described(array, array.shape, array.dtype)
+        return replace(stack, fingerprint=fingerprint(array))
+    keys = {key for key, value in given if value is not None}
+    if given.random is not None and keys <= {"random", "dtype", "seed"}:
+        source = RandomStack(tuple(given.random), np.dtype(given.dtype), given.seed or 0)
+        stack = _described(source, source.shape, source.dtype)
+        return replace(stack, fingerprint=f"seed {source.seed}")
+    if given.path is None or not keys <= {"path", "variable", "dims"}:
+        raise WorkflowError(
+            "it must be {path, variable, dims} or {random, dtype, seed}, but has "
+            + (", ".join(sorted(keys)) or "no keys")
+        )
+    url = resolve(given.path, folder)
+    with reading(given.path, url):
+        is_zarr = "://" in url or Path(url).is_dir()
+        return replace(_zarr(url, given) if is_zarr else _npy(url, given), paths=(url,))
+
+
+@contextmanager
+def reading(path: str, url: str) -> Iterator[None]:
+    """Turn whatever a file's libraries raise into a message that names it."""
+    try:
+        yield
+    except WorkflowError as error:
+        raise WorkflowError(f"{path}: {error}") from None
+    except (OSError, ValueError, EOFError, ImportError, RuntimeError, KeyError, TypeError) as error:
+        if isinstance(error, FileNotFoundError) and not Path(url).exists():
+            raise WorkflowError(f"{path} does not exist (looked for {url})") from None
+        raise WorkflowError(f"{path} cannot be read: {error}") from None
+
+
+def _npy(path: str, given: StackSettings) -> Stack:
+    with open(path, "rb") as file:
+        if file.read(6) != np.lib.format.MAGIC_PREFIX:
+            raise WorkflowError("it is not a .npy file or a zarr array")
+    _require_no_variable(given)
+    source = NpyFile(path)
+    array = source.mapped()
+    stack = _described(source, array.shape, array.dtype, matrix=given.dims)
+    return replace(stack, fingerprint=files_fingerprint(path))
+
+
+def _require_no_variable(given: StackSettings) -> None:
+    if given.variable is not None:
+        raise WorkflowError(f"it is a single array, so there is no variable '{given.variable}'")
+
+
+def _zarr(url: str, given: StackSettings) -> Stack:
+    import zarr
+
+    if url.endswith(".npy") and "://" in url:
+        raise WorkflowError("a .npy stack must be a local file; at a URL, use zarr")
+    node = zarr.open(url, mode="r")
+    if isinstance(node, zarr.Array):
+        _require_no_variable(given)
+        parent, _, name = url.rstrip("/").rpartition("/")
+        if "://" not in url and _is_gpuflow_store(parent):
+            return _decoded(parent, name, given.dims)
+        return _plain(node, url, given.dims)
+    arrays = dict(node.arrays())
+    if all(_dimension_names(array) is not None for array in arrays.values()):
+        return _decoded(url, given.variable, given.dims)
+    name = _chosen(given.variable, sorted(arrays))
+    return _plain(arrays[name], f"{url}/{name}", given.dims)
+
+
+def _is_gpuflow_store(path: str) -> bool:
+    root = Path(path, "zarr.json")
+    return root.is_file() and "gpuflow" in json.loads(root.read_bytes()).get("attributes", {})
+
+
+def _dimension_names(array: Any) -> list[str] | None:
+    names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
+    return [] if not array.ndim else list(names) if names and all(names) else None
+
+
+def _plain(array: Any, url: str, matrix: list[str] | None) -> Stack:
+    stack = _described(
+        array, array.shape, array.dtype, _dimension_names(array), matrix, array.chunks
+    )
+    return replace(stack, fingerprint=files_fingerprint(url))
+
+
+def _decoded(url: str, variable: str | None, matrix: list[str] | None) -> Stack:
+    import xarray
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about consolidated metadata, which any store may lack
+        data = xarray.open_zarr(url, chunks=None, decode_times=False, decode_timedelta=False)
+    is_ours = "gpuflow" in data.attrs and "status" in data
+    name = _chosen(variable, [str(n) for n in data.data_vars if n != "status" or not is_ours])
+    array = data[name]
+    if " since " in str(array.attrs.get("units")):
+        raise WorkflowError(f"the array must hold numbers, but {name} holds dates")
+    source = GoodPoints(array.variable, data.status.variable) if is_ours else array.variable
+    dims = list(map(str, array.dims))
+    stack = _described(source, array.shape, array.dtype, dims, matrix, array.encoding["chunks"])
+    renamed = dict(zip([dims[axis] for axis in stack.order[-2:]], MATRIX_DIMS, strict=True))
+    labels = []
+    for key, coordinate in array.coords.items():
+        values, own = coordinate.values, tuple(renamed.get(str(d), str(d)) for d in coordinate.dims)
+        if values.dtype.kind not in "biufc":
+            values = np.array(values.tolist(), str)
+        attributes = {k: v for k, v in coordinate.attrs.items() if k != "bounds"}
+        labels.append(Labels(renamed.get(str(key), str(key)), own, values, attributes))
+    mark = files_fingerprint(*(f"{url}/{part}" for part in [name, "status"][: 1 + is_ours]))
+    labels.sort(key=lambda found: found.name)
+    return replace(stack, fingerprint=mark, labels=tuple(labels), attributes=dict(array.attrs))
+
+
+def _chosen(variable: str | None, names: list[str]) -> str:
+    if variable in names or (variable is None and len(names) == 1):
+        return variable or names[0]
+    listed = ", ".join(sorted(names)) or "no variables"
+    if variable is None:
+        raise WorkflowError(f"it holds {listed}; name one with variable")
+    hint = suggestion(variable, names) or f"; it holds {listed}"
+    raise WorkflowError(f"it has no variable '{variable}'{hint}")
+
+
+def _described(
+    source: Any,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    names: list[str] | None = None,
+    matrix: list[str] | None = None,
+    chunks: Sequence[int] | None = None,
+) -> Stack:
+    if working_type(dtype) is None:
+        raise WorkflowError(
+            f"the array must hold numbers of at most double precision, but its type is {dtype}"
+        )
+    if len(shape) < 2:
+        raise WorkflowError(f"the array needs at least two dimensions, but has shape {shape}")
+    if not all(shape):
+        raise WorkflowError(f"the array is empty: it has shape {shape}")
+    last = _matrix_axes(len(shape), names, matrix)
+    leading = [axis for axis in range(len(shape)) if axis not in last]
+    if names is None:
+        names = ["batch"] if len(leading) == 1 else [f"batch_{axis}" for axis in leading]
+    sizes = {names[axis]: shape[axis] for axis in leading}
+    if len(sizes) < len(leading):
+        raise WorkflowError(f"its dimensions must have different names, but are {names}")
+    rows, columns = (shape[axis] for axis in last)
+    _check_limits(sizes, rows, columns)
+    along = {names[axis]: min(chunks[axis], shape[axis]) for axis in leading} if chunks else {}
+    return Stack(source, (*leading, *last), sizes, (rows, columns), dtype.newbyteorder("="), along)
+
+
+def _matrix_axes(count: int, names: list[str] | None, matrix: list[str] | None) -> list[int]:
+    if matrix is None:
+        return [count - 2, count - 1]
+    if names is None:
+        raise WorkflowError("dims cannot be used, since the array's dimensions have no names")
+    if len(matrix) != 2 or len(set(matrix) & set(names)) != 2:
+        raise WorkflowError(
+            f"dims must be two of {', '.join(names)}, but is {', '.join(matrix) or 'empty'}"
+        )
+    return [names.index(name) for name in matrix]
+
+
+def _check_limits(sizes: dict[str, int], rows: int, columns: int) -> None:
+    for found, limit, what in (
+        (rows * columns, limits.ARRAY_ENTRIES, "entries in a matrix"),
+        (math.prod(sizes.values()), limits.GRID_POINTS, "matrices"),
+        (len(sizes), limits.AXES, "leading dimensions"),
+    ):
+        if found > limit:
+            raise WorkflowError(f"{found:,} {what} are over the limit of {limit:,}")

@@ -1,0 +1,146 @@
+"""Computing a batch of points of a sweep with `generator` or `collapse`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuflow.backends.base import Array, Backend
+from gpuflow.engine.batches import Arrays
+from gpuflow.engine.workload import Output
+from gpuflow.expr.grid import Grid
+from gpuflow.expr.points import Points
+from gpuflow.expr.real import ONE, ZERO, Real
+from gpuflow.floquet.lindblad import density_matrices
+from gpuflow.floquet.linear_flow import Flow
+from gpuflow.floquet.linear_steps import Scaled
+from gpuflow.floquet.measurements import Wanted
+from gpuflow.floquet.monodromy import monodromy, multipliers
+from gpuflow.floquet.quantities import Expectation, Observable
+from gpuflow.floquet.steady_state import SteadyStates
+from gpuflow.floquet.survey import Fault, Surveyor, period_faults
+from gpuflow.floquet.system import Segment, System
+from gpuflow.linalg import eigen
+from gpuflow.workloads import swept
+from gpuflow.workloads.matrices import statuses
+
+
+@dataclass(frozen=True)
+class LinearProblem:
+    system: System  # each segment holds its generator
+    closed: System | None  # with `collapse`: the Hamiltonians, which must be Hermitian
+    grid: Grid
+    tolerance: float
+    wanted: Wanted
+    outputs: tuple[Output, ...]
+
+
+class LinearSolver:
+    def __init__(self, problem: LinearProblem, backend: Backend) -> None:
+        self._problem, self._backend = problem, backend
+        segments = problem.system.segments + (problem.closed.segments if problem.closed else ())
+        self._surveyors = [Surveyor(segment, problem.tolerance) for segment in segments]
+        wanted = problem.wanted
+        self._observables = {
+            name: Observable(operator, backend)
+            for name, operator in {**wanted.expect, **wanted.average}.items()
+        }
+        self._methods: set[str] = set()
+
+    def methods(self) -> set[str]:
+        return self._methods
+
+    def trail_after(self, numbers: np.ndarray, stored: Mapping[str, np.ndarray]) -> None:
+        """Nothing is tracked."""
+
+    def compute(self, numbers: np.ndarray, trail: Any, inputs: Arrays) -> tuple[Arrays, None]:
+        problem, backend, xp = self._problem, self._backend, self._backend.xp
+        system, wanted = problem.system, problem.wanted
+        points, size = Points(problem.grid, numbers, backend), system.size
+        period, fault = points.value(system.period), period_faults(system, points)
+        for surveyor in self._surveyors:
+            fault = xp.maximum(fault, surveyor.survey(points).fault)
+        steady, usable = None, fault == Fault.NONE.value
+        invalid = fault > Fault.UNRESOLVED.value
+        if problem.closed is not None:
+            averaged = list(wanted.average.values())
+            steady = SteadyStates(problem.closed.size, averaged, period, problem.tolerance, points)
+            invalid |= ~xp.isfinite(steady.scales.sum(axis=1))
+        flows, start = self._flows(steady, usable & ~invalid, points)
+        for flow in flows:
+            usable &= ~flow.unresolved
+        more = None if steady is None else steady.difference
+        maps, error = monodromy(flows, start, size, usable & ~invalid, problem.tolerance, more, xp)
+
+        found = multipliers(maps, size, steady is None and wanted.needs_modes, backend)
+        arrays = {
+            "multiplier": found.multiplier,
+            "exponent": found.logarithm / period[:, None],
+            "error": error,
+            "modes": found.modes,
+        }
+        failed = found.failed | ~(error <= problem.tolerance) | ~xp.isfinite(found.multiplier[:, 0])
+        if "propagator" in wanted.save:
+            arrays["propagator"] = (maps.matrix * xp.exp(maps.log)[:, None, None]).astype(complex)
+        if steady is None:
+            measured = {name: self._in_states(name, found.modes, points) for name in wanted.expect}
+        else:
+            arrays["steady_state"], measured, is_unique = self._in_steady_state(
+                steady, maps, points
+            )
+            failed |= ~is_unique
+        doubtful = {name for name, x in self._observables.items() if not x.surely_hermitian}
+        invalid |= swept.make_real(measured, problem.outputs, doubtful, len(points), xp) & ~failed
+        arrays |= measured
+        method = eigen.method(len(points), size, "general", False, backend)
+        self._methods = self._methods.union({method}, *(flow.methods() for flow in flows))
+        on_host = {output.name: backend.to_host(arrays[output.name]) for output in problem.outputs}
+        return on_host | {"status": statuses(invalid, failed, backend)}, None
+
+    def _flows(
+        self, steady: SteadyStates | None, usable: Array, points: Points
+    ) -> tuple[list[Flow], Scaled]:
+        """One for each segment, and the map before the first."""
+        xp, system = self._backend.xp, self._problem.system
+        size, whole = system.size, system.size + 2 * len(self._problem.wanted.average)
+        own = [
+            {drive: points.matrix(matrix) for drive, matrix in segment.matrices.items()}
+            for segment in system.segments
+        ]
+        dtype = np.result_type(float, *{x.dtype for terms in own for x in terms.values()})
+
+        def flow(segment: Segment, matrices: dict[Real, Array]) -> Flow:
+            rows = {} if steady is None or segment.is_kick else steady.rows
+            drives = dict.fromkeys((ONE, *matrices, *rows))
+            terms = {drive: xp.zeros((len(points), whole, whole), dtype) for drive in drives}
+            for drive, matrix in matrices.items():
+                terms[drive][:, :size, :size] = matrix
+            for drive, below in rows.items():
+                terms[drive][:, size:, :size] = below
+            return Flow(segment, terms, size, usable, points)
+
+        flows = [flow(*pair) for pair in zip(system.segments, own, strict=True)]
+        return flows, Scaled.identity(len(points), whole, dtype, xp)
+
+    def _in_states(self, name: str, states: Array, points: Points) -> Array:
+        """An operator's value at t = 0 in each column."""
+        xp = self._backend.xp
+        measure = Expectation(self._observables[name], points)
+        return measure(states, xp.zeros(len(points)), xp.arange(len(points)))
+
+    def _in_steady_state(
+        self, states: SteadyStates, maps: Scaled, points: Points
+    ) -> tuple[Array, dict[str, Array], Array]:
+        """ρ at t = 0, the named values in it, and where it is unique. Elsewhere they are NaN."""
+        xp, wanted, steady = self._backend.xp, self._problem.wanted, states.of(maps)
+        is_unique = states.is_unique(steady)
+        mask = xp.where(is_unique, 1.0, math.nan)[:, None]
+        rho, parts = density_matrices(steady.x * mask), steady.averages * mask
+        averages = (parts[:, ::2] + 1j * parts[:, 1::2]) * states.scales
+        measured = {name: averages[:, k] for k, name in enumerate(wanted.average)}
+        for name, operator in wanted.expect.items():
+            matrix = points.matrix(operator.at_time(ZERO).as_matrix("expect"))
+            measured[name] = (matrix.swapaxes(-1, -2) * rho).sum(axis=(1, 2))
+        return rho, measured, is_unique

@@ -1,0 +1,42 @@
+"""What workloads over input stacks share: coordinates, name clashes and the workflow's record."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from gpuflow.engine.workload import STATUS, Coordinate, Output
+from gpuflow.errors import WorkflowError
+from gpuflow.spec.settings import Settings
+from gpuflow.spec.stacks import Labels
+
+
+def coordinates(
+    sizes: Mapping[str, int], labels: Iterable[Labels], outputs: Sequence[Output]
+) -> tuple[Coordinate, ...]:
+    """The input's coordinates along the dimensions that the results have."""
+    dims = {dim for output in outputs for dim in output.sizes}
+    kept = [x for x in labels if set(x.dims) <= {*sizes, *dims}]
+    taken = dict.fromkeys(dims, "a dimension of the results")
+    taken |= {output.name: "a result" for output in (*outputs, STATUS)}
+    for name in (*sizes, *(x.name for x in kept if x.dims != (x.name,))):
+        if name in taken:
+            raise WorkflowError(f"its '{name}' would clash with {taken[name]}; rename it there")
+    return tuple(
+        Coordinate(
+            x.name,
+            x.dims,
+            "str" if x.values.dtype.kind == "U" else x.values.dtype.name,
+            x.values.ravel().take,
+            x.attributes,
+        )
+        for x in kept
+    )
+
+
+def resolved(settings: Settings) -> str:
+    """The workflow as JSON, with defaults filled in."""
+    data = settings.model_dump(
+        exclude={"output", "backend", "cluster"}, exclude_none=True, by_alias=True
+    )
+    return json.dumps(data, default=lambda x: f"<array of shape {np.shape(x)}>", ensure_ascii=False)
