@@ -31,7 +31,7 @@ def sweep(
             operators may be NumPy, SciPy sparse or QuTiP objects.
         output: Path or URL of the store. A mapping without one gives a result in memory.
         set: Values to change, by dotted key: ``{"sweep.amp.num": 500}``.
-        backend: "auto", "numpy" or "cupy".
+        backend: "auto", "numpy", "cupy", "pycuda" or "magma".
         cluster: "auto", "cuda", "cpu", "direct", or a scheduler's address. With "auto" the
             current Dask client is used if there is one.
         workers: How many workers to start.

@@ -59,8 +59,9 @@ def test_the_schema_accepts_good_files_and_rejects_bad_ones():
 def test_doctor_tries_each_back_end():
     lines = {line[:16].strip(): line[17:] for line in command("doctor").output.splitlines()}
     assert lines["back end numpy"] == "works"
-    reason = missing_for("cupy")
-    assert lines["back end cupy"] == (f"not available: {reason}" if reason else "works")
+    for name in ("cupy", "pycuda", "magma"):
+        reason = missing_for(name)
+        assert lines[f"back end {name}"] == (f"not available: {reason}" if reason else "works")
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing():
@@ -132,7 +133,7 @@ def test_the_deepest_expression_can_be_sent_to_workers():
         }
     )
     workload = workloads.build(workloads.settings_of(document), document)
-    arrays, _ = pickle.loads(pickle.dumps(workload)).solver(CPU).compute(np.arange(1), None)
+    arrays, _ = pickle.loads(pickle.dumps(workload)).solver(CPU).compute(np.arange(1), None, {})
     assert arrays["status"] == 1
 
 

@@ -73,7 +73,7 @@ def test_random_and_awkward_matrices(opened, n, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("n", [16, 17, 64, 65, 119, 120, 257])
+@pytest.mark.parametrize("n", [16, 17, 64, 65, 117, 118, 119, 120, 256, 257])
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_sizes_on_a_gpu(n, dtype):
     a, backend = normal((7, n, n), dtype), open_backend("cupy")

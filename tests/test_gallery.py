@@ -96,3 +96,26 @@ def test_lattice_strip(run):
         positions = result.position.values[inside]
         assert (abs(positions - 9.5) > 8).all()
         assert set(np.sign(positions - 9.5)) == {-1, 1}
+
+
+def test_spectrum(run):
+    result = run("spectrum", sweep__amplitude__num=9)
+    static, drive = (
+        np.random.default_rng(seed).random((2, 12, 12)).trace(0, 1, 2) @ [1, 1j] for seed in (0, 1)
+    )
+    np.testing.assert_allclose(
+        result.eigenvalue.sum("level"), static + result.amplitude * (drive - 6 - 6j)
+    )
+
+
+def test_mathieu(run):
+    result = run("mathieu", sweep__a=[0], sweep__q=[0.9080455, 0.9080465])
+    inside, outside = result.exponent.real.max("level").values.ravel()
+    assert abs(inside) < 1e-9
+    assert outside > 1e-4
+
+
+def test_damped_qubit(run):
+    result = run("damped-qubit", sweep__omega=[0.98, 1], sweep__A=[0.01]).isel(A=0)
+    lorentzian = 0.01**2 / (4 * (result.omega - 1) ** 2 + 0.02**2 + 2 * 0.01**2)
+    np.testing.assert_allclose(result.population, lorentzian, rtol=5e-3)

@@ -208,3 +208,21 @@ def test_refusals(given, cause):
 def test_the_output_cannot_be_the_input():
     zarr.create_array("case.zarr", data=STACK)
     assert "overlaps the input" in sweep("workflow: eig\ninput: case.zarr\n", "--overwrite").output
+
+
+def test_workers_read_their_own_parts():
+    to_zarr(xr.Dataset({"field": (("run", "site", "y", "x"), STACK)}, {"site": list("abc")}))
+    workflow = {"workflow": "eig", "input": "in.zarr", "chunks": {"run": 1}}
+    result = gpuflow.sweep(workflow, output="out.zarr", cluster="cpu", workers=2, quiet=True)
+    assert_of(result, STACK)
+
+
+def test_a_damaged_input_chunk_fails_only_its_own_task():
+    zarr.create_array(
+        "in.zarr", data=STACK, chunks=(1, 3, 5, 5), compressors=zarr.codecs.Crc32cCodec()
+    )
+    Path("in.zarr/c/3/0/0/0").write_bytes(bytes(604))
+    done = sweep("workflow: eig\ninput: in.zarr\nchunks: {batch_0: 1}\n")
+    assert (done.exit_code, "checksum" in done.output) == (1, True)
+    status = xr.open_zarr("case.zarr").status[:, 0].values
+    assert (status[0], status[3]) == (1, 0)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray as xr
 from commands import QUBIT, command, sweep
 from matplotlib.collections import LineCollection, PathCollection, QuadMesh
 from matplotlib.text import Text
@@ -127,3 +128,61 @@ def test_refusal(arguments, words):
     result = command("plot", *arguments)
     assert result.exit_code == 2
     assert words in result.output
+
+
+TWO_AXES = "sweep: {x: [0.5, 1, 2], y: [1, 2]}\n"
+GENERAL = f"workflow: eig\n{TWO_AXES}matrix: x*sp - y*sm\n"
+HERMITIAN = f"workflow: eig\n{TWO_AXES}matrix: x*sx + y*sz\nstructure: hermitian\n"
+PERIODIC = f"workflow: floquet\n{TWO_AXES}parameters: {{omega: 1}}\n"
+GENERATOR = PERIODIC + "generator: x*cos(t)*sp - y*sm\n"
+DAMPED = PERIODIC + "hamiltonian: x*cos(t)*sx\ncollapse: [y*sm]\n"
+
+
+def plane(name, *more):
+    return [f"real part of the {name}", f"imaginary part of the {name}", *more]
+
+
+@pytest.mark.parametrize(
+    ("text", "selected", "wanted"),
+    [
+        (GENERAL, {}, ["x", "y", "largest real part of an eigenvalue"]),
+        (GENERAL, {"y": 1}, plane("eigenvalue", "x")),
+        (GENERAL, {"x": 1, "y": 1}, plane("eigenvalue")),
+        (HERMITIAN, {}, ["x", "y", "lowest eigenvalue"]),
+        (HERMITIAN, {"x": 1, "y": 1}, ["level", "eigenvalue"]),
+        (HERMITIAN + "track: x\nexpect: {z: sz}\n", {"y": 1}, ["x", "eigenvalue", "z"]),
+        ("workflow: eig\ninput: {random: [5, 3, 3]}\n", {}, plane("eigenvalue", "batch")),
+        (GENERATOR, {}, ["x", "y", "largest real part of an exponent"]),
+        (GENERATOR + "expect: {z: sz}\n", {"y": 1}, plane("multiplier", "z, at t = 0")),
+        (DAMPED, {}, ["x", "y", "modulus of steady state at t = 0"]),
+        (DAMPED, {"y": 1}, plane("multiplier", "x")),
+        (DAMPED + "average: {z: sz}\n", {"y": 1}, ["x", "z, averaged over a period"]),
+        (
+            DAMPED + "average: {z: sz}\n",
+            {"x": 1, "y": 1},
+            ["column", "row", "modulus of steady state at t = 0"],
+        ),
+    ],
+)
+def test_eigenvalues_multipliers_and_steady_states(text, selected, wanted):
+    sweep(text)
+    figure = draw("case.zarr", None, selected)
+    figure.savefig("case.png")
+    assert labels(figure) == wanted
+
+
+def test_the_complex_plane_has_the_good_points_and_tells_of_the_rest():
+    sweep("workflow: eig\nsweep: {x: [0, 1, 2]}\nmatrix: (1 + 1j)/x\n")
+    figure = draw("case.zarr", None, {})
+    dots = np.ma.compress_rows(np.ma.masked_invalid(figure.axes[0].collections[0].get_offsets()))
+    assert dots.tolist() == [[1, 1], [0.5, 0.5]]
+    assert [text.get_text() for text in figure.legends[0].texts] == ["flagged points left out"]
+
+
+def test_dates_and_labels_are_taken_by_position():
+    dates = np.datetime64("2024-01-01", "ns") + np.arange(3) * np.timedelta64(1, "D")
+    stack = (("time", "site", "y", "x"), np.ones((3, 2, 2, 2)))
+    data = xr.Dataset({"field": stack}, {"time": dates, "site": ["north", "south"]})
+    data.to_zarr("in.zarr", zarr_format=2)
+    sweep("workflow: eig\ninput: in.zarr\n")
+    assert labels(draw("case.zarr", None, {"site": 1})) == plane("eigenvalue", "time")

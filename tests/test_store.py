@@ -28,11 +28,11 @@ def computed(monkeypatch):
 
     log, compute = Log(), Solver.compute
 
-    def spy(self, points, trail):
+    def spy(self, points, trail, inputs):
         if set(points.ravel()) & set(log.failing):
             raise RuntimeError("scripted fault")
         log.extend(points.ravel())
-        return compute(self, points, trail)
+        return compute(self, points, trail, inputs)
 
     monkeypatch.setattr(Solver, "compute", spy)
     return log
@@ -270,9 +270,9 @@ def test_a_lock_from_another_machine_expires(age, status):
 def test_a_run_that_loses_its_lock_writes_nothing(monkeypatch):
     compute = Solver.compute
 
-    def taken_over(self, points, trail):
+    def taken_over(self, points, trail, inputs):
         Path("case.zarr", lease.FOLDER, "2").write_text('{"run": "another"}')
-        return compute(self, points, trail)
+        return compute(self, points, trail, inputs)
 
     monkeypatch.setattr(Solver, "compute", taken_over)
     result = sweep(QUBIT)

@@ -18,7 +18,10 @@ Launch: TypeAlias = Callable[..., None]
 
 class Launcher(Protocol):
     capability: int  # the GPU's compute capability, times ten
-    shared_limit: int  # the most shared memory that a block may have, in bytes
+
+    @property
+    def shared_limit(self) -> int:
+        """The most shared memory that a block may have, in bytes."""
 
     def kernel(
         self,

@@ -25,15 +25,19 @@ from gpuflow.backends.sources import cuda_source
 
 _LARGEST_FOR_A_THREAD = 4
 _SMALL_BYTES = 2**20
+_XGEEV_AS_CORES = 8  # with more cores busy than this, LAPACK takes the large matrices
 _KERNEL, _XGEEV, _LAPACK = "shifted QR in a CUDA kernel", "cuSOLVER", "LAPACK"
 
 
 class CupyLauncher:
     def __init__(self) -> None:
-        device = cupy.cuda.Device()
-        self.capability = int(device.compute_capability)
-        self.shared_limit = int(device.attributes["MaxSharedMemoryPerBlockOptin"])
+        self._device = cupy.cuda.Device()
+        self.capability = int(self._device.compute_capability)
         self._kernels: dict[tuple[Any, ...], Any] = {}
+
+    @property
+    def shared_limit(self) -> int:
+        return int(self._device.attributes["MaxSharedMemoryPerBlockOptin"])
 
     def kernel(
         self,
@@ -107,7 +111,7 @@ class CupyBackend:
     def general_eigensolver(self, count: int, size: int, left: bool) -> str:
         if size <= eig_kernel.LARGEST:
             return _KERNEL
-        return _LAPACK if left or min(count, self._cores) > 8 else _XGEEV
+        return _LAPACK if left or min(count, self._cores) > _XGEEV_AS_CORES else _XGEEV
 
     def eig(self, matrices: Array, left: bool, right: bool) -> Eigensystem:
         solver = self.general_eigensolver(len(matrices), matrices.shape[1], left)

@@ -7,19 +7,27 @@ import click
 from gpuflow._version import __version__
 from gpuflow.report.text import counted, printable, size
 
-# A circularly driven qubit, whose quasienergies are exactly ±(1 - sqrt(0.4² + 0.3²))/2.
-_TRIAL = {
-    "workflow": "floquet",
-    "parameters": {"omega": 1},
-    "hamiltonian": "0.7*sz + 0.15*(cos(t)*sx + sin(t)*sy)",
-}
-_TRIAL_LEVELS = (-0.25, 0.25)
+# Each is a workflow, one of its results, and the exact values of that.
+_TRIALS = (
+    # A circularly driven qubit, with quasienergies ±(1 - sqrt(0.4² + 0.3²))/2.
+    (
+        {
+            "workflow": "floquet",
+            "parameters": {"omega": 1},
+            "hamiltonian": "0.7*sz + 0.15*(cos(t)*sx + sin(t)*sy)",
+        },
+        "quasienergy",
+        (-0.25, 0.25),
+    ),
+    # The companion matrix of (x - 2)(x² + 1).
+    ({"workflow": "eig", "matrix": [[2, -1, 2], [1, 0, 0], [0, 1, 0]]}, "eigenvalue", (-1j, 1j, 2)),
+)
 
 
 @click.command()
 def doctor() -> None:
     """Show the GPUs and back ends here, and how to get what is missing."""
-    from gpuflow.backends.choice import missing_for_gpu
+    from gpuflow.backends.choice import NAMES, missing_for_gpu
     from gpuflow.backends.cores import cpu_cores
     from gpuflow.backends.devices import find_driver, visible_gpus
 
@@ -34,22 +42,24 @@ def doctor() -> None:
         line(f"GPU {number}", f"{gpu.name}, {size(gpu.memory_bytes)}")
     if not visible_gpus():
         line("GPU", "none; sweeps run on the CPU")
-    for backend in ("numpy", "cupy"):
+    for backend in NAMES:
         line(f"back end {backend}", _try(backend))
     reason = missing_for_gpu("dask_cuda")
     line("cluster cuda", f"not available: {reason}" if reason else "installed")
 
 
 def _try(backend: str) -> str:
-    """Solve a small problem with a known answer."""
+    """Solve small problems with known answers."""
     from gpuflow.api import sweep
     from gpuflow.backends.choice import missing_for
 
     if reason := missing_for(backend):
         return f"not available: {reason}"
-    try:
-        result = sweep(_TRIAL, backend=backend, cluster="direct", quiet=True)
-    except Exception as error:  # whatever goes wrong is the diagnosis
-        return f"fails: {error}"
-    error_found = abs(result.quasienergy.values - _TRIAL_LEVELS).max()
-    return "works" if error_found < 1e-8 else f"gives a wrong answer, off by {error_found:.1e}"
+    for workflow, name, exact in _TRIALS:
+        try:
+            result = sweep(workflow, backend=backend, cluster="direct", quiet=True)
+        except Exception as error:  # whatever goes wrong is the diagnosis
+            return f"fails: {error}"
+        if not (off := abs(result[name].values - exact).max()) < 1e-8:
+            return f"gives a wrong {name}, off by {off:.1e}"
+    return "works"

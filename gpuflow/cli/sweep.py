@@ -23,7 +23,7 @@ from gpuflow.errors import RunError, WorkflowError
     metavar="KEY=VALUE",
     help="Change one value of the file, as in sweep.amp.num=500. May be repeated.",
 )
-@click.option("--backend", metavar="NAME", help="auto, numpy or cupy.")
+@click.option("--backend", metavar="NAME", help="auto, numpy, cupy, pycuda or magma.")
 @click.option(
     "--cluster", metavar="KIND", help="auto, cuda, cpu, direct, or a scheduler's address."
 )

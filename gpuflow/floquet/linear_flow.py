@@ -68,6 +68,8 @@ class Flow:
 
     def _at(self, point: Array, time: Array) -> Array:
         total = self._static[point]
+        if not self._driven:
+            return total
         values = self._drives.values(self._inputs[:, point], time, self._backend.xp)
         for f, matrices in zip(values, self._driven, strict=True):
             total += f[:, None, None] * matrices[point]

@@ -17,7 +17,7 @@ from gpuflow.report.selection import View, thinned
 _MOST_ALONG_A_CURVE = 2000
 _MOST_LEVELS_DRAWN = 200_000
 _MOST_ALONG_A_MAP = 800
-_FLAGGED, _MISSING = "#e8262d", "#bdbdbd"
+FLAGGED, MISSING = "#e8262d", "#bdbdbd"
 _BINS = 20
 
 
@@ -25,7 +25,7 @@ def _label(array: xarray.DataArray) -> str:
     return str(array.attrs.get("long_name", array.name))
 
 
-def _real(array: xarray.DataArray, view: View) -> tuple[np.ndarray, str]:
+def real_values(array: xarray.DataArray, view: View) -> tuple[np.ndarray, str]:
     """Its values at the good points, and their label. Of complex ones, the modulus."""
     values = array.where(view.data.status == 1).values
     return (
@@ -45,7 +45,7 @@ def _along(axes: Axes, view: View, flagged: xarray.DataArray, missing: xarray.Da
     """Label the one free axis, mark its bad points, and return its values."""
     x = view.data[view.axes[0]].values
     axes.set(xlabel=view.axes[0], xscale="log" if _is_logarithmic(x) else "linear")
-    for mask, colour, label in ((flagged, _FLAGGED, "flagged"), (missing, _MISSING, "missing")):
+    for mask, colour, label in ((flagged, FLAGGED, "flagged"), (missing, MISSING, "missing")):
         if len(bad := x[mask.values]):
             style: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
             axes.plot(bad, 0 * bad, "^", color=colour, label=label, **style)
@@ -53,15 +53,18 @@ def _along(axes: Axes, view: View, flagged: xarray.DataArray, missing: xarray.Da
     return x
 
 
-def levels(figure: Figure, view: View, colour: str | None) -> None:
+def thinned_spectra(view: View) -> tuple[View, xarray.DataArray, xarray.DataArray]:
+    count = view.data.sizes["level"]
+    return thinned(view, min(_MOST_ALONG_A_CURVE, max(2, _MOST_LEVELS_DRAWN // count)))
+
+
+def levels(figure: Figure, view: View, name: str, colour: str | None) -> None:
     axes, count = figure.subplots(), view.data.sizes["level"]
-    view, flagged, missing = thinned(
-        view, min(_MOST_ALONG_A_CURVE, max(2, _MOST_LEVELS_DRAWN // count))
-    )
-    energies, edge = _real(view.data.quasienergy, view)[0], view.omega().values / 2
+    view, flagged, missing = thinned_spectra(view)
+    energies, edge = real_values(view.data[name], view)[0], view.omega().values / 2
     shades, label = np.broadcast_to(np.arange(count), energies.shape), "level"
     if colour is not None:
-        shades, label = _real(view.data[colour], view)
+        shades, label = real_values(view.data[colour], view)
     finite = shades[np.isfinite(shades)]
     low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
     style: dict[str, Any] = {"norm": Normalize(low, high), "cmap": "viridis"}
@@ -92,7 +95,7 @@ def levels(figure: Figure, view: View, colour: str | None) -> None:
         if (reach := np.nanmax(abs(energies), initial=0)) and reach < edge.min() / 2:
             axes.set_ylim(-1.3 * reach, 1.3 * reach)  # the zone's edges are far from any level
         drawn.set_rasterized(energies.size > 20_000)
-    axes.set_ylabel("quasienergy")
+    axes.set_ylabel(name)
     if colour is not None or (is_tracked and isinstance(drawn, LineCollection)):
         figure.colorbar(drawn, label=label)
 
@@ -106,7 +109,7 @@ def joining(dots: np.ndarray, edge: np.ndarray) -> np.ndarray:
 
 def curve(axes: Axes, view: View, name: str) -> None:
     view, flagged, missing = thinned(view, _MOST_ALONG_A_CURVE)
-    values, label = _real(view.data[name], view)
+    values, label = real_values(view.data[name], view)
     axes.plot(_along(axes, view, flagged, missing), values, marker="." if len(values) < 100 else "")
     axes.set_ylabel(label)
 
@@ -115,7 +118,7 @@ def matrix(figure: Figure, view: View, name: str) -> None:
     """The entries of one point's result."""
     array = view.data[name]
     stride = math.ceil(max(array.shape) / _MOST_ALONG_A_MAP)
-    values, label = _real(array[::stride, ::stride], view)
+    values, label = real_values(array[::stride, ::stride], view)
     axes, (rows, columns) = figure.subplots(), array.shape
     figure.colorbar(
         axes.imshow(values, extent=(-0.5, columns - 0.5, rows - 0.5, -0.5)), label=label
@@ -126,7 +129,7 @@ def matrix(figure: Figure, view: View, name: str) -> None:
 
 def colour_map(figure: Figure, view: View, name: str) -> None:
     view, flagged, missing = thinned(view, _MOST_ALONG_A_MAP)
-    values, label = _real(view.data[name], view)
+    values, label = real_values(view.data[name], view)
     axes, (x, y) = figure.subplots(), (view.data[axis].values for axis in view.axes)
     mesh: dict[str, Any] = {"shading": "nearest", "rasterized": True}
     # Where the sign changes, zero is white.
@@ -134,7 +137,7 @@ def colour_map(figure: Figure, view: View, name: str) -> None:
     colours: dict[str, Any] = {"cmap": "BrBG", "norm": CenteredNorm()} if is_signed else {}
     figure.colorbar(axes.pcolormesh(x, y, values.T, **mesh, **colours), label=label)
     patches = []
-    for mask, colour, meaning in ((missing, _MISSING, "missing"), (flagged, _FLAGGED, "flagged")):
+    for mask, colour, meaning in ((missing, MISSING, "missing"), (flagged, FLAGGED, "flagged")):
         if mask.any():
             axes.pcolormesh(
                 x, y, np.where(mask.values.T, 1, math.nan), cmap=ListedColormap([colour]), **mesh
@@ -165,7 +168,9 @@ def statistics(figure: Figure, view: View) -> None:
     else:
         axes = figure.subplots()
     view = thinned(view, max(2, _MOST_LEVELS_DRAWN // view.data.sizes["level"]))[0]
-    ratios = gap_ratios(np.sort(_real(view.data.quasienergy, view)[0]), view.omega().values, np)
+    ratios = gap_ratios(
+        np.sort(real_values(view.data.quasienergy, view)[0]), view.omega().values, np
+    )
     groups = {"all points" if view.axes else "this point": ratios}
     if view.axes and not ((x := view.data[view.axes[0]].values) % 1 == 0).all():
         # Only samples, which are numbered, may be pooled: other axes change the statistics.

@@ -12,10 +12,12 @@ from matplotlib.figure import Figure
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.floquet.measurements import zone_gaps
 from gpuflow.report import pictures
+from gpuflow.report.plane import complex_plane
 from gpuflow.report.selection import View, narrowed, open_result
 from gpuflow.report.text import printable
 
 _FORMATS = (".png", ".svg", ".pdf")
+_SPECTRA = ("quasienergy", "eigenvalue", "multiplier", "exponent")
 
 
 def save_plot(url: str, output: Path, variable: str | None, selected: Mapping[str, float]) -> None:
@@ -57,20 +59,28 @@ def _variable(view: View, asked: str | None) -> str:
     workflow = json.loads(view.data.attrs["workflow"])
     observables = [*workflow.get("average", ()), *workflow.get("expect", ()), "average_energy"]
     on_a_map = ["transition_probability"] if len(view.axes) == 2 else []
-    return next(
-        name for name in ("gap_ratio", *on_a_map, *observables, "quasienergy") if name in names
-    )
+    if len(view.axes) == 2:
+        spectra = ["steady_state", "exponent"]
+    else:
+        spectra = ["multiplier"] if view.axes else ["steady_state", "multiplier"]
+    if "steady_state" in names and not view.axes:
+        observables = []  # each is a single number
+    wanted = ("gap_ratio", *on_a_map, *observables, *spectra, "quasienergy", "eigenvalue")
+    return next(name for name in wanted if name in names)
 
 
 def _draw(figure: Figure, view: View, name: str) -> None:
     inner = [str(dim) for dim in view.data[name].dims if dim not in view.axes]
     whole_spectrum = inner == ["level"] and "level" not in view.fixed
+    spectrum = name if name in _SPECTRA else next(x for x in _SPECTRA if x in view.data)
+    colour = None if name == spectrum else name
     if name == "gap_ratio" and len(view.axes) < 2:
         pictures.statistics(figure, view)
     elif whole_spectrum and len(view.axes) < 2:
-        pictures.levels(figure, view, None if name == "quasienergy" else name)
-    elif whole_spectrum and name == "quasienergy":
-        pictures.colour_map(figure, _with(view, name, _smallest_gap(view)), name)
+        is_complex = view.data[spectrum].dtype.kind == "c"
+        (complex_plane if is_complex else pictures.levels)(figure, view, spectrum, colour)
+    elif whole_spectrum and name == spectrum:
+        pictures.colour_map(figure, _with(view, name, _summary(view, name)), name)
     elif not view.axes:
         _draw_one_point(figure, view, name, inner)
     else:
@@ -101,6 +111,20 @@ def _entry(view: View, name: str, dims: list[str]) -> xarray.DataArray:
 
 def _with(view: View, name: str, array: xarray.DataArray) -> View:
     return view._replace(data=xarray.Dataset({name: array, "status": view.data.status}))
+
+
+def _summary(view: View, name: str) -> xarray.DataArray:
+    """One number for a whole spectrum."""
+    values = view.data[name]
+    if name == "quasienergy":
+        return _smallest_gap(view)
+    if values.dtype.kind != "c":
+        found, label = values.min("level"), "lowest eigenvalue"
+    elif name == "multiplier":
+        found, label = abs(values).max("level"), "largest modulus of a multiplier"
+    else:
+        found, label = values.real.max("level"), f"largest real part of an {name}"
+    return found.assign_attrs(long_name=label)
 
 
 def _smallest_gap(view: View) -> xarray.DataArray:

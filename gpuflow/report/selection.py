@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray
@@ -16,8 +16,10 @@ class View(NamedTuple):
     fixed: dict[str, float]  # what was selected, for the title
 
     def omega(self) -> xarray.DataArray:
-        """The width of the zone at each point."""
-        found = self.data.coords.get("omega", self.data.quasienergy.attrs.get("omega", math.nan))
+        """The width of the zone at each point; NaN for levels that have no zone."""
+        found: Any = math.nan
+        if "quasienergy" in self.data:
+            found = self.data.coords.get("omega", self.data.quasienergy.attrs.get("omega", found))
         omega: xarray.DataArray = xarray.ones_like(self.data.status, dtype=float) * found
         return omega
 
@@ -29,7 +31,11 @@ def open_result(url: str) -> xarray.Dataset:
         data = xarray.Dataset()
     if "gpuflow" not in data.attrs or "status" not in data:
         raise WorkflowError(f"{url} is not a gpuflow store")
-    return data
+    # An input's dates and labels are shown, and selected, by their position.
+    numeric = {dim for dim, index in data.indexes.items() if index.dtype.kind in "iuf"}
+    return data.assign_coords(
+        {dim: np.arange(size) for dim, size in data.status.sizes.items() if dim not in numeric}
+    )
 
 
 def narrowed(data: xarray.Dataset, selected: Mapping[str, float]) -> View:

@@ -1,6 +1,7 @@
 """`gpuflow.linalg.eig` on complex128 matrices on the device, with right vectors, against its peers.
 
 python scripts/benchmarks/eig.py [SIZE ...]
+python scripts/benchmarks/eig.py --solvers     each of gpuflow's solvers alone, on large matrices
 """
 
 import multiprocessing
@@ -14,6 +15,7 @@ import numpy as np
 from timing import seconds
 
 import gpuflow
+from gpuflow.backends import eig_kernel, geev
 from gpuflow.backends.choice import missing_for, open_backend
 from gpuflow.backends.cores import cpu_cores
 
@@ -58,8 +60,30 @@ def row(size: int, pool: Pool) -> str:
     return f"| {size} | {count:,} | {rates} | {own / max(peers):.3g} | {residual:.0e} |"
 
 
+def solvers() -> None:
+    """The figures behind the choice in `CupyBackend.general_eigensolver`."""
+    import cupy
+
+    from gpuflow.backends import cusolver
+
+    launcher, wait = open_backend("cupy").launcher, cupy.cuda.Device().synchronize
+    print("| n | Batch | Kernel | Xgeev | LAPACK |")
+    for size, count in ((256, 1), (256, 264), (512, 1), (512, 132), (1024, 16)):
+        on_host = stack(count, size)
+        a, few = cupy.asarray(on_host), on_host[: cpu_cores()]
+        rates = (
+            count / seconds(partial(eig_kernel.eig, a, False, True, launcher, cupy), wait),
+            1 / seconds(partial(cusolver.eig, a[:1], True), wait),
+            len(few) / seconds(partial(geev.eig, geev.LAPACK, few, False, True, cpu_cores())),
+        )
+        print(f"| {size} | {count} | {' | '.join(f'{x:,.1f}' for x in rates)} |", flush=True)
+
+
 def main() -> None:
     print(f"{open_backend('cupy').device}, {cpu_cores()} cores; matrices a second")
+    if sys.argv[1:] == ["--solvers"]:
+        solvers()
+        return
     magma = "MAGMA | " * (missing_for("magma") is None)
     print(f"| n | Batch | gpuflow | LAPACK | CuPy | {magma}Ratio to the best | Residual |")
     before = dict(os.environ)

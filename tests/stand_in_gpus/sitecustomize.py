@@ -68,7 +68,6 @@ class Device:
     id = 0
 
     def __init__(self, ordinal=0):
-        self.attributes = {"MaxSharedMemoryPerBlockOptin": 2**16}
         use(ordinal)
 
     def set_current(self):
