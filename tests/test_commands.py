@@ -64,6 +64,10 @@ def test_doctor_tries_each_back_end():
         assert lines[f"back end {name}"] == (f"not available: {reason}" if reason else "works")
 
 
+def test_doctor_finds_that_an_available_back_end_works(any_backend):
+    assert f"{'back end ' + any_backend:<16} works" in command("doctor").output
+
+
 def test_a_dry_run_prints_the_plan_and_writes_nothing():
     result = sweep(QUBIT, "--dry-run")
     assert result.exit_code == 0

@@ -177,6 +177,7 @@ def test_the_missing_points_of_an_unfinished_store_stay_flagged(given):
         ("{path: in.zarr, variable: frist}", "did you mean 'first'"),
         ("{path: in.zarr, variable: first, dims: [y, z]}", "dims must be two of level, y, x"),
         ("{path: in.zarr, variable: first}", "'level' would clash"),
+        ("hidden.zarr", "names like '__run'"),
         ("{path: good.npy, dims: [y, x]}", "have no names"),
         ("{path: good.npy, variable: x}", "a single array"),
         ("{path: good.npy, seed: 1}", "but has path, seed"),
@@ -198,6 +199,8 @@ def test_refusals(given, cause):
         np.save(name, array)
     Path("cut.npy").write_bytes(Path("good.npy").read_bytes()[:-8])
     Path("folder").mkdir()
+    hidden = xr.Dataset({"a": (("__run", "y", "x"), STACK[0])}, {"__run": [1, 2, 3]})
+    hidden.to_zarr("hidden.zarr", zarr_format=2)
     to_zarr(xr.Dataset(dict.fromkeys(("first", "second"), (("level", "y", "x"), STACK[0]))))
     done = sweep(f"workflow: eig\ninput: {given}\n")
     assert (done.exit_code, cause in done.output) == (2, True), done.output

@@ -187,7 +187,8 @@ def test_set_changes_one_value():
         ("--output=", "empty"),
     ],
 )
-def test_bad_option(option, words):
+def test_bad_option(option, words, monkeypatch):
+    monkeypatch.setenv("GPUFLOW_MAGMA", "absent")
     result = sweep(QUBIT, option)
     assert result.exit_code == 2
     assert words in result.output

@@ -46,14 +46,12 @@ def missing_for(name: str) -> str | None:
     """Why a back end is not available, or None. It imports nothing and touches no GPU."""
     if name in ("auto", "numpy"):
         return None
-    own = (
-        _missing_for_pycuda()
-        if name == "pycuda"
-        else missing_for_magma()
-        if name == "magma"
-        else None
-    )
-    return "; also, ".join(filter(None, (missing_for_gpu("cupy", "nvmath"), own))) or None
+    reasons = [missing_for_gpu("cupy", "nvmath")]
+    if name == "pycuda":
+        reasons.append(_missing_for_pycuda())
+    if name == "magma":
+        reasons.append(missing_for_magma())
+    return "; also, ".join(filter(None, reasons)) or None
 
 
 def _missing_for_pycuda() -> str | None:

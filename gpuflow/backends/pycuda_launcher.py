@@ -15,7 +15,7 @@ from gpuflow.backends.sources import cuda_source
 class PycudaLauncher:
     def __init__(self) -> None:
         driver.init()
-        device = driver.Device(0)
+        device = driver.Device(cupy.cuda.Device().id)
         major, minor = device.compute_capability()
         self.capability: int = 10 * major + minor
         self.shared_limit: int = device.get_attribute(

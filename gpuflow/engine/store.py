@@ -91,7 +91,7 @@ def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing
 
 def _is_plain(name: str) -> bool:
     """Whether it can only mean an entry of the store's own folder."""
-    return bool(name.strip(".")) and not {"/", "\\"} & set(name)
+    return name[:1] not in ("", ".") and not {"/", "\\"} & set(name)
 
 
 def _differences(old: Identity, new: Identity) -> str:

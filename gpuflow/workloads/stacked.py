@@ -22,6 +22,8 @@ def coordinates(
     for name in (*sizes, *(x.name for x in kept if x.dims != (x.name,))):
         if name in taken:
             raise WorkflowError(f"its '{name}' would clash with {taken[name]}; rename it there")
+    if reserved := [x.name for x in kept if x.name.startswith((".", "__"))]:
+        raise WorkflowError(f"zarr keeps names like '{reserved[0]}' for itself; rename it there")
     return tuple(
         Coordinate(
             x.name,
