@@ -1,14 +1,14 @@
 """What the engine needs to know about a job."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from gpuflow.backends.base import Backend
+from gpuflow.backends.base import Array, Backend
 
 
 class Status(IntEnum):
@@ -16,6 +16,13 @@ class Status(IntEnum):
     GOOD = 1
     NOT_CONVERGED = 2
     INVALID = 3
+
+
+def statuses(invalid: Array, failed: Array, backend: Backend) -> np.ndarray:
+    status = np.full(len(invalid), Status.GOOD, np.uint8)
+    status[backend.to_host(failed)] = Status.NOT_CONVERGED
+    status[backend.to_host(invalid)] = Status.INVALID
+    return status
 
 
 class Output(NamedTuple):
@@ -39,6 +46,12 @@ class Output(NamedTuple):
 
 
 STATUS = Output("status", {}, "uint8", "0 not computed, 1 good, 2 not converged, 3 invalid")
+
+
+def names_taken(outputs: Sequence[Output]) -> dict[str, str]:
+    """The names that these results bring into a store, and what each is."""
+    taken = {dim: "a dimension of the results" for output in outputs for dim in output.sizes}
+    return taken | {output.name: "a result" for output in (*outputs, STATUS)}
 
 
 class Coordinate(NamedTuple):

@@ -55,6 +55,9 @@ class Scaled:
         size = norms(product) + 1e-300
         return Scaled(product / size[:, None, None], self.log + other.log + np.log(size))
 
+    def unscaled(self, xp: ArrayModule) -> Array:
+        return self.matrix * xp.exp(self.log)[:, None, None]
+
     @classmethod
     def identity(cls, count: int, size: int, dtype: np.dtype, xp: ArrayModule) -> "Scaled":
         return cls(xp.zeros((count, 1, 1), dtype) + xp.eye(size), xp.zeros(count))

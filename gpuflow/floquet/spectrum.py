@@ -10,6 +10,7 @@ from gpuflow.floquet.propagator import Propagated, SegmentPropagator
 from gpuflow.floquet.sambe import SambePropagator
 from gpuflow.floquet.survey import Fault, Surveyor, period_faults
 from gpuflow.floquet.system import System
+from gpuflow.linalg.ordering import reordered
 from gpuflow.linalg.stacks import dagger, with_fixed_phases
 from gpuflow.linalg.unitary import UnitarySpectrum, eig_unitary
 
@@ -79,7 +80,7 @@ class FloquetSolver:
         if frame is not None and matrix is not None:
             matrix = dagger(frame) @ matrix @ frame
         if vectors is not None:
-            vectors = xp.take_along_axis(vectors, xp.argsort(energies)[:, None, :], axis=2)
+            vectors = reordered(vectors, xp.argsort(energies), xp)
             vectors = with_fixed_phases(vectors if frame is None else dagger(frame) @ vectors, xp)
         error = xp.where(given_up, math.inf, error)
         return Spectrum(xp.sort(energies), error, invalid, vectors, matrix, period.paths)

@@ -56,7 +56,7 @@ class SteadyStates:
 
     def of(self, maps: Scaled) -> Steady:
         xp, size = self._xp, self._size
-        whole = maps.matrix * xp.exp(maps.log)[:, None, None]
+        whole = maps.unscaled(xp)
         # The map keeps the trace, so 1 - M is singular. This term mends that, and sets tr ρ = 1.
         system = xp.eye(size) + xp.outer(self._state, self._trace) - whole[:, :size, :size]
         inverse = solved_or_nan(system, 0 * system + xp.eye(size), xp)

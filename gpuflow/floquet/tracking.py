@@ -8,6 +8,7 @@ from gpuflow.expr.real import ONE
 from gpuflow.floquet.slices import cut
 from gpuflow.floquet.spectrum import Spectrum
 from gpuflow.floquet.system import Segment, System
+from gpuflow.linalg.ordering import reordered
 from gpuflow.linalg.stacks import dagger
 from gpuflow.linalg.tracking import Trail
 
@@ -31,7 +32,7 @@ def recovered_trail(
     is_same = abs(np.take_along_axis(phases, ranks, axis=1) - tracked * period) <= 2 * tolerance
     if not (is_same.all() and (np.diff(phases, axis=1) > 4 * tolerance).all()):
         return None
-    modes = xp.take_along_axis(spectrum.modes, xp.asarray(ranks)[:, None], axis=2)
+    modes = reordered(spectrum.modes, xp.asarray(ranks), xp)
     return Trail(modes, np.ones(len(modes), bool))
 
 

@@ -72,6 +72,10 @@ class Settings(Model):
     chunks: Annotated[dict[str, Positive], EmptyIfNull] = {}
     """Points per store chunk along each axis. Default: planned from size and cost."""
 
+    def recorded(self) -> dict[str, Any]:
+        """The keys that a store records: all but where it is and where it was computed."""
+        return self.model_dump(exclude={"output", "backend", "cluster"}, exclude_none=True)
+
 
 AxisSettings = Annotated[
     Annotated[Range, Tag("<mapping>")]

@@ -11,7 +11,7 @@ import numpy as np
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu import CPU
 from gpuflow.engine.batches import Arrays
-from gpuflow.engine.workload import Identity, Output, Reader, Solver, Status, Workload
+from gpuflow.engine.workload import Identity, Output, Reader, Solver, Workload
 from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.matrices import Matrix
@@ -67,13 +67,6 @@ class Needs(NamedTuple):
     working_bytes: int
     decisive: dict[str, str]
     whole_axis: str | None = None
-
-
-def statuses(invalid: Array, failed: Array, backend: Backend) -> np.ndarray:
-    status = np.full(len(invalid), Status.GOOD, np.uint8)
-    status[backend.to_host(failed)] = Status.NOT_CONVERGED
-    status[backend.to_host(invalid)] = Status.INVALID
-    return status
 
 
 def source_of(

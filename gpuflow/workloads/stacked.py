@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from gpuflow.engine.workload import STATUS, Coordinate, Output
+from gpuflow.engine.workload import Coordinate, Output, names_taken
 from gpuflow.errors import WorkflowError
 from gpuflow.spec.settings import Settings
 from gpuflow.spec.stacks import Labels
@@ -17,8 +17,7 @@ def coordinates(
     """The input's coordinates along the dimensions that the results have."""
     dims = {dim for output in outputs for dim in output.sizes}
     kept = [x for x in labels if set(x.dims) <= {*sizes, *dims}]
-    taken = dict.fromkeys(dims, "a dimension of the results")
-    taken |= {output.name: "a result" for output in (*outputs, STATUS)}
+    taken = names_taken(outputs)
     for name in (*sizes, *(x.name for x in kept if x.dims != (x.name,))):
         if name in taken:
             raise WorkflowError(f"its '{name}' would clash with {taken[name]}; rename it there")
@@ -38,7 +37,5 @@ def coordinates(
 
 def resolved(settings: Settings) -> str:
     """The workflow as JSON, with defaults filled in."""
-    data = settings.model_dump(
-        exclude={"output", "backend", "cluster"}, exclude_none=True, by_alias=True
-    )
+    data = settings.recorded()
     return json.dumps(data, default=lambda x: f"<array of shape {np.shape(x)}>", ensure_ascii=False)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.backends.cpu import CPU
-from gpuflow.engine.workload import STATUS, Coordinate, Output, Status
+from gpuflow.engine.workload import STATUS, Coordinate, Output, Status, names_taken
 from gpuflow.errors import Key, WorkflowError, blame, dotted, suggestion
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.operators import Operator
@@ -103,8 +103,7 @@ def coordinates(names: Namespace, outputs: Sequence[Output]) -> tuple[Coordinate
         grid = names.grid.along(value.re.axes | value.im.axes)
         dtype = "float64" if value.im == ZERO else "complex128"
         found.append(Coordinate(name, grid.names, dtype, partial(_values, value, grid)))
-    taken = {dim: "a dimension of the results" for output in outputs for dim in output.sizes}
-    taken |= {output.name: "a result" for output in (*outputs, STATUS)}
+    taken = names_taken(outputs)
     for coordinate in found:
         key = names.definitions[coordinate.name].key
         if coordinate.name in taken:
@@ -127,7 +126,7 @@ def _values(value: Scalar, grid: Grid, numbers: np.ndarray) -> np.ndarray:
 
 def resolved(settings: SweepSettings, names: Namespace) -> str:
     """The workflow as JSON, with defaults filled in and constant parameters worked out."""
-    data = settings.model_dump(exclude={"output", "backend", "cluster"}, exclude_none=True)
+    data = settings.recorded()
     for name in settings.parameters:
         value = names.values[name]
         if isinstance(value, Scalar) and (number := value.constant) is not None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuflow.backends.base import Backend
 from gpuflow.engine.batches import Arrays
-from gpuflow.engine.workload import Output, Status
+from gpuflow.engine.workload import Output, Status, statuses
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
 from gpuflow.floquet.quantities import Expectation, Observable
@@ -15,7 +15,7 @@ from gpuflow.linalg import eigen
 from gpuflow.linalg.ordering import reordered
 from gpuflow.linalg.tracking import Trail, track
 from gpuflow.workloads import swept
-from gpuflow.workloads.matrices import Matrices, statuses
+from gpuflow.workloads.matrices import Matrices
 
 _DISTINCT = 1e-9  # of the largest eigenvalue: closer levels cannot be told apart on resuming
 

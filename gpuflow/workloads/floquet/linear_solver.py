@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.engine.batches import Arrays
-from gpuflow.engine.workload import Output
+from gpuflow.engine.workload import Output, statuses
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, ZERO, Real
@@ -24,7 +24,6 @@ from gpuflow.floquet.survey import Fault, Surveyor, period_faults
 from gpuflow.floquet.system import Segment, System
 from gpuflow.linalg import eigen
 from gpuflow.workloads import swept
-from gpuflow.workloads.matrices import statuses
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ class LinearSolver:
         }
         failed = found.failed | ~(error <= problem.tolerance) | ~xp.isfinite(found.multiplier[:, 0])
         if "propagator" in wanted.save:
-            arrays["propagator"] = (maps.matrix * xp.exp(maps.log)[:, None, None]).astype(complex)
+            arrays["propagator"] = maps.unscaled(xp).astype(complex)
         if steady is None:
             measured = {name: self._in_states(name, found.modes, points) for name in wanted.expect}
         else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuflow.backends.base import Backend
 from gpuflow.engine.batches import Arrays
-from gpuflow.engine.workload import Output, Status
+from gpuflow.engine.workload import Output, Status, statuses
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
 from gpuflow.floquet.measurements import Measurer, Wanted
@@ -75,9 +75,8 @@ class Solver:
         )
         invalid = spectrum.invalid | (wrong & (spectrum.error < 1))
         arrays |= {"quasienergy": spectrum.quasienergy, "error": spectrum.error}
-        status = np.full(len(points), Status.NOT_CONVERGED, np.uint8)
-        status[to_host(converged & (spectrum.error <= problem.tolerance))] = Status.GOOD
-        status[to_host(invalid)] = Status.INVALID
+        failed = ~(converged & (spectrum.error <= problem.tolerance))
+        status = statuses(invalid, failed, self._backend)
         if problem.tracked:
             good = (status == Status.GOOD).reshape(numbers.shape)
             start = partial(mean_eigenstates, problem.system, points)
