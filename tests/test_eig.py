@@ -16,6 +16,7 @@ from matrices import (
 )
 
 import gpuflow
+from gpuflow.backends import eig_routes
 from gpuflow.backends.choice import open_backend
 from gpuflow.backends.cpu import NumpyBackend
 from gpuflow.linalg import eigen
@@ -73,7 +74,7 @@ def test_random_and_awkward_matrices(opened, n, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("n", [16, 17, 64, 65, 117, 118, 119, 120, 256, 257])
+@pytest.mark.parametrize("n", [16, 17, 64, 65, 117, 118, 119, 120, 128, 129, 300])
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_sizes_on_a_gpu(n, dtype):
     a, backend = normal((7, n, n), dtype), open_backend("cupy")
@@ -82,14 +83,27 @@ def test_sizes_on_a_gpu(n, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("count", "left", "solver"), [(1, False, "cuSOLVER"), (2, True, "LAPACK")])
+@pytest.mark.parametrize(("left", "solver"), [(False, "cuSOLVER"), (True, "LAPACK")])
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
-def test_the_libraries_that_take_large_matrices(monkeypatch, count, left, solver, dtype):
-    monkeypatch.setattr("gpuflow.backends.eig_kernel.LARGEST", 8)
-    a, backend = normal((count, 40, 40), dtype), open_backend("cupy")
-    assert backend.general_eigensolver(count, 40, left) == solver
+def test_the_libraries_that_take_large_matrices(monkeypatch, left, solver, dtype):
+    monkeypatch.setattr(eig_routes, "fastest", lambda *_: solver)
+    a, backend = normal((2, 40, 40), dtype), open_backend("cupy")
     values = assert_solves(a, backend, left=left).values
     assert unmatched(solved(a, backend, left=False, right=False).values, values) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("count", "n", "left", "solver"),
+    [
+        (1, 128, False, eig_routes.KERNEL),
+        (500, 1024, True, eig_routes.KERNEL),
+        (500, 1025, False, eig_routes.LAPACK),
+        (1, 1024, False, eig_routes.XGEEV),
+        (1, 1024, True, eig_routes.LAPACK),
+    ],
+)
+def test_a_gpu_worker_chooses_a_solver_that_can_do_the_job(count, n, left, solver):
+    assert eig_routes.fastest(count, n, left, cores=16) == solver
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -112,6 +126,14 @@ def test_huge_and_tiny_matrices(opened, dtype, exponent):
     np.testing.assert_allclose(values, values[[1, 1, 1]], atol=100 * rounding(dtype))
     values = solved(((a + dagger(a)) * scales[:, None]).astype(dtype), opened, "hermitian").values
     np.testing.assert_allclose(values / scales, values[[1, 1, 1]], atol=100 * rounding(dtype))
+
+
+@pytest.mark.parametrize("structure", ["general", "hermitian"])
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_subnormal_single_precision_numbers_are_not_flushed(opened, structure, dtype):
+    unit = 2.0**-149
+    a = (np.array([[[1000, 3000], [3000, 1000]]]) * unit).astype(dtype)
+    assert (solved(a, opened, structure).values.astype(complex) / unit).tolist() == [[-2000, 4000]]
 
 
 def test_balancing_recovers_a_badly_scaled_spectrum(opened):

@@ -9,7 +9,7 @@ import cupy
 import cupyx
 import numpy as np
 
-from gpuflow.backends import cusolver, eig_kernel, geev
+from gpuflow.backends import cusolver, eig_kernel, eig_routes, geev
 from gpuflow.backends.base import (
     BLOCK_THREADS,
     Array,
@@ -25,8 +25,6 @@ from gpuflow.backends.sources import cuda_source
 
 _LARGEST_FOR_A_THREAD = 4
 _SMALL_BYTES = 2**20
-_XGEEV_AS_CORES = 8  # with more cores busy than this, LAPACK takes the large matrices
-_KERNEL, _XGEEV, _LAPACK = "shifted QR in a CUDA kernel", "cuSOLVER", "LAPACK"
 
 
 class CupyLauncher:
@@ -109,15 +107,13 @@ class CupyBackend:
         return "cuSOLVER" if size > _LARGEST_FOR_A_THREAD else "Jacobi rotations in a CUDA kernel"
 
     def general_eigensolver(self, count: int, size: int, left: bool) -> str:
-        if size <= eig_kernel.LARGEST:
-            return _KERNEL
-        return _LAPACK if left or min(count, self._cores) > _XGEEV_AS_CORES else _XGEEV
+        return eig_routes.fastest(count, size, left, self._cores)
 
     def eig(self, matrices: Array, left: bool, right: bool) -> Eigensystem:
         solver = self.general_eigensolver(len(matrices), matrices.shape[1], left)
-        if solver == _KERNEL:
+        if solver == eig_routes.KERNEL:
             return eig_kernel.eig(matrices, left, right, self.launcher, cupy)
-        if solver == _XGEEV:
+        if solver == eig_routes.XGEEV:
             return cusolver.eig(in_double(matrices), right)
         on_host = self.to_host(in_double(matrices))
         return self.on_device(geev.eig(geev.LAPACK, on_host, left, right, self._cores))

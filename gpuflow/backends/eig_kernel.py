@@ -3,7 +3,7 @@
 from gpuflow.backends.base import Array, ArrayModule, Eigensystem, Launcher, in_double
 from gpuflow.backends.teams import TeamKernel
 
-LARGEST = 256  # larger matrices go to the libraries, whose blocked algorithms move less memory
+LARGEST = 1024  # the most threads in a block
 # Above this, keeping the Schur vectors in shared memory would leave a multiprocessor too few teams.
 _LARGEST_SHARED_BASIS = 32
 _ENTRY_BYTES = 16

@@ -22,7 +22,7 @@ _MOST_SQUARINGS = 60
 
 def _radau_tableau() -> tuple[np.ndarray, np.ndarray]:
     """Collocation at the zeros of P_s - P_(s-1), the last of which is the step's end."""
-    nodes = (np.polynomial.legendre.legroots([0] * (RADAU_STAGES - 1) + [-1, 1]) + 1) / 2
+    nodes = (np.polynomial.legendre.legroots([0] * (RADAU_STAGES - 1) + [-1, 1]).real + 1) / 2
     powers = np.arange(RADAU_STAGES)
     integrals = nodes[:, None] ** (powers + 1) / (powers + 1)
     return nodes, integrals @ np.linalg.inv(nodes[:, None] ** powers)

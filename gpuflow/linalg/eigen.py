@@ -74,7 +74,7 @@ def solve(
         order = order_with_ties(values.real, values.imag, within, xp)
         values, *vectors = (None if x is None else reordered(x, order, xp) for x in found)
     value_type, vector_type = result_types(matrices.dtype, structure)
-    values = stack.restored(values, xp).astype(value_type, copy=False)
+    values = stack.restored(values, value_type, xp)
     vectors = [None if x is None else x.astype(vector_type, copy=False) for x in vectors]
     invalid |= ~failed & ~xp.isfinite(largest_entries(values, xp))  # too large for the type
     if any_of(invalid):
