@@ -7,8 +7,9 @@ from pathlib import Path
 
 from cuda.bindings import nvrtc
 
-from gpuflow.backends import eig_kernel
+from gpuflow.backends import eig_kernel, gram_kernels, svd_kernel
 from gpuflow.backends.sources import KERNELS, cuda_source
+from gpuflow.backends.teams import TeamKernel
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.interpreter import interpret
 from gpuflow.expr.syntax import parse
@@ -30,13 +31,23 @@ def drives_of(text: str) -> Drives:
     return Drives([part for part in (value.re, value.im) if part.timed])
 
 
+def team_kernels() -> Iterator[TeamKernel]:
+    for problem in ((1, 0, 0, 0), (5, 1, 1, 1), (64, 0, 0, 1), (200, 1, 1, 0)):
+        yield eig_kernel.variant(*problem, SHARED_BYTES)[0]
+    for problem in ((1, 1, 0, 0), (32, 32, 1, 1), (4096, 64, 0, 1)):
+        yield svd_kernel.variant(*problem, SHARED_BYTES)[0]
+    for problem in ((1, 1, 0), (20, 8, 1), (100, 100, 0)):
+        yield gram_kernels.small(*problem)
+    yield from (gram_kernels.step(200, True), gram_kernels.step(1024, False))
+    yield gram_kernels.bisection(1001)
+
+
 def variants(architecture: int) -> Iterator[Variant]:
     yield "column_products.cu", {}
     yield "turn.cu", {"COLUMNS": "100"}
     yield "eigh_thread.cu", {"N": "1", "COMPLEX": "0"}
     yield "eigh_thread.cu", {"N": "4", "COMPLEX": "1"}
-    for size, is_real, left, right in ((1, 0, 0, 0), (5, 1, 1, 1), (64, 0, 0, 1), (200, 1, 1, 0)):
-        kernel, _ = eig_kernel.variant(size, is_real, left, right, SHARED_BYTES)
+    for kernel in team_kernels():
         yield kernel.file, kernel.definitions
     simple, every = drives_of("cos(t)"), drives_of(EVERY_OPERATION)
     one, two, three = [(0, 0)], [(0, -1), (1, 0)], [(0, -1), (1, 0), (2, 1)]

@@ -40,11 +40,18 @@ class Eigensystem(NamedTuple):
     right: Array | None
 
 
+class Factors(NamedTuple):
+    values: Array  # (batch, n), falling
+    u: Array = None  # (batch, rows, n)
+    vh: Array = None  # (batch, n, n)
+
+
 class Backend(Protocol):
     name: str
     device: str
     xp: ArrayModule
     block_bytes: int  # how much data a loop of array operations should work on at a time
+    small_svd_rows: int  # up to so many rows, `svd` is faster than `eigh` of a Gram matrix
 
     @property
     def launcher(self) -> Launcher | None: ...
@@ -78,6 +85,24 @@ class Backend(Protocol):
         Both are NaN for a matrix that is not finite or that the solver gave up on.
         """
 
+    def svd_solver(self, count: int, rows: int, size: int, vectors: bool) -> str:
+        """What `svd` uses for such a batch."""
+
+    def svd(self, matrices: Array, vectors: bool) -> Factors:
+        """Of finite, moderately scaled double-precision matrices that are not wide.
+
+        The values are NaN for a matrix that the solver gave up on.
+        """
+
+    def gram_solver(self, size: int, dtype: np.dtype) -> str:
+        """What `gram_values` uses at this size."""
+
+    def gram_values(self, matrices: Array) -> Array:
+        """Falling singular values of single-precision matrices that are not wide.
+
+        They are NaN for a matrix that is not finite or that the solver gave up on.
+        """
+
 
 def any_of(mask: Array) -> bool:
     """`mask.any()`, for which CuPy compiles kernels for seconds. Its `max` comes compiled."""
@@ -90,6 +115,16 @@ def all_of(mask: Array) -> bool:
 
 def in_double(array: Array) -> Array:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
+
+
+def gram(matrices: Array) -> Array:
+    rows = matrices.swapaxes(1, 2)
+    return (rows.conj() if matrices.dtype.kind == "c" else rows) @ matrices
+
+
+def falling_roots(eigenvalues: Array, xp: ArrayModule) -> Array:
+    """Singular values from a Gram matrix's ascending eigenvalues."""
+    return xp.sqrt(xp.maximum(eigenvalues[:, ::-1], 0))
 
 
 def without_bad_matrices(matrices: Array, xp: ArrayModule) -> tuple[Array, Array | None]:

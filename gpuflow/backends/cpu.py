@@ -1,7 +1,9 @@
 """The `numpy` back end."""
 
 import platform
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 
@@ -10,11 +12,16 @@ from gpuflow.backends.base import (
     Array,
     ArrayModule,
     Eigensystem,
+    Factors,
     Launcher,
+    falling_roots,
+    gram,
     in_double,
     without_bad_matrices,
 )
-from gpuflow.backends.cores import blas_threads
+from gpuflow.backends.cores import blas_threads, on_cores
+
+Routine = Callable[[np.ndarray], Sequence[np.ndarray]]
 
 
 class NumpyBackend:
@@ -23,6 +30,7 @@ class NumpyBackend:
     xp: ArrayModule = np
     launcher: Launcher | None = None
     block_bytes = 2**18  # two such buffers stay in a core's L2 cache
+    small_svd_rows = 0
 
     def batch_bytes(self) -> int:
         return 24 * 2**20
@@ -47,21 +55,62 @@ class NumpyBackend:
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         matrices, bad = without_bad_matrices(matrices, np)
-        values, vectors = _eigh_or_nan(matrices)
+        values, vectors = _on_cores_or_nan(np.linalg.eigh, matrices, blas_threads())
         if bad is not None:
             values[bad] = vectors[bad] = np.nan
         return values, vectors
 
+    def svd_solver(self, count: int, rows: int, size: int, vectors: bool) -> str:
+        return "LAPACK"
 
-def _eigh_or_nan(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def svd(self, matrices: Array, vectors: bool) -> Factors:
+        return lapack_svd(matrices, vectors, blas_threads())
+
+    def gram_solver(self, size: int, dtype: np.dtype) -> str:
+        return "LAPACK"
+
+    def gram_values(self, matrices: Array) -> Array:
+        return _on_cores_or_nan(_gram_values, matrices, blas_threads())[0]
+
+
+def lapack_svd(matrices: np.ndarray, vectors: bool, cores: int) -> Factors:
+    if not vectors:
+        return Factors(*_on_cores_or_nan(lambda a: [np.linalg.svdvals(a)], matrices, cores))
+    u, values, vh = _on_cores_or_nan(partial(np.linalg.svd, full_matrices=False), matrices, cores)
+    return Factors(values, u, vh)
+
+
+def _gram_values(matrices: np.ndarray) -> list[np.ndarray]:
+    with np.errstate(all="ignore"):
+        squares, bad = without_bad_matrices(gram(in_double(matrices)), np)
+    values = falling_roots(np.linalg.eigvalsh(squares), np)
+    if bad is not None:
+        values[bad] = np.nan
+    return [values]
+
+
+def _on_cores_or_nan(routine: Routine, matrices: np.ndarray, cores: int) -> list[np.ndarray]:
+    found = {}
+
+    def solve(part: slice) -> None:
+        found[part.start] = _or_nan(routine, matrices[part])
+
+    on_cores(solve, matrices.shape, cores)
+    return _joined([found[first] for first in sorted(found)])
+
+
+def _or_nan(routine: Routine, matrices: np.ndarray) -> Sequence[np.ndarray]:
     try:
-        return np.linalg.eigh(matrices)
+        return routine(matrices)
     except np.linalg.LinAlgError:
         # NumPy fails the whole stack for one matrix: bisect to find it.
         if len(matrices) == 1:
-            return np.full(matrices.shape[:2], np.nan), np.full_like(matrices, np.nan)
-        values, vectors = zip(*map(_eigh_or_nan, np.array_split(matrices, 2)), strict=True)
-        return np.concatenate(values), np.concatenate(vectors)
+            return [x * np.nan for x in routine(np.zeros_like(matrices))]
+        return _joined([_or_nan(routine, half) for half in np.array_split(matrices, 2)])
+
+
+def _joined(parts: list[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    return [np.concatenate(x) if len(parts) > 1 else x[0] for x in zip(*parts, strict=True)]
 
 
 CPU = NumpyBackend()

@@ -9,17 +9,22 @@ import cupy
 import cupyx
 import numpy as np
 
-from gpuflow.backends import cusolver, eig_kernel, eig_routes, geev
+from gpuflow.backends import cusolver, eig_kernel, eig_routes, geev, gram_kernels, svd_kernel
 from gpuflow.backends.base import (
     BLOCK_THREADS,
     Array,
     ArrayModule,
     Eigensystem,
+    Factors,
     Launch,
     Launcher,
+    any_of,
+    falling_roots,
+    gram,
     in_double,
 )
 from gpuflow.backends.cores import cpu_cores
+from gpuflow.backends.cpu import lapack_svd
 from gpuflow.backends.devices import visible_gpus
 from gpuflow.backends.sources import cuda_source
 
@@ -65,6 +70,7 @@ class CupyBackend:
     name = "cupy"
     xp: ArrayModule = cupy
     block_bytes = 2**31
+    small_svd_rows = 64
 
     def __init__(self, launcher: Launcher | None = None) -> None:
         self.launcher = launcher or CupyLauncher()
@@ -117,6 +123,33 @@ class CupyBackend:
             return cusolver.eig(in_double(matrices), right)
         on_host = self.to_host(in_double(matrices))
         return self.on_device(geev.eig(geev.LAPACK, on_host, left, right, self._cores))
+
+    def svd_solver(self, count: int, rows: int, size: int, vectors: bool) -> str:
+        is_own = svd_kernel.is_fastest(count, rows, size, vectors)
+        return "bidiagonal QR in a CUDA kernel" if is_own else "cuSOLVER"
+
+    def svd(self, matrices: Array, vectors: bool) -> Factors:
+        count, rows, size = matrices.shape
+        if svd_kernel.is_fastest(count, rows, size, vectors):
+            found = svd_kernel.svd(matrices, vectors, self.launcher, cupy)
+        else:
+            found = cusolver.polar_svd(matrices, vectors)
+        if any_of(failed := cupy.isnan(found.values[:, 0])):
+            again = lapack_svd(self.to_host(matrices[failed]), vectors, self._cores)
+            for kept, new in zip(found, again, strict=True):
+                if kept is not None:
+                    kept[failed] = cupy.asarray(new)
+        return found
+
+    def gram_solver(self, size: int, dtype: np.dtype) -> str:
+        is_own = gram_kernels.can_take(size, dtype.kind == "c", self.launcher)
+        return "bisection in a CUDA kernel" if is_own else "cuSOLVER"
+
+    def gram_values(self, matrices: Array) -> Array:
+        if gram_kernels.can_take(matrices.shape[2], matrices.dtype.kind == "c", self.launcher):
+            return gram_kernels.singular_values(matrices, self.launcher, cupy)
+        squares, _ = cusolver.batched_eigh(gram(in_double(matrices)), vectors=False)
+        return falling_roots(squares, cupy)
 
     @staticmethod
     def on_device(found: Eigensystem) -> Eigensystem:

@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 from nvmath.bindings import cusolverDn
 
-from gpuflow.backends.base import Array, Eigensystem, any_of, without_bad_matrices
+from gpuflow.backends.base import Array, Eigensystem, Factors, any_of, gram, without_bad_matrices
 from gpuflow.backends.geev import unpacked
 
 # The solver fails near 32,000 matrices or 2³¹ entries in one call.
@@ -17,9 +17,11 @@ _MOST_ENTRIES = 2**26
 _NEGLIGIBLE = 1e-22
 _NO_VECTORS, _WITH_VECTORS, _LOWER = 0, 1, 0
 _FLOAT64, _COMPLEX128 = 1, 5  # cudaDataType
+_THIN = 1
+_POLAR_ERROR = 100 * float(np.finfo(float).eps)
 
 
-def batched_eigh(matrices: Array) -> tuple[Array, Array]:
+def batched_eigh(matrices: Array, vectors: bool = True) -> tuple[Array, Array]:
     matrices, bad = without_bad_matrices(matrices, cupy)
     count, size, _ = matrices.shape
     sizes = abs(matrices)
@@ -34,16 +36,25 @@ def batched_eigh(matrices: Array) -> tuple[Array, Array]:
     with _solver() as solver:
         for first in range(0, count, length):
             part = slice(first, first + length)
-            _eigh_in_place(solver, columns[part], values[part], info[part])
+            _eigh_in_place(solver, columns[part], values[part], info[part], vectors)
         failed = info != 0 if bad is None else (info != 0) | bad
         if any_of(failed):
             values[failed] = columns[failed] = math.nan
     return values, columns.swapaxes(1, 2)
 
 
-def _eigh_in_place(solver: tuple[int, int], columns: Array, values: Array, info: Array) -> None:
+def _eigh_in_place(
+    solver: tuple[int, int], columns: Array, values: Array, info: Array, vectors: bool
+) -> None:
     count, size, _ = columns.shape
-    problem = (*solver, _WITH_VECTORS, _LOWER, size, *_typed(columns), size)
+    problem = (
+        *solver,
+        _WITH_VECTORS if vectors else _NO_VECTORS,
+        _LOWER,
+        size,
+        *_typed(columns),
+        size,
+    )
     results = (*_typed(values), _type(columns))
     workspace = _Workspace(*cusolverDn.xsyev_batched_buffer_size(*problem, *results, count))
     cusolverDn.xsyev_batched(*problem, *results, *workspace.arguments, info.data.ptr, count)
@@ -70,6 +81,34 @@ def eig(matrices: Array, right: bool) -> Eigensystem:
             rows = unpacked(rows, values, cupy)
         values[info != 0] = math.nan
     return Eigensystem(values, None, rows.swapaxes(1, 2) if right else None)
+
+
+def polar_svd(matrices: Array, vectors: bool) -> Factors:
+    """By Xgesvdp, one matrix at a time. It perturbs a singular matrix, so its result is checked.
+
+    The values are NaN where that fails. Vectors are always computed, which costs little.
+    """
+    (count, rows, size), dtype = matrices.shape, matrices.dtype
+    scale = cupy.exp2(cupy.rint(cupy.log2(abs(matrices).max(axis=(1, 2)) + 1e-300)))
+    matrices = matrices / scale[:, None, None]
+    columns = matrices.swapaxes(1, 2).copy(order="C")
+    values, info = cupy.empty((count, size)), cupy.zeros(count, np.int32)
+    u, v = cupy.empty_like(columns), cupy.empty((count, size, size), dtype)
+    with _solver() as solver:
+
+        def problem(index: int) -> tuple[int, ...]:
+            matrix = (rows, size, *_typed(columns[index]), rows)
+            results = (*_typed(values[index]), *_typed(u[index]), rows, *_typed(v[index]), size)
+            return (*solver, _WITH_VECTORS, _THIN, *matrix, *results, _type(columns))
+
+        workspace = _Workspace(*cusolverDn.xgesvdp_buffer_size(*problem(0)))
+        for index in range(count):
+            cusolverDn.xgesvdp(*problem(index), *workspace.arguments, info[index:].data.ptr)
+    u, v = u.swapaxes(1, 2), v.swapaxes(1, 2)
+    errors = [cupy.linalg.norm(matrices @ v - u * values[:, None], axis=1) / values[:, :1]]
+    errors += [abs(gram(side) - cupy.eye(size)).max(axis=1) for side in (u, v)]
+    values[(info != 0) | ~(cupy.hstack(errors).max(axis=1) <= _POLAR_ERROR)] = math.nan
+    return Factors(values * scale[:, None], *((u, v.swapaxes(1, 2).conj()) if vectors else ()))
 
 
 @contextmanager

@@ -8,8 +8,16 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpuflow.backends import geev
-from gpuflow.backends.base import Array, Eigensystem, without_bad_matrices
+from gpuflow.backends import augmented, geev
+from gpuflow.backends.base import (
+    Array,
+    Eigensystem,
+    Factors,
+    falling_roots,
+    gram,
+    in_double,
+    without_bad_matrices,
+)
 from gpuflow.backends.cuda import CupyBackend
 from gpuflow.backends.geev import address, workspace_length
 from gpuflow.backends.magma_search import find_magma
@@ -19,6 +27,7 @@ _NO_VECTORS, _VECTORS, _LOWER = 301, 302, 122
 
 class MagmaBackend(CupyBackend):
     name = "magma"
+    small_svd_rows = 0
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,6 +57,19 @@ class MagmaBackend(CupyBackend):
 
     def eig(self, matrices: Array, left: bool, right: bool) -> Eigensystem:
         return self.on_device(geev.eig(self._library, self.to_host(matrices), left, right, cores=1))
+
+    def svd_solver(self, count: int, rows: int, size: int, vectors: bool) -> str:
+        return self._label
+
+    def svd(self, matrices: Array, vectors: bool) -> Factors:
+        """PyTorch's copy of MAGMA has no SVD routine."""
+        return augmented.svd(matrices, vectors, self.eigh, cupy)
+
+    def gram_solver(self, size: int, dtype: np.dtype) -> str:
+        return self._label
+
+    def gram_values(self, matrices: Array) -> Array:
+        return falling_roots(self.eigh(gram(in_double(matrices)))[0], cupy)
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         """By the routines for device memory: PyTorch's copy of MAGMA has no others."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import WARP, Launcher
+from gpuflow.backends.base import WARP, Launch, Launcher
 
 
 class TeamKernel(NamedTuple):
@@ -29,13 +29,17 @@ class TeamKernel(NamedTuple):
         macros = {**self.macros, "TEAM": self.team, "TEAM_BYTES": self.team_bytes}
         return {name: str(int(value)) for name, value in macros.items()}
 
-    def run(self, launcher: Launcher, count: int, *arguments: Any) -> None:
-        block = max(self.team, WARP)
+    def bound(self, launcher: Launcher) -> Launch:
+        """Called with the number of teams, and then the kernel's other arguments."""
+        team, block = self.team, max(self.team, WARP)
         launch = launcher.kernel(
             self.file,
             self.file.removesuffix(".cu"),
             self.definitions,
             block=block,
-            shared_bytes=block // self.team * self.team_bytes,
+            shared_bytes=block // team * self.team_bytes,
         )
-        launch(count * self.team, np.int64(count), *arguments)
+        return lambda count, *arguments: launch(count * team, np.int64(count), *arguments)
+
+    def run(self, launcher: Launcher, count: int, *arguments: Any) -> None:
+        self.bound(launcher)(count, *arguments)

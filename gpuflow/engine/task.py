@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from gpuflow.engine.chunks import Results
 from gpuflow.engine.lines import Follow, Lines
 from gpuflow.engine.location import Location
 from gpuflow.engine.plan import Layout, batch_points
-from gpuflow.engine.workload import STATUS, Solver, Status, Workload
+from gpuflow.engine.workload import STATUS, LineSolver, Solver, Status, Workload
 
 _PACKAGES = ("gpuflow", "numpy", "scipy", "zarr", "distributed", "cupy", "dask_cuda")
 
@@ -150,7 +150,9 @@ class Runner:
         if 0 < len(statuses) < len(row):
             begun = Lines([row[len(statuses) :]], layout, self._batcher)
             with self._solving() as solver:
-                if not begun.pick_up(row[len(statuses) - 1], last, solver.trail_after):
+                if not begun.pick_up(
+                    row[len(statuses) - 1], last, cast(LineSolver, solver).trail_after
+                ):
                     statuses, begun = [], None
         for number, status in zip(row, statuses, strict=False):
             tally.count(layout.points(number), status)

@@ -90,14 +90,18 @@ class Solver(Protocol):
         and `trail` is what the call for the stretch before returned beside its arrays, or None.
         """
 
+    def methods(self) -> set[str]:
+        """What has been used so far, for the store's attributes."""
+
+
+class LineSolver(Solver, Protocol):
+    """That of a workload with a whole axis."""
+
     def trail_after(self, points: np.ndarray, stored: Mapping[str, np.ndarray]) -> Any:
         """The trail after a stretch that an earlier run stored, or None if it cannot be recovered.
 
-        Only for a whole axis. The stored arrays are (lines, length, ...).
+        The stored arrays are (lines, length, ...).
         """
-
-    def methods(self) -> set[str]:
-        """What has been used so far, for the store's attributes."""
 
 
 @dataclass(frozen=True)

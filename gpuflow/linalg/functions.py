@@ -1,11 +1,14 @@
 """The functions of `gpuflow.linalg`: checking arguments, and naming results."""
 
+import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from gpuflow.backends.base import Array, Backend, any_of
-from gpuflow.linalg import eigen
+from gpuflow.linalg import eigen, singular
 from gpuflow.linalg.dispatch import Result, Routine, apply, as_stack
 from gpuflow.linalg.scaling import largest_entries
 
@@ -49,6 +52,61 @@ def eig_unitary(u: Any) -> tuple[Any, Any]:
     """
     values, vectors = _eigensystem(as_stack(u, "u"), "u", "unitary", left=False, right=True)
     return values, vectors
+
+
+def svdvals(a: Any, *, rank: int | None = None) -> Any:
+    """The singular values of each matrix of a stack.
+
+    Args:
+        a: A NumPy, CuPy or Dask array of shape (..., m, n). A Dask array stays lazy.
+        rank: How many of the largest to keep. Default: all min(m, n).
+
+    Returns:
+        The values (..., rank), falling, of the input's kind and precision. Each is right to a few
+        roundings of the largest.
+
+    Raises:
+        numpy.linalg.LinAlgError: With the index of a matrix that holds NaN or Inf, or that does
+            not converge.
+    """
+    return _factors(as_stack(a, "a"), rank, vectors=False)[0]
+
+
+def svd(a: Any, *, rank: int | None = None) -> tuple[Any, Any, Any]:
+    """Factor each matrix of a stack as A = U diag(s) Vh.
+
+    Args:
+        a: A NumPy, CuPy or Dask array of shape (..., m, n). A Dask array stays lazy.
+        rank: How many of the largest components to keep. Default: all min(m, n).
+
+    Returns:
+        As `numpy.linalg.svd` with `full_matrices=False`: U (..., m, rank) with orthonormal
+        columns, s (..., rank) as from `svdvals`, and Vh (..., rank, n) with orthonormal rows.
+
+    Raises:
+        numpy.linalg.LinAlgError: As `svdvals`.
+    """
+    values, u, vh = _factors(as_stack(a, "a"), rank, vectors=True)
+    return u, values, vh
+
+
+def _factors(a: Any, rank: int | None, vectors: bool) -> list[Any]:
+    shape = rows, columns = a.shape[-2:]
+    if rank is not None and not 1 <= operator.index(rank) <= min(shape):
+        raise ValueError(f"rank must be from 1 to {min(shape)} for shape {a.shape}, but is {rank}")
+    rank = min(shape) if rank is None else int(rank)
+    results = [Result((rank,), np.finfo(a.dtype).dtype)]
+    results += [Result((rows, rank), a.dtype), Result((rank, columns), a.dtype)] * vectors
+    solve = partial(_solve_factors, rank, vectors)
+    return apply(Routine(solve, results, singular.working_bytes(shape, a.dtype, vectors)), a)
+
+
+def _solve_factors(
+    rank: int, vectors: bool, stack: Array, backend: Backend
+) -> tuple[Sequence[Array], dict[str, Array]]:
+    *found, invalid, failed = singular.solve(stack, backend, rank, vectors)
+    faults = _invalid(stack, invalid, "has singular values beyond its type's range", backend)
+    return [x for x in found if x is not None], faults | {_NOT_CONVERGED: failed}
 
 
 def _eigensystem(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuflow.backends import eig_kernel
+from gpuflow.backends import eig_kernel, gram_kernels, svd_kernel
 from gpuflow.backends.base import BLOCK_THREADS
 from gpuflow.backends.cpu import NumpyBackend
 from gpuflow.backends.sources import cuda_source
@@ -48,6 +48,13 @@ class EmulatedLauncher:
 
 class EmulatedBackend(NumpyBackend):
     kernels = EmulatedLauncher()
+    small_svd_rows = 64
 
     def eig(self, matrices, left, right):
         return eig_kernel.eig(matrices, left, right, self.kernels, np)
+
+    def svd(self, matrices, vectors):
+        return svd_kernel.svd(matrices, vectors, self.kernels, np)
+
+    def gram_values(self, matrices):
+        return gram_kernels.singular_values(matrices, self.kernels, np)

@@ -1,10 +1,11 @@
 // Just enough of CUDA to run a kernel on the CPU, one block at a time. Each thread is a coroutine
-// that runs until its next barrier. They take turns in alternating order, which exposes most races.
+// that runs until it must wait at a barrier. They take turns in alternating order, which exposes most races.
 
 #include <ucontext.h>
 
 #include <algorithm>
 #include <cmath>
+#include <cstdio>
 #include <cstring>
 #include <utility>
 #include <vector>
@@ -28,6 +29,8 @@ static struct {
 double2 block_memory[1 << 14];
 
 inline double rsqrt(double x) { return 1 / sqrt(x); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+inline int __double2hiint(double x) { return __builtin_bit_cast(long long, x) >> 32; }
 
 namespace emulator {
 
@@ -36,7 +39,21 @@ static ucontext_t scheduler, threads[1024];
 static bool finished[1024];
 static void (*body)();
 
-inline void wait() { swapcontext(&threads[threadIdx.x], &scheduler); }
+struct Barrier {
+  unsigned arrived, round;
+};
+static Barrier of_block, of_lanes[1024];  // the latter by the first thread of a mask
+static std::pair<Barrier*, unsigned> awaited[1024];
+
+inline void wait(Barrier& barrier, unsigned members) {
+  awaited[threadIdx.x] = {&barrier, barrier.round};
+  if (++barrier.arrived == members) barrier = {0, barrier.round + 1};
+  swapcontext(&threads[threadIdx.x], &scheduler);
+}
+
+inline bool can_run(unsigned t) {
+  return !finished[t] && (!awaited[t].first || awaited[t].first->round != awaited[t].second);
+}
 
 inline void run_block() {
   static std::vector<char> stacks(1024 * STACK_BYTES);
@@ -45,14 +62,17 @@ inline void run_block() {
     getcontext(&threads[t]);
     threads[t].uc_stack = {&stacks[t * STACK_BYTES], 0, STACK_BYTES};
     threads[t].uc_link = &scheduler;
-    finished[t] = false;
+    finished[t] = false, awaited[t] = {};
     makecontext(&threads[t], [] { body(), finished[threadIdx.x] = true; }, 0);
   }
-  for (int turn = blockIdx.x; std::count(finished, finished + blockDim.x, false); ++turn)
+  for (int turn = blockIdx.x; std::count(finished, finished + blockDim.x, false); ++turn) {
+    bool is_stuck = true;
     for (unsigned t = 0; t < blockDim.x; ++t) {
       threadIdx.x = turn % 2 ? t : blockDim.x - 1 - t;
-      if (!finished[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
+      if (can_run(threadIdx.x)) is_stuck = false, swapcontext(&scheduler, &threads[threadIdx.x]);
     }
+    if (is_stuck) fputs("a barrier that some threads never reach\n", stderr), abort();
+  }
 }
 
 template <class... Types, size_t... I>
@@ -71,15 +91,18 @@ void launch(void (*kernel)(Types...), unsigned blocks, unsigned block, void** ar
 
 }  // namespace emulator
 
-inline void __syncthreads() { emulator::wait(); }
-inline void __syncwarp(unsigned = 0) { emulator::wait(); }
+inline void __syncthreads() { emulator::wait(emulator::of_block, blockDim.x); }
+inline void __syncwarp(unsigned mask = ~0u) {
+  const unsigned first = threadIdx.x / 32 * 32 + __builtin_ctz(mask);
+  emulator::wait(emulator::of_lanes[first], __builtin_popcount(mask));
+}
 
 template <class T>
-T __shfl_xor_sync(unsigned, T value, int mask) {
+T __shfl_xor_sync(unsigned lanes, T value, int mask) {
   static T posted[1024];
   posted[threadIdx.x] = value;
-  emulator::wait();
+  __syncwarp(lanes);
   value = posted[threadIdx.x ^ mask];
-  emulator::wait();
+  __syncwarp(lanes);
   return value;
 }

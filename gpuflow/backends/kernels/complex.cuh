@@ -1,7 +1,7 @@
 // Complex numbers in double precision. Each function has a twin for real ones, so that a kernel can
 // be written once for both.
 
-constexpr double EPSILON = 2.220446049250313e-16;
+[[maybe_unused]] constexpr double EPSILON = 2.220446049250313e-16;
 // In a matrix whose largest entry is about 1, anything smaller counts as 0. Its square is normal.
 constexpr double NEGLIGIBLE = 1e-140;
 
@@ -45,6 +45,7 @@ __device__ inline Number direction(Number z) {
 }
 
 __device__ inline Complex reciprocal(Complex z) { return 1 / squared_modulus(z) * conjugate(z); }
+__device__ inline double reciprocal(double x) { return 1 / x; }
 
 // One of the two roots. That of a real number is exactly real or exactly imaginary.
 __device__ inline Complex square_root(Complex z) {

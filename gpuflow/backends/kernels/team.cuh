@@ -2,8 +2,9 @@
 // only through the team's own stretch of shared memory.
 //
 // Macros: TEAM, its size, which is a power of two up to 32 or a multiple of 32; TEAM_BYTES.
+// Include complex.cuh first.
 
-constexpr int BLOCK = TEAM > 32 ? TEAM : 32;
+constexpr int BLOCK = TEAM > 32 ? TEAM : 32, WARPS = BLOCK / 32;
 
 extern __shared__ double2 block_memory[];
 
@@ -19,12 +20,44 @@ __device__ inline Layout& team_memory() {
   return *reinterpret_cast<Layout*>(block_memory + threadIdx.x / TEAM * (TEAM_BYTES / 16));
 }
 
+// The lanes of this warp that are in this team.
+__device__ inline unsigned team_mask() {
+  return TEAM >= 32 ? ~0u : ((1u << TEAM % 32) - 1) << (threadIdx.x / TEAM * TEAM);
+}
+
 __device__ inline void team_sync() {
 #if TEAM >= 32
   __syncthreads();
 #else
-  __syncwarp(((1u << TEAM) - 1) << (threadIdx.x / TEAM * TEAM));
+  __syncwarp(team_mask());
 #endif
+}
+
+// The same number from the lane whose index differs in these bits.
+__device__ inline double exchanged(double x, int bits) { return __shfl_xor_sync(team_mask(), x, bits); }
+__device__ inline Complex exchanged(Complex z, int bits) {
+  return {exchanged(z.re, bits), exchanged(z.im, bits)};
+}
+
+// Over each GROUP neighbouring lanes of a warp.
+template <int GROUP, class Number>
+__device__ inline Number lanes_sum(Number value) {
+#pragma unroll
+  for (int bits = GROUP / 2; bits; bits /= 2) value = value + exchanged(value, bits);
+  return value;
+}
+
+// Every lane gets the same bits. It is a barrier too.
+__device__ inline double team_sum(double value, double (&scratch)[WARPS]) {
+  value = lanes_sum<TEAM < 32 ? TEAM : 32>(value);
+  if (WARPS > 1) {
+    if (threadIdx.x % 32 == 0) scratch[threadIdx.x / 32] = value;
+    team_sync();
+    value = 0;
+    for (int k = 0; k < WARPS; ++k) value += scratch[k];
+  }
+  team_sync();
+  return value;
 }
 
 // The largest `value` in the first COUNT lanes.

@@ -1,7 +1,6 @@
 """Computing a batch of points of a sweep with `generator` or `collapse`."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,9 +49,6 @@ class LinearSolver:
 
     def methods(self) -> set[str]:
         return self._methods
-
-    def trail_after(self, numbers: np.ndarray, stored: Mapping[str, np.ndarray]) -> None:
-        """Nothing is tracked."""
 
     def compute(self, numbers: np.ndarray, trail: Any, inputs: Arrays) -> tuple[Arrays, None]:
         problem, backend, xp = self._problem, self._backend, self._backend.xp

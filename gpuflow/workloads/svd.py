@@ -1,0 +1,86 @@
+"""`workflow: svd`"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from gpuflow.backends.base import Backend
+from gpuflow.engine.batches import Arrays
+from gpuflow.engine.workload import Output, Workload, statuses
+from gpuflow.errors import WorkflowError
+from gpuflow.linalg import singular
+from gpuflow.spec.document import Document
+from gpuflow.spec.settings import Positive, one_or_list
+from gpuflow.workloads.matrices import Matrices, MatrixSettings, Needs, source_of
+
+Saved = Literal["vectors"]
+
+
+class SvdSettings(MatrixSettings):
+    """Singular values and vectors of many matrices. Give matrix or input."""
+
+    workflow: Literal["svd"]
+    rank: Positive | None = None
+    """Keep the largest so many. Default: all."""
+    save: Annotated[list[Saved], *one_or_list(Saved)] = Field(default_factory=list)
+    """Optional outputs."""
+
+
+Settings = SvdSettings
+
+
+@dataclass(frozen=True)
+class Problem:
+    matrices: Matrices
+    rank: int
+    vectors: bool
+
+
+class Solver:
+    def __init__(self, problem: Problem, backend: Backend) -> None:
+        self._problem, self._backend = problem, backend
+        self._methods: set[str] = set()
+
+    def methods(self) -> set[str]:
+        return self._methods
+
+    def compute(self, points: np.ndarray, trail: None, inputs: Arrays) -> tuple[Arrays, None]:
+        problem, backend, source = self._problem, self._backend, self._problem.matrices
+        self._methods = self._methods | {
+            singular.method(points.size, source.shape, source.dtype, problem.vectors, backend)
+        }
+        matrices = source.at(points, inputs, backend)
+        *found, invalid, failed = singular.solve(matrices, backend, problem.rank, problem.vectors)
+        named = zip(("singular_value", "u", "vh"), found, strict=True)
+        arrays = {name: backend.to_host(x) for name, x in named if x is not None}
+        return arrays | {"status": statuses(invalid, failed, backend)}, None
+
+
+def build(settings: SvdSettings, document: Document) -> Workload:
+    source, vectors = source_of(settings, document, {}), "vectors" in settings.save
+    shape, dtype = source.matrices.shape, source.matrices.dtype
+    (rows, columns), rank = shape, settings.rank or min(shape)
+    if rank > min(shape):
+        raise WorkflowError(
+            f"it is {rank}, but a {rows} x {columns} matrix has only {min(shape)} singular values",
+            ("rank",),
+        )
+    outputs = [
+        Output("singular_value", {"component": rank}, np.finfo(dtype).dtype.name, "singular value"),
+        Output("u", {"row": rows, "component": rank}, dtype.name, "left singular vectors"),
+        Output("vh", {"component": rank, "column": columns}, dtype.name, "right ones, conjugated"),
+    ]
+    values_seconds = rows * columns * (5e-8 + 3e-10 * min(shape))
+    return source.workload(
+        Needs(
+            f"the largest {rank} components" if rank < min(shape) else "all components",
+            tuple(outputs if vectors else outputs[:1]),
+            partial(Solver, Problem(source.matrices, rank, vectors)),
+            core_seconds=2e-6 + values_seconds * (1 + 2 * vectors) * (1 + (dtype.kind == "c")),
+            working_bytes=singular.working_bytes(shape, dtype, vectors),
+            decisive={"rank": str(rank), "save": "vectors" * vectors},
+        )
+    )
