@@ -51,3 +51,14 @@ def assert_orthonormal(columns):
     assert abs(gram - np.eye(gram.shape[-1])).max() <= 40 * (gram.shape[-1] + 4) ** 0.5 * rounding(
         columns.dtype
     )
+
+
+def masked_reference(
+    a, b, mask=True, a_mask=True, b_mask=True, transpose_b=False, scale=1, softmax=False
+):
+    a, b = (np.where(kept, x, 0) * np.float64(1) for x, kept in ((a, a_mask), (b, b_mask)))
+    found = scale * (a @ (b.swapaxes(-1, -2) if transpose_b else b))
+    if not softmax:
+        return np.where(mask, found, 0)
+    weights = np.where(mask, np.exp(found - found.max(axis=-1, keepdims=True)), 0)
+    return weights / np.maximum(weights.sum(axis=-1, keepdims=True), 1e-300)

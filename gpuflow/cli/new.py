@@ -1,11 +1,16 @@
 """`gpuflow new`"""
 
+import re
+import shutil
 from pathlib import Path
 
 import click
 
 from gpuflow.cli.exits import Exit, leave
 from gpuflow.errors import suggestion
+
+# A bundled workflow reaches the data, and other workflows' results, in the folder above its own.
+_IN_PARENT = re.compile(r"\.\./([\w./-]+)")
 
 
 def bundled_workflows() -> dict[str, Path]:
@@ -31,10 +36,23 @@ def new(name: str | None) -> None:
         hint = suggestion(name, workflows) or f"; there are {', '.join(workflows)}"
         leave(Exit.BAD_INPUT, f"error: no bundled workflow is called '{name}'{hint}")
     try:
-        with Path(source.name).open("xb") as copy:
-            copy.write(source.read_bytes())
+        _copy(source)
     except FileExistsError:
         leave(Exit.BAD_INPUT, f"error: {source.name} already exists here, and is left as it is")
     except OSError as error:
         leave(Exit.BAD_INPUT, f"error: {source.name} cannot be written here: {error.strerror}")
+
+
+def _copy(source: Path) -> None:
+    """With what it reads, unless that is here already."""
+    text = source.read_text(encoding="utf-8")
+    with Path(source.name).open("x", encoding="utf-8") as copy:
+        copy.write(_IN_PARENT.sub(r"\1", text))
+    for needed in map(Path, _IN_PARENT.findall(text)):
+        earlier = source.with_stem(needed.stem)
+        if needed.parts[0] == "data" and not needed.exists():
+            shutil.copytree(source.parents[1] / needed, needed)
+            print(f"Wrote {needed}")
+        elif needed.parts[0] != "data" and not Path(earlier.name).exists():
+            _copy(earlier)
     print(f"Wrote {source.name}. Run it with: gpuflow sweep {source.name}")

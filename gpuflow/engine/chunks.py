@@ -60,7 +60,8 @@ class Results:
 
     def __init__(self, location: Location, workload: Workload, layout: Layout) -> None:
         self._status = ChunkedArray(location, STATUS.name, layout)
-        self._outputs = {o.name: ChunkedArray(location, o.name, layout) for o in workload.outputs}
+        stored = (o.name for o in workload.outputs if o.bytes_per_point)  # else it has no chunks
+        self._outputs = {name: ChunkedArray(location, name, layout) for name in stored}
 
     def finished(self, number: int) -> dict[str, np.ndarray] | None:
         """A chunk's arrays, if it is finished."""

@@ -167,7 +167,7 @@ def _write_array_metadata(location: Location, workload: Workload, layout: Layout
             store,
             name=name,
             shape=tuple(sizes.values()),
-            chunks=chunk,
+            chunks=tuple(max(1, length) for length in chunk),
             dtype=str if is_text else dtype,
             fill_value="" if is_text else fill,
             serializer="auto" if is_text else BytesCodec(endian="little"),

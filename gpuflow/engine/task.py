@@ -184,7 +184,10 @@ class Runner:
             return {}
         boxes = (reader.read(layout.region(number)) for number in numbers)
         axes = len(layout.shape)
-        flat = [{name: x.reshape(-1, *x.shape[axes:]) for name, x in box.items()} for box in boxes]
+        flat = [
+            {name: x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:]) for name, x in box.items()}
+            for box in boxes
+        ]
         return joined(flat, 0)
 
     @contextmanager

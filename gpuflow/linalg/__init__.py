@@ -1,5 +1,16 @@
-"""Batched dense linear algebra on NumPy, CuPy or Dask arrays. Only the names here are public."""
+"""Batched linear algebra on NumPy, CuPy or Dask arrays. Only the names here are public."""
 
 from gpuflow.linalg.functions import eig, eig_unitary, svd, svdvals
+from gpuflow.linalg.masked.functions import Blocks, WorkList, masked_matmul, to_dense, work_list
 
-__all__ = ["eig", "eig_unitary", "svd", "svdvals"]
+__all__ = [
+    "Blocks",
+    "WorkList",
+    "eig",
+    "eig_unitary",
+    "masked_matmul",
+    "svd",
+    "svdvals",
+    "to_dense",
+    "work_list",
+]

@@ -38,17 +38,23 @@ def working_type(dtype: np.dtype) -> np.dtype | None:
     return np.result_type(dtype.newbyteorder("="), np.float32) if dtype.char in "efdFD" else None
 
 
-def as_stack(a: Any, name: str) -> Any:
-    """The argument as an array of matrices, of one of the four types."""
+def numeric_stack(a: Any, name: str) -> Any:
+    """The argument as an array of matrices."""
     if not is_from("cupy", a) and not is_from("dask", a):
         a = np.asarray(a)
     if a.ndim < 2:
         raise ValueError(f"{name} must have at least two dimensions, but has shape {a.shape}")
-    if (dtype := working_type(a.dtype)) is None:
+    if working_type(a.dtype) is None:
         raise TypeError(f"{name} must hold numbers of at most double precision, not {a.dtype}")
     if any(map(math.isnan, a.shape)):
         raise ValueError(f"{name} has unknown chunk sizes; call its compute_chunk_sizes() first")
-    return a if a.dtype == dtype else a.astype(dtype)
+    return a
+
+
+def as_stack(a: Any, name: str) -> Any:
+    """The same, of one of the four types."""
+    a = numeric_stack(a, name)
+    return a if a.dtype == (dtype := working_type(a.dtype)) else a.astype(dtype)
 
 
 @cache
@@ -88,7 +94,9 @@ def _now(routine: Routine, a: Array, origin: Sequence[int] | None = None) -> lis
             for fault, mask in faults.items():
                 if any_of(mask):
                     place = np.unravel_index(first + int(mask.argmax()), leading or (1,))
-                    raise np.linalg.LinAlgError(f"{_name(place[: len(leading)], origin)} {fault}")
+                    raise np.linalg.LinAlgError(
+                        f"{matrix_name(place[: len(leading)], origin)} {fault}"
+                    )
             if length >= count:
                 results = found
                 break
@@ -97,7 +105,7 @@ def _now(routine: Routine, a: Array, origin: Sequence[int] | None = None) -> lis
         return [x.reshape(leading + x.shape[1:]) for x in results]
 
 
-def _name(place: Sequence[Any], origin: Sequence[int] | None) -> str:
+def matrix_name(place: Sequence[Any], origin: Sequence[int] | None = None) -> str:
     index = [int(i) + (origin[k] if origin else 0) for k, i in enumerate(place)]
     return f"the matrix at index {index}" if index else "the matrix"
 

@@ -7,7 +7,7 @@ import numpy as np
 import xarray
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from matplotlib.colors import CenteredNorm, ListedColormap, Normalize
+from matplotlib.colors import CenteredNorm, ListedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -16,7 +16,7 @@ from gpuflow.report.selection import View, thinned
 
 _MOST_ALONG_A_CURVE = 2000
 _MOST_LEVELS_DRAWN = 200_000
-_MOST_ALONG_A_MAP = 800
+MOST_ALONG_A_MAP = 800
 FLAGGED, MISSING = "#e8262d", "#bdbdbd"
 _BINS = 20
 
@@ -117,7 +117,7 @@ def curve(axes: Axes, view: View, name: str) -> None:
 def matrix(figure: Figure, view: View, name: str) -> None:
     """The entries of one point's result."""
     array = view.data[name]
-    stride = math.ceil(max(array.shape) / _MOST_ALONG_A_MAP)
+    stride = math.ceil(max(array.shape) / MOST_ALONG_A_MAP)
     values, label = real_values(array[::stride, ::stride], view)
     axes, (rows, columns) = figure.subplots(), array.shape
     figure.colorbar(
@@ -127,14 +127,16 @@ def matrix(figure: Figure, view: View, name: str) -> None:
     axes.locator_params(integer=True)
 
 
-def colour_map(figure: Figure, view: View, name: str) -> None:
-    view, flagged, missing = thinned(view, _MOST_ALONG_A_MAP)
+def colour_map(figure: Figure, view: View, name: str, logarithmic: bool = False) -> None:
+    view, flagged, missing = thinned(view, MOST_ALONG_A_MAP)
     values, label = real_values(view.data[name], view)
     axes, (x, y) = figure.subplots(), (view.data[axis].values for axis in view.axes)
     mesh: dict[str, Any] = {"shading": "nearest", "rasterized": True}
     # Where the sign changes, zero is white.
     is_signed = (values < -1e-9).any() and (values > 1e-9).any()
     colours: dict[str, Any] = {"cmap": "BrBG", "norm": CenteredNorm()} if is_signed else {}
+    if logarithmic and (values > 0).any():
+        values, colours = np.maximum(values, values[values > 0].min()), {"norm": LogNorm()}
     figure.colorbar(axes.pcolormesh(x, y, values.T, **mesh, **colours), label=label)
     patches = []
     for mask, colour, meaning in ((missing, MISSING, "missing"), (flagged, FLAGGED, "flagged")):
@@ -150,6 +152,14 @@ def colour_map(figure: Figure, view: View, name: str) -> None:
         axes.set(xscale="log", xlim=(x[0], x[-1]))
     if _is_logarithmic(y):
         axes.set(yscale="log", ylim=(y[0], y[-1]))
+
+
+def note_left_out(figure: Figure, flagged: xarray.DataArray, missing: xarray.DataArray) -> None:
+    """For a picture in which a bad point has no place."""
+    kinds = ((flagged, FLAGGED, "flagged"), (missing, MISSING, "missing"))
+    notes = [Patch(color=c, label=f"{kind} points left out") for m, c, kind in kinds if m.any()]
+    if notes:
+        figure.legend(handles=notes, loc="outside lower right", ncols=2)
 
 
 def ratio_density(r: np.ndarray, beta: int) -> Any:

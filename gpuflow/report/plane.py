@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.patches import Circle, Patch
+from matplotlib.patches import Circle
 
-from gpuflow.report.pictures import FLAGGED, MISSING, real_values, thinned_spectra
+from gpuflow.report.pictures import note_left_out, real_values, thinned_spectra
 from gpuflow.report.selection import View
 
 
@@ -30,8 +30,4 @@ def complex_plane(figure: Figure, view: View, name: str, colour: str | None) -> 
         axes.add_patch(Circle((0, 0), 1, fill=False, color="0.6", linestyle="--", linewidth=0.8))
     axes.set(xlabel=f"real part of the {name}", ylabel=f"imaginary part of the {name}")
     axes.set_aspect("equal", adjustable="datalim")
-    # A bad point has no place in the plane, so the legend alone tells of it.
-    kinds = ((flagged, FLAGGED, "flagged"), (missing, MISSING, "missing"))
-    notes = [Patch(color=c, label=f"{kind} points left out") for m, c, kind in kinds if m.any()]
-    if notes:
-        figure.legend(handles=notes, loc="outside lower right", ncols=2)
+    note_left_out(figure, flagged, missing)

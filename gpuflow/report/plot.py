@@ -13,11 +13,15 @@ from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.floquet.measurements import zone_gaps
 from gpuflow.report import pictures
 from gpuflow.report.plane import complex_plane
+from gpuflow.report.product import product_and_mask
 from gpuflow.report.selection import View, narrowed, open_result
+from gpuflow.report.singular import singular_values
 from gpuflow.report.text import printable
 
 _FORMATS = (".png", ".svg", ".pdf")
 _SPECTRA = ("quasienergy", "eigenvalue", "multiplier", "exponent")
+_PRODUCTS = ("product", "blocks")
+_MAIN_RESULTS = ("quasienergy", "eigenvalue", "singular_value", *_PRODUCTS)
 
 
 def save_plot(url: str, output: Path, variable: str | None, selected: Mapping[str, float]) -> None:
@@ -33,7 +37,9 @@ def save_plot(url: str, output: Path, variable: str | None, selected: Mapping[st
 def draw(url: str, variable: str | None, selected: Mapping[str, float]) -> Figure:
     figure = Figure(figsize=(7, 4.6), layout="constrained")
     with dask.config.set(scheduler="synchronous"):  # one chunk in memory at a time
-        view = narrowed(open_result(url), selected)
+        data = open_result(url)
+        is_product = variable != "status" and any(name in data for name in _PRODUCTS)
+        view = narrowed(data, selected, most_axes=0 if is_product else 2)
         try:
             _draw(figure, view, _variable(view, variable))
         except ValueError as error:
@@ -65,16 +71,20 @@ def _variable(view: View, asked: str | None) -> str:
         spectra = ["multiplier"] if view.axes else ["steady_state", "multiplier"]
     if "steady_state" in names and not view.axes:
         observables = []  # each is a single number
-    wanted = ("gap_ratio", *on_a_map, *observables, *spectra, "quasienergy", "eigenvalue")
+    wanted = ("gap_ratio", *on_a_map, *observables, *spectra, *_MAIN_RESULTS)
     return next(name for name in wanted if name in names)
 
 
 def _draw(figure: Figure, view: View, name: str) -> None:
     inner = [str(dim) for dim in view.data[name].dims if dim not in view.axes]
     whole_spectrum = inner == ["level"] and "level" not in view.fixed
-    spectrum = name if name in _SPECTRA else next(x for x in _SPECTRA if x in view.data)
+    spectrum = name if name in _SPECTRA else next((x for x in _SPECTRA if x in view.data), name)
     colour = None if name == spectrum else name
-    if name == "gap_ratio" and len(view.axes) < 2:
+    if name in _PRODUCTS and spectrum == name:
+        product_and_mask(figure, view, name)
+    elif name == "singular_value" and inner == ["component"] and "component" not in view.fixed:
+        singular_values(figure, view)
+    elif name == "gap_ratio" and len(view.axes) < 2:
         pictures.statistics(figure, view)
     elif whole_spectrum and len(view.axes) < 2:
         is_complex = view.data[spectrum].dtype.kind == "c"

@@ -38,11 +38,11 @@ def open_result(url: str) -> xarray.Dataset:
     )
 
 
-def narrowed(data: xarray.Dataset, selected: Mapping[str, float]) -> View:
-    """At the nearest value of each selection, and the first value of any axis past two."""
+def narrowed(data: xarray.Dataset, selected: Mapping[str, float], most_axes: int) -> View:
+    """At the nearest value of each selection, and the first value of any further axis."""
     indices = {dim: _nearest(data, dim, value) for dim, value in selected.items()}
     others = [str(dim) for dim in data.status.dims if dim not in indices]
-    axes = [dim for dim in others if data.sizes[dim] > 1][:2]
+    axes = [dim for dim in others if data.sizes[dim] > 1][:most_axes]
     indices |= {dim: 0 for dim in others if dim not in axes}
     fixed = {dim: float(data[dim][index]) for dim, index in indices.items()}
     return View(

@@ -74,7 +74,9 @@ class Settings(Model):
 
     def recorded(self) -> dict[str, Any]:
         """The keys that a store records: all but where it is and where it was computed."""
-        return self.model_dump(exclude={"output", "backend", "cluster"}, exclude_none=True)
+        return self.model_dump(
+            exclude={"output", "backend", "cluster"}, exclude_none=True, by_alias=True
+        )
 
 
 AxisSettings = Annotated[
@@ -144,7 +146,7 @@ def shown(value: Any) -> str:
 def _keys_beside(model: type[Model], key: Key) -> list[str]:
     if len(key) > 1:
         model = next(_models_in(model.model_fields[str(key[0])].annotation))
-    return list(model.model_fields)
+    return [field.alias or name for name, field in model.model_fields.items()]
 
 
 def _models_in(annotation: Any) -> Iterator[type[Model]]:

@@ -77,6 +77,10 @@ class Stack:
         return f"{shape} of {self.dtype.name} #{digest}"
 
     @property
+    def entries(self) -> int:
+        return math.prod((*self.sizes.values(), *self.shape))
+
+    @property
     def matrix_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
@@ -236,7 +240,8 @@ def _described(
         )
     if len(shape) < 2:
         raise WorkflowError(f"the array needs at least two dimensions, but has shape {shape}")
-    if not all(shape):
+    # A masked product whose mask keeps nothing has no blocks.
+    if not all(size or (names and names[k] == "block") for k, size in enumerate(shape)):
         raise WorkflowError(f"the array is empty: it has shape {shape}")
     last = _matrix_axes(len(shape), names, matrix)
     leading = [axis for axis in range(len(shape)) if axis not in last]

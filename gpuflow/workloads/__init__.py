@@ -9,7 +9,7 @@ from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.spec.document import Document
 from gpuflow.spec.settings import Settings, shown, validate
 
-NAMES = ("floquet", "eig", "svd")
+NAMES = ("floquet", "eig", "svd", "masked_matmul")
 
 
 def _module(name: str) -> ModuleType:

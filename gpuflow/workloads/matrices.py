@@ -167,6 +167,8 @@ class StackSource:
         self._settings, self._document = settings, document
         with blame(*self.key):
             self._stack = open_stack(settings.input, document.folder)
+            if not self._stack.entries:
+                raise WorkflowError("the array is empty: it has no blocks")
         dtype = working_type(self._stack.dtype)
         assert dtype is not None
         self.matrices = Matrices(self._stack.shape, dtype)

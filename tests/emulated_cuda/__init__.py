@@ -23,7 +23,16 @@ def compiled(source, name):
     entry = f'extern "C" void launch(int blocks, int block, void** arguments) {{ emulator::launch({name}, blocks, block, arguments); }}'
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
-        options = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-gnu-unique", "-include", HEADER]
+        options = [
+            "-std=c++17",
+            "-O1",
+            "-shared",
+            "-fPIC",
+            "-fno-gnu-unique",
+            "-fno-strict-aliasing",
+            "-include",
+            HEADER,
+        ]
         command = [COMPILER, *options, "-x", "c++", "-", "-o", library]
         subprocess.run(command, input=source + entry, text=True, check=True)
         return ctypes.CDLL(library).launch
@@ -38,6 +47,7 @@ class EmulatedLauncher:
         run = compiled(cuda_source(file, definitions), name)
 
         def launch(threads, *arguments):
+            assert threads > 0
             assert all(x.flags.c_contiguous for x in arguments)
             cells = [np.array(x.ctypes.data if isinstance(x, np.ndarray) else x) for x in arguments]
             addresses = (ctypes.c_void_p * len(cells))(*(cell.ctypes.data for cell in cells))

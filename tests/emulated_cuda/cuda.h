@@ -106,3 +106,56 @@ T __shfl_xor_sync(unsigned lanes, T value, int mask) {
   __syncwarp(lanes);
   return value;
 }
+
+// The tensor cores, with the layout of operands that the PTX manual gives. As theirs do, TF32 operands
+// lose their last 13 bits and float sums are rounded towards 0.
+
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+inline unsigned short half_bits(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
+
+namespace emulator {
+
+struct Operands {
+  double a[16][16], b[16][8];
+};
+static Operands posted_by_warp[32];
+
+template <class Sum, class Post>
+void multiply(Sum* sums, int count, int terms, Post post) {
+  Operands& own = posted_by_warp[threadIdx.x / 32];
+  const int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+  post(own, group, member);
+  __syncwarp();
+  for (int i = 0; i < count; ++i) {
+    double sum = sums[i];
+    for (int k = 0; k < terms; ++k) sum += own.a[group + i / 2 * 8][k] * own.b[k][2 * member + i % 2];
+    sums[i] = fabs(Sum(sum)) > fabs(sum) && isfinite(Sum(sum)) ? std::nextafter(Sum(sum), Sum(0)) : sum;
+  }
+  __syncwarp();
+}
+
+}  // namespace emulator
+
+inline void mma_tf32_m16n8k8(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+  emulator::multiply(sums, 4, 8, [&](auto& own, int g, int t) {
+    for (int i = 0; i < 4; ++i) own.a[g + i % 2 * 8][t + i / 2 * 4] = __uint_as_float(a[i] >> 13 << 13);
+    for (int i = 0; i < 2; ++i) own.b[t + 4 * i][g] = __uint_as_float(b[i] >> 13 << 13);
+  });
+}
+
+inline void mma_f16_m16n8k16(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+  const auto half = [](const unsigned* pairs, int i) {
+    return double(__builtin_bit_cast(_Float16, (unsigned short)(pairs[i / 2] >> i % 2 * 16)));
+  };
+  emulator::multiply(sums, 4, 16, [&](auto& own, int g, int t) {
+    for (int i = 0; i < 8; ++i) own.a[g + i / 2 % 2 * 8][2 * t + i % 2 + i / 4 * 8] = half(a, i);
+    for (int i = 0; i < 4; ++i) own.b[2 * t + i % 2 + i / 2 * 8][g] = half(b, i);
+  });
+}
+
+inline void mma_f64_m8n8k4(double& first, double& second, double a, double b) {
+  double sums[] = {first, second};
+  emulator::multiply(sums, 2, 4, [&](auto& own, int g, int t) { own.a[g][t] = a, own.b[t][g] = b; });
+  first = sums[0], second = sums[1];
+}

@@ -1,0 +1,51 @@
+// Replaces each row's kept entries by their softmax. The others are 0, and stay so.
+//
+// One warp owns one row of tiles, and four lanes share each row of entries.
+//
+// Macros: those of tiles.cuh, with BITS 32 or 64.
+
+#include "tiles.cuh"
+
+// A row's list of them ends with one that has no pattern.
+struct alignas(8) KeptTile {
+  int offset, pattern;
+};
+
+// The sum of exp(x - largest) over some entries.
+struct Total {
+  Sum largest = BITS == 64 ? Sum(-1.7976931348623157e308) : Sum(-3.4028234e38f), sum = 0;
+
+  __device__ void raise(Sum value) {
+    if (value > largest) sum *= exp(largest - value), largest = value;
+  }
+};
+
+extern "C" __global__ void masked_softmax(int count, int tile_rows, int row_length, int size, int stride,
+                                          const Pick* __restrict__ picks,
+                                          const KeptTile* __restrict__ tiles,
+                                          const Pattern* __restrict__ patterns, Entry* scores) {
+  const long long matrix = warp_number() / tile_rows;
+  if (matrix >= count) return;
+  tiles += ((long long)picks[matrix].variant * tile_rows + warp_number() % tile_rows) * row_length;
+  for (int row = lane_row(); row < TILE; row += TILE / 2) {
+    Entry* own = scores + matrix * size + row * stride + lane_column();
+    Total total;
+    for (const KeptTile* tile = tiles; tile->pattern != NO_PATTERN; ++tile) {
+      const unsigned kept = patterns[tile->pattern].rows[row] >> lane_column();
+      const Pack<Entry, 4> quad = load<4>(own + tile->offset, kept);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (kept >> i & 1) total.raise(quad.x[i]), total.sum += exp(quad.x[i] - total.largest);
+    }
+    for (int bits = 1; bits < 4; bits *= 2) total.raise(__shfl_xor_sync(~0u, total.largest, bits));
+    for (int bits = 1; bits < 4; bits *= 2) total.sum += __shfl_xor_sync(~0u, total.sum, bits);
+    const Sum factor = 1 / total.sum;
+    for (const KeptTile* tile = tiles; tile->pattern != NO_PATTERN; ++tile) {
+      const unsigned kept = patterns[tile->pattern].rows[row] >> lane_column();
+      Pack<Entry, 4> quad = load<4>(own + tile->offset, kept);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) quad.x[i] = kept >> i & 1 ? factor * exp(quad.x[i] - total.largest) : 0;
+      store(own + tile->offset, quad, kept);
+    }
+  }
+}

@@ -1,0 +1,1 @@
+"""Matrix products that skip what their masks hide."""

@@ -1,0 +1,253 @@
+"""`masked_matmul` and its companions in `gpuflow.linalg`."""
+
+import math
+import sys
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from gpuflow.backends.base import Array
+from gpuflow.linalg.dispatch import backend_for, is_from, matrix_name, numeric_stack
+from gpuflow.linalg.masked import product
+from gpuflow.linalg.masked.descriptions import remembered_work
+from gpuflow.linalg.masked.storage import Blocked
+from gpuflow.linalg.masked.work import Work, broadcast_numbers, product_shape, with_masks
+
+Layout = Literal["dense", "blocks"]
+
+
+class Blocks(NamedTuple):
+    """A stack of matrices of which only some square blocks are held. The rest is 0."""
+
+    blocks: Any  # (..., block, row, column)
+    block_row: np.ndarray
+    block_column: np.ndarray
+    shape: tuple[int, int]  # of each whole matrix
+
+
+@dataclass(frozen=True, eq=False)
+class WorkList:
+    """What `work_list` returns.
+
+    Attributes:
+        block: The side of the result's blocks.
+        blocks_kept: How many of them any matrix keeps.
+        blocks_total: How many there are.
+        work_saved: The share of the dense product's 16 x 16 x 16 products that is skipped.
+    """
+
+    block: int
+    blocks_kept: int
+    blocks_total: int
+    work_saved: float
+    _work: Work = field(repr=False)
+
+
+def masked_matmul(
+    a: Any,
+    b: Any,
+    mask: Any = None,
+    *,
+    a_mask: Any = None,
+    b_mask: Any = None,
+    transpose_b: bool = False,
+    scale: float = 1.0,
+    softmax: bool = False,
+    layout: Layout = "dense",
+) -> Any:
+    """scale * (a @ b) where `mask` is set, and exactly 0 elsewhere, without the work for the rest.
+
+    Args:
+        a: A NumPy, CuPy or Dask array (..., m, k), or `Blocks` from an earlier call.
+        b: An array (..., k, n). Leading dimensions broadcast. A Dask array stays lazy.
+        mask: A Boolean array (..., m, n), or a mapping such as ``{"pattern": "window", "width":
+            2, "causal": True}`` or ``{"array": kept, "per": "block", "block": 32}``. Or a
+            `WorkList`, which also decides the next three arguments and `layout`.
+        a_mask: Like `mask`. It drops the terms of the entries of `a` that it hides, so those,
+            and whatever they would multiply, may be NaN.
+        b_mask: The same for `b` as it is given.
+        transpose_b: `b` is (..., n, k).
+        scale: A real factor.
+        softmax: Normalise each row over its kept entries. A row with none stays 0.
+        layout: "dense" for an array (..., m, n), or "blocks" for `Blocks`.
+
+    Raises:
+        numpy.linalg.LinAlgError: With the index of a matrix in which a kept entry is NaN or Inf.
+    """
+    a, b = _operands(a, b)
+    if isinstance(mask, WorkList):
+        work = _matching(mask._work, a, b, a_mask, b_mask, transpose_b, layout)
+    else:
+        work = _work(a, b, (mask, a_mask, b_mask), transpose_b, layout)
+    leading = with_masks(product_shape(_whole_shape(a), b.shape, work.transpose_b)[:-2], work)
+    stack = a.blocks if isinstance(a, Blocks) else a
+    dtype = product.result_type(stack.dtype, b.dtype)
+    if softmax and dtype.kind == "c":
+        raise TypeError(f"softmax needs real numbers, but the product is {dtype}")
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, but is {scale}")
+    compute = partial(_now, work, leading, float(scale), bool(softmax), dtype)
+    if is_from("dask", stack) or is_from("dask", b):
+        found = _lazily(compute, work, leading, stack, b, dtype)
+    else:
+        found = compute(stack, b)
+    if isinstance(held := work.result, Blocked):
+        return Blocks(found, held.block_row.copy(), held.block_column.copy(), held.shape)
+    return found
+
+
+def work_list(
+    a: Any,
+    b: Any,
+    mask: Any = None,
+    *,
+    a_mask: Any = None,
+    b_mask: Any = None,
+    transpose_b: bool = False,
+    layout: Layout = "dense",
+) -> WorkList:
+    """Split the masks as `masked_matmul` would. It may be given to that as `mask`, many times."""
+    work = _work(*_operands(a, b), (mask, a_mask, b_mask), transpose_b, layout)
+    kept = work.kept_blocks
+    return WorkList(work.block, int(kept.sum()), kept.size, 1 - work.kept_share, work)
+
+
+def to_dense(blocks: Any) -> Any:
+    """Expand `Blocks` to an array (..., m, n), or a sweep's result in blocks to a DataArray."""
+    if is_from("xarray", blocks):
+        array = blocks["blocks"] if hasattr(blocks, "data_vars") else blocks
+        shape = array.attrs["rows"], array.attrs["columns"]
+        dense = to_dense(
+            Blocks(array.data, array.block_row.values, array.block_column.values, shape)
+        )
+        dims = array.dims[:-3]
+        labels = {name: x for name, x in array.coords.items() if set(x.dims) <= set(dims)}
+        return type(array)(dense, labels, (*dims, "row", "column"), "product")
+    stack, rows, columns, shape = _checked(blocks)
+    storage = Blocked(shape, stack.shape[-1], rows, columns)
+    if not is_from("dask", stack):
+        return _expanded(storage, stack)
+    stack = stack.rechunk((*stack.chunks[:-3], -1, -1, -1))
+    meta = np.empty_like(stack._meta, shape=(0,) * (stack.ndim - 1))
+    chunks = (*stack.chunks[:-3], *shape)
+    expand = partial(_expanded, storage)
+    return stack.map_blocks(expand, drop_axis=stack.ndim - 3, chunks=chunks, meta=meta)
+
+
+def _expanded(storage: Blocked, stack: Array) -> Array:
+    with backend_for(stack) as backend:
+        return storage.expanded(stack, backend.xp)
+
+
+def _checked(given: Any) -> Blocks:
+    if not isinstance(given, Blocks):
+        raise TypeError(f"Blocks or a result in blocks is needed, not {type(given).__name__}")
+    stack, rows, columns = numeric_stack(given.blocks, "blocks"), *map(np.asarray, given[1:3])
+    side = stack.shape[-1]
+    if rows.shape != columns.shape or stack.shape[-3:] != (*rows.shape, side, side) or not side:
+        raise ValueError(
+            f"blocks has shape {stack.shape}, but must end in one square for each of "
+            f"block_row {rows.shape} and block_column {columns.shape}"
+        )
+    return Blocks(stack, rows, columns, (int(given.shape[0]), int(given.shape[1])))
+
+
+def _operands(a: Any, b: Any) -> tuple[Any, Any]:
+    return _checked(a) if isinstance(a, Blocks) else numeric_stack(a, "a"), numeric_stack(b, "b")
+
+
+def _whole_shape(a: Any) -> tuple[int, ...]:
+    return tuple(a.blocks.shape[:-3] + a.shape if isinstance(a, Blocks) else a.shape)
+
+
+def _work(a: Any, b: Any, masks: tuple[Any, ...], transpose_b: bool, layout: str) -> Work:
+    if layout not in ("dense", "blocks"):
+        raise ValueError(f"layout must be 'dense' or 'blocks', but is {layout!r}")
+    product_shape(_whole_shape(a), b.shape, transpose_b)
+    if 0 in (*a.shape[-2:], *b.shape[-2:]):
+        raise ValueError(f"a has shape {_whole_shape(a)} and b has shape {b.shape}: one is empty")
+    places = (a.blocks.shape[-1], a.block_row, a.block_column) if isinstance(a, Blocks) else None
+    shapes = a.shape[-2:], places, b.shape[-2:]
+    return remembered_work(*shapes, bool(transpose_b), masks, layout == "blocks")
+
+
+def _matching(
+    work: Work, a: Any, b: Any, a_mask: Any, b_mask: Any, transpose_b: bool, layout: str
+) -> Work:
+    is_blocked = isinstance(work.result, Blocked)
+    disagrees = transpose_b > work.transpose_b or layout not in ("dense", "blocks" * is_blocked)
+    if a_mask is not None or b_mask is not None or disagrees:
+        raise ValueError("a work list decides a_mask, b_mask, transpose_b and layout itself")
+    given = work.given
+    fits = (a.shape[-2:], b.shape[-2:]) == (given.shape, work.b.shape)
+    if isinstance(a, Blocks) and isinstance(given, Blocked):
+        fits &= a.blocks.shape[-3:] == given.array_shape
+        fits = fits and np.array_equal(a[1:3], (given.block_row, given.block_column))
+    elif isinstance(a, Blocks) or isinstance(given, Blocked):
+        fits = False
+    if not fits:
+        raise ValueError(
+            f"a has shape {_whole_shape(a)} and b has shape {b.shape}, but the work list is for "
+            f"{given.shape} and {work.b.shape}, or for other blocks of a"
+        )
+    return work
+
+
+@lru_cache(8)
+def _picks(shape: tuple[int, ...], *own: tuple[int, ...]) -> np.ndarray:
+    numbers = np.arange(math.prod(shape), dtype=np.int32)
+    return np.stack([broadcast_numbers(numbers, shape, x) for x in own], axis=1)
+
+
+def _now(
+    work: Work,
+    leading: tuple[int, ...],
+    scale: float,
+    softmax: bool,
+    dtype: np.dtype,
+    a: Array,
+    b: Array,
+    numbers: np.ndarray | None = None,
+) -> Array:
+    """`numbers` are the matrices' row-major numbers, if these are a block of larger stacks."""
+    shape = leading if numbers is None else numbers.shape
+    own = a.shape[: -len(work.given.array_shape)], b.shape[:-2]
+    picks = _picks(shape, *own, work.leading)
+    if numbers is not None:
+        picks = picks.copy()
+        picks[:, 2] = work.variants(numbers.ravel(), leading)
+    with backend_for(a if is_from("cupy", a) else b) as backend:
+        a, b = (
+            backend.xp.asarray(x, dtype).reshape(math.prod(lead), *x.shape[len(lead) :])
+            for x, lead in zip((a, b), own, strict=True)
+        )
+        found, invalid = product.multiply(work, a, b, picks, backend, scale=scale, softmax=softmax)
+    if invalid.any():
+        number = invalid.argmax() if numbers is None else numbers.flat[invalid.argmax()]
+        name = matrix_name(np.unravel_index(number, leading))
+        raise np.linalg.LinAlgError(f"{name} has NaN or Inf in a kept entry")
+    return found.reshape(shape + found.shape[1:])
+
+
+def _lazily(compute: Any, work: Work, leading: tuple[int, ...], a: Any, b: Any, dtype: Any) -> Any:
+    """Chunked along the leading dimensions as the first of the operands that is a Dask array."""
+    dask_array, axes = sys.modules["dask.array"], tuple(range(len(leading)))
+    cores, first = (work.given.array_shape, work.b.shape), int(not is_from("dask", a))
+    stacks = [
+        dask_array.broadcast_to(
+            x if is_from("dask", x) else dask_array.from_array(x), leading + core
+        )
+        for x, core in zip((a, b), cores, strict=True)
+    ]
+    chunks = stacks[first].chunks[: len(leading)]
+    arguments: list[Any] = []
+    for label, stack, core in zip((-10, -20), stacks, cores, strict=True):
+        arguments += [stack.rechunk(chunks + core), (*axes, *range(label, label + len(core)))]
+    numbers = dask_array.from_array(np.arange(math.prod(leading)).reshape(leading), chunks)
+    new_axes = dict(enumerate(work.result.array_shape, len(leading)))
+    like = next((x._meta for x in stacks if is_from("cupy", x._meta)), stacks[0]._meta)
+    meta = np.empty_like(like, dtype, shape=(0,) * (len(axes) + len(new_axes)))
+    options = {"new_axes": new_axes, "meta": meta, "concatenate": True, "token": "masked_matmul"}
+    return dask_array.blockwise(compute, (*axes, *new_axes), *arguments, numbers, axes, **options)

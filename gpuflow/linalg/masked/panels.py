@@ -1,0 +1,168 @@
+"""Running a work list as dense products of panels, with NumPy or CuPy.
+
+A panel is the rows of tiles that keep the same columns and the same terms, with those gathered side
+by side. The dense product is one panel of everything.
+"""
+
+import math
+from functools import partial
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.cores import blas_threads, on_cores
+from gpuflow.linalg.masked.job import Job, accumulated_in
+from gpuflow.linalg.masked.storage import Dense, cropped, entry_count
+from gpuflow.linalg.masked.tiles import NONE, WHOLE, Tiles
+from gpuflow.linalg.masked.work import Work
+from gpuflow.linalg.scaling import largest_entries
+
+# "careful" also hides the inputs that reach no kept entry, so that NaN there does no harm.
+Cut = Literal["sparse", "whole", "careful"]
+_CPU_BYTES = 2**20  # of a panel's matrices at a time, to stay in the cache
+
+
+class Panel(NamedTuple):
+    rows: np.ndarray  # of tiles
+    inner: np.ndarray
+    columns: np.ndarray
+    kept: Array  # its entries, or None for all
+    a_kept: Array
+    b_kept: Array  # (inner, columns), however b is held
+
+
+def panels_of(work: Work, variant: int, cut: Cut, xp: ArrayModule) -> list[Panel]:
+    own, a, b = (_variant(work, tiles, variant) for tiles in (work.kept, work.a_kept, work.b_kept))
+    b_live = (b.table.T if work.transpose_b else b.table) > NONE
+    lines = np.hstack([own.table, a.table]) > NONE if cut != "whole" else np.ones((len(a.table), 1))
+    groups: dict[bytes, list[int]] = {}
+    for row, line in enumerate(lines):
+        groups.setdefault(line.tobytes(), []).append(row)
+    panels = []
+    for rows in map(np.array, groups.values()):
+        inner, columns = np.arange(len(b_live)), np.arange(b_live.shape[1])
+        if cut != "whole":
+            columns = np.flatnonzero(own.table[rows[0]])
+            inner = np.flatnonzero((a.table[rows[0]] > NONE) & b_live[:, columns].any(axis=1))
+        if not len(columns):
+            continue
+        kept, a_kept, b_kept = _entries(own, rows, columns), None, None
+        if len(inner):
+            a_kept = _entries(a, rows, inner)
+            b_kept = _entries(b, *((columns, inner) if work.transpose_b else (inner, columns)))
+            b_kept = b_kept.T if work.transpose_b and b_kept is not None else b_kept
+        if len(inner) and cut == "careful":
+            a_kept, b_kept = _used(work, rows, inner, columns, (kept, a_kept, b_kept))
+        masks = (None if x is None else xp.asarray(x) for x in (kept, a_kept, b_kept))
+        panels.append(Panel(rows, inner, columns, *masks))
+    return panels
+
+
+def _variant(work: Work, tiles: Tiles, variant: int) -> Tiles:
+    tables = np.broadcast_to(tiles.table, work.leading + tiles.table.shape[-2:])
+    return tiles._replace(table=tables[np.unravel_index(variant, work.leading)])
+
+
+def _entries(tiles: Tiles, rows: np.ndarray, columns: np.ndarray) -> np.ndarray | None:
+    if ((patterns := tiles.table[np.ix_(rows, columns)]) == WHOLE).all():
+        return None
+    kept = cropped(tiles.entries(patterns), rows, columns, tiles.shape)
+    return None if kept.all() else kept
+
+
+def _used(
+    work: Work, rows: np.ndarray, inner: np.ndarray, columns: np.ndarray, masks: tuple[Array, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    m, k, n = map(entry_count, (rows, inner, columns), work.sizes)
+    kept, a, b = (
+        np.ones(shape, "f") if x is None else x.astype("f")
+        for x, shape in zip(masks, [(m, n), (m, k), (k, n)], strict=True)
+    )
+    return a * (kept @ b.T) > 0, b * (a.T @ kept) > 0
+
+
+def multiply(job: Job, cut: Cut, backend: Backend) -> None:
+    """Fills the job's `out` and `invalid`."""
+    work, xp, variants = job.work, backend.xp, job.picks[:, 2]
+    order = np.argsort(variants, kind="stable")
+    for numbers in np.split(order, np.flatnonzero(np.diff(variants[order])) + 1):
+        variant, device = int(variants[numbers[0]]), str(job.out.device)
+        panels = work.derived((variant, cut, device), partial(panels_of, work, variant, cut, xp))
+        entries = max((_largest_matrix(work, panel) for panel in panels), default=1)
+        room = _CPU_BYTES if xp is np else backend.block_bytes // 4
+        length = max(1, room // (entries * accumulated_in(job.out.dtype).itemsize))
+        run = partial(_run, job, panels, numbers, length, xp)
+        on_cores(run, (len(numbers), *work.sizes[::2]), blas_threads() if xp is np else 1)
+
+
+def _largest_matrix(work: Work, panel: Panel) -> int:
+    m, k, n = map(entry_count, panel[:3], work.sizes)
+    return max(m * k, k * n, m * n)
+
+
+def _run(
+    job: Job, panels: list[Panel], numbers: np.ndarray, length: int, xp: ArrayModule, part: slice
+) -> None:
+    work = job.work
+    for first in range(part.start, part.stop, length):
+        some = numbers[first : min(first + length, part.stop)]
+        a, b = (stack[_index(job.picks[some, k], xp)] for k, stack in enumerate((job.a, job.b)))
+        index, invalid = _index(some, xp), xp.zeros(len(some), bool)
+        out = job.out[index]
+        is_whole = len(panels) == 1 and isinstance(work.out, Dense)
+        is_whole = is_whole and tuple(map(entry_count, panels[0][:3], work.sizes)) == work.sizes
+        if not is_whole:
+            out[...] = 0
+        with np.errstate(all="ignore"):
+            for panel in panels:
+                in_place = is_whole and out.dtype == accumulated_in(out.dtype)
+                found = _product(job, panel, a, b, out if in_place else None, xp)
+                found = _finished(job, panel, found, invalid, xp)
+                if found is not out:
+                    work.out.scatter(found, out, panel.rows, panel.columns, xp)
+        job.invalid[index] = invalid
+        if not isinstance(index, slice):
+            job.out[index] = out
+
+
+def _index(numbers: np.ndarray, xp: ArrayModule) -> Array:
+    """A slice where one will do, since that copies nothing."""
+    steps = set(np.diff(numbers).tolist()) or {1}
+    if len(steps) == 1 and (step := steps.pop()) > 0:
+        return slice(int(numbers[0]), int(numbers[-1]) + 1, step)
+    return xp.asarray(numbers)
+
+
+def _product(job: Job, panel: Panel, a: Array, b: Array, out: Array, xp: ArrayModule) -> Array:
+    work, dtype = job.work, accumulated_in(job.out.dtype)
+    if not len(panel.inner):
+        return xp.zeros((len(a), *map(entry_count, panel[:3:2], work.sizes[::2])), dtype)
+    a = work.a.gather(a, panel.rows, panel.inner, xp)
+    if work.transpose_b:
+        b = work.b.gather(b, panel.columns, panel.inner, xp).swapaxes(1, 2)
+    else:
+        b = work.b.gather(b, panel.inner, panel.columns, xp)
+    a, b = (
+        (x if kept is None else xp.where(kept, x, 0)).astype(dtype, copy=False)
+        for x, kept in ((a, panel.a_kept), (b, panel.b_kept))
+    )
+    return xp.matmul(a, b, out=out)
+
+
+def _finished(job: Job, panel: Panel, found: Array, invalid: Array, xp: ArrayModule) -> Array:
+    if job.scale != 1:
+        found *= job.scale
+    hidden = None if panel.kept is None else ~panel.kept
+    if hidden is not None:
+        xp.copyto(found, 0, where=hidden)
+    if not job.softmax:
+        found = found.astype(job.out.dtype, copy=False)
+    invalid |= ~xp.isfinite(largest_entries(found, xp))
+    if job.softmax:
+        if hidden is not None:
+            xp.copyto(found, -math.inf, where=hidden)
+        found -= xp.maximum(found.max(axis=2, keepdims=True), float(np.finfo(found.dtype).min))
+        xp.exp(found, out=found)
+        found /= xp.maximum(found.sum(axis=2, keepdims=True), 1)  # less only for an empty row
+    return found

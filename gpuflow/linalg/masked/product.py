@@ -1,0 +1,92 @@
+"""A masked product on any back end, by the fastest way to run its work list."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow.backends.base import Array, Backend
+from gpuflow.linalg.masked import panels, strips
+from gpuflow.linalg.masked.job import Job, accumulated_in
+from gpuflow.linalg.masked.storage import Blocked
+from gpuflow.linalg.masked.work import Work
+
+KERNEL, PANELS, DENSE = "tiles on the tensor cores", "products of gathered tiles", "a dense product"
+_PANELS_UP_TO = 0.7  # of the dense product's work
+# On an H200: the kernel's time for a tile, as a multiple of cuBLAS's; and the inner size at which
+# cuBLAS takes as long as masking and checking its result.
+_KERNEL_SLOWNESS = {"float16": 0.5, "float32": 1.0, "float64": 3.0}
+_FINISHING_AS_INNER = 128
+
+
+class Product(NamedTuple):
+    result: Array  # (count, ...), held as `work.result`; rubbish where invalid
+    invalid: np.ndarray  # (count,), on the host: a kept entry is NaN or Inf
+
+
+def result_type(a: np.dtype, b: np.dtype) -> np.dtype:
+    """As NumPy promotes them, but integers count as float64."""
+    return np.result_type(*(float if x.kind in "biu" else x.newbyteorder("=") for x in (a, b)))
+
+
+def working_bytes(work: Work, dtype: np.dtype) -> int:
+    """For one matrix."""
+    entries = sum(
+        math.prod(x.array_shape) for x in (work.given, work.a, work.b, work.out, work.result)
+    )
+    return entries * accumulated_in(dtype).itemsize
+
+
+def method(work: Work, dtype: np.dtype, backend: Backend) -> str:
+    launcher = backend.launcher
+    if launcher and launcher.capability >= strips.LEAST_CAPABILITY and dtype.name in strips.TYPES:
+        dense = 1 + _FINISHING_AS_INNER / work.sizes[1]
+        return KERNEL if work.kept_share * _KERNEL_SLOWNESS[dtype.name] <= dense else DENSE
+    return PANELS if work.kept_share <= _PANELS_UP_TO else DENSE
+
+
+def multiply(
+    work: Work,
+    a: Array,
+    b: Array,
+    picks: np.ndarray,
+    backend: Backend,
+    *,
+    scale: float,
+    softmax: bool,
+) -> Product:
+    """`a` and `b` are stacks of one type. `picks` is as in a `Job`."""
+    xp, count = backend.xp, len(picks)
+    if work.a is not work.given:
+        assert isinstance(work.given, Blocked)
+        a = work.given.expanded(a, xp)
+    out = xp.empty((count, *work.out.array_shape), a.dtype)
+    a, b = (_aligned(x, backend) for x in (a, b))
+    job = Job(work, a, b, picks, scale, softmax, out, xp.zeros(count, bool))
+    if out.size:
+        run(job, method(work, a.dtype, backend), backend)
+    invalid = backend.to_host(job.invalid)
+    if work.hides_inputs and invalid.any():
+        # The fast ways multiply a hidden entry as 0, which makes NaN of a NaN that it meets.
+        rows = xp.flatnonzero(job.invalid)
+        again = job._replace(picks=picks[invalid], out=out[rows], invalid=job.invalid[rows])
+        panels.multiply(again, "careful", backend)
+        out[rows], invalid[np.flatnonzero(invalid)] = again.out, backend.to_host(again.invalid)
+    if work.out is not work.result:
+        assert isinstance(work.result, Blocked)
+        out = work.result.compressed(out, xp)
+    return Product(out, invalid)
+
+
+def run(job: Job, way: str, backend: Backend) -> None:
+    if way == KERNEL:
+        assert backend.launcher is not None
+        strips.multiply(job, backend.launcher, backend.xp)
+    else:
+        panels.multiply(job, "whole" if way == DENSE and job.a.size else "sparse", backend)
+
+
+def _aligned(stack: Array, backend: Backend) -> Array:
+    """The kernel loads 16 bytes at a time."""
+    stack = backend.xp.ascontiguousarray(stack)
+    return stack.copy() if backend.xp is not np and stack.data.ptr % 16 else stack

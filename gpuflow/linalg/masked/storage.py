@@ -1,0 +1,157 @@
+"""How a matrix is held: dense, or as some of its square blocks."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.linalg.masked.masks import Mask, block_counts
+from gpuflow.linalg.masked.tiles import TILE
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    shape: tuple[int, int]
+
+    @property
+    def array_shape(self) -> tuple[int, ...]:
+        return self.shape
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The rows and columns that have a place."""
+        return self.shape
+
+    def tile_offsets(self) -> np.ndarray:
+        rows, columns = np.ogrid[: self.shape[0] : TILE, : self.shape[1] : TILE]
+        return np.asarray(rows * self.shape[1] + columns)
+
+    def gather(self, stack: Array, rows: np.ndarray, columns: np.ndarray, xp: ArrayModule) -> Array:
+        """Where some rising rows and columns of tiles cross, as a stack of matrices."""
+        for axis, tiles in ((1, rows), (2, columns)):
+            parts = [stack[(slice(None),) * axis + (own,)] for own, _ in _runs(tiles)]
+            stack = parts[0] if len(parts) == 1 else xp.concatenate(parts, axis)
+        return stack
+
+    def scatter(
+        self, panel: Array, stack: Array, rows: np.ndarray, columns: np.ndarray, xp: ArrayModule
+    ) -> None:
+        """The reverse of `gather`."""
+        across = _runs(columns)
+        for own_rows, panel_rows in _runs(rows):
+            for own_columns, panel_columns in across:
+                stack[:, own_rows, own_columns] = panel[:, panel_rows, panel_columns]
+
+
+def _runs(tiles: np.ndarray) -> list[tuple[slice, slice]]:
+    """The entries of each run of neighbouring tiles: in the matrix, and side by side."""
+    ends = [0, *(np.flatnonzero(np.diff(tiles) > 1) + 1).tolist(), len(tiles)]
+    return [
+        (slice(TILE * int(tiles[a]), TILE * int(tiles[b - 1] + 1)), slice(TILE * a, TILE * b))
+        for a, b in pairwise(ends)
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class Blocked:
+    """The methods that take tiles need blocks that are made of whole ones."""
+
+    shape: tuple[int, int]
+    block: int
+    block_row: np.ndarray
+    block_column: np.ndarray
+
+    def __post_init__(self) -> None:
+        places = np.stack([self.block_row, self.block_column], axis=1)
+        is_inside = ((places >= 0) & (places < block_counts(self.shape, self.block))).all()
+        if not is_inside or len(np.unique(places, axis=0)) < len(places):
+            raise ValueError(
+                "block_row and block_column must name different blocks of a "
+                f"{self.shape[0]} x {self.shape[1]} matrix"
+            )
+
+    @property
+    def array_shape(self) -> tuple[int, ...]:
+        return len(self.block_row), self.block, self.block
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        return self._slots.shape[0] * self.block, self._slots.shape[1] * self.block
+
+    @cached_property
+    def _slots(self) -> np.ndarray:
+        slots = np.full(block_counts(self.shape, self.block), -1)
+        slots[self.block_row, self.block_column] = np.arange(len(self.block_row))
+        return slots
+
+    def mask(self) -> Mask:
+        return Mask(self.shape, self._slots >= 0, self.block, self.block)
+
+    def _places(self, rows: np.ndarray, columns: np.ndarray) -> list[np.ndarray]:
+        """Each tile's slot, or -1, and its row and column of tiles in that block."""
+        (row, down), (column, across) = (
+            divmod(x, self.block // TILE) for x in np.ix_(rows, columns)
+        )
+        return list(np.broadcast_arrays(self._slots[row, column], down, across))
+
+    def _tiles(self, stack: Array) -> Array:
+        each = self.block // TILE
+        return stack.reshape(*stack.shape[:2], each, TILE, each, TILE).swapaxes(3, 4)
+
+    def tile_offsets(self) -> np.ndarray:
+        """-1 for a tile that is not held."""
+        slot, down, across = self._places(*(np.arange(size // TILE) for size in self.extent))
+        return np.where(
+            slot < 0, -1, (slot * self.block + down * TILE) * self.block + across * TILE
+        )
+
+    def gather(self, stack: Array, rows: np.ndarray, columns: np.ndarray, xp: ArrayModule) -> Array:
+        """As for a dense matrix. Tiles that are not held come out as rubbish."""
+        tiles = self._tiles(stack)[:, *map(xp.asarray, self._places(rows, columns))]
+        panel = tiles.swapaxes(2, 3).reshape(len(stack), len(rows) * TILE, len(columns) * TILE)
+        return cropped(panel, rows, columns, self.shape)
+
+    def scatter(
+        self, panel: Array, stack: Array, rows: np.ndarray, columns: np.ndarray, xp: ArrayModule
+    ) -> None:
+        tiles, places = _squares(panel, TILE, xp), self._places(rows, columns)
+        if not (is_held := places[0] >= 0).all():
+            tiles = tiles[:, *map(xp.asarray, np.nonzero(is_held))]
+            places = [x[is_held] for x in places]
+        self._tiles(stack)[:, *map(xp.asarray, places)] = tiles
+
+    def expanded(self, stack: Array, xp: ArrayModule) -> Array:
+        """From (..., blocks, block, block) to (..., rows, columns)."""
+        leading, (down, across) = stack.shape[:-3], self._slots.shape
+        dense = xp.zeros((*leading, down, self.block, across, self.block), stack.dtype)
+        places = xp.asarray(self.block_row), xp.asarray(self.block_column)
+        dense.swapaxes(-3, -2)[..., *places, :, :] = stack
+        return dense.reshape(*leading, *self.extent)[..., : self.shape[0], : self.shape[1]]
+
+    def compressed(self, dense: Array, xp: ArrayModule) -> Array:
+        places = xp.asarray(self.block_row), xp.asarray(self.block_column)
+        return _squares(dense, self.block, xp)[:, *places]
+
+
+def cropped(panel: Array, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Array:
+    """Without what lies past the matrix's edge."""
+    return panel[..., : entry_count(rows, shape[0]), : entry_count(columns, shape[1])]
+
+
+def entry_count(tiles: np.ndarray, size: int) -> int:
+    """In some rising tiles of a dimension of that size."""
+    return len(tiles) and (len(tiles) - 1) * TILE + min(TILE, size - TILE * int(tiles[-1]))
+
+
+def _squares(stack: Array, side: int, xp: ArrayModule) -> Array:
+    """As (count, down, across, side, side), padded with zeros."""
+    count, rows, columns = stack.shape
+    if rows % side or columns % side:
+        stack = xp.pad(stack, ((0, 0), (0, -rows % side), (0, -columns % side)))
+    down, across = block_counts((rows, columns), side)
+    return stack.reshape(count, down, side, across, side).swapaxes(2, 3)
+
+
+Storage = Dense | Blocked

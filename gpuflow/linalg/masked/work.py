@@ -1,0 +1,137 @@
+"""The work list: which products of tiles can contribute to a masked product."""
+
+import math
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gpuflow.linalg.masked.masks import DEFAULT_BLOCK, Mask
+from gpuflow.linalg.masked.storage import Blocked, Dense, Storage
+from gpuflow.linalg.masked.tiles import NONE, TILE, Tiles, tiled
+
+MOST_ENTRIES = 2**31 - 1  # that are held of one matrix; the kernel's offsets have 32 bits
+_MOST_TILES = 2**26
+T = TypeVar("T")
+
+
+def product_shape(a: tuple[int, ...], b: tuple[int, ...], transpose_b: bool) -> tuple[int, ...]:
+    """Of the dense result. Raises ValueError with both shapes if they do not fit."""
+    inner, columns = b[:-3:-1] if transpose_b else b[-2:]
+    both = f"a has shape {a} and b has shape {b}"
+    if a[-1] != inner:
+        hint = f"; {'without' if transpose_b else 'with'} transpose_b they would" * (
+            a[-1] == columns
+        )
+        raise ValueError(f"{both}: their inner sizes {a[-1]} and {inner} do not agree{hint}")
+    try:
+        return (*np.broadcast_shapes(a[:-2], b[:-2]), a[-2], columns)
+    except ValueError:
+        raise ValueError(f"{both}: their leading dimensions do not broadcast") from None
+
+
+class Work:
+    """For one shape and set of masks. A *variant* is one index of the masks' leading dimensions."""
+
+    def __init__(
+        self,
+        a: Storage,
+        b: Dense,
+        transpose_b: bool,
+        masks: tuple[Mask | None, Mask | None, Mask | None],  # of the result, a and b
+        in_blocks: bool,
+    ) -> None:
+        shape = a.shape[0], b.shape[not transpose_b]
+        self.sizes = shape[0], a.shape[1], shape[1]
+        self.transpose_b = transpose_b
+        own, of_a, of_b = ([] if mask is None else [mask] for mask in masks)
+        of_a += [a.mask()] if isinstance(a, Blocked) else []
+        self.hides_inputs = bool(of_a or of_b)
+        shapes = [mask.leading for mask in (*own, *of_a, *of_b)]
+        try:
+            self.leading = np.broadcast_shapes(*shapes)
+        except ValueError:
+            raise ValueError(f"the masks' leading dimensions {shapes} do not broadcast") from None
+        largest = max(map(math.prod, (shape, a.shape, b.shape)))
+        _require_within(
+            math.prod(self.leading) * largest // TILE**2, _MOST_TILES, "tiles in the masks"
+        )
+        self.kept, self.a_kept = tiled(own, shape), tiled(of_a, a.shape)
+        self.b_kept = tiled(of_b, b.shape)
+        self.block = own[0].block if own else DEFAULT_BLOCK
+        cover = own[0].squares(self.block)[0] if own else self.kept.table > NONE
+        self.kept_blocks = cover.reshape(-1, *cover.shape[-2:]).any(axis=0)
+        self.given: Storage = a
+        self.result: Storage = Dense(shape)
+        if in_blocks:
+            self.result = Blocked(shape, self.block, *np.nonzero(self.kept_blocks))
+        # Blocks that are not made of whole tiles pass through a dense matrix.
+        self.a, self.b, self.out = _in_tiles(a), b, _in_tiles(self.result)
+        for storage in (self.a, self.b, self.out, self.result):
+            _require_within(math.prod(storage.array_shape), MOST_ENTRIES, "entries in a matrix")
+        self._derived: dict[Hashable, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_derived": {}}
+
+    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What a way of running the list makes of it, made once."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        found: T = self._derived[key]
+        return found
+
+    def table(self, tiles: Tiles) -> np.ndarray:
+        """(variants, tile rows, tile columns)"""
+        counts = tiles.table.shape[-2:]
+        return np.broadcast_to(tiles.table, self.leading + counts).reshape(-1, *counts)
+
+    def variants(self, numbers: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
+        """Of the matrices at these row-major numbers in a stack."""
+        return broadcast_numbers(numbers, leading, self.leading)
+
+    @cached_property
+    def kept_share(self) -> float:
+        """Of the products of tiles in the dense product."""
+        own, a, b = (self.table(x) > NONE for x in (self.kept, self.a_kept, self.b_kept))
+        b = b.swapaxes(1, 2) if self.transpose_b else b
+        if b.all():
+            count = (own.sum(axis=2) * a.sum(axis=2)).sum()
+        else:
+            count = (a.astype("f") @ b.astype("f")).sum(where=own, dtype=float)
+        return float(count / own.size / a.shape[2])
+
+
+def with_masks(leading: tuple[int, ...], work: Work) -> tuple[int, ...]:
+    """The result's leading dimensions, from the operands'."""
+    try:
+        return np.broadcast_shapes(leading, work.leading) if work.leading else leading
+    except ValueError:
+        raise ValueError(
+            f"the leading dimensions {work.leading} of the masks and {leading} of a and b do not "
+            "broadcast"
+        ) from None
+
+
+def broadcast_numbers(
+    numbers: np.ndarray, shape: tuple[int, ...], own: tuple[int, ...]
+) -> np.ndarray:
+    """From row-major numbers in `shape` to those in a shape that broadcasts to it."""
+    found, stride = np.zeros_like(numbers), 1
+    for size, own_size in zip(reversed(shape), reversed(own), strict=False):
+        numbers, index = divmod(numbers, size)
+        found += index % own_size * stride
+        stride *= own_size
+    return found
+
+
+def _in_tiles(storage: Storage) -> Storage:
+    return (
+        Dense(storage.shape) if isinstance(storage, Blocked) and storage.block % TILE else storage
+    )
+
+
+def _require_within(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ValueError(f"{count:,} {what} are over the limit of {limit:,}")
