@@ -15,7 +15,7 @@ from gpuflow.expr.interpreter import interpret
 from gpuflow.expr.syntax import parse
 from gpuflow.expr.values import as_scalar
 from gpuflow.floquet.fused_stepper import Structure
-from gpuflow.linalg.masked import strips
+from gpuflow.linalg.masked import patches
 
 ARCHITECTURES = (75, 80, 90)  # without FP64 tensor cores, with narrow tiles, with wide ones
 SHARED_BYTES = 96 * 1024
@@ -50,7 +50,7 @@ def variants(architecture: int) -> Iterator[Variant]:
     yield "eigh_thread.cu", {"N": "4", "COMPLEX": "1"}
     for kernel in team_kernels():
         yield kernel.file, kernel.definitions
-    if architecture >= strips.LEAST_CAPABILITY:
+    if architecture >= patches.LEAST_CAPABILITY:
         for bits, on in ((16, "1"), (32, "0"), (32, "1"), (64, "0")):
             macros = dict.fromkeys(("TRANSPOSED", "A_IS_MASKED", "B_IS_MASKED", "ALIGNED"), on)
             yield "masked_product.cu", macros | {"BITS": str(bits), "OUT_BITS": str(bits)}

@@ -65,7 +65,7 @@ def awkward(n, dtype):
 
 
 # Both sides of the limits of a team's size, and of shared memory in the emulator.
-@pytest.mark.parametrize("n", [1, 2, 3, 8, 9, 32, 33, 56])
+@pytest.mark.parametrize("n", [1, 2, 3, 8, 9, 17, 32, 33, 56])
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_random_and_awkward_matrices(opened, n, dtype):
     a = normal((5, n, n), dtype)

@@ -36,7 +36,8 @@ def multiply(request, monkeypatch):
         pytest.skip("emulating CUDA needs g++")
     backend = emulated_cuda.EmulatedBackend() if name == "emulated" else open_backend(name)
     if name == "emulated":
-        backend.launcher = backend.kernels
+        backend.launcher = emulated_cuda.EmulatedLauncher()
+        backend.launcher.shared_limit = 2**16
 
     def run(job, _, backend, original=product.run):
         job.out[...] = np.nan

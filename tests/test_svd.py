@@ -26,7 +26,10 @@ def assert_factors(a, values, u=None, vh=None):
     is_single = rounding(a.dtype) > 1e-10
     bound = rounding(a.dtype) * (2 if is_single else 16 + 4 * max(a.shape[-2:]) ** 0.5)
     assert values.dtype == np.finfo(a.dtype).dtype
-    assert abs((values - expected[..., :rank]) / norm).max() <= bound
+    # On a cluster, LAPACK's values with and without vectors differ by up to 100 roundings.
+    references = expected, np.linalg.svd(doubles, full_matrices=False)[1]
+    errors = [abs((values - x[..., :rank]) / norm).max(axis=-1) for x in references]
+    assert np.minimum(*errors).max() <= bound
     assert (values >= 0).all()
     assert (np.diff(values) <= 0).all()
     if u is not None:
@@ -100,7 +103,7 @@ def test_teams_that_share_a_gram_matrix(opened):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("n", "dtype"),
-    [(n, "float32") for n in (64, 65, 167, 168, 600)]
+    [(n, "float32") for n in (48, 49, 167, 168, 600)]
     + [(n, "complex64") for n in (118, 119)]
     + [(n, "float64") for n in (118, 119, 167, 168, 512, 513)]
     + [(300, "complex128")],
@@ -112,7 +115,7 @@ def test_sizes_on_a_gpu(n, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("n", [gram_kernels.LARGEST, gram_kernels.LARGEST + 1])
 def test_the_largest_gram_kernel(n):
-    a = normal((1, n, n), "float32")
+    a = normal((1, n, n), "float32").repeat(2, 0)
     expected = np.linalg.eigvalsh(a[0].T.astype(float) @ a[0])[::-1] ** 0.5
     values = solved(a, open_backend("cupy"), vectors=False).values
     assert abs(values - expected).max() <= 2 * rounding("float32") * expected[0]

@@ -94,8 +94,11 @@ class Backend(Protocol):
         The values are NaN for a matrix that the solver gave up on.
         """
 
-    def gram_solver(self, size: int, dtype: np.dtype) -> str:
-        """What `gram_values` uses at this size."""
+    def gram(self, matrices: Array) -> Array:
+        """A†A for each matrix of a double-precision stack."""
+
+    def gram_solver(self, count: int, size: int, dtype: np.dtype) -> str:
+        """What `gram_values` uses for such a batch."""
 
     def gram_values(self, matrices: Array) -> Array:
         """Falling singular values of single-precision matrices that are not wide.
@@ -115,11 +118,6 @@ def all_of(mask: Array) -> bool:
 
 def in_double(array: Array) -> Array:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
-
-
-def gram(matrices: Array) -> Array:
-    rows = matrices.swapaxes(1, 2)
-    return (rows.conj() if matrices.dtype.kind == "c" else rows) @ matrices
 
 
 def falling_roots(eigenvalues: Array, xp: ArrayModule) -> Array:

@@ -15,7 +15,6 @@ from gpuflow.backends.base import (
     Factors,
     Launcher,
     falling_roots,
-    gram,
     in_double,
     without_bad_matrices,
 )
@@ -66,7 +65,11 @@ class NumpyBackend:
     def svd(self, matrices: Array, vectors: bool) -> Factors:
         return lapack_svd(matrices, vectors, blas_threads())
 
-    def gram_solver(self, size: int, dtype: np.dtype) -> str:
+    def gram(self, matrices: Array) -> Array:
+        rows = matrices.swapaxes(1, 2)
+        return (rows.conj() if matrices.dtype.kind == "c" else rows) @ matrices
+
+    def gram_solver(self, count: int, size: int, dtype: np.dtype) -> str:
         return "LAPACK"
 
     def gram_values(self, matrices: Array) -> Array:
@@ -82,7 +85,7 @@ def lapack_svd(matrices: np.ndarray, vectors: bool, cores: int) -> Factors:
 
 def _gram_values(matrices: np.ndarray) -> list[np.ndarray]:
     with np.errstate(all="ignore"):
-        squares, bad = without_bad_matrices(gram(in_double(matrices)), np)
+        squares, bad = without_bad_matrices(CPU.gram(in_double(matrices)), np)
     values = falling_roots(np.linalg.eigvalsh(squares), np)
     if bad is not None:
         values[bad] = np.nan

@@ -9,7 +9,15 @@ import cupy
 import cupyx
 import numpy as np
 
-from gpuflow.backends import cusolver, eig_kernel, eig_routes, geev, gram_kernels, svd_kernel
+from gpuflow.backends import (
+    cublas,
+    cusolver,
+    eig_kernel,
+    eig_routes,
+    geev,
+    gram_kernels,
+    svd_kernel,
+)
 from gpuflow.backends.base import (
     BLOCK_THREADS,
     Array,
@@ -20,7 +28,6 @@ from gpuflow.backends.base import (
     Launcher,
     any_of,
     falling_roots,
-    gram,
     in_double,
 )
 from gpuflow.backends.cores import cpu_cores
@@ -70,7 +77,7 @@ class CupyBackend:
     name = "cupy"
     xp: ArrayModule = cupy
     block_bytes = 2**31
-    small_svd_rows = 64
+    small_svd_rows = 48
 
     def __init__(self, launcher: Launcher | None = None) -> None:
         self.launcher = launcher or CupyLauncher()
@@ -141,14 +148,18 @@ class CupyBackend:
                     kept[failed] = cupy.asarray(new)
         return found
 
-    def gram_solver(self, size: int, dtype: np.dtype) -> str:
-        is_own = gram_kernels.can_take(size, dtype.kind == "c", self.launcher)
+    def gram(self, matrices: Array) -> Array:
+        return cublas.gram(matrices)
+
+    def gram_solver(self, count: int, size: int, dtype: np.dtype) -> str:
+        is_own = gram_kernels.is_fastest(count, size, dtype.kind == "c", self.launcher)
         return "bisection in a CUDA kernel" if is_own else "cuSOLVER"
 
     def gram_values(self, matrices: Array) -> Array:
-        if gram_kernels.can_take(matrices.shape[2], matrices.dtype.kind == "c", self.launcher):
-            return gram_kernels.singular_values(matrices, self.launcher, cupy)
-        squares, _ = cusolver.batched_eigh(gram(in_double(matrices)), vectors=False)
+        count, _, size = matrices.shape
+        if gram_kernels.is_fastest(count, size, matrices.dtype.kind == "c", self.launcher):
+            return gram_kernels.singular_values(matrices, self, self.launcher)
+        squares, _ = cusolver.batched_eigh(self.gram(in_double(matrices)), vectors=False)
         return falling_roots(squares, cupy)
 
     @staticmethod

@@ -6,30 +6,37 @@ from contextlib import contextmanager
 
 import cupy
 import numpy as np
-from nvmath.bindings import cusolverDn
+from nvmath.bindings import cusolver, cusolverDn
 
-from gpuflow.backends.base import Array, Eigensystem, Factors, any_of, gram, without_bad_matrices
+from gpuflow.backends.base import Array, Eigensystem, Factors, any_of
+from gpuflow.backends.cublas import gram
 from gpuflow.backends.geev import unpacked
 
 # The solver fails near 32,000 matrices or 2³¹ entries in one call.
 _MOST_MATRICES = 16_384
 _MOST_ENTRIES = 2**26
-_NEGLIGIBLE = 1e-22
 _NO_VECTORS, _WITH_VECTORS, _LOWER = 0, 1, 0
 _FLOAT64, _COMPLEX128 = 1, 5  # cudaDataType
 _THIN = 1
 _POLAR_ERROR = 100 * float(np.finfo(float).eps)
 
+# cuSOLVER is column-major, and a Hermitian matrix's transpose is its conjugate. Entries whose
+# squares underflow make it return NaN, so those far below rounding go, as does a matrix with NaN.
+_prepared = cupy.ElementwiseKernel(
+    "T entry, float64 largest",
+    "T kept",
+    "kept = isfinite(largest) && abs(entry) > 1e-22 * largest ? mirrored(entry) : T(0)",
+    "gpuflow_prepared_for_eigh",
+    preamble="__device__ double mirrored(double x) { return x; }"
+    "template <class Z> __device__ Z mirrored(Z z) { return Z(z.real(), -z.imag()); }",
+)
+
 
 def batched_eigh(matrices: Array, vectors: bool = True) -> tuple[Array, Array]:
-    matrices, bad = without_bad_matrices(matrices, cupy)
     count, size, _ = matrices.shape
-    sizes = abs(matrices)
-    # Entries whose squares underflow make the solver return NaN. These are far below rounding.
-    kept = sizes > _NEGLIGIBLE * sizes.max(axis=(1, 2), keepdims=True)
-    columns = cupy.empty(matrices.shape, matrices.dtype)  # cuSOLVER is column-major
-    cupy.multiply(matrices, kept, out=columns.swapaxes(1, 2))
-    del sizes, kept
+    matrices = cupy.ascontiguousarray(matrices)
+    largest = abs(matrices.view(float).reshape(count, -1)).view(np.int64).max(axis=1).view(float)
+    columns = _prepared(matrices, largest[:, None, None])
     values = cupy.empty((count, size))
     info = cupy.zeros(count, np.int32)
     length = max(1, min(_MOST_MATRICES, _MOST_ENTRIES // size**2))
@@ -37,7 +44,7 @@ def batched_eigh(matrices: Array, vectors: bool = True) -> tuple[Array, Array]:
         for first in range(0, count, length):
             part = slice(first, first + length)
             _eigh_in_place(solver, columns[part], values[part], info[part], vectors)
-        failed = info != 0 if bad is None else (info != 0) | bad
+        failed = (info != 0) | ~cupy.isfinite(largest)
         if any_of(failed):
             values[failed] = columns[failed] = math.nan
     return values, columns.swapaxes(1, 2)
@@ -103,7 +110,10 @@ def polar_svd(matrices: Array, vectors: bool) -> Factors:
 
         workspace = _Workspace(*cusolverDn.xgesvdp_buffer_size(*problem(0)))
         for index in range(count):
-            cusolverDn.xgesvdp(*problem(index), *workspace.arguments, info[index:].data.ptr)
+            try:
+                cusolverDn.xgesvdp(*problem(index), *workspace.arguments, info[index:].data.ptr)
+            except cusolver.cuSOLVERError:  # on a zero matrix, for one
+                info[index] = 1
     u, v = u.swapaxes(1, 2), v.swapaxes(1, 2)
     errors = [cupy.linalg.norm(matrices @ v - u * values[:, None], axis=1) / values[:, :1]]
     errors += [abs(gram(side) - cupy.eye(size)).max(axis=1) for side in (u, v)]

@@ -9,7 +9,7 @@ _ALWAYS_KERNEL = 128
 
 
 def fastest(count: int, size: int, left: bool, cores: int) -> str:
-    """By power laws fitted to the seconds from `scripts/benchmarks/eig.py --solvers` on an H200."""
+    """By power laws fitted to seconds on an H200 (docs/method.md has them)."""
     if size <= _ALWAYS_KERNEL:
         return KERNEL
     relative = size / 256

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from gpuflow.backends.base import WARP, Array, ArrayModule, Launcher, gram, in_double
+from gpuflow.backends.base import WARP, Array, Backend, Launcher, in_double
 from gpuflow.backends.teams import TeamKernel
 
 LARGEST = 2048  # above it, each team would spend too long adding up the others' parts
+_LARGEST_ALONE = 512  # above it, cuSOLVER is faster for a single matrix
 # Up to these sizes, forming the Gram matrix in the kernel is faster than cuBLAS.
 _FUSED_COLUMNS, _FUSED_ROWS = 32, 512
 _STRIP, _ROWS_FOR_A_TEAM = 8, 128
@@ -38,15 +39,18 @@ def bisection(size: int) -> TeamKernel:
     return TeamKernel("gram_bisect.cu", macros, _BISECTION_LANES, size * _LINK_BYTES)
 
 
-def can_take(size: int, is_complex: bool, launcher: Launcher) -> bool:
-    return size <= LARGEST and step(size, is_complex).team_bytes <= launcher.shared_limit
+def is_fastest(count: int, size: int, is_complex: bool, launcher: Launcher) -> bool:
+    largest = LARGEST if count > 1 else _LARGEST_ALONE
+    return size <= largest and step(size, is_complex).team_bytes <= launcher.shared_limit
 
 
-def singular_values(matrices: Array, launcher: Launcher, xp: ArrayModule) -> Array:
-    count, rows, size = matrices.shape
+def singular_values(matrices: Array, backend: Backend, launcher: Launcher) -> Array:
+    xp, (count, rows, size) = backend.xp, matrices.shape
     is_complex = matrices.dtype.kind == "c"
     values, kernel = xp.empty((count, size), np.float32), small(rows, size, is_complex)
-    given = xp.ascontiguousarray(matrices if kernel.macros["ROWS"] else gram(in_double(matrices)))
+    given = xp.ascontiguousarray(
+        matrices if kernel.macros["ROWS"] else backend.gram(in_double(matrices))
+    )
     if kernel.team_bytes <= launcher.shared_limit:
         kernel.run(launcher, count, given, values)
         return values

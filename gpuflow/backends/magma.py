@@ -14,7 +14,6 @@ from gpuflow.backends.base import (
     Eigensystem,
     Factors,
     falling_roots,
-    gram,
     in_double,
     without_bad_matrices,
 )
@@ -65,11 +64,11 @@ class MagmaBackend(CupyBackend):
         """PyTorch's copy of MAGMA has no SVD routine."""
         return augmented.svd(matrices, vectors, self.eigh, cupy)
 
-    def gram_solver(self, size: int, dtype: np.dtype) -> str:
+    def gram_solver(self, count: int, size: int, dtype: np.dtype) -> str:
         return self._label
 
     def gram_values(self, matrices: Array) -> Array:
-        return falling_roots(self.eigh(gram(in_double(matrices)))[0], cupy)
+        return falling_roots(self.eigh(self.gram(in_double(matrices)))[0], cupy)
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         """By the routines for device memory: PyTorch's copy of MAGMA has no others."""

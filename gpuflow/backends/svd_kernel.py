@@ -10,10 +10,10 @@ _ROTATION_BYTES = 16
 
 
 def is_fastest(count: int, rows: int, size: int, vectors: bool) -> bool:
-    """Against cuSOLVER, by the seconds from `scripts/benchmarks/svd.py --solvers` on an H200."""
+    """Against cuSOLVER, by a fit to seconds on an H200 (docs/method.md has them)."""
     passes = rows * size**2 * (3 if vectors else 1)
-    own = (2e-7 * size**2 + 4e-10 * passes) * (1 + count / 200)
-    return size <= _LARGEST and own <= count * (2e-3 + 2.5e-5 * size + 1e-11 * rows * size**2)
+    own = 3.1e-7 * size**2 + passes * (3e-10 + 4.5e-12 * count)
+    return size <= _LARGEST and own <= count * (2e-3 + 2.2e-5 * size + 1e-11 * rows * size**2)
 
 
 def variant(

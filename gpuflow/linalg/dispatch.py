@@ -31,6 +31,7 @@ def is_from(package: str, a: Any) -> bool:
     return type(a).__module__.partition(".")[0] == package
 
 
+@cache
 def working_type(dtype: np.dtype) -> np.dtype | None:
     """Integers count as float64, and float16 as float32. None for any other than the four types."""
     if dtype.kind in "biu":

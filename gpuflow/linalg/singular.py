@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend, Factors, all_of, any_of, gram, in_double
+from gpuflow.backends.base import Array, Backend, Factors, all_of, any_of, in_double
 from gpuflow.linalg.scaling import tamed
 from gpuflow.linalg.stacks import dagger, reorthogonalised
 
@@ -39,7 +39,7 @@ def method(
     rows, size = max(shape), min(shape)
     if not _goes_by_gram(rows, dtype, vectors, backend):
         return f"SVD by {backend.svd_solver(count, rows, size, vectors)}"
-    solver = backend.eigensolver(size) if vectors else backend.gram_solver(size, dtype)
+    solver = backend.eigensolver(size) if vectors else backend.gram_solver(count, size, dtype)
     return f"SVD from a double-precision Gram matrix by {solver}"
 
 
@@ -99,7 +99,7 @@ def _by_gram(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Fac
     if not vectors:
         return _rounded(Factors(backend.gram_values(matrices)[:, :rank]), matrices.dtype)
     xp, doubles = backend.xp, in_double(matrices)
-    squares, v = (x[..., ::-1][..., :rank] for x in backend.eigh(gram(doubles)))
+    squares, v = (x[..., ::-1][..., :rank] for x in backend.eigh(backend.gram(doubles)))
     values = xp.sqrt(xp.maximum(squares, 0))
     u = doubles @ (v / values[:, None, :])
     is_doubtful = values[:, 0] >= _ORTHONORMAL * values[:, -1]

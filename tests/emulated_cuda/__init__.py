@@ -58,7 +58,7 @@ class EmulatedLauncher:
 
 class EmulatedBackend(NumpyBackend):
     kernels = EmulatedLauncher()
-    small_svd_rows = 64
+    small_svd_rows = 48
 
     def eig(self, matrices, left, right):
         return eig_kernel.eig(matrices, left, right, self.kernels, np)
@@ -67,4 +67,4 @@ class EmulatedBackend(NumpyBackend):
         return svd_kernel.svd(matrices, vectors, self.kernels, np)
 
     def gram_values(self, matrices):
-        return gram_kernels.singular_values(matrices, self.kernels, np)
+        return gram_kernels.singular_values(matrices, self, self.kernels)

@@ -107,6 +107,35 @@ T __shfl_xor_sync(unsigned lanes, T value, int mask) {
   return value;
 }
 
+// A copy lands only when it is waited for, so that reading too soon shows.
+
+namespace emulator {
+struct Copy {
+  void* place;
+  const void* source;
+  int bytes, age;
+};
+static std::vector<Copy> copies[1024];
+}  // namespace emulator
+
+template <int BYTES>
+void copy_later(void* place, const void* source) {
+  emulator::copies[threadIdx.x].push_back({place, source, BYTES, 0});
+}
+inline void close_copy_group() {
+  for (auto& copy : emulator::copies[threadIdx.x]) ++copy.age;
+}
+template <int LEFT>
+void wait_for_copy_groups() {
+  auto& own = emulator::copies[threadIdx.x];
+  for (; !own.empty() && own[0].age > LEFT; own.erase(own.begin()))
+    memcpy(own[0].place, own[0].source, own[0].bytes);
+}
+template <class T>
+void store_streaming(T* place, T value) {
+  *place = value;
+}
+
 // The tensor cores, with the layout of operands that the PTX manual gives. As theirs do, TF32 operands
 // lose their last 13 bits and float sums are rounded towards 0.
 

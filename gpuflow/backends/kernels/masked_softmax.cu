@@ -4,6 +4,7 @@
 //
 // Macros: those of tiles.cuh, with BITS 32 or 64.
 
+#include "intrinsics.cuh"
 #include "tiles.cuh"
 
 // A row's list of them ends with one that has no pattern.
@@ -24,15 +25,16 @@ extern "C" __global__ void masked_softmax(int count, int tile_rows, int row_leng
                                           const Pick* __restrict__ picks,
                                           const KeptTile* __restrict__ tiles,
                                           const Pattern* __restrict__ patterns, Entry* scores) {
-  const long long matrix = warp_number() / tile_rows;
+  const long long warp = blockIdx.x * (long long)(blockDim.x / 32) + threadIdx.x / 32;
+  const long long matrix = warp / tile_rows;
   if (matrix >= count) return;
-  tiles += ((long long)picks[matrix].variant * tile_rows + warp_number() % tile_rows) * row_length;
+  tiles += ((long long)picks[matrix].variant * tile_rows + warp % tile_rows) * row_length;
   for (int row = lane_row(); row < TILE; row += TILE / 2) {
     Entry* own = scores + matrix * size + row * stride + lane_column();
     Total total;
     for (const KeptTile* tile = tiles; tile->pattern != NO_PATTERN; ++tile) {
       const unsigned kept = patterns[tile->pattern].rows[row] >> lane_column();
-      const Pack<Entry, 4> quad = load<4>(own + tile->offset, kept);
+      const Quad quad = load<4>(own + tile->offset, kept);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         if (kept >> i & 1) total.raise(quad.x[i]), total.sum += exp(quad.x[i] - total.largest);
@@ -42,7 +44,7 @@ extern "C" __global__ void masked_softmax(int count, int tile_rows, int row_leng
     const Sum factor = 1 / total.sum;
     for (const KeptTile* tile = tiles; tile->pattern != NO_PATTERN; ++tile) {
       const unsigned kept = patterns[tile->pattern].rows[row] >> lane_column();
-      Pack<Entry, 4> quad = load<4>(own + tile->offset, kept);
+      Quad quad = load<4>(own + tile->offset, kept);
 #pragma unroll
       for (int i = 0; i < 4; ++i) quad.x[i] = kept >> i & 1 ? factor * exp(quad.x[i] - total.largest) : 0;
       store(own + tile->offset, quad, kept);

@@ -2,6 +2,7 @@
 // column 4 (l % 4), in each of the rows l / 4 and l / 4 + 8.
 //
 // Macros: BITS, of the floating-point type; ALIGNED, whether every row's length is a multiple of 4.
+// Include intrinsics.cuh first.
 
 constexpr int TILE = 16, NO_PATTERN = 0;
 
@@ -23,6 +24,8 @@ struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Pack {
   T x[COUNT];
 };
 
+using Quad = Pack<Entry, 4>;
+
 // A bit for each entry, row by row.
 struct Pattern {
   unsigned short rows[TILE];
@@ -34,10 +37,6 @@ struct Pick {
 
 __device__ inline int lane_row() { return threadIdx.x % 32 / 4; }
 __device__ inline int lane_column() { return threadIdx.x % 4 * 4; }
-
-__device__ inline long long warp_number() {
-  return blockIdx.x * (long long)(blockDim.x / 32) + threadIdx.x / 32;
-}
 
 // The entries whose bits are set, and 0 for the others, which may be NaN or past the matrix's edge.
 template <int COUNT, class T>
@@ -53,7 +52,7 @@ __device__ inline Pack<T, COUNT> load(const T* entries, unsigned bits) {
 // If ALIGNED, all four unless no bit is set.
 template <class T>
 __device__ inline void store(T* entries, Pack<T, 4> quad, unsigned bits) {
-  if (ALIGNED && bits & 15) *reinterpret_cast<Pack<T, 4>*>(entries) = quad;
+  if (ALIGNED && bits & 15) store_streaming(reinterpret_cast<Pack<T, 4>*>(entries), quad);
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     if (!ALIGNED && bits >> i & 1) entries[i] = quad.x[i];

@@ -1,12 +1,13 @@
 """A masked product on any back end, by the fastest way to run its work list."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
-from gpuflow.linalg.masked import panels, strips
+from gpuflow.linalg.masked import panels, patches
 from gpuflow.linalg.masked.job import Job, accumulated_in
 from gpuflow.linalg.masked.storage import Blocked
 from gpuflow.linalg.masked.work import Work
@@ -15,7 +16,7 @@ KERNEL, PANELS, DENSE = "tiles on the tensor cores", "products of gathered tiles
 _PANELS_UP_TO = 0.7  # of the dense product's work
 # On an H200: the kernel's time for a tile, as a multiple of cuBLAS's; and the inner size at which
 # cuBLAS takes as long as masking and checking its result.
-_KERNEL_SLOWNESS = {"float16": 0.5, "float32": 1.0, "float64": 3.0}
+_KERNEL_SLOWNESS = {"e": 0.5, "f": 1.0, "d": 1.5}
 _FINISHING_AS_INNER = 128
 
 
@@ -24,6 +25,7 @@ class Product(NamedTuple):
     invalid: np.ndarray  # (count,), on the host: a kept entry is NaN or Inf
 
 
+@cache
 def result_type(a: np.dtype, b: np.dtype) -> np.dtype:
     """As NumPy promotes them, but integers count as float64."""
     return np.result_type(*(float if x.kind in "biu" else x.newbyteorder("=") for x in (a, b)))
@@ -39,9 +41,9 @@ def working_bytes(work: Work, dtype: np.dtype) -> int:
 
 def method(work: Work, dtype: np.dtype, backend: Backend) -> str:
     launcher = backend.launcher
-    if launcher and launcher.capability >= strips.LEAST_CAPABILITY and dtype.name in strips.TYPES:
+    if launcher and launcher.capability >= patches.LEAST_CAPABILITY and dtype.char in patches.BITS:
         dense = 1 + _FINISHING_AS_INNER / work.sizes[1]
-        return KERNEL if work.kept_share * _KERNEL_SLOWNESS[dtype.name] <= dense else DENSE
+        return KERNEL if work.kept_share * _KERNEL_SLOWNESS[dtype.char] <= dense else DENSE
     return PANELS if work.kept_share <= _PANELS_UP_TO else DENSE
 
 
@@ -81,7 +83,7 @@ def multiply(
 def run(job: Job, way: str, backend: Backend) -> None:
     if way == KERNEL:
         assert backend.launcher is not None
-        strips.multiply(job, backend.launcher, backend.xp)
+        patches.multiply(job, backend.launcher, backend.xp)
     else:
         panels.multiply(job, "whole" if way == DENSE and job.a.size else "sparse", backend)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ _MOST_TILES = 2**26
 T = TypeVar("T")
 
 
+@lru_cache(64)
 def product_shape(a: tuple[int, ...], b: tuple[int, ...], transpose_b: bool) -> tuple[int, ...]:
     """Of the dense result. Raises ValueError with both shapes if they do not fit."""
     inner, columns = b[:-3:-1] if transpose_b else b[-2:]

@@ -1,0 +1,62 @@
+// Instructions of compute capability 8.0. The tests' emulator has its own version of each.
+
+#ifdef __CUDACC__
+
+// From global to shared memory, without waiting.
+template <int BYTES>
+__device__ inline void copy_later(void* place, const void* source) {
+  const unsigned address = __cvta_generic_to_shared(place);
+  if constexpr (BYTES == 8) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(address), "l"(source) : "memory");
+  } else {
+#pragma unroll
+    for (int k = 0; k < BYTES; k += 16)
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address + k),
+                   "l"((const char*)source + k) : "memory");
+  }
+}
+
+__device__ inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int LEFT>
+__device__ inline void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(LEFT) : "memory");
+}
+
+// For what is not read again soon, and so should not push operands out of the cache.
+template <class T>
+__device__ inline void store_streaming(T* place, T value) {
+  if constexpr (sizeof(T) == 16) __stcs((int4*)place, reinterpret_cast<int4&>(value));
+  else if constexpr (sizeof(T) == 8) __stcs((int2*)place, reinterpret_cast<int2&>(value));
+  else *place = value;
+}
+
+// These add a warp's product to a lane's sums, with the operands in the order of the PTX manual.
+
+__device__ inline void mma_tf32_m16n8k8(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+__device__ inline void mma_f16_m16n8k16(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+__device__ inline void mma_f64_m8n8k4(double& first, double& second, double a, double b) {
+  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+      : "+d"(first), "+d"(second)
+      : "d"(a), "d"(b));
+}
+
+__device__ inline unsigned short half_bits(float x) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+#endif
