@@ -4,10 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import command
+from matrices import masked_reference
 from scipy.special import jn_zeros
 
 import gpuflow
 from gpuflow.cli.new import bundled_workflows
+from gpuflow.linalg import to_dense
 
 
 @pytest.fixture
@@ -119,3 +122,52 @@ def test_damped_qubit(run):
     result = run("damped-qubit", sweep__omega=[0.98, 1], sweep__A=[0.01]).isel(A=0)
     lorentzian = 0.01**2 / (4 * (result.omega - 1) ** 2 + 0.02**2 + 2 * 0.01**2)
     np.testing.assert_allclose(result.population, lorentzian, rtol=5e-3)
+
+
+def test_svd(run):
+    values = run("svd", input__random=[2, 512, 512]).singular_value.values
+    assert abs(values[:, 0] / (2 * 512**0.5) - 1).max() < 0.02
+    assert abs((values.astype(float) ** 2).sum(axis=1) / 512**2 - 1).max() < 0.01
+
+
+def test_waves(run):
+    values = run("waves").singular_value.isel(noise=0)
+    np.testing.assert_allclose(values[:4], np.array([1, 1, 0.4, 0.4]) * 1536**0.5 / 2, rtol=0.005)
+    assert values[4] < 0.15
+
+
+def test_pseudospectrum(run):
+    grcar = sum(np.eye(32, k=k) for k in range(4)) - np.eye(32, k=-1)
+    z = max(np.linalg.eigvals(grcar), key=lambda value: value.imag)
+    result = run("pseudospectrum", sweep__x=[float(z.real), 3], sweep__y=[float(z.imag)])
+    at_an_eigenvalue, outside = result.singular_value.values[:, 0, -1]
+    assert at_an_eigenvalue < 1e-13
+    assert outside > 0.1
+
+
+def drawn(seed, leading, shape):
+    streams = (np.random.default_rng([seed, i]) for i in range(np.prod(leading)))
+    return np.float32([x.standard_normal(shape) for x in streams]).reshape(leading + shape)
+
+
+def test_masked_matmul(run):
+    result = run("masked-matmul", a__random=[2, 512, 64], b__random=[2, 64, 512])
+    assert result.sizes["block"] == 352
+    dense, expected = to_dense(result).values, drawn(0, (2,), (512, 64)) @ drawn(1, (2,), (64, 512))
+    np.testing.assert_allclose(dense[dense != 0], expected[dense != 0] / 8, atol=1e-5)
+
+
+def test_attention_from_copies_of_its_two_files(backend):
+    assert command("new", "attention").exit_code == 0
+    for name in ("attention-weights", "attention"):
+        result = gpuflow.sweep(f"{name}.yaml", backend=backend, cluster="direct")
+    q, k, v = (drawn(seed, (2, 4), (200, 32)) for seed in range(3))
+    row, column = np.ogrid[:200, :200]
+    kept = (column <= row) & (row // 16 - column // 16 <= 3)
+    weights = masked_reference(q, k, kept, transpose_b=True, scale=32**-0.5, softmax=True)
+    np.testing.assert_allclose(result["product"], weights @ v, atol=2e-6)
+
+
+def test_a_copy_brings_its_data():
+    assert "Wrote data/waves.zarr" in command("new", "waves").output
+    assert command("sweep", "waves.yaml", "--dry-run").exit_code == 0

@@ -162,6 +162,13 @@ def test_only_a_nan_that_reaches_a_kept_entry_counts(multiply, layout):
         multiply(a, b, kept, **options)
 
 
+def test_without_the_check_a_nan_stays_in_the_result(multiply):
+    a = np.ones((2, 4, 4), "f")
+    a[1, 0, 0] = a[:, 0, 3] = np.nan
+    found = multiply(a, a[0, 1:2].repeat(4, 0), a_mask={"causal": True}, check_finite=False)
+    np.testing.assert_array_equal(found[..., 0], [[1, 2, 3, 4], [np.nan, 2, 3, 4]])
+
+
 def test_masks_that_keep_nothing(multiply):
     a, nothing = np.full((2, 20, 20), np.nan), np.zeros((20, 20), bool)
     assert not multiply(a, a, nothing, softmax=True).any()

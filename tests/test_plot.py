@@ -59,7 +59,7 @@ def test_only_tracked_levels_are_joined_and_never_across_the_edge():
 
 
 def test_thinning_a_large_map_hides_no_flagged_or_missing_point(monkeypatch):
-    monkeypatch.setattr(pictures, "_MOST_ALONG_A_MAP", 3)
+    monkeypatch.setattr(pictures, "MOST_ALONG_A_MAP", 3)
     sweep(QUBIT.replace("gap*sx", "gap*sx/(A - 1)"))
     Path("case.zarr/status/c/2/2").unlink()
     figure = draw("case.zarr", None, {})

@@ -1,6 +1,6 @@
 """What numerical code may ask of a back end."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -16,7 +16,7 @@ BLOCK_THREADS = 128
 Launch: TypeAlias = Callable[..., None]
 
 
-class Launcher(Protocol):
+class Launcher(Hashable, Protocol):
     capability: int  # the GPU's compute capability, times ten
 
     @property

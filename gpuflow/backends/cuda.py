@@ -98,6 +98,8 @@ class CupyBackend:
         cupy.get_default_pinned_memory_pool().free_all_blocks()
 
     def to_host(self, array: Array) -> np.ndarray:
+        if isinstance(array, np.ndarray):
+            return array
         # A copy to pinned memory is several times as fast, and its pool spares page faults.
         pinned = (
             cupyx.empty_pinned(array.shape, array.dtype) if array.nbytes > _SMALL_BYTES else None

@@ -18,7 +18,7 @@ _MOST_ENTRIES = 2**26
 _NO_VECTORS, _WITH_VECTORS, _LOWER = 0, 1, 0
 _FLOAT64, _COMPLEX128 = 1, 5  # cudaDataType
 _THIN = 1
-_POLAR_ERROR = 100 * float(np.finfo(float).eps)
+_POLAR_ERROR = 50 * float(np.finfo(float).eps)
 
 # cuSOLVER is column-major, and a Hermitian matrix's transpose is its conjugate. Entries whose
 # squares underflow make it return NaN, so those far below rounding go, as does a matrix with NaN.

@@ -5,7 +5,7 @@ from gpuflow.backends.teams import TeamKernel
 
 LARGEST = 1024  # the most threads in a block
 # Above this, keeping the Schur vectors in shared memory would leave a multiprocessor too few teams.
-_LARGEST_SHARED_BASIS = 16
+_LARGEST_SHARED_BASIS = 8
 _ENTRY_BYTES = 16
 _BYTES_PER_LANE = 44  # a rotation and three integers
 

@@ -19,6 +19,7 @@ class Status(IntEnum):
 
 
 def statuses(invalid: Array, failed: Array, backend: Backend) -> np.ndarray:
+    """The masks may be on the device or on the host."""
     status = np.full(len(invalid), Status.GOOD, np.uint8)
     status[backend.to_host(failed)] = Status.NOT_CONVERGED
     status[backend.to_host(invalid)] = Status.INVALID

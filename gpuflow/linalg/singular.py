@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend, Factors, all_of, any_of, in_double
+from gpuflow.backends.base import Array, Backend, Factors, in_double
 from gpuflow.linalg.scaling import tamed
 from gpuflow.linalg.stacks import dagger, reorthogonalised
 
@@ -23,8 +23,8 @@ class Solved(NamedTuple):
     values: Array  # (batch, rank), falling
     u: Array  # (batch, rows, rank); None unless asked for
     vh: Array  # (batch, rank, columns)
-    invalid: Array  # (batch,): not finite, or its values are not; the results are NaN
-    failed: Array  # (batch,): not converged
+    invalid: np.ndarray  # (batch,), on the host: it or its values are not finite; results are NaN
+    failed: np.ndarray  # likewise: not converged
 
 
 def working_bytes(shape: tuple[int, int], dtype: np.dtype, vectors: bool) -> int:
@@ -49,7 +49,7 @@ def _goes_by_gram(rows: int, dtype: np.dtype, vectors: bool, backend: Backend) -
 
 def solve(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Solved:
     """For a stack (batch, rows, columns) of any of the four types. The results keep its type."""
-    xp, (count, rows, columns) = backend.xp, matrices.shape
+    count, rows, columns = matrices.shape
     if rows < columns:
         solved = solve(matrices.swapaxes(1, 2), backend, rank, vectors)
         u, vh = (x if x is None else x.swapaxes(1, 2) for x in (solved.vh, solved.u))
@@ -58,10 +58,10 @@ def solve(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Solved
         return _scaled(matrices, backend, rank, vectors, by_gram=False)
     # Looking for bad matrices beforehand would take as long as solving small ones.
     found = _by_gram(matrices, backend, rank, vectors)
-    solved = Solved(*found, xp.zeros(count, bool), xp.zeros(count, bool))
-    is_usual = (found.values[:, 0] >= _LEAST_NORM) & (found.values[:, 0] <= _LARGEST_NORM)
-    if not all_of(is_usual):
-        odd = xp.flatnonzero(~is_usual)
+    solved = Solved(*found, np.zeros(count, bool), np.zeros(count, bool))
+    norms = backend.to_host(found.values[:, 0])
+    if not _LEAST_NORM <= norms.min() <= norms.max() <= _LARGEST_NORM:
+        odd = np.flatnonzero(~((norms >= _LEAST_NORM) & (norms <= _LARGEST_NORM)))
         _replace_rows(solved, odd, _scaled(matrices[odd], backend, rank, vectors, by_gram=True))
     return solved
 
@@ -75,10 +75,10 @@ def _replace_rows(arrays: tuple[Array, ...], rows: Array, new: tuple[Array, ...]
 def _scaled(matrices: Array, backend: Backend, rank: int, vectors: bool, by_gram: bool) -> Solved:
     xp, stack = backend.xp, tamed(matrices, backend.xp)
     values, u, vh = (_by_gram if by_gram else _directly)(stack.matrices, backend, rank, vectors)
-    failed = xp.isnan(values[:, 0])
     values = stack.restored(values, values.dtype, xp)
-    invalid = stack.invalid | xp.isinf(values[:, 0])
-    if any_of(spoilt := invalid | failed):
+    norms = backend.to_host(values[:, 0])
+    invalid, failed = backend.to_host(stack.invalid) | np.isinf(norms), np.isnan(norms)
+    if len(spoilt := np.flatnonzero(invalid | failed)):
         _replace_rows((values, u, vh), spoilt, (math.nan,) * 3)
     return Solved(values, u, vh, invalid, failed & ~invalid)
 
@@ -102,13 +102,11 @@ def _by_gram(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Fac
     squares, v = (x[..., ::-1][..., :rank] for x in backend.eigh(backend.gram(doubles)))
     values = xp.sqrt(xp.maximum(squares, 0))
     u = doubles @ (v / values[:, None, :])
-    is_doubtful = values[:, 0] >= _ORTHONORMAL * values[:, -1]
-    if not any_of(is_doubtful):
-        return _rounded(Factors(values, u, dagger(v)), matrices.dtype)
-    is_lost = values[:, 0] >= _MENDABLE * values[:, -1]
-    if len(rows := xp.flatnonzero(is_doubtful & ~is_lost)):
-        u[rows] = reorthogonalised(u[rows], xp)
     found = _rounded(Factors(values, u, dagger(v)), matrices.dtype)
-    if len(rows := xp.flatnonzero(is_lost)):
+    largest, least = backend.to_host(values[:, :: max(1, rank - 1)])[:, [0, -1]].T
+    is_lost = largest >= _MENDABLE * least
+    if len(rows := np.flatnonzero((largest >= _ORTHONORMAL * least) & ~is_lost)):
+        found.u[rows] = reorthogonalised(u[rows], xp)
+    if len(rows := np.flatnonzero(is_lost)):
         _replace_rows(found, rows, _directly(matrices[rows], backend, rank, vectors))
     return found

@@ -90,13 +90,14 @@ __device__ inline void read_b(Quad (&quads)[2], const Tile& tile) {
 }
 
 // Returns whether the kept entries are finite.
+template <bool IS_WHOLE>
 __device__ inline bool write_tile(Out* tile, int stride, int height, int width, const Sum (&sums)[2][4],
                                   Sum scale, const Pattern& pattern) {
   bool is_finite = true;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = lane_row() + 8 * half;
-    const unsigned kept = pattern.rows[row] >> lane_column();
+    const unsigned kept = IS_WHOLE ? ~0u : pattern.rows[row] >> lane_column();
     Pack<Out, 4> quad;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -105,7 +106,7 @@ __device__ inline bool write_tile(Out* tile, int stride, int height, int width, 
       quad.x[i] = rounded(value);
     }
     const unsigned inside = row < height ? ((1u << min(width, TILE)) - 1) >> lane_column() : 0;
-    store(tile + row * stride + lane_column(), quad, inside);
+    store(tile + row * stride + lane_column(), quad, IS_WHOLE ? ~0u : inside);
   }
   return is_finite;
 }
@@ -174,9 +175,14 @@ extern "C" __global__ void __launch_bounds__(SIDE * 32)
   const int height = out_rows - TILE * (patch.row + warp);
   bool is_finite = true;
 #pragma unroll
-  for (int t = 0; t < SIDE; ++t)
-    if (offset.x[t] >= 0)
-      is_finite &= write_tile(out + (long long)matrix * out_size + offset.x[t], out_stride, height,
-                              out_columns - TILE * patch.column[t], sums[t], scale, patterns[own.x[t]]);
+  for (int t = 0; t < SIDE; ++t) {
+    if (offset.x[t] < 0) continue;
+    Out* tile = out + (long long)matrix * out_size + offset.x[t];
+    const Pattern& kept = patterns[own.x[t]];
+    is_finite &= own.x[t] == WHOLE_PATTERN
+                     ? write_tile<true>(tile, out_stride, TILE, TILE, sums[t], scale, kept)
+                     : write_tile<false>(tile, out_stride, height, out_columns - TILE * patch.column[t],
+                                         sums[t], scale, kept);
+  }
   if (!is_finite) invalid[matrix] = true;
 }

@@ -65,15 +65,30 @@ struct Reflector {
 // Replaces the vector by v, which starts with 1.
 __device__ inline Reflector make_reflector(const Work& w, Number* x, int length) {
   const Number head = x[0];
-  double total = 0;
-  for (int i = w.lane; i < length; i += TEAM) total += squared_modulus(x[i]);
-  total = team_sum(total, w.s.sums);
-  const bool is_zero = total <= NEGLIGIBLE * NEGLIGIBLE;
-  const double image = is_zero ? 0 : -copysign(sqrt(total), real_part(head));
+  double square = 0;
+  for (int i = w.lane; i < length; i += TEAM) square += squared_modulus(x[i]);
+  square = team_sum(square, w.s.sums);
+  const bool is_zero = square <= NEGLIGIBLE * NEGLIGIBLE;
+  const double image = is_zero ? 0 : -copysign(sqrt(square), real_part(head));
   const Number factor = is_zero ? 0 : reciprocal(head - image);
   for (int i = w.lane; i < length; i += TEAM) x[i] = i ? factor * x[i] : 1;
   team_sync();
   return {is_zero ? 0 : Number(1) - 1 / image * head, image};
+}
+
+// In runs, since the roundings of one long sum of like terms add up.
+template <int STEP, class AddTerm>
+__device__ inline Number total(int first, int end, AddTerm add_term) {
+  constexpr int RUN = 8;
+  Number sum = 0;
+  for (; first < end; first += RUN * STEP) {
+    Number part = 0;
+#pragma unroll
+    for (int i = first; i < first + RUN * STEP; i += STEP)
+      if (i < end) part = add_term(part, i);
+    sum = sum + part;
+  }
+  return sum;
 }
 
 // Reflects the columns after k, with v in column k.
@@ -81,11 +96,8 @@ __device__ inline void reflect_columns(const Work& w, int k, Number weight) {
   const Number* __restrict__ v = &w.a(0, k);
   for (int j = k + 1 + w.lane / WIDTH; j < N; j += TEAM / WIDTH) {
     Number* __restrict__ column = &w.a(0, j);
-    Number sum = 0;
-#pragma unroll 4
-    for (int i = k + w.lane % WIDTH; i < ROWS; i += WIDTH)
-      sum = plus_product(sum, conjugate(v[i]), column[i]);
-    sum = -weight * lanes_sum<WIDTH>(sum);
+    const auto term = [&](Number sum, int i) { return plus_product(sum, conjugate(v[i]), column[i]); };
+    const Number sum = -weight * lanes_sum<WIDTH>(total<WIDTH>(k + w.lane % WIDTH, ROWS, term));
 #pragma unroll 4
     for (int i = k + w.lane % WIDTH; i < ROWS; i += WIDTH) column[i] = plus_product(column[i], v[i], sum);
   }
@@ -97,10 +109,8 @@ __device__ inline void reflect_rows(const Work& w, int k, Number weight) {
   const Number* __restrict__ v = w.s.line;
   for (int i = k + 1 + w.lane; i < ALL_ROWS; i += TEAM) {
     Number* __restrict__ row = &w.a(i, 0);
-    Number sum = 0;
-#pragma unroll 8
-    for (int j = k + 1; j < N; ++j) sum = plus_product(sum, row[j * STRIDE], v[j]);
-    sum = -weight * sum;
+    const auto term = [&](Number sum, int j) { return plus_product(sum, row[j * STRIDE], v[j]); };
+    const Number sum = -weight * total<1>(k + 1, N, term);
 #pragma unroll 8
     for (int j = k + 1; j < N; ++j) row[j * STRIDE] = plus_product(row[j * STRIDE], sum, conjugate(v[j]));
   }

@@ -5,18 +5,20 @@
 #if BITS == 32
 
 // The tensor cores read 11 bits of a float. With the rest as a second operand, three products keep
-// nearly all 24.
-struct Operand {
+// nearly all 24. If one side is rounded and not cut, the fourth product, which is left out, has no bias.
+template <bool IS_ROUNDED>
+struct Split {
   unsigned high[4], low[4];
-  __device__ Operand(Quad quad) {
+  __device__ Split(Quad quad) {
     constexpr unsigned LAST_BIT = 1 << 13;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      high[i] = (__float_as_uint(quad.x[i]) + LAST_BIT / 2) & ~(LAST_BIT - 1);
+      high[i] = (__float_as_uint(quad.x[i]) + IS_ROUNDED * LAST_BIT / 2) & ~(LAST_BIT - 1);
       low[i] = __float_as_uint(quad.x[i] - __uint_as_float(high[i]));
     }
   }
 };
+using Operand = Split<true>;
 
 __device__ inline void add_16_terms(float (&sums)[4], const unsigned (&top)[4],
                                     const unsigned (&bottom)[4], const unsigned (&b)[4]) {
@@ -25,7 +27,7 @@ __device__ inline void add_16_terms(float (&sums)[4], const unsigned (&top)[4],
 }
 
 // They also round their sums towards 0, so each tile's product is added up outside them.
-__device__ inline void multiply_add(float (&sums)[4], Operand top, Operand bottom, Operand b) {
+__device__ inline void multiply_add(float (&sums)[4], Operand top, Operand bottom, Split<false> b) {
   float own[4] = {};
   add_16_terms(own, top.low, bottom.low, b.high);
   add_16_terms(own, top.high, bottom.high, b.low);

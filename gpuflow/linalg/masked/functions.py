@@ -56,6 +56,7 @@ def masked_matmul(
     scale: float = 1.0,
     softmax: bool = False,
     layout: Layout = "dense",
+    check_finite: bool = True,
 ) -> Any:
     """scale * (a @ b) where `mask` is set, and exactly 0 elsewhere, without the work for the rest.
 
@@ -72,6 +73,8 @@ def masked_matmul(
         scale: A real factor.
         softmax: Normalise each row over its kept entries. A row with none stays 0.
         layout: "dense" for an array (..., m, n), or "blocks" for `Blocks`.
+        check_finite: Checking waits for the GPU. Without it the call returns at once and raises
+            nothing, and only the hidden entries themselves may be NaN, not what they multiply.
 
     Raises:
         numpy.linalg.LinAlgError: With the index of a matrix in which a kept entry is NaN or Inf.
@@ -88,13 +91,14 @@ def masked_matmul(
         raise TypeError(f"softmax needs real numbers, but the product is {dtype}")
     if not math.isfinite(scale):
         raise ValueError(f"scale must be finite, but is {scale}")
-    compute = partial(_now, work, leading, float(scale), bool(softmax), dtype)
+    options = {"scale": float(scale), "softmax": bool(softmax), "check_finite": bool(check_finite)}
+    compute = partial(_now, work, leading, dtype, options)
     if is_from("dask", stack) or is_from("dask", b):
         found = _lazily(compute, work, leading, stack, b, dtype)
     else:
         found = compute(stack, b)
     if isinstance(held := work.result, Blocked):
-        return Blocks(found, held.block_row.copy(), held.block_column.copy(), held.shape)
+        return Blocks(found, held.block_row, held.block_column, held.shape)
     return found
 
 
@@ -204,9 +208,8 @@ def _picks(shape: tuple[int, ...], *own: tuple[int, ...]) -> np.ndarray:
 def _now(
     work: Work,
     leading: tuple[int, ...],
-    scale: float,
-    softmax: bool,
     dtype: np.dtype,
+    options: dict[str, Any],
     a: Array,
     b: Array,
     numbers: np.ndarray | None = None,
@@ -223,7 +226,7 @@ def _now(
             backend.xp.asarray(x, dtype).reshape(math.prod(lead), *x.shape[len(lead) :])
             for x, lead in zip((a, b), own, strict=True)
         )
-        found, invalid = product.multiply(work, a, b, picks, backend, scale=scale, softmax=softmax)
+        found, invalid = product.multiply(work, a, b, picks, backend, **options)
     if invalid.any():
         number = invalid.argmax() if numbers is None else numbers.flat[invalid.argmax()]
         name = matrix_name(np.unravel_index(number, leading))

@@ -56,6 +56,7 @@ def multiply(
     *,
     scale: float,
     softmax: bool,
+    check_finite: bool = True,
 ) -> Product:
     """`a` and `b` are stacks of one type. `picks` is as in a `Job`."""
     xp, count = backend.xp, len(picks)
@@ -67,7 +68,7 @@ def multiply(
     job = Job(work, a, b, picks, scale, softmax, out, xp.zeros(count, bool))
     if out.size:
         run(job, method(work, a.dtype, backend), backend)
-    invalid = backend.to_host(job.invalid)
+    invalid = backend.to_host(job.invalid) if check_finite else np.zeros(0, bool)
     if work.hides_inputs and invalid.any():
         # The fast ways multiply a hidden entry as 0, which makes NaN of a NaN that it meets.
         rows = xp.flatnonzero(job.invalid)

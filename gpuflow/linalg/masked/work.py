@@ -66,7 +66,9 @@ class Work:
         self.given: Storage = a
         self.result: Storage = Dense(shape)
         if in_blocks:
-            self.result = Blocked(shape, self.block, *np.nonzero(self.kept_blocks))
+            places = np.array(np.nonzero(self.kept_blocks))
+            places.flags.writeable = False  # every result shares them
+            self.result = Blocked(shape, self.block, *places)
         # Blocks that are not made of whole tiles pass through a dense matrix.
         self.a, self.b, self.out = _in_tiles(a), b, _in_tiles(self.result)
         for storage in (self.a, self.b, self.out, self.result):
