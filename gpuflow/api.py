@@ -20,6 +20,8 @@ def sweep(
     dashboard: str | None = None,
     client: "Client | None" = None,
     keep_open: bool = False,
+    report: str | os.PathLike[str] | None = None,
+    reuse: str | os.PathLike[str] | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     quiet: bool = False,
@@ -32,12 +34,15 @@ def sweep(
         output: Path or URL of the store. A mapping without one gives a result in memory.
         set: Values to change, by dotted key: ``{"sweep.amp.num": 500}``.
         backend: "auto", "numpy", "cupy", "pycuda" or "magma".
-        cluster: "auto", "cuda", "cpu", "direct", or a scheduler's address. With "auto" the
-            current Dask client is used if there is one.
+        cluster: "auto", "cuda", "cpu", "direct", "slurm", a scheduler's address, or a mapping
+            as in a workflow. With "auto" the current Dask client is used if there is one.
         workers: How many workers to start.
         dashboard: HOST:PORT for the dashboard of a cluster that this call starts.
         client: A Dask client to run on. It is left open.
         keep_open: Leave the dashboard up after the run, until an interrupt.
+        report: A .html file for Dask's performance report.
+        reuse: The store of a run that differs only in its axes' values. Its good points are
+            copied, not computed.
         dry_run: Check the workflow and print the plan. The dataset returned is empty.
         overwrite: Replace a gpuflow store at the output.
         quiet: Print nothing but flagged points.
@@ -63,6 +68,8 @@ def sweep(
         dashboard=dashboard,
         client=client,
         keep_open=keep_open,
+        report=report,
+        reuse=reuse,
         dry_run=dry_run,
         overwrite=overwrite,
         quiet=quiet,

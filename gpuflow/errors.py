@@ -43,3 +43,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f"; did you mean '{by_lower_case[close[0]]}'?" if close else ""
+
+
+def remote_cause(url: str, error: Exception) -> str:
+    """What a library said about a URL, or how to get the one that is missing."""
+    if isinstance(error, ImportError) and url.startswith("s3://"):
+        return "S3 needs gpuflow's s3 extra; in its checkout: pip install '.[s3]'"
+    return str(error) or type(error).__name__

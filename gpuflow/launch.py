@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuflow import workloads
-from gpuflow.engine.placement import place
+from gpuflow.engine.placement import Placement, place
+from gpuflow.engine.reuse import Source, source_for
 from gpuflow.engine.run import Finished, Request, run
+from gpuflow.engine.workload import Workload
 from gpuflow.errors import WorkflowError, blame
 from gpuflow.report.progress import Reporter
+from gpuflow.spec.cluster import Cluster
 from gpuflow.spec.document import Document
 from gpuflow.spec.files import resolve
-from gpuflow.spec.settings import Cluster, Settings
+from gpuflow.spec.settings import Settings
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -29,6 +32,8 @@ class Options:
     dashboard: str | None = None
     client: "Client | None" = None
     keep_open: bool = False
+    report: str | os.PathLike[str] | None = None
+    reuse: str | os.PathLike[str] | None = None
     dry_run: bool = False
     overwrite: bool = False
     quiet: bool = False
@@ -48,14 +53,13 @@ def launch(
             cluster = Cluster(kind=cluster)
         request = Request(
             workload,
-            place(
-                cluster.kind, settings.backend, cluster.workers, cluster.dashboard, options.client
-            ),
+            _with_report(place(cluster, settings.backend, options.client), options.report),
             _output(settings, document, options),
             settings.chunks,
             overwrite=options.overwrite,
             dry_run=options.dry_run,
             keep_open=options.keep_open,
+            source=_source(options.reuse, workload),
         )
         with Reporter(options.quiet) as reporter:
             return request.url, run(request, reporter)
@@ -65,14 +69,41 @@ def _apply(options: Options, document: Document) -> None:
     """Write the options into the workflow, so that both are checked in one place."""
     for key, value in options.assignments.items():
         document.override(key, value, f"--set {key}")
+    written = document.data.get("cluster")
     for key in ("output", "backend", "cluster"):
-        if (value := getattr(options, key)) is not None:
+        # Naming the file's own kind of cluster keeps its settings.
+        is_same = (
+            key == "cluster"
+            and isinstance(written, dict)
+            and written.get("kind") == options.cluster
+        )
+        if (value := getattr(options, key)) is not None and not is_same:
             document.override(key, value, f"--{key}")
     for key in ("workers", "dashboard"):
         if (value := getattr(options, key)) is not None:
             if isinstance(kind := document.data.get("cluster"), str):
                 document.data["cluster"] = {"kind": kind}
             document.override(f"cluster.{key}", value, f"--{key}")
+
+
+def _with_report(placement: Placement, report: str | os.PathLike[str] | None) -> Placement:
+    if report is None:
+        return placement
+    path = Path(report).expanduser().absolute()
+    if placement.kind == "direct":
+        raise WorkflowError("it is Dask's, and the direct loop does not use Dask", ("--report",))
+    if path.suffix.lower() != ".html" or path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise WorkflowError(
+            f"must be a .html file that can be written, but is {report}", ("--report",)
+        )
+    return placement._replace(report=str(path))
+
+
+def _source(reuse: str | os.PathLike[str] | None, workload: Workload) -> Source | None:
+    with blame("--reuse"):
+        return (
+            None if reuse is None else source_for(resolve(os.fspath(reuse), Path.cwd()), workload)
+        )
 
 
 def _output(settings: Settings, document: Document, options: Options) -> str | None:

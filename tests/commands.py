@@ -1,11 +1,18 @@
 """Running the command, in this process or as a real one."""
 
+import json
+import os
+import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
+import psutil
+import xarray as xr
 from click.testing import CliRunner
 
 from gpuflow.cli.main import main
@@ -19,6 +26,8 @@ sweep:
 chunks: {bias: 3, A: 2}
 hamiltonian: gap*sx + (bias + A*cos(omega*t))*sz
 """
+LONG = QUBIT.replace("num: 7", "num: 120").replace("{bias: 3, A: 2}", "{bias: 1}")
+ANY_PORT = ("--dashboard", "127.0.0.1:0")
 
 
 def write(text, name="case.yaml"):
@@ -65,3 +74,88 @@ def wait_until(condition, seconds=120):
 
 def files_of(store):
     return {str(p): p.read_bytes() for p in Path(store).rglob("*") if p.is_file()}
+
+
+def assert_as_direct(text, result):
+    assert sweep(text, "-o", "direct.zarr", "--overwrite").exit_code == 0
+    direct = xr.open_zarr("direct.zarr", chunks=None)
+    assert (result.status == 1).all()
+    np.testing.assert_allclose(result.quasienergy, direct.quasienergy, atol=1e-8)
+
+
+def assert_all_end(processes):
+    def running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    wait_until(lambda: not any(map(running, processes)), seconds=30)
+
+
+def with_fault(fault):
+    """The environment in which Dask workers meet that fault of `scripted_faults.py`."""
+    script = str(Path(__file__).with_name("scripted_faults.py"))
+    preload = {"DASK_DISTRIBUTED__WORKER__PRELOAD": json.dumps([script])}
+    return preload | {"FAULT": fault, "FAULT_FOLDER": os.getcwd()}
+
+
+@contextmanager
+def dask_cluster():
+    """Yields a scheduler's address, and a function that starts a worker in another folder."""
+    processes = []
+
+    def run(module, *arguments, environment=()):
+        Path("elsewhere").mkdir(exist_ok=True)
+        loopback = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        options = {
+            "cwd": "elsewhere",
+            "env": os.environ | dict(environment),
+            "start_new_session": True,
+        }
+        processes.append(
+            subprocess.Popen([sys.executable, "-m", *module, *arguments, *loopback], **options)
+        )
+        return processes[-1]
+
+    def add_worker(kind="cpu", **environment):
+        if "FAULT" in environment:
+            environment |= with_fault(environment["FAULT"])
+        module = ["dask", "cuda", "worker"] if kind == "cuda" else ["dask", "worker", "--no-nanny"]
+        return run(module, address, "--nthreads", "1", environment=environment)
+
+    try:
+        file = Path("scheduler.json").resolve()
+        add_worker.scheduler = run(["dask", "scheduler"], "--port", "0", "--scheduler-file", file)
+        wait_until(lambda: file.exists() and file.read_text().rstrip().endswith("}"))
+        address = json.loads(file.read_text())["address"]
+        yield address, add_worker
+    finally:
+        for process in processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def with_tls(monkeypatch):
+    """A new self-signed certificate, in Dask's configuration for the processes started from now."""
+    from distributed import Security
+
+    security = Security.temporary()
+    key, certificate = (Path(name).resolve() for name in ("tls key.pem", "tls certificate.pem"))
+    key.write_text(security.tls_client_key)
+    certificate.write_text(security.tls_client_cert)
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION", "True")
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__TLS__CA_FILE", str(certificate))
+    for role in ("CLIENT", "SCHEDULER", "WORKER"):
+        monkeypatch.setenv(f"DASK_DISTRIBUTED__COMM__TLS__{role}__KEY", str(key))
+        monkeypatch.setenv(f"DASK_DISTRIBUTED__COMM__TLS__{role}__CERT", str(certificate))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def status_of(store="case.zarr"):
+    return json.loads(command("status", store, "--json").output)

@@ -4,7 +4,7 @@ import pytest
 
 from gpuflow.backends.choice import NAMES, missing_for, open_backend
 
-pytest.register_assert_rewrite("matrices")
+pytest.register_assert_rewrite("commands", "matrices")
 
 
 def pytest_runtest_setup(item):

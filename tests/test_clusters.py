@@ -1,6 +1,7 @@
 """Runs on real Dask clusters, in real processes, all on loopback."""
 
 import asyncio
+import json
 import os
 import signal
 import socket
@@ -14,32 +15,27 @@ import numpy as np
 import psutil
 import pytest
 import xarray as xr
-from commands import QUBIT, command, line_starting, start, sweep, wait_until, write
+from commands import (
+    ANY_PORT,
+    LONG,
+    QUBIT,
+    assert_all_end,
+    assert_as_direct,
+    command,
+    dask_cluster,
+    line_starting,
+    start,
+    sweep,
+    wait_until,
+    with_tls,
+    write,
+)
 from distributed import Client, LocalCluster, get_task_stream
 
 import gpuflow
 from gpuflow.backends.devices import visible_gpus
 
-LONG = QUBIT.replace("num: 7", "num: 120").replace("{bias: 3, A: 2}", "{bias: 1}")
-ANY_PORT = ("--dashboard", "127.0.0.1:0")
 needs_no_gpu = pytest.mark.skipif(bool(visible_gpus()), reason="this machine has a GPU")
-
-
-def assert_as_direct(text, result):
-    assert sweep(text, "-o", "direct.zarr", "--overwrite").exit_code == 0
-    direct = xr.open_zarr("direct.zarr", chunks=None)
-    assert (result.status == 1).all()
-    np.testing.assert_allclose(result.quasienergy, direct.quasienergy, atol=1e-8)
-
-
-def assert_all_end(processes):
-    def running(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    wait_until(lambda: not any(map(running, processes)), seconds=30)
 
 
 @pytest.fixture(scope="module")
@@ -66,25 +62,6 @@ def test_the_command_starts_and_stops_its_own_cluster():
     assert process.returncode == 0
     assert_all_end(children)
     assert_as_direct(QUBIT, xr.open_zarr("case.zarr"))
-
-
-@pytest.mark.parametrize(
-    ("death", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 130)]
-)
-def test_a_killed_run_leaves_no_process_and_resumes(death, status):
-    text = LONG
-    with start("sweep", write(text), "--cluster", "cpu", "--workers", "1", *ANY_PORT) as process:
-        wait_until(lambda: Path("case.zarr/status/c/1/0").exists() or process.poll() is not None)
-        children = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(death)
-        said = process.stdout.read()
-    assert process.returncode == status
-    assert ("To resume: gpuflow sweep case.yaml" in said) == (status == 130)
-    assert_all_end(children)
-    finished = int((xr.open_zarr("case.zarr", chunks=None).status == 1).sum())
-    assert 0 < finished < 600
-    assert f"{finished} points kept from before" in sweep(text).output
-    assert_as_direct(text, xr.open_zarr("case.zarr"))
 
 
 def test_a_running_scheduler(cluster):
@@ -184,15 +161,18 @@ def test_only_auto_falls_back(option):
 
 
 @pytest.mark.skipif(not find_spec("dask_cuda"), reason="dask-cuda, of the ci extra, is missing")
-def test_each_worker_uses_its_own_gpu_and_no_other():
+@pytest.mark.parametrize(
+    ("visible", "options"), [("3,1", []), ("3,0,1", ["--set", "cluster.devices=[2, 0]"])]
+)
+def test_each_worker_uses_its_own_gpu_and_no_other(visible, options):
     Path("log").mkdir()
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent / "stand_in_gpus"), *sys.path]),
         "GPU_LOG": str(Path("log").resolve()),
-        "CUDA_VISIBLE_DEVICES": "3,1",
+        "CUDA_VISIBLE_DEVICES": visible,
     }
     text = "workflow: floquet\nsweep: {g: range(64)}\nchunks: {g: 1}\nsteps: [{kick: g*jx(2)/99}]\n"
-    with start("sweep", write(text), *ANY_PORT, env=environment) as process:
+    with start("sweep", write(text), *ANY_PORT, *options, env=environment) as process:
         said = process.stdout.read()
     assert process.returncode == 0, said
     assert "cuda cluster" in said
@@ -213,3 +193,113 @@ def test_a_cuda_cluster_finishes_what_the_cpu_began():
     finished = xr.open_zarr("case.zarr")
     assert visible_gpus()[0].name in finished.attrs["devices"]
     assert_as_direct(QUBIT, finished)
+
+
+def test_workers_may_join_late_and_work_in_another_folder():
+    np.save("stack.npy", np.arange(1, 41).reshape(40, 1, 1))
+    write("workflow: svd\ninput: stack.npy\nchunks: {batch: 1}\n")
+    with (
+        dask_cluster() as (address, add_worker),
+        start("sweep", "case.yaml", "--cluster", address) as run,
+    ):
+        line_starting(run, "Waiting for a worker")
+        add_worker(FAULT="waits for a second worker")
+        line_starting(run, "Plan")
+        add_worker(FAULT="is the second worker")
+    assert run.returncode == 0
+    assert xr.open_zarr("case.zarr").singular_value.values.ravel().tolist() == list(range(1, 41))
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("has other code", "has gpuflow 0 (other), but this run has"),
+        ("has other files", "does not see the same"),
+    ],
+)
+def test_an_unfit_worker_is_refused_before_anything_is_written(fault, cause):
+    with dask_cluster() as (address, add_worker):
+        add_worker(FAULT=fault)
+        result = command("sweep", write(QUBIT), "--cluster", address)
+    assert cause in result.output
+    assert (result.exit_code, Path("case.zarr").exists()) == (2, False)
+
+
+def test_an_unfit_worker_that_joins_late_stops_the_run():
+    with dask_cluster() as (address, add_worker):
+        add_worker(FAULT="waits for a second worker")
+        with start("sweep", write(LONG), "--cluster", address) as run:
+            line_starting(run, "Plan")
+            add_worker(FAULT="has other code")
+            assert "has gpuflow 0 (other)" in run.stdout.read()
+    assert run.returncode == 1
+
+
+def test_the_next_run_clears_what_a_killed_one_left_on_the_workers(cluster):
+    options = ("--cluster", cluster.scheduler_address, "--backend", "numpy")
+    with start("sweep", write(LONG), *options) as run:
+        wait_until(lambda: Path("case.zarr/status/c").exists())
+        run.kill()
+    wait_until(lambda: not cluster.scheduler.tasks)
+    assert "gpuflow" in str(list(cluster.scheduler.worker_plugins))
+    assert_as_direct(LONG, gpuflow.sweep("case.yaml", cluster=options[1], backend="numpy"))
+    assert "gpuflow" not in str(list(cluster.scheduler.worker_plugins))
+
+
+def test_dask_s_tls_settings_are_honoured(monkeypatch):
+    pytest.importorskip("cryptography")
+    with_tls(monkeypatch)
+    options = ("--cluster", "cpu", "--workers", "1", "--report", "report.html")
+    with start("sweep", write(QUBIT), *options, *ANY_PORT) as process:
+        said = process.stdout.read()
+    assert process.returncode == 0, said
+    report = Path("report.html").read_text()
+    assert "tls://127.0.0.1" in report
+    assert "Dask Performance Report" in report
+    assert "floquet" in report
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--cluster", "direct", "--report", "r.html"], "does not use Dask"),
+        (
+            ["--cluster", "cpu", "--report", "gone/r.html"],
+            "must be a .html file that can be written",
+        ),
+        (["--cluster", "cpu", "--report", "case.yaml"], "must be a .html file"),
+        (["--set", "cluster={kind: cpu, devices: [0]}"], "devices: this key goes with kind: cuda"),
+        (["--set", "cluster.queue=gpu"], "queue: this key goes with kind: slurm"),
+    ],
+)
+def test_options_that_do_not_fit(options, cause):
+    result = command("sweep", write(QUBIT), *options)
+    assert (cause in result.output, result.exit_code) == (True, 2)
+
+
+@pytest.mark.gpu
+def test_two_cuda_workers_share_one_gpu_and_one_may_be_killed():
+    text = LONG.replace("num: 120", "num: 600")
+    with dask_cluster() as (address, add_worker), Client(address, set_as_default=False) as client:
+        victim, _ = (add_worker("cuda") for _ in range(2))
+        client.wait_for_workers(2)
+        with get_task_stream(client), start("sweep", write(text), "--cluster", address) as run:
+            assert "2 workers with cupy" in line_starting(run, "Runs on")
+            assert line_starting(run, "GPU use").endswith("/gpu")
+            wait_until(lambda: len({task["worker"] for task in client.get_task_stream()}) == 2)
+            assert all("gpu" in x["metrics"] for x in client.scheduler_info()["workers"].values())
+            os.killpg(victim.pid, signal.SIGKILL)
+            assert json.loads(command("status", "case.zarr", "--json").output)["missing"]
+    assert run.returncode == 0
+    assert_as_direct(text, xr.open_zarr("case.zarr"))
+
+
+@pytest.mark.gpu
+def test_cpu_and_gpu_workers_each_use_their_own_back_end():
+    with dask_cluster() as (address, add_worker), Client(address, set_as_default=False) as client:
+        add_worker("cuda")
+        add_worker(CUDA_VISIBLE_DEVICES="")
+        client.wait_for_workers(2)
+        result = gpuflow.sweep(write(LONG), client=client)
+    assert sorted(x.startswith("CPU") for x in result.attrs["devices"]) == [False, True]
+    assert_as_direct(LONG, result)

@@ -82,7 +82,9 @@ def test_an_earlier_result_serves_as_a(backend, layout, block):
 
 def test_named_dimensions_and_coordinates_come_from_either_side():
     q = xarray.Dataset({"q": (("text", "one", "word", "d"), normal((2, 1, 3, 4)))})
-    q.assign_coords(text=np.array(["a", "b"], object), word=[7, 8, 9]).to_zarr("q.zarr", consolidated=False)
+    q.assign_coords(text=np.array(["a", "b"], object), word=[7, 8, 9]).to_zarr(
+        "q.zarr", consolidated=False
+    )
     k = xarray.Dataset({"k": (("head", "key", "d"), normal((5, 2, 4)))})
     k.assign_coords(head=np.arange(5) * 2, key=[0.5, 1]).to_zarr("k.zarr", consolidated=False)
     result = run("masked_matmul", a="q.zarr", b="k.zarr", transpose_b=True)

@@ -282,7 +282,7 @@ def test_a_run_that_loses_its_lock_writes_nothing(monkeypatch):
     assert Path("case.zarr", lease.FOLDER, "2").exists()
 
 
-def test_a_store_in_format_1_opens_and_resumes(computed):
+def test_a_half_finished_store_in_format_1_opens_and_resumes(computed):
     shutil.copytree(Path(__file__).parent / "stores", ".", dirs_exist_ok=True)
     text = Path("format-1.yaml").read_text()
     assert load("format-1.zarr").status.values.tolist() == [[1, 1], [1, 1], [0, 0]]

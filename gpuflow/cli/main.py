@@ -9,15 +9,17 @@ from gpuflow._version import __version__
 from gpuflow.cli.doctor import doctor
 from gpuflow.cli.new import new
 from gpuflow.cli.plot import plot
+from gpuflow.cli.status import status
 from gpuflow.cli.sweep import sweep
 
 
 @click.group(
-    commands=[sweep, plot, new, doctor], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[sweep, status, plot, new, doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)
 def main() -> None:
-    """Floquet sweeps on Dask GPU clusters.
+    """Floquet sweeps and other batched matrix jobs on Dask GPU clusters.
 
     Start with: gpuflow new floquet && gpuflow sweep floquet.yaml
     """

@@ -25,7 +25,7 @@ from gpuflow.errors import RunError, WorkflowError
 )
 @click.option("--backend", metavar="NAME", help="auto, numpy, cupy, pycuda or magma.")
 @click.option(
-    "--cluster", metavar="KIND", help="auto, cuda, cpu, direct, or a scheduler's address."
+    "--cluster", metavar="KIND", help="auto, cuda, cpu, direct, slurm, or a scheduler's address."
 )
 @click.option("--workers", type=int, help="How many to start.  [default: one per GPU, or per core]")
 @click.option(
@@ -34,6 +34,8 @@ from gpuflow.errors import RunError, WorkflowError
 @click.option(
     "--keep-open", is_flag=True, help="Leave the dashboard up after the run, until Ctrl-C."
 )
+@click.option("--report", metavar="FILE.html", help="Write Dask's performance report.")
+@click.option("--reuse", metavar="OLD.zarr", help="Copy the points that a run on other axes has.")
 @click.option("--dry-run", is_flag=True, help="Check the file and print the plan; start nothing.")
 @click.option("--overwrite", is_flag=True, help="Replace a gpuflow store at the output.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only errors and flagged points.")

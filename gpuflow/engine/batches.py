@@ -23,6 +23,12 @@ def joined(parts: list[Arrays], axis: int) -> Arrays:
     return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    """CUDA's libraries say so in errors of their own."""
+    signs = ("ALLOC_FAILED", "cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
 class Batcher:
     """Its size, in points, is halved for good whenever a batch runs out of memory."""
 
@@ -40,7 +46,9 @@ class Batcher:
                 results.append(compute(slice(done, done + length)))
                 done += length
                 continue
-            except MemoryError:
+            except Exception as error:
+                if not _is_out_of_memory(error):
+                    raise
                 self.size = max(1, length * points_each // 2)
                 if length == 1:
                     raise

@@ -1,8 +1,8 @@
 """The process that a run's own Dask cluster lives in.
 
 Starting a cluster changes its parent's environment, and its workers re-run the parent's script. In
-a process of its own it can do neither to the user. It prints the scheduler's address and ends when
-its standard input closes, which also happens when the driver is killed.
+a process of its own it can do neither to the user. It prints the scheduler's address, or why Slurm
+failed, and ends when its standard input closes, which also happens when the driver is killed.
 """
 
 import json
@@ -11,17 +11,24 @@ import os
 import shutil
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn, TextIO
 
 import psutil
 
+from gpuflow.engine.security import tls_options
 
-def _start(kind: str, workers: int, dashboard: str, threads: int, scratch: str) -> Any:
+_LOOK_SECONDS = 15.0  # between looks at Slurm's queue, after the first few
+GPU_THREADS = 2  # one reads or writes while the other has the GPU
+_submitting = threading.Lock()
+
+
+def _local(kind: str, workers: int, dashboard: str, threads: int, devices: str | None) -> Any:
     import dask
 
-    dask.config.set({"temporary-directory": scratch})
     common: dict[str, Any] = {
         "n_workers": workers,
         "host": "127.0.0.1",
@@ -30,12 +37,14 @@ def _start(kind: str, workers: int, dashboard: str, threads: int, scratch: str) 
         # Tasks keep nothing that could be spilled, so a paused worker would never resume.
         "memory_limit": 0,
         "silence_logs": logging.WARNING,
+        **tls_options(),
     }
     if kind == "cuda":
         from dask_cuda import LocalCUDACluster
 
-        # One thread writes its results while the other has the GPU.
-        return LocalCUDACluster(threads_per_worker=2, **common)
+        return LocalCUDACluster(
+            CUDA_VISIBLE_DEVICES=devices, threads_per_worker=GPU_THREADS, **common
+        )
     from distributed import LocalCluster
 
     blas = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)
@@ -43,12 +52,39 @@ def _start(kind: str, workers: int, dashboard: str, threads: int, scratch: str) 
         return LocalCluster(threads_per_worker=1, **common)
 
 
-def _end_with_the_driver(scratch: str) -> None:
+def _serve(answer: TextIO, scratch: str, slurm: dict[str, Any] | None, **settings: Any) -> Any:
+    """Returns a local cluster once it is up. With Slurm it keeps the jobs up until that fails."""
+    import dask
+
+    if slurm is None:
+        dask.config.set({"temporary-directory": scratch})
+        cluster = _local(**settings)
+        # A worker that fails to start is only logged, and would be waited for in vain.
+        if len(cluster.scheduler.workers) == settings["workers"]:
+            print(cluster.scheduler_address, file=answer, flush=True)
+            return cluster
+        return None
+    from gpuflow.engine.slurm import Jobs
+
+    jobs = Jobs(slurm, os.path.basename(scratch), settings["workers"], settings["dashboard"])
+    with _submitting:
+        jobs.keep_up()
+    print(jobs.cluster.scheduler_address, file=answer, flush=True)
+    pause = 0.0
+    while True:
+        time.sleep(pause := min(_LOOK_SECONDS, pause + 1))
+        with _submitting:
+            jobs.keep_up()
+
+
+def _end(scratch: str, has_jobs: bool) -> NoReturn:
     """Kills the workers: chunks are written atomically, and a task may be far from done."""
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    workers = psutil.Process().children(recursive=True)
-    for worker in workers:
+    if has_jobs:
+        from gpuflow.engine.slurm import cancel
+
+        _submitting.acquire(timeout=_LOOK_SECONDS)
+        cancel(os.path.basename(scratch))
+    for worker in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             worker.kill()
     shutil.rmtree(scratch, ignore_errors=True)
@@ -57,21 +93,27 @@ def _end_with_the_driver(scratch: str) -> None:
 
 def main() -> None:
     settings = json.loads(sys.argv[1])
+    end = partial(_end, settings["scratch"], settings["slurm"] is not None)
     # Workers inherit standard output, and would fill the pipe.
     answer = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    watcher = threading.Thread(target=_end_with_the_driver, args=[settings["scratch"]], daemon=True)
+
+    def end_with_the_driver() -> None:
+        while os.read(sys.stdin.fileno(), 1):
+            pass
+        end()
+
+    watcher = threading.Thread(target=end_with_the_driver, daemon=True)
     watcher.start()
-    with answer:  # closed with nothing written, it tells the driver to read the log
-        try:
-            cluster = _start(**settings)
-        except Exception:
-            traceback.print_exc()
-        else:
-            # A worker that fails to start is only logged, and would be waited for in vain.
-            if len(cluster.scheduler.workers) == settings["workers"]:
-                print(cluster.scheduler_address, file=answer)
-    watcher.join()
+    try:
+        cluster = _serve(answer, **settings)
+        if cluster is not None:
+            watcher.join()
+    except Exception as error:
+        traceback.print_exc()
+        if settings["slurm"] is not None:
+            print(" ".join(str(error).split()), file=answer, flush=True)
+    end()
 
 
 if __name__ == "__main__":

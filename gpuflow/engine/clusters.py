@@ -3,19 +3,20 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import IO, Protocol
+from typing import IO, NamedTuple, Protocol
 
 from gpuflow.backends.choice import open_backend
 from gpuflow.backends.cores import cpu_cores
 from gpuflow.engine.placement import Placement
-from gpuflow.engine.plan import Worker
+from gpuflow.engine.plan import Plan, Worker
 from gpuflow.engine.task import Job, Runner, TaskResult
-from gpuflow.errors import RunError
+from gpuflow.errors import RunError, WorkflowError
 
 Outcome = tuple[range, TaskResult | BaseException]
 
@@ -24,7 +25,10 @@ class Executor(Protocol):
     workers: list[Worker]
     dashboard: str | None
 
-    def run(self, job: Job, tasks: Iterable[range]) -> Generator[Outcome, None, None]:
+    def require_files(self, url: str | None, run: str, inputs: Sequence[str]) -> None:
+        """Refuse workers that do not see this run's lock in its store, or its inputs."""
+
+    def run(self, job: Job, plan: Plan) -> Generator[Outcome, None, None]:
         """Each task with its result or its error, as they finish. Closing it drops the rest."""
 
 
@@ -39,10 +43,13 @@ class DirectLoop:
     def __init__(self, backend: str) -> None:
         self.workers = [describe_worker(backend)]
 
-    def run(self, job: Job, tasks: Iterable[range]) -> Generator[Outcome, None, None]:
+    def require_files(self, url: str | None, run: str, inputs: Sequence[str]) -> None:
+        """The loop is in the process that opened them."""
+
+    def run(self, job: Job, plan: Plan) -> Generator[Outcome, None, None]:
         runner = Runner(job)
         try:
-            for task in tasks:
+            for task in plan.tasks():
                 try:
                     outcome: TaskResult | Exception = runner.run(task)
                 except Exception as error:
@@ -66,24 +73,56 @@ def open_executor(
     if placement.kind == "direct":
         yield DirectLoop(placement.backend)
         return
+    if placement.kind == "slurm" and shutil.which("sbatch") is None:
+        raise WorkflowError(
+            "sbatch is not on the PATH; run this where jobs are submitted", ("cluster",)
+        )
     with ExitStack() as stack:
-        address = None
+        host = None
         if placement.scheduler is None:
-            address = stack.enter_context(_own_cluster(placement, local_workers(placement, chunks)))
+            host = stack.enter_context(_own_cluster(placement, local_workers(placement, chunks)))
         # Imported only now, while the cluster starts.
         from gpuflow.engine.graph import DaskGraph, connect
 
-        scheduler = placement.scheduler if address is None else address()
+        scheduler = placement.scheduler if host is None else host.address()
         client = (
             stack.enter_context(connect(scheduler)) if isinstance(scheduler, str) else scheduler
         )
         assert client is not None
-        yield DaskGraph(client, placement.backend, tell)
+        yield DaskGraph(client, placement, tell, host.require_alive if host else lambda: None)
+
+
+class _Host(NamedTuple):
+    process: "subprocess.Popen[str]"
+    log: IO[bytes]
+
+    def _answer(self) -> str:
+        assert self.process.stdout is not None
+        return self.process.stdout.readline().strip()
+
+    def address(self) -> str:
+        """Waits for it."""
+        if re.fullmatch(r"[a-z]+://\S+", answer := self._answer()):
+            return answer
+        raise RunError(
+            f"the cluster did not start: {answer or self._cause()}; "
+            "--cluster direct runs without one"
+        )
+
+    def require_alive(self) -> None:
+        if self.process.poll() is not None:
+            raise RunError(f"the cluster has stopped: {self._answer() or self._cause()}")
+
+    def _cause(self) -> str:
+        self.log.seek(0)
+        text = self.log.read().decode(errors="replace")
+        # The first exception is the cause; those after it only report that something failed.
+        cause = re.search(r"^[\w.]*(Error|Exception)\w*\b.*", text, re.MULTILINE)
+        return cause[0] if cause else text[-300:].strip() or "its process was killed"
 
 
 @contextmanager
-def _own_cluster(placement: Placement, workers: int) -> Iterator[Callable[[], str]]:
-    """Yields a function that waits for the scheduler's address."""
+def _own_cluster(placement: Placement, workers: int) -> Iterator[_Host]:
     with (
         tempfile.TemporaryDirectory(prefix="gpuflow-", ignore_cleanup_errors=True) as scratch,
         tempfile.TemporaryFile() as log,
@@ -93,6 +132,8 @@ def _own_cluster(placement: Placement, workers: int) -> Iterator[Callable[[], st
             "workers": workers,
             "dashboard": placement.dashboard,
             "threads": max(1, cpu_cores() // workers),
+            "devices": placement.devices,
+            "slurm": placement.slurm,
             "scratch": scratch,
         }
         with subprocess.Popen(
@@ -105,18 +146,4 @@ def _own_cluster(placement: Placement, workers: int) -> Iterator[Callable[[], st
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             start_new_session=True,  # Ctrl-C is for the driver to handle
         ) as host:
-            yield lambda: _scheduler_address(host, log)
-
-
-def _scheduler_address(host: "subprocess.Popen[str]", log: IO[bytes]) -> str:
-    assert host.stdout is not None
-    if address := host.stdout.readline().strip():
-        return address
-    log.seek(0)
-    text = log.read().decode(errors="replace")
-    # The first exception is the cause; those after it only report that something failed.
-    cause = re.search(r"^[\w.]*(Error|Exception)\w*\b.*", text, re.MULTILINE)
-    raise RunError(
-        f"the cluster did not start: {cause[0] if cause else text[-300:].strip()}; "
-        "--cluster direct runs without one"
-    )
+            yield _Host(host, log)

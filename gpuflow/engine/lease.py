@@ -71,6 +71,12 @@ def require_free(location: Location) -> int:
     return number
 
 
+def holder(location: Location) -> dict[str, Any] | None:
+    """The claim of the run that is writing, if there is one."""
+    claim = _latest(location)[1]
+    return claim if claim is not None and _is_alive(claim) else None
+
+
 def is_held(location: Location, run: str) -> bool:
     claim = _latest(location)[1]
     return claim is not None and claim.get("run") == run

@@ -65,6 +65,13 @@ class Layout:
             number, position[axis] = divmod(number, counts[axis])
         return tuple(position)
 
+    def number(self, positions: np.ndarray) -> np.ndarray:
+        """The reverse of `position`, for an array (axes, chunks)."""
+        axes = _slowest_first(self.names, self.whole_axis)
+        return np.asarray(
+            np.ravel_multi_index(tuple(positions[axes]), [self.counts[k] for k in axes])
+        )
+
     def region(self, number: int) -> Region:
         places = zip(self.position(number), self.chunk, self.shape, strict=True)
         return tuple(slice(i * length, min((i + 1) * length, size)) for i, length, size in places)

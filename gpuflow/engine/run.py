@@ -1,25 +1,30 @@
 """One run from start to end. Everything that can be refused is refused before anything starts."""
 
+import os
 import time
 import uuid
-from contextlib import ExitStack, closing
+from collections.abc import Iterable
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from gpuflow.backends.cpu import CPU
-from gpuflow.backends.devices import visible_gpus
+from gpuflow.backends.devices import Gpu, visible_gpus
 from gpuflow.engine import lease, store
-from gpuflow.engine.clusters import Executor, local_workers, open_executor
+from gpuflow.engine.cluster_host import GPU_THREADS
+from gpuflow.engine.clusters import Executor, Outcome, local_workers, open_executor
+from gpuflow.engine.failures import Failure, Failures, cause_of, is_fatal
 from gpuflow.engine.location import Location
 from gpuflow.engine.memory import MemoryResult, require_fit
 from gpuflow.engine.placement import Placement
 from gpuflow.engine.plan import Layout, Plan, Worker, chunk_shape, plan_tasks
-from gpuflow.engine.task import Job, Tally, TaskResult
+from gpuflow.engine.reuse import Source
+from gpuflow.engine.tally import Tally
+from gpuflow.engine.task import Job, TaskResult
 from gpuflow.engine.workload import Workload
 from gpuflow.errors import RunError, WorkflowError
 
-# If this many tasks fail before one succeeds, the rest would only fail too.
-_FAILURES_TO_GIVE_UP = 8
+_USUAL_GPU = Gpu("a GPU", 40 * 2**30)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Request:
     overwrite: bool = False
     dry_run: bool = False
     keep_open: bool = False
+    source: Source | None = None  # of points to reuse
 
 
 class Planned(NamedTuple):
@@ -39,6 +45,7 @@ class Planned(NamedTuple):
     workers: list[Worker]
     dashboard: str | None
     resuming: bool
+    lacking_bytes: int  # that the disk is too small by
 
 
 class Listener(Protocol):
@@ -61,17 +68,17 @@ class Finished(NamedTuple):
 
 def run(request: Request, listener: Listener) -> Finished:
     workload, url = request.workload, request.url
-    location = None if url is None else store.open_location(url, workload.input_paths)
+    protected = [*workload.input_paths, *([request.source.url] if request.source else [])]
+    location = None if url is None else store.open_location(url, protected)
     if location is None:
         require_fit(workload)
-    elif not request.dry_run:
-        lease.require_free(location)
-    layout, existing = _layout(request, location)
+    layout, existing = _layout(request, location, must_be_free=not request.dry_run)
     lines = layout.chunk_count // layout.chunks_per_line
     if request.dry_run:
         workers = _expected_workers(request.placement, lines)
         plan = plan_tasks(workload, layout, workers)
-        listener.planned(Planned(request, plan, workers, None, existing.chunk is not None))
+        lacking = _lacking_bytes(request, location, existing)
+        listener.planned(Planned(request, plan, workers, None, existing.chunk is not None, lacking))
         return Finished(Tally(), None)
     with open_executor(request.placement, lines, listener.note) as executor:
         try:
@@ -83,12 +90,16 @@ def run(request: Request, listener: Listener) -> Finished:
         return finished
 
 
-def _layout(request: Request, location: Location | None) -> tuple[Layout, store.Existing]:
+def _layout(
+    request: Request, location: Location | None, must_be_free: bool = False
+) -> tuple[Layout, store.Existing]:
     workload = request.workload
     chunk = chunk_shape(workload, request.chunks)
     existing = store.Existing([], None)
     if location is not None:
         try:
+            if must_be_free:
+                lease.require_free(location)
             existing = store.inspect(location, workload, request.overwrite)
         except OSError as error:
             raise WorkflowError(f"{location.url} cannot be read: {error}", ("output",)) from None
@@ -96,13 +107,25 @@ def _layout(request: Request, location: Location | None) -> tuple[Layout, store.
     return Layout(names, shape, existing.chunk or chunk, workload.whole_axis), existing
 
 
+def _lacking_bytes(request: Request, location: Location | None, existing: store.Existing) -> int:
+    if location is None or (free := location.free_bytes()) is None:
+        return 0
+    lacking = request.workload.points * request.workload.bytes_per_point - free
+    if lacking > 0:  # what the store holds already is kept or replaced
+        lacking -= sum(sum(location.sizes(name).values()) for name in existing.arrays)
+    return max(0, lacking)
+
+
 def _expected_workers(placement: Placement, lines: int) -> list[Worker]:
     """For a dry run. A running scheduler is taken to have one worker like this machine."""
     worker = Worker(CPU.name, CPU.device, 1, CPU.batch_bytes())
-    if placement.backend != "numpy" and not placement.reason and visible_gpus():
-        gpu = visible_gpus()[0]
+    gpus = (_USUAL_GPU,) if placement.kind == "slurm" else visible_gpus()
+    if placement.backend != "numpy" and not placement.reason and gpus:
+        gpu = gpus[0]
         name = "cupy" if placement.backend == "auto" else placement.backend
-        worker = Worker(name, gpu.name, 2 if placement.kind == "cuda" else 1, gpu.batch_bytes())
+        worker = Worker(
+            name, gpu.name, GPU_THREADS if placement.kind == "cuda" else 1, gpu.batch_bytes()
+        )
     return [worker] * (1 if placement.kind == "running" else local_workers(placement, lines))
 
 
@@ -110,53 +133,79 @@ def _compute(
     request: Request, location: Location | None, executor: Executor, listener: Listener
 ) -> Finished:
     started, workload, run_id = time.perf_counter(), request.workload, uuid.uuid4().hex
-    tally = Tally()
     with ExitStack() as stack:
         if location is not None:
-            stack.enter_context(lease.hold(location, run_id))
+            _hold(location, run_id, stack)
+        read = [*(workload.reader.paths if workload.reader else ())]
+        executor.require_files(request.url, run_id, read + [x.url for x in [request.source] if x])
         layout, existing = _layout(request, location)  # again: it may have changed meanwhile
         plan, resuming = plan_tasks(workload, layout, executor.workers), existing.chunk is not None
-        listener.planned(Planned(request, plan, executor.workers, executor.dashboard, resuming))
+        lacking = _lacking_bytes(request, location, existing)
+        listener.planned(
+            Planned(request, plan, executor.workers, executor.dashboard, resuming, lacking)
+        )
         memory = None
         if location is None:
             memory = MemoryResult(workload, layout)
         else:
             store.prepare(location, workload, layout, existing)
-        job = Job(run_id, workload, layout, request.placement.backend, request.url, resuming)
-        last_write = started
-
-        def with_this_run(attributes: dict[str, Any]) -> dict[str, Any]:
-            return store.with_run(attributes, tally, last_write - started)
-
-        failures: list[tuple[range, BaseException]] = []
+        backend = request.placement.backend
+        job = Job(run_id, workload, layout, backend, request.url, resuming, request.source)
+        gathered = _Gathered(memory, started)
         try:
-            with closing(executor.run(job, plan.tasks())) as outcomes:
-                for task, outcome in outcomes:
-                    if isinstance(outcome, TaskResult):
-                        last_write = time.perf_counter()
-                        tally.add(outcome.tally)
-                        listener.advanced(tally)
-                        for number, arrays in outcome.chunks.items():
-                            assert memory is not None
-                            memory.write(number, arrays)
-                        continue
-                    failures.append((task, outcome))
-                    hopeless = len(failures) >= _FAILURES_TO_GIVE_UP and not tally.done
-                    if hopeless or isinstance(outcome, lease.LeaseLostError):
-                        break
+            with closing(executor.run(job, plan)) as outcomes:
+                gathered.take(outcomes, listener)
         finally:
+            tally = gathered.tally
             if memory is not None:
-                memory.attributes = with_this_run(store.first_attributes(workload))
-            elif (
-                location is not None and tally.done > tally.kept and lease.is_held(location, run_id)
-            ):
-                store.update_attributes(location, with_this_run)
-    if failures:
-        task, cause = failures[0]
-        missing = workload.points - tally.done
-        raise RunError(
-            f"{missing:,} of {workload.points:,} points were not computed. The first task to fail, "
-            f"{layout.label(task)}, gave {type(cause).__name__}: {cause}"
-        ) from cause
-    listener.finished(tally, last_write - started)
+                memory.attributes = gathered.added_to(store.first_attributes(workload))
+            elif location is not None and tally.done > tally.kept:
+                # A full disk must not hide the failure that it caused.
+                with suppress(OSError) if gathered.failures else nullcontext():
+                    if lease.is_held(location, run_id):
+                        store.update_attributes(location, gathered.added_to)
+    if gathered.failures:
+        raise RunError(gathered.failures.summary(workload, layout, tally.done))
+    listener.finished(tally, gathered.seconds)
     return Finished(tally, memory)
+
+
+def _hold(location: Location, run_id: str, stack: ExitStack) -> None:
+    def remove_if_empty() -> None:
+        with suppress(OSError):
+            os.rmdir(location.url)
+
+    if location.is_local and not location.exists():
+        stack.callback(remove_if_empty)
+    try:
+        stack.enter_context(lease.hold(location, run_id))
+    except OSError as error:
+        raise WorkflowError(f"{location.url} cannot be written: {error}", ("output",)) from None
+
+
+class _Gathered:
+    """What the tasks have sent back so far."""
+
+    def __init__(self, memory: MemoryResult | None, started: float) -> None:
+        self._memory, self._started = memory, started
+        self.tally, self.failures = Tally(), Failures()
+        self.seconds = 0.0  # to the last write
+
+    def take(self, outcomes: Iterable[Outcome], listener: Listener) -> None:
+        for task, outcome in outcomes:
+            if not isinstance(outcome, TaskResult):
+                self.failures.add(Failure(task, cause_of(outcome)), is_last=is_fatal(outcome))
+                if is_fatal(outcome):
+                    return
+                continue
+            self.seconds = time.perf_counter() - self._started
+            self.tally.add(outcome.tally)
+            listener.advanced(self.tally)
+            for failure in outcome.failures:
+                self.failures.add(failure)
+            for number, arrays in outcome.chunks.items():
+                assert self._memory is not None
+                self._memory.write(number, arrays)
+
+    def added_to(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        return store.with_run(attributes, self.tally, self.seconds)

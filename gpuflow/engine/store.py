@@ -14,14 +14,13 @@ from zarr.codecs import BytesCodec, Crc32cCodec
 from gpuflow._version import __version__
 from gpuflow.engine import lease
 from gpuflow.engine.chunks import ChunkedArray
-from gpuflow.engine.location import Location
+from gpuflow.engine.location import PARTIAL, Location
 from gpuflow.engine.plan import Layout
-from gpuflow.engine.task import Tally
+from gpuflow.engine.stored import FORMAT_VERSION, ROOT, require_known_format
+from gpuflow.engine.tally import Tally
 from gpuflow.engine.workload import STATUS, Coordinate, Identity, Status, Workload
-from gpuflow.errors import WorkflowError
+from gpuflow.errors import WorkflowError, blame
 
-FORMAT_VERSION = 1
-_ROOT = "zarr.json"
 _COORDINATE_CHUNK = 2**18
 _MOST_DIFFERENCES = 6
 
@@ -39,7 +38,7 @@ def open_location(url: str, protected: Iterable[str]) -> Location:
             raise WorkflowError(f"{url} overlaps the input {other}", ("output",))
     try:
         location = Location(url)
-    except (ImportError, ValueError) as error:
+    except OSError as error:
         raise WorkflowError(f"this URL cannot be used: {error}", ("output",)) from None
     if location.is_local:
         nearest = next(path for path in (Path(url), *Path(url).parents) if os.path.exists(path))
@@ -54,11 +53,11 @@ def open_location(url: str, protected: Iterable[str]) -> Location:
 
 def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing:
     """What is at the output now. Refuses anything that the run may neither resume nor replace."""
-    present = [n for n in location.names() if n != lease.FOLDER and not n.endswith(".partial")]
+    present = [n for n in location.names() if n != lease.FOLDER and not n.endswith(PARTIAL)]
     if not present:
         return Existing([], None)
     try:
-        attributes = json.loads(location.read(_ROOT) or b"")["attributes"]
+        attributes = json.loads(location.read(ROOT) or b"")["attributes"]
         version, record = attributes["format_version"], json.loads(attributes["gpuflow"])
         ours = [name for name in record["arrays"] if _is_plain(name)]
     except (ValueError, KeyError, TypeError, AttributeError):
@@ -67,11 +66,8 @@ def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing
             "so choose another output",
             ("output",),
         ) from None
-    if version != FORMAT_VERSION:
-        raise WorkflowError(
-            f"{location.url} has store format {version}, from a newer gpuflow; upgrade to use it",
-            ("output",),
-        )
+    with blame("output"):
+        require_known_format(location.url, version)
     if overwrite or "identity" not in record:
         if foreign := sorted(set(present).intersection(_array_names(workload)).difference(ours)):
             raise WorkflowError(
@@ -80,9 +76,9 @@ def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing
                 ("output",),
             )
         return Existing(ours, None)
-    if differences := _differences(Identity(*record["identity"]), workload.identity):
+    if found := differences(Identity(*record["identity"]), workload.identity):
         raise WorkflowError(
-            f"{location.url} holds a different run: {differences}. "
+            f"{location.url} holds a different run: {found}. "
             "Choose another output, or replace it with --overwrite",
             ("output",),
         )
@@ -94,7 +90,7 @@ def _is_plain(name: str) -> bool:
     return name[:1] not in ("", ".") and not {"/", "\\"} & set(name)
 
 
-def _differences(old: Identity, new: Identity) -> str:
+def differences(old: Identity, new: Identity) -> str:
     if old.decisive == new.decisive:
         return ""
     shared = [name for name in new.explanatory if name in old.explanatory]
@@ -127,6 +123,9 @@ def prepare(location: Location, workload: Workload, layout: Layout, existing: Ex
         _write_root(location, {"arrays": sorted({*existing.arrays, *names})})
         for name in existing.arrays:
             location.remove(name)
+    elif location.is_local:
+        for leftover in (x for name in names for x in location.sizes(name) if x.endswith(PARTIAL)):
+            location.remove(leftover)
     _write_array_metadata(location, workload, layout)
     for coordinate in workload.coordinates:
         _fill_coordinate(location, workload, coordinate)
@@ -142,7 +141,7 @@ def _write_root(
     consolidate: Iterable[str] = (),
 ) -> None:
     """One write, so the attributes and the consolidated metadata appear together."""
-    arrays = {name: json.loads(location.read(f"{name}/{_ROOT}") or b"") for name in consolidate}
+    arrays = {name: json.loads(location.read(f"{name}/{ROOT}") or b"") for name in consolidate}
     own = {"format_version": FORMAT_VERSION, "gpuflow": json.dumps(record)}
     root = {
         "zarr_format": 3,
@@ -150,7 +149,7 @@ def _write_root(
         "attributes": {**(attributes or {}), **own},
         "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": arrays},
     }
-    location.replace(_ROOT, json.dumps(root, indent=1).encode())
+    location.replace(ROOT, json.dumps(root, indent=1).encode())
 
 
 def _write_array_metadata(location: Location, workload: Workload, layout: Layout) -> None:
@@ -159,7 +158,7 @@ def _write_array_metadata(location: Location, workload: Workload, layout: Layout
     def ensure(
         name: str, sizes: Mapping[str, int], chunk: tuple[int, ...], dtype: str, attributes: Any
     ) -> None:
-        if location.is_file(f"{name}/{_ROOT}"):
+        if location.is_file(f"{name}/{ROOT}"):
             return
         fill = {"f": math.nan, "c": complex(math.nan, math.nan)}.get(np.dtype(dtype).kind, 0)
         is_text = dtype == "str"
@@ -240,6 +239,6 @@ def update_attributes(
     location: Location, change: Callable[[dict[str, Any]], dict[str, Any]]
 ) -> None:
     """Edits the document itself: zarr would drop the consolidated metadata beside them."""
-    root = json.loads(location.read(_ROOT) or b"")
+    root = json.loads(location.read(ROOT) or b"")
     root["attributes"] = change(root["attributes"])
-    location.replace(_ROOT, json.dumps(root, indent=1).encode())
+    location.replace(ROOT, json.dumps(root, indent=1).encode())

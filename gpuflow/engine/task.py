@@ -4,7 +4,6 @@ import math
 import platform
 import sys
 import threading
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,9 +16,12 @@ from gpuflow.backends.choice import open_backend
 from gpuflow.engine import lease
 from gpuflow.engine.batches import Arrays, Batcher, even_parts, joined
 from gpuflow.engine.chunks import Results
+from gpuflow.engine.failures import Failure, cause_of, is_fatal
 from gpuflow.engine.lines import Follow, Lines
 from gpuflow.engine.location import Location
 from gpuflow.engine.plan import Layout, batch_points
+from gpuflow.engine.reuse import IS_REUSED, Reuser, Source
+from gpuflow.engine.tally import Tally
 from gpuflow.engine.workload import STATUS, LineSolver, Solver, Status, Workload
 
 _PACKAGES = ("gpuflow", "numpy", "scipy", "zarr", "distributed", "cupy", "dask_cuda")
@@ -33,50 +35,14 @@ class Job:
     backend: str
     url: str | None  # None: tasks return their arrays
     resuming: bool
-
-
-@dataclass
-class Tally:
-    """What one task, or a whole run, has done."""
-
-    statuses: Counter[int] = field(default_factory=Counter)
-    kept: int = 0  # points that an earlier run had finished
-    first_flagged: dict[int, int] = field(default_factory=dict)  # a point for each bad status
-    devices: set[str] = field(default_factory=set)
-    solvers: set[str] = field(default_factory=set)
-    versions: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def done(self) -> int:
-        return self.statuses.total()
-
-    @property
-    def flagged(self) -> int:
-        return self.done - self.statuses[Status.GOOD]
-
-    def count(self, points: np.ndarray, status: np.ndarray) -> None:
-        for value, count in enumerate(np.bincount(status.ravel()).tolist()):
-            if count:
-                self.statuses[value] += count
-                if value != Status.GOOD:
-                    self._flag(value, int(points[status == value].min()))
-
-    def add(self, other: "Tally") -> None:
-        self.statuses += other.statuses
-        self.kept += other.kept
-        for status, point in other.first_flagged.items():
-            self._flag(status, point)
-        self.devices |= other.devices
-        self.solvers |= other.solvers
-        self.versions |= other.versions
-
-    def _flag(self, status: int, point: int) -> None:
-        self.first_flagged[status] = min(point, self.first_flagged.get(status, point))
+    source: Source | None = None  # of points to reuse
 
 
 @dataclass
 class TaskResult:
     tally: Tally = field(default_factory=Tally)
+    done: set[int] = field(default_factory=set)  # the chunks in the tally
+    failures: list[Failure] = field(default_factory=list)
     chunks: dict[int, Arrays] = field(default_factory=dict)  # only for a result in memory
 
 
@@ -93,22 +59,50 @@ class Runner:
         self._building = threading.Lock()
         self._location = None if job.url is None else Location(job.url)
         self._results: Results | None = None
+        self._reuser = None if job.source is None else Reuser(job.source, job.workload)
 
     def close(self) -> None:
         self._solver = None
         self._backend.release_memory()
 
     def run(self, chunks: range) -> TaskResult:
-        result = TaskResult()
-        for computed in self._missing(chunks, result.tally):
-            store = self._store()
-            for number, arrays in computed.items():
-                if store is None:
-                    result.chunks[number] = arrays
-                else:
-                    store.write(number, arrays)
-                result.tally.count(self._job.layout.points(number), arrays[STATUS.name])
+        """After a fault each line of chunks is tried alone, so a lasting one costs only its own."""
+        result, length = TaskResult(), self._job.layout.chunks_per_line
+        if self._attempt(chunks, result, self._job.resuming) is None:
+            return result
+        for line in (chunks[first : first + length] for first in range(0, len(chunks), length)):
+            if not result.done.issuperset(line) and (cause := self._attempt(line, result, True)):
+                result.failures.append(Failure(line, cause))
         return result
+
+    def _attempt(self, chunks: range, result: TaskResult, resuming: bool) -> str | None:
+        """Returns the cause if it fails."""
+        try:
+            for computed in self._missing(chunks, result, resuming):
+                store = self._store()
+                for number, arrays in computed.items():
+                    reused = int(np.sum(arrays.pop(IS_REUSED, 0)))
+                    if store is None:
+                        result.chunks[number] = arrays
+                    else:
+                        store.write(number, arrays)
+                    self._count(result, number, arrays[STATUS.name], reused=reused)
+        except Exception as error:
+            if is_fatal(error):
+                raise
+            return cause_of(error)
+        return None
+
+    def _count(
+        self, result: TaskResult, number: int, status: np.ndarray, kept: int = 0, reused: int = 0
+    ) -> None:
+        if number in result.done:
+            return
+        result.done.add(number)
+        result.tally.count(self._job.layout.points(number), status)
+        result.tally.add(Tally(kept=kept, reused=reused))
+        if reused and self._reuser is not None:
+            result.tally.add(Tally(devices=self._reuser.devices, solvers=self._reuser.solvers))
 
     def _store(self) -> Results | None:
         """The store, once this run is seen still to hold it."""
@@ -116,18 +110,21 @@ class Runner:
             return None
         lease.require_held(self._location, self._job.run)
         if self._results is None:
-            self._results = Results(self._location, self._job.workload, self._job.layout)
+            self._results = Results(self._location, self._job.workload.outputs, self._job.layout)
         return self._results
 
-    def _missing(self, chunks: range, tally: Tally) -> Iterator[dict[int, Arrays]]:
+    def _missing(
+        self, chunks: range, result: TaskResult, resuming: bool
+    ) -> Iterator[dict[int, Arrays]]:
         """Compute the chunks that the store lacks, about a batch at a time."""
-        layout, store, follow = self._job.layout, self._store(), partial(self._solve, tally)
+        layout, store = self._job.layout, self._store()
+        follow: Follow = partial(self._solve, result.tally)
+        if self._reuser is not None:
+            follow = self._reuser.following(follow)
         rows = []
         for first in range(0, len(chunks), layout.chunks_per_line):
             row = list(chunks[first : first + layout.chunks_per_line])
-            kept, begun = (
-                self._resume(row, store, tally) if store and self._job.resuming else (0, None)
-            )
+            kept, begun = self._resume(row, store, result) if store and resuming else (0, None)
             if begun is not None:
                 yield from begun.compute(follow)
             elif not kept:
@@ -139,7 +136,9 @@ class Runner:
             else:
                 yield from Lines(rows[part], layout, self._batcher).compute(follow)
 
-    def _resume(self, row: list[int], store: Results, tally: Tally) -> tuple[int, Lines | None]:
+    def _resume(
+        self, row: list[int], store: Results, result: TaskResult
+    ) -> tuple[int, Lines | None]:
         """Keep the finished chunks at the start of a row, if the rest can follow on from them."""
         layout, statuses, last, begun = self._job.layout, [], {}, None
         for number in row:
@@ -150,13 +149,12 @@ class Runner:
         if 0 < len(statuses) < len(row):
             begun = Lines([row[len(statuses) :]], layout, self._batcher)
             with self._solving() as solver:
-                if not begun.pick_up(
-                    row[len(statuses) - 1], last, cast(LineSolver, solver).trail_after
-                ):
+                recover: Any = cast(LineSolver, solver).trail_after
+                recover = self._reuser.recovering(recover) if self._reuser else recover
+                if not begun.pick_up(row[len(statuses) - 1], last, recover):
                     statuses, begun = [], None
         for number, status in zip(row, statuses, strict=False):
-            tally.count(layout.points(number), status)
-            tally.kept += status.size
+            self._count(result, number, status, kept=status.size)
         for number in row[len(statuses) :]:
             store.discard(number)
         return len(statuses), begun

@@ -69,6 +69,7 @@ class Reader(NamedTuple):
     read: Callable[[tuple[slice, ...]], dict[str, np.ndarray]]  # a box of points, in its shape
     bytes_per_point: int
     chunks: Mapping[str, int]  # the input's own along each axis, which are read whole
+    paths: tuple[str, ...]  # that the workers must see
 
 
 class Identity(NamedTuple):

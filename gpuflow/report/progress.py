@@ -1,16 +1,18 @@
 """The plan, the progress and the summary of a run."""
 
+import math
 import shlex
 import sys
 import time
 from collections import Counter
 from types import TracebackType
+from urllib.parse import urljoin
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from gpuflow.engine.run import Planned
-from gpuflow.engine.task import Tally
+from gpuflow.engine.tally import Tally
 from gpuflow.engine.workload import Status
 from gpuflow.report.text import counted, duration, printable, rate, size
 
@@ -19,6 +21,7 @@ _CLUSTERS = {
     "direct": "direct loop",
     "cpu": "cpu cluster",
     "cuda": "cuda cluster",
+    "slurm": "Slurm jobs",
     "running": "running Dask cluster",
 }
 _FLAGS = {
@@ -73,16 +76,20 @@ class Reporter:
             self._line("", f"chosen because {request.placement.reason}")
         self._line(
             "Plan",
-            f"{counted(plan.layout.chunk_count, 'chunk')} in {counted(plan.task_count, 'task')}; "
-            f"batches of up to {counted(plan.batch_points, 'point')}, "
-            f"about {size(plan.batch_points * workload.working_bytes)}",
+            f"{counted(plan.layout.chunk_count, 'chunk')} in {counted(plan.task_count, 'task')}",
+        )
+        points = min(workload.points, plan.chunks_per_task * math.prod(plan.layout.chunk))
+        self._line(
+            "Each task",
+            f"up to {counted(points, 'point')}, writing {size(points * workload.bytes_per_point)}; "
+            f"memory of about {size(plan.batch_points * workload.working_bytes)}, "
+            f"for batches of up to {counted(plan.batch_points, 'point')}",
         )
         total = size(workload.points * workload.bytes_per_point)
         self._line(
             "Output", f"{request.url or 'in memory'}, {total}" + ", resuming" * planned.resuming
         )
-        if planned.dashboard:
-            self._line("Dashboard", planned.dashboard)
+        self._extras(planned)
         self._started = self._last_line = time.monotonic()
         console = Console()
         if (
@@ -96,9 +103,40 @@ class Reporter:
             self._bar_task = self._bar.add_task("starting", total=workload.points)
             self._bar.start()
 
+    def _extras(self, planned: Planned) -> None:
+        request, placement = planned.request, planned.request.placement
+        self._report = placement.report
+        if planned.lacking_bytes:
+            self._alert(
+                "Warning", f"the disk is too small for it, by {size(planned.lacking_bytes)}"
+            )
+        if request.source is not None:
+            self._line(
+                "Reusing",
+                f"up to {counted(request.source.points, 'point')} of {request.source.url}",
+            )
+        if planned.dashboard:
+            self._line("Dashboard", planned.dashboard)
+            if any(worker.backend != "numpy" for worker in planned.workers):
+                self._line("GPU use", urljoin(planned.dashboard, "gpu"))
+        if placement.slurm is not None and request.dry_run:
+            from gpuflow.engine import slurm
+
+            if not slurm.interface_of(placement.slurm):
+                self._alert(
+                    "Warning",
+                    "only jobs on this machine reach the scheduler; set cluster.interface",
+                )
+            for line in ("", *slurm.job_script(placement.slurm).splitlines()):
+                self.note(line)
+
+    def _alert(self, label: str, text: str) -> None:
+        """Shown even when the run is quiet."""
+        print(printable(f"{label:<10} {text}"), file=sys.stderr if self._quiet else None)
+
     def advanced(self, tally: Tally) -> None:
         now, total = time.monotonic(), self._workload.points
-        text, computed = f"{tally.done:,} of {total:,} points", tally.done - tally.kept
+        text, computed = f"{tally.done:,} of {total:,} points", tally.computed
         if computed:
             elapsed = now - self._started
             left = (total - tally.done) * elapsed / computed
@@ -111,12 +149,14 @@ class Reporter:
 
     def finished(self, tally: Tally, seconds: float) -> None:
         self._stop_bar()
-        computed = tally.done - tally.kept
+        computed = tally.computed
         text = "nothing left to compute"
         if computed:
             text = f"{counted(computed, 'point')} in {duration(seconds)}, {rate(computed, seconds)}"
         if tally.kept:
             text += f"; {counted(tally.kept, 'point')} kept from before"
+        if tally.reused:
+            text += f"; {counted(tally.reused, 'point')} reused"
         self._line("Done", text + ("" if tally.flagged else "; all good"))
         for status, meaning in _FLAGS.items():
             if count := tally.statuses[status]:
@@ -124,10 +164,9 @@ class Reporter:
                 text = f"{counted(count, 'point')} {meaning}" + (
                     f", first at {where}" if where else ""
                 )
-                # Flags are reported even when the run is quiet.
-                print(
-                    printable(f"{'Flagged':<10} {text}"), file=sys.stderr if self._quiet else None
-                )
+                self._alert("Flagged", text)
+        if self._report is not None:
+            self._line("Report", self._report)
         if self._url is not None:
             self._line("Open with", f"xarray.open_zarr({self._url!r})")
             self._line("Plot with", shlex.join(["gpuflow", "plot", self._url]))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray
 
-from gpuflow.errors import WorkflowError, suggestion
+from gpuflow.errors import WorkflowError, remote_cause, suggestion
 
 
 class View(NamedTuple):
@@ -27,8 +27,10 @@ class View(NamedTuple):
 def open_result(url: str) -> xarray.Dataset:
     try:
         data: xarray.Dataset = xarray.open_zarr(url, consolidated=True)
-    except (OSError, ValueError, KeyError, ImportError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError):
         data = xarray.Dataset()
+    except Exception as error:
+        raise WorkflowError(f"{url} cannot be read: {remote_cause(url, error)}") from None
     if "gpuflow" not in data.attrs or "status" not in data:
         raise WorkflowError(f"{url} is not a gpuflow store")
     # An input's dates and labels are shown, and selected, by their position.

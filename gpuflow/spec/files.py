@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+import re
 import zipfile
-import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,8 +14,10 @@ from numpy.lib import format as npy
 from scipy import sparse
 
 from gpuflow import limits
-from gpuflow.errors import WorkflowError
+from gpuflow.errors import WorkflowError, remote_cause
 from gpuflow.expr.operators import check_size
+
+_SECRET = re.compile(r"://[^/@]*:[^@]*@|\?")
 
 
 def resolve(path: str, folder: Path) -> str:
@@ -21,7 +25,25 @@ def resolve(path: str, folder: Path) -> str:
     path = path.removeprefix("file://")
     if "\0" in path:
         raise WorkflowError("a path cannot hold a null character")
+    if "://" in path and _SECRET.search(path):
+        raise WorkflowError(
+            "a URL cannot hold a password or a query, since the workflow is recorded in its store; "
+            "give credentials in the environment or in fsspec's configuration"
+        )
     return path if "://" in path else str((folder / Path(path).expanduser()).resolve())
+
+
+@contextmanager
+def reading(path: str, url: str) -> Iterator[None]:
+    """Turn whatever a file's libraries raise into a message that names it."""
+    try:
+        yield
+    except WorkflowError as error:
+        raise WorkflowError(f"{path}: {error}") from None
+    except Exception as error:
+        if isinstance(error, FileNotFoundError) and not Path(url).exists():
+            raise WorkflowError(f"{path} does not exist (looked for {url})") from None
+        raise WorkflowError(f"{path} cannot be read: {remote_cause(url, error)}") from None
 
 
 class Files:
@@ -35,21 +57,8 @@ class Files:
     def load(self, path: str, key: str) -> Any:
         if (path, key) not in self._arrays:
             location = resolve(path, self._folder)
-            try:
+            with reading(path, location):
                 self._arrays[path, key] = checked_array(_read(location, key))
-            except WorkflowError as error:
-                raise WorkflowError(f"{path}: {error}") from None
-            except FileNotFoundError:
-                raise WorkflowError(f"{path} does not exist (looked for {location})") from None
-            except (
-                OSError,
-                ValueError,
-                EOFError,
-                ImportError,
-                zipfile.BadZipFile,
-                zlib.error,
-            ) as error:
-                raise WorkflowError(f"{path} cannot be read: {error}") from None
             self.paths.append(location)
         return self._arrays[path, key]
 
@@ -161,10 +170,7 @@ def _read_zarr(location: str, key: str) -> np.ndarray:
         raise WorkflowError(f"it is a single array, so there is no key '{key}'")
     assert isinstance(node, zarr.Array)
     _check_header(node.shape, node.dtype)
-    try:
-        return np.asarray(node[...])
-    except RuntimeError as error:  # what compressors raise for a damaged chunk
-        raise OSError(error) from None
+    return np.asarray(node[...])
 
 
 def _choose(key: str, names: list[str]) -> str:

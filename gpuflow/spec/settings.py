@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import (
     BaseModel,
     BeforeValidator,
-    ConfigDict,
     Discriminator,
     Field,
     Tag,
@@ -15,9 +14,10 @@ from pydantic import (
 )
 
 from gpuflow.errors import Key, WorkflowError, suggestion
+from gpuflow.spec.cluster import Cluster
+from gpuflow.spec.model import Model, Positive
 
 Expression = Annotated[Any, WithJsonSchema({"type": ["string", "number", "array"]})]
-Positive = Annotated[int, Field(gt=0)]
 EmptyIfNull = BeforeValidator(lambda value: {} if value is None else value)
 IS_MAPPING = Discriminator(lambda v: "<mapping>" if isinstance(v, dict | BaseModel) else "<other>")
 
@@ -29,10 +29,6 @@ _WANTED = {
     "dict_type": "a mapping of names",
     "model_type": "a mapping of keys",
 }
-
-
-class Model(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
 
 
 class Range(Model):
@@ -48,15 +44,6 @@ class Range(Model):
     """With log and num, the spacing is geometric."""
 
 
-class Cluster(Model):
-    kind: str = "auto"
-    """auto, cuda, cpu, direct, or a scheduler's address."""
-    workers: Positive | None = None
-    """Default: one for each GPU, or for each CPU core."""
-    dashboard: str | None = None
-    """HOST:PORT of the Dask dashboard. Default: 127.0.0.1:8787, or a free port."""
-
-
 class Settings(Model):
     workflow: str
     version: Literal[1] = 1
@@ -68,8 +55,8 @@ class Settings(Model):
     cluster: Annotated[
         Annotated[Cluster, Tag("<mapping>")] | Annotated[str, Tag("<other>")], IS_MAPPING
     ] = "auto"
-    """auto, cuda, cpu, direct, a scheduler's address, or a mapping with kind and its settings."""
-    chunks: Annotated[dict[str, Positive], EmptyIfNull] = {}
+    """auto, cuda, cpu, direct, slurm, a scheduler's address, or a mapping with kind."""
+    chunks: Annotated[dict[str, Positive], EmptyIfNull] = Field(default_factory=dict)
     """Points per store chunk along each axis. Default: planned from size and cost."""
 
     def recorded(self) -> dict[str, Any]:
@@ -87,11 +74,11 @@ AxisSettings = Annotated[
 
 
 class SweepSettings(Settings):
-    parameters: Annotated[dict[str, Expression], EmptyIfNull] = {}
+    parameters: Annotated[dict[str, Expression], EmptyIfNull] = Field(default_factory=dict)
     """Named numbers and functions of t, in any order."""
-    operators: Annotated[dict[str, Expression], EmptyIfNull] = {}
+    operators: Annotated[dict[str, Expression], EmptyIfNull] = Field(default_factory=dict)
     """Named matrices, in any order."""
-    sweep: Annotated[dict[str, AxisSettings], EmptyIfNull] = {}
+    sweep: Annotated[dict[str, AxisSettings], EmptyIfNull] = Field(default_factory=dict)
     """The axes. The grid is their outer product, in written order."""
 
 
@@ -128,6 +115,8 @@ def validate(model: type[M], data: Any) -> M:
             cause = "this key is needed"
         case "literal_error":
             cause = f"must be {problem['ctx']['expected']}, but is {found}"
+        case "value_error":
+            cause = f"{problem['ctx']['error']}, but is {found}"
         case kind if kind in _WANTED:
             cause = f"must be {_WANTED[kind]}, but is {found}"
         case _:

@@ -4,20 +4,21 @@ import hashlib
 import json
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
+import fsspec
 import numpy as np
 from pydantic import Field, Tag, WithJsonSchema
 
 from gpuflow import limits
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.linalg.dispatch import working_type
-from gpuflow.spec.files import fingerprint, resolve
-from gpuflow.spec.settings import IS_MAPPING, Model, Positive, shown
+from gpuflow.spec.files import fingerprint, reading, resolve
+from gpuflow.spec.model import Model, Positive
+from gpuflow.spec.settings import IS_MAPPING, shown
 from gpuflow.spec.stack_sources import GoodPoints, NpyFile, RandomStack, files_fingerprint
 
 MATRIX_DIMS = ("row", "column")
@@ -124,19 +125,6 @@ def open_stack(given: Any, folder: Path) -> Stack:
         return replace(_zarr(url, given) if is_zarr else _npy(url, given), paths=(url,))
 
 
-@contextmanager
-def reading(path: str, url: str) -> Iterator[None]:
-    """Turn whatever a file's libraries raise into a message that names it."""
-    try:
-        yield
-    except WorkflowError as error:
-        raise WorkflowError(f"{path}: {error}") from None
-    except (OSError, ValueError, EOFError, ImportError, RuntimeError, KeyError, TypeError) as error:
-        if isinstance(error, FileNotFoundError) and not Path(url).exists():
-            raise WorkflowError(f"{path} does not exist (looked for {url})") from None
-        raise WorkflowError(f"{path} cannot be read: {error}") from None
-
-
 def _npy(path: str, given: StackSettings) -> Stack:
     with open(path, "rb") as file:
         if file.read(6) != np.lib.format.MAGIC_PREFIX:
@@ -162,7 +150,7 @@ def _zarr(url: str, given: StackSettings) -> Stack:
     if isinstance(node, zarr.Array):
         _require_no_variable(given)
         parent, _, name = url.rstrip("/").rpartition("/")
-        if "://" not in url and _is_gpuflow_store(parent):
+        if _is_gpuflow_store(parent):
             return _decoded(parent, name, given.dims)
         return _plain(node, url, given.dims)
     arrays = dict(node.arrays())
@@ -173,8 +161,11 @@ def _zarr(url: str, given: StackSettings) -> Stack:
 
 
 def _is_gpuflow_store(path: str) -> bool:
-    root = Path(path, "zarr.json")
-    return root.is_file() and "gpuflow" in json.loads(root.read_bytes()).get("attributes", {})
+    try:
+        filesystem, root = fsspec.url_to_fs(path)
+        return "gpuflow" in json.loads(filesystem.cat_file(f"{root}/zarr.json"))["attributes"]
+    except (OSError, ValueError, KeyError):
+        return False
 
 
 def _dimension_names(array: Any) -> list[str] | None:

@@ -21,11 +21,11 @@ from gpuflow.expr.scalar import Scalar
 from gpuflow.expr.values import Value, as_list, as_operator, is_list
 from gpuflow.linalg.dispatch import working_type
 from gpuflow.spec.document import Document
-from gpuflow.spec.files import Files
+from gpuflow.spec.files import Files, reading
 from gpuflow.spec.identity import Fingerprints
 from gpuflow.spec.names import Definition, Namespace, to_syntax, written_definitions
 from gpuflow.spec.settings import Expression, SweepSettings
-from gpuflow.spec.stacks import Stack, StackInput, open_stack, reading
+from gpuflow.spec.stacks import Stack, StackInput, open_stack
 from gpuflow.workloads import stacked, swept
 from gpuflow.workloads.swept import name_of
 
@@ -206,7 +206,7 @@ class StackSource:
             identity=Identity(decisive, {}),
             resolved=stacked.resolved(settings),
             input_paths=(*stack.paths, *self._document.own_path),
-            reader=Reader(partial(_read, stack), stack.matrix_bytes, stack.chunks),
+            reader=Reader(partial(_read, stack), stack.matrix_bytes, stack.chunks, stack.paths),
         )
 
 

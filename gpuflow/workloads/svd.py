@@ -13,7 +13,8 @@ from gpuflow.engine.workload import Output, Workload, statuses
 from gpuflow.errors import WorkflowError
 from gpuflow.linalg import singular
 from gpuflow.spec.document import Document
-from gpuflow.spec.settings import Positive, one_or_list
+from gpuflow.spec.model import Positive
+from gpuflow.spec.settings import one_or_list
 from gpuflow.workloads.matrices import Matrices, MatrixSettings, Needs, source_of
 
 Saved = Literal["vectors"]

@@ -87,6 +87,7 @@ def install(name, **attributes):
 install("nvmath")
 install("cupyx")
 install("cuda.core", Device=Device)
+install("gpuflow.backends.cublas")
 install("gpuflow.backends.cusolver", batched_eigh=eigh)
 install(
     "cupy",

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gpuflow import limits
-from gpuflow.spec.settings import EmptyIfNull, Expression, Model, SweepSettings, one_or_list
+from gpuflow.spec.model import Model
+from gpuflow.spec.settings import EmptyIfNull, Expression, SweepSettings, one_or_list
 
 Saved = Literal[
     "modes", "propagator", "micromotion", "average_energy", "transition_probability", "gap_ratio"

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, Tag, WithJsonSchema
 
-from gpuflow.spec.settings import IS_MAPPING, Expression, Model, Settings
+from gpuflow.spec.model import Model
+from gpuflow.spec.settings import IS_MAPPING, Expression, Settings
 from gpuflow.spec.stacks import StackInput
 
 

@@ -100,7 +100,7 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         identity=Identity(decisive, {}),
         resolved=stacked.resolved(settings),
         input_paths=(*paths, *files.paths, *document.own_path),
-        reader=Reader(partial(_read, a, b), read_bytes, axes.chunks),
+        reader=Reader(partial(_read, a, b), read_bytes, axes.chunks, a.stack.paths + b.stack.paths),
     )
 
 

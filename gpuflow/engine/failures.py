@@ -1,0 +1,56 @@
+"""Work that failed: whether the run can go on, and what to tell the user."""
+
+import errno
+from typing import NamedTuple
+
+from gpuflow.engine.plan import Layout
+from gpuflow.engine.workload import Workload
+from gpuflow.errors import RunError, WorkflowError
+
+_MOST_CAUSES, _MOST_PLACES = 4, 4
+_LONGEST_CAUSE = 400
+
+
+class Failure(NamedTuple):
+    chunks: range
+    cause: str
+
+
+def is_fatal(error: BaseException) -> bool:
+    """Whether every other task would fail too, or at least every one on that worker."""
+    is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return is_full or isinstance(error, RunError | WorkflowError)
+
+
+def cause_of(error: BaseException) -> str:
+    if isinstance(error, RunError | WorkflowError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"[:_LONGEST_CAUSE]
+
+
+class Failures:
+    """The first few places for each of the first few causes."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, list[range]] = {}
+        self._untold = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def add(self, failure: Failure, is_last: bool = False) -> None:
+        if failure.cause in self._places or len(self._places) < _MOST_CAUSES or is_last:
+            places = self._places.setdefault(failure.cause, [])
+            if len(places) < _MOST_PLACES:
+                places.append(failure.chunks)
+                return
+        self._untold += 1
+
+    def summary(self, workload: Workload, layout: Layout, done: int) -> str:
+        parts = [f"{workload.points - done:,} of {workload.points:,} points were not computed"]
+        for cause, places in self._places.items():
+            places.sort(key=lambda chunks: chunks.start)
+            first = workload.describe(int(layout.points(places[0].start).flat[0]))
+            where = " and ".join(map(layout.label, places)) + f" (from {first})" * bool(first)
+            parts.append(f"At {where}: {cause.rstrip('.')}")
+        return ". ".join(parts + [f"{self._untold:,} more failed"] * bool(self._untold))

@@ -1,0 +1,174 @@
+"""Taking points from an earlier run of the same system on other axes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import zarr
+
+from gpuflow.engine.batches import Arrays
+from gpuflow.engine.lines import Follow
+from gpuflow.engine.store import differences
+from gpuflow.engine.stored import Stored
+from gpuflow.engine.workload import STATUS, Identity, Status, Workload
+from gpuflow.errors import WorkflowError
+
+IS_REUSED = "<reused>"  # an array beside the outputs; no result can have this name
+_ROUNDING = 1e-14
+_CHUNKS_AT_HAND = 16
+
+
+@dataclass(frozen=True)
+class Source:
+    url: str
+    indices: tuple[np.ndarray, ...]  # for each value of each new axis, the old index, or -1
+
+    @property
+    def points(self) -> int:
+        """That are on both grids."""
+        return math.prod(int((index >= 0).sum()) for index in self.indices)
+
+
+def source_for(url: str, workload: Workload) -> Source:
+    old = Stored(url)
+    if found := differences(*map(_without_axis_values, (old.identity, workload.identity))):
+        raise WorkflowError(f"{url} differs in more than its axes' values: {found}")
+    held = {output.name: output for output in old.outputs}
+    for output in workload.outputs:
+        own = held.get(output.name)
+        if own is None or own.shape != output.shape or not np.can_cast(own.dtype, output.dtype):
+            raise WorkflowError(f"the {output.name} in {url} has another shape or type")
+    old.results()
+    indices: list[np.ndarray] = []
+    for axis, size in workload.sizes.items():
+        index = np.arange(size)
+        if f"sweep.{axis}" in workload.identity.decisive:
+            values = next(x.values for x in workload.coordinates if x.name == axis)
+            index = matches(values(index), _axis_values(old, axis))
+        old_size = old.layout.shape[len(indices)]
+        if axis == workload.whole_axis and not np.array_equal(index, np.arange(old_size)):
+            index[:] = -1
+        indices.append(index)
+    return Source(url, tuple(indices))
+
+
+def _without_axis_values(identity: Identity) -> Identity:
+    ignored = ("sweep.", "the coordinate ")
+    kept = {key: x for key, x in identity.decisive.items() if not key.startswith(ignored)}
+    return Identity(kept, identity.explanatory)
+
+
+def _axis_values(old: Stored, axis: str) -> np.ndarray:
+    try:
+        return np.asarray(zarr.open_array(old.location.zarr_store(), path=axis, mode="r")[:])
+    except (OSError, ValueError):
+        raise WorkflowError(
+            f"the axis {axis} of {old.location.url} is damaged; run its sweep again to mend it"
+        ) from None
+
+
+def matches(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """Each new value's index among the old, or -1. Ranges round the same value differently."""
+    order = np.argsort(old)
+    above = np.minimum(np.searchsorted(old[order], new), len(old) - 1)
+    below, above = order[np.maximum(above - 1, 0)], order[above]
+    nearest = np.where(abs(old[below] - new) < abs(old[above] - new), below, above)
+    allowed = _ROUNDING * abs(new)
+    if _is_even(new) and _is_even(old):  # then the ends set the size of a rounding
+        steps = min(abs(new[1] - new[0]), abs(old[1] - old[0]))
+        allowed = np.minimum(
+            allowed + _ROUNDING / 8 * max(*abs(new[[0, -1]]), *abs(old[[0, -1]])), 1e-6 * steps
+        )
+    allowed[(new % 1 == 0) & (old[nearest] % 1 == 0)] = 0  # seeds, however large
+    return np.where(abs(old[nearest] - new) <= allowed, nearest, -1)
+
+
+def _is_even(values: np.ndarray) -> bool:
+    return len(values) > 2 and np.allclose(np.diff(values), values[1] - values[0], 1e-6, 0)
+
+
+class Reuser:
+    """A source as a worker reads it. Only good points in intact chunks count."""
+
+    def __init__(self, source: Source, workload: Workload) -> None:
+        old = Stored(source.url)
+        self._indices, self._workload, self._layout = source.indices, workload, old.layout
+        self._chunk = lru_cache(_CHUNKS_AT_HAND)(old.results().finished)
+        self._good_lines = lru_cache(1024)(self._find_good_lines)
+        self.devices, self.solvers = (set(old.attributes[key]) for key in ("devices", "solvers"))
+
+    def _places(self, points: np.ndarray) -> list[tuple[int, np.ndarray, tuple[np.ndarray, ...]]]:
+        """For each old chunk that has some of them: its number, which they are, and where."""
+        if not self._indices:
+            return [(0, np.zeros(1, int), ())]
+        new = np.unravel_index(points, tuple(self._workload.sizes.values()))
+        old = np.array([index[i] for index, i in zip(self._indices, new, strict=True)])
+        rows = np.flatnonzero((old >= 0).all(axis=0))
+        position, within = divmod(old[:, rows], np.array(self._layout.chunk)[:, None])
+        numbers = self._layout.number(position)
+        order = np.argsort(numbers, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
+        return [(int(numbers[x[0]]), rows[x], tuple(within[:, x])) for x in groups if len(x)]
+
+    def _find_good_lines(self, first: int) -> np.ndarray:
+        """Through the row of old chunks that starts there, with length 1 along the whole axis."""
+        layout = self._layout
+        axis = layout.names.index(str(layout.whole_axis))
+        good = np.ones_like(layout.points(first), bool).all(axis, keepdims=True)
+        for number in range(first, first + layout.chunks_per_line):
+            arrays = self._chunk(number)
+            good &= arrays is not None and (arrays[STATUS.name] == Status.GOOD).all(
+                axis, keepdims=True
+            )
+        return np.asarray(good)
+
+    def has_lines(self, points: np.ndarray) -> np.ndarray:
+        """For points (lines, length): whether each line is good all along the whole axis."""
+        found, axis = (
+            np.zeros(len(points), bool),
+            self._layout.names.index(str(self._layout.whole_axis)),
+        )
+        for number, rows, within in self._places(points[:, 0]):
+            good = self._good_lines(number - number % self._layout.chunks_per_line)
+            found[rows] = good[*within[:axis], 0, *within[axis + 1 :]]
+        return found
+
+    def following(self, follow: Follow) -> Follow:
+        """Copies what the source has, and leaves the rest to `follow`."""
+
+        def merged(points: np.ndarray, trail: Any, inputs: Arrays) -> tuple[Arrays, Any]:
+            outputs = (*self._workload.outputs, STATUS)
+            arrays = {x.name: np.zeros((points.size, *x.shape), x.dtype) for x in outputs}
+            for number, rows, within in self._places(points.ravel()):
+                if (old := self._chunk(number)) is not None:
+                    for name, array in arrays.items():
+                        array[rows] = old[name][within]
+            is_reused = (arrays[STATUS.name] == Status.GOOD).reshape(points.shape)
+            is_new = ~is_reused
+            if points.ndim == 2:
+                is_new = ~self.has_lines(points)
+                is_reused[is_new] = False
+            if is_new.any():
+                new, trail = follow(
+                    points[is_new], trail, {k: x[is_new] for k, x in inputs.items()}
+                )
+                for name, array in arrays.items():
+                    array[~is_reused.ravel()] = new[name]
+            return arrays | {IS_REUSED: is_reused.ravel()}, trail
+
+        return merged
+
+    def recovering(
+        self, recover: Callable[[np.ndarray, Arrays], Any]
+    ) -> Callable[[np.ndarray, Arrays], Any]:
+        """A trail covers only the lines that are computed."""
+
+        def of_new_lines(points: np.ndarray, stored: Arrays) -> Any:
+            if not (is_new := ~self.has_lines(points)).any():
+                return ()
+            return recover(points[is_new], {name: x[is_new] for name, x in stored.items()})
+
+        return of_new_lines

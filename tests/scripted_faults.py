@@ -1,0 +1,52 @@
+"""Dask preloads this into workers, which then meet the fault that the variable FAULT names."""
+
+import itertools
+import os
+import signal
+import time
+from pathlib import Path
+
+FAULT, FOLDER = os.environ["FAULT"], Path(os.environ["FAULT_FOLDER"])
+
+
+def before_computing(points):
+    if FAULT == "dies once" and points.max() > 20 and not (FOLDER / "died").exists():
+        (FOLDER / "died").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    if FAULT == "always dies at one point" and 599 in points:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if FAULT == "fails at the start" and points.min() < 100:
+        raise ArithmeticError("scripted")
+    if FAULT == "has little memory" and points.size > 2:
+        raise RuntimeError("CUSOLVER_STATUS_ALLOC_FAILED")
+    if FAULT == "is the second worker":
+        (FOLDER / "second").touch()
+    while FAULT == "waits for a second worker" and not (FOLDER / "second").exists():
+        (FOLDER / "waiting").touch()
+        time.sleep(0.05)
+
+
+def dask_setup(worker):
+    from gpuflow.engine import code, lease
+
+    if FAULT == "has other code":
+        code.CODE = "gpuflow 0 (other)"
+    from gpuflow.engine import task, workers
+
+    if FAULT == "has other files":
+        lease.is_held, workers._SECONDS_BETWEEN = lambda *_: False, 0
+    if FAULT == "fills the disk":
+        writes, original = itertools.count(), Path.open
+
+        def opened(path, *arguments, **options):
+            is_full = path.suffix == ".partial" and next(writes) > 40
+            return original(Path("/dev/full") if is_full else path, *arguments, **options)
+
+        Path.open = opened
+    solve = task.Runner._solve
+
+    def faulty(self, tally, points, trail, inputs):
+        before_computing(points)
+        return solve(self, tally, points, trail, inputs)
+
+    task.Runner._solve = faulty

@@ -1,0 +1,123 @@
+"""Inputs and outputs on a real S3 server, on loopback, with dummy keys."""
+
+import os
+import socket
+import subprocess
+import sys
+import uuid
+
+import numpy as np
+import pytest
+import xarray as xr
+from commands import ANY_PORT, QUBIT, command, free_port, start, status_of, sweep, wait_until, write
+from matrices import normal
+
+from gpuflow.engine import lease
+from gpuflow.engine.location import Location
+
+s3fs = pytest.importorskip("s3fs", reason="the s3 extra is missing")
+pytest.importorskip("moto.server", reason="moto, of the ci extra, is missing")
+SECRET = "dummy-secret-for-tests"
+
+
+@pytest.fixture(scope="module")
+def server():
+    port = free_port()
+    arguments = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
+    settings = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": "127.0.0.1",
+        "no_proxy": "127.0.0.1",
+    }
+
+    def answers():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(arguments, **quiet) as process, pytest.MonkeyPatch.context() as patch:
+        try:
+            for name, value in settings.items():
+                patch.setenv(name, value)
+            wait_until(answers)
+            s3fs.S3FileSystem.clear_instance_cache()
+            yield s3fs.S3FileSystem(use_listings_cache=False)
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def bucket(server):
+    server.mkdir(name := uuid.uuid4().hex)
+    return f"s3://{name}"
+
+
+def test_from_s3_to_s3_on_a_cluster_and_resumed(server, bucket):
+    a = normal((6, 4, 3))
+    xr.Dataset({"a": (("run", "y", "x"), a)}).chunk(run=2).to_zarr(
+        f"{bucket}/in.zarr", consolidated=False
+    )
+    output = f"{bucket}/deep/out.zarr"
+    text = f"workflow: svd\ninput: {bucket}/in.zarr\noutput: {output}\nchunks: {{run: 2}}\n"
+    with start("sweep", write(text), "--cluster=cpu", "--workers=1", *ANY_PORT) as process:
+        said = process.stdout.read()
+    assert process.returncode == 0, said
+    server.pipe(f"{output}/singular_value/c/1/0", bytes(52))
+    assert status_of(output)["missing"] == 2
+    assert "4 points kept from before" in sweep(text).output
+    np.testing.assert_allclose(xr.open_zarr(output).singular_value, np.linalg.svdvals(a))
+    assert command("plot", output).exit_code == 0
+    assert SECRET.encode() not in b"".join(server.cat(server.find(output)).values()) + said.encode()
+    assert not server.find(f"{output}/.lease")
+    server.pipe(f"{bucket}/in.zarr/a/c/0/0/0", server.cat(f"{bucket}/in.zarr/a/c/1/0/0"))
+    assert "input differs" in sweep(text).output
+
+
+def test_overwrite_and_reuse(bucket):
+    assert sweep(QUBIT + "save: modes", "-o", f"{bucket}/old.zarr").exit_code == 0
+    assert sweep(QUBIT, "-o", f"{bucket}/old.zarr", "--overwrite").exit_code == 0
+    assert "modes" not in xr.open_zarr(f"{bucket}/old.zarr")
+    finer = sweep(QUBIT, "--set", "sweep.A.num=9", "--reuse", f"{bucket}/old.zarr")
+    assert "35 points reused" in finer.output
+
+
+def test_the_lock_holds(bucket):
+    location = Location(f"{bucket}/out.zarr")
+    with lease.hold(location, "first"):
+        assert "another run is writing" in sweep(QUBIT, "-o", location.url).output
+        with pytest.raises(FileExistsError):
+            location.create(f"{lease.FOLDER}/1", b"{}")
+
+
+def test_a_missing_bucket_is_not_created(server):
+    result = sweep(QUBIT, "-o", "s3://no-such-bucket/out.zarr")
+    assert ("bucket does not exist" in result.output, result.exit_code) == (True, 2)
+    assert "no-such-bucket" not in server.ls("")
+
+
+@pytest.mark.parametrize(
+    "options", [["-o", "s3://bucket/out.zarr"], ["--set", "input=s3://bucket/in.zarr"]]
+)
+def test_missing_credentials_are_bad_input(server, options):
+    environment = {k: x for k, x in os.environ.items() if "ACCESS_KEY" not in k} | {
+        "HOME": os.getcwd()
+    }
+    write("workflow: svd\ninput: {random: [2, 2]}\n")
+    with start("sweep", "case.yaml", "--cluster=direct", *options, env=environment) as process:
+        said = process.stdout.read()
+    assert ("credentials" in said, "Traceback" in said, process.returncode) == (True, False, 2), (
+        said
+    )
+
+
+@pytest.mark.parametrize(
+    "url", [f"s3://key:{SECRET}@bucket/x.zarr", f"s3://bucket/x.npy?token={SECRET}"]
+)
+@pytest.mark.parametrize("line", ["input: '{}'", "matrix: load('{}')", "matrix: sx\noutput: '{}'"])
+def test_a_secret_in_a_url_is_refused_and_not_repeated(server, url, line):
+    result = sweep(f"workflow: svd\n{line.format(url)}\n")
+    assert ("cannot hold a password" in result.output, SECRET in result.output) == (True, False)
