@@ -37,6 +37,7 @@ class Options:
     dry_run: bool = False
     overwrite: bool = False
     quiet: bool = False
+    chunks_per_task: int | None = None
 
 
 def launch(
@@ -59,6 +60,7 @@ def launch(
             overwrite=options.overwrite,
             dry_run=options.dry_run,
             keep_open=options.keep_open,
+            chunks_per_task=options.chunks_per_task,
             source=_source(options.reuse, workload),
         )
         with Reporter(options.quiet) as reporter:

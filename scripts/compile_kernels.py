@@ -45,6 +45,7 @@ def team_kernels() -> Iterator[TeamKernel]:
 
 def variants(architecture: int) -> Iterator[Variant]:
     yield "column_products.cu", {}
+    yield "vectors.cu", {}
     yield "turn.cu", {"COLUMNS": "100"}
     yield "eigh_thread.cu", {"N": "1", "COMPLEX": "0"}
     yield "eigh_thread.cu", {"N": "4", "COMPLEX": "1"}

@@ -25,7 +25,7 @@ class PycudaLauncher:
         self._functions: dict[tuple[Any, ...], Any] = {}
 
     @contextmanager
-    def _in_context(self) -> Iterator[None]:
+    def in_context(self) -> Iterator[None]:
         """PyCUDA keeps its own stack of contexts for each thread."""
         self._context.push()
         try:
@@ -61,7 +61,7 @@ class PycudaLauncher:
             grid, stream = (-(-threads // block), 1), cupy.cuda.get_current_stream()
             if stream.ptr:  # PyCUDA launches on the default stream, which another may not wait for
                 stream.synchronize()
-            with self._in_context():
+            with self.in_context():
                 function = prepared(arguments)
                 function.prepared_call(grid, (block, 1, 1), *values, shared_size=shared_bytes)
                 if stream.ptr:

@@ -6,6 +6,7 @@ import sys
 import click
 
 from gpuflow._version import __version__
+from gpuflow.cli.bench import bench
 from gpuflow.cli.doctor import doctor
 from gpuflow.cli.new import new
 from gpuflow.cli.plot import plot
@@ -14,7 +15,7 @@ from gpuflow.cli.sweep import sweep
 
 
 @click.group(
-    commands=[sweep, status, plot, new, doctor],
+    commands=[sweep, status, plot, bench, new, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

@@ -80,7 +80,7 @@ def open_executor(
     with ExitStack() as stack:
         host = None
         if placement.scheduler is None:
-            host = stack.enter_context(_own_cluster(placement, local_workers(placement, chunks)))
+            host = stack.enter_context(own_cluster(placement, local_workers(placement, chunks)))
         # Imported only now, while the cluster starts.
         from gpuflow.engine.graph import DaskGraph, connect
 
@@ -122,7 +122,7 @@ class _Host(NamedTuple):
 
 
 @contextmanager
-def _own_cluster(placement: Placement, workers: int) -> Iterator[_Host]:
+def own_cluster(placement: Placement, workers: int) -> Iterator[_Host]:
     with (
         tempfile.TemporaryDirectory(prefix="gpuflow-", ignore_cleanup_errors=True) as scratch,
         tempfile.TemporaryFile() as log,

@@ -174,7 +174,9 @@ class Plan:
             yield range(first, min(first + self.chunks_per_task, total))
 
 
-def plan_tasks(workload: Workload, layout: Layout, workers: Sequence[Worker]) -> Plan:
+def plan_tasks(
+    workload: Workload, layout: Layout, workers: Sequence[Worker], chunks_each: int | None = None
+) -> Plan:
     speed = min(1 if worker.backend == "numpy" else _GPU_AS_CORES for worker in workers)
     threads = sum(worker.threads for worker in workers)
     points = math.prod(layout.chunk)
@@ -185,6 +187,6 @@ def plan_tasks(workload: Workload, layout: Layout, workers: Sequence[Worker]) ->
         layout.chunk_count / (_TASKS_PER_THREAD * threads),
     )
     line = layout.chunks_per_line
-    chunks = max(1, math.ceil(most) // line) * line
+    chunks = max(1, (chunks_each or math.ceil(most)) // line) * line
     batch = batch_points(workload, min(worker.batch_bytes for worker in workers))
     return Plan(layout, chunks, min(batch, chunks * points))

@@ -37,6 +37,7 @@ class Request:
     dry_run: bool = False
     keep_open: bool = False
     source: Source | None = None  # of points to reuse
+    chunks_per_task: int | None = None  # for benchmarks, in place of the planned number
 
 
 class Planned(NamedTuple):
@@ -64,6 +65,7 @@ class Listener(Protocol):
 class Finished(NamedTuple):
     tally: Tally
     in_memory: MemoryResult | None
+    tasks: int
 
 
 def run(request: Request, listener: Listener) -> Finished:
@@ -76,10 +78,10 @@ def run(request: Request, listener: Listener) -> Finished:
     lines = layout.chunk_count // layout.chunks_per_line
     if request.dry_run:
         workers = _expected_workers(request.placement, lines)
-        plan = plan_tasks(workload, layout, workers)
+        plan = plan_tasks(workload, layout, workers, request.chunks_per_task)
         lacking = _lacking_bytes(request, location, existing)
         listener.planned(Planned(request, plan, workers, None, existing.chunk is not None, lacking))
-        return Finished(Tally(), None)
+        return Finished(Tally(), None, plan.task_count)
     with open_executor(request.placement, lines, listener.note) as executor:
         try:
             finished = _compute(request, location, executor, listener)
@@ -139,7 +141,10 @@ def _compute(
         read = [*(workload.reader.paths if workload.reader else ())]
         executor.require_files(request.url, run_id, read + [x.url for x in [request.source] if x])
         layout, existing = _layout(request, location)  # again: it may have changed meanwhile
-        plan, resuming = plan_tasks(workload, layout, executor.workers), existing.chunk is not None
+        plan, resuming = (
+            plan_tasks(workload, layout, executor.workers, request.chunks_per_task),
+            existing.chunk is not None,
+        )
         lacking = _lacking_bytes(request, location, existing)
         listener.planned(
             Planned(request, plan, executor.workers, executor.dashboard, resuming, lacking)
@@ -167,7 +172,7 @@ def _compute(
     if gathered.failures:
         raise RunError(gathered.failures.summary(workload, layout, tally.done))
     listener.finished(tally, gathered.seconds)
-    return Finished(tally, memory)
+    return Finished(tally, memory, plan.task_count)
 
 
 def _hold(location: Location, run_id: str, stack: ExitStack) -> None:

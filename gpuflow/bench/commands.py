@@ -1,0 +1,62 @@
+"""Running `gpuflow sweep` as a user does, and watching its processes."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from gpuflow.errors import RunError
+
+# The command has no option for this.
+_ONE_CHUNK_EACH = """
+import sys
+from gpuflow.launch import Options, launch
+launch(sys.argv[1], Options(sys.argv[2], quiet=True, chunks_per_task=1))
+"""
+
+
+@dataclass
+class Watched:
+    seconds: float = 0.0
+    first_chunk: float = 0.0  # seconds until it was written
+    driver_bytes: int = 0  # these three are peaks of resident memory
+    scheduler_bytes: int = 0
+    worker_bytes: int = 0
+    scheduler_cpu_seconds: float = 0.0
+    driver_cpu_seconds: float = 0.0
+
+
+def watched_sweep(
+    workflow: Path, output: str, environment: Mapping[str, str], one_chunk_each: bool = False
+) -> Watched:
+    command = [sys.executable, "-m", "gpuflow", "sweep", str(workflow), "-q", "-o", output]
+    if one_chunk_each:
+        command = [sys.executable, "-c", _ONE_CHUNK_EACH, str(workflow), output]
+    found, started = Watched(), time.perf_counter()
+    with psutil.Popen(command, env={**os.environ, **environment}) as driver:
+        while found.seconds == 0:
+            with suppress(psutil.Error):
+                _look(driver, found)
+            if not found.first_chunk and Path(output, "status/c").exists():
+                found.first_chunk = time.perf_counter() - started
+            with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+                if status := driver.wait(0.1):
+                    raise RunError(f"the sweep of {workflow.name} ended with status {status}")
+                found.seconds = time.perf_counter() - started
+    return found
+
+
+def _look(driver: psutil.Process, found: Watched) -> None:
+    found.driver_bytes = max(found.driver_bytes, driver.memory_info().rss)
+    found.driver_cpu_seconds = sum(driver.cpu_times()[:2])
+    for scheduler in driver.children():
+        found.scheduler_bytes = max(found.scheduler_bytes, scheduler.memory_info().rss)
+        found.scheduler_cpu_seconds = sum(scheduler.cpu_times()[:2])
+        for worker in scheduler.children():
+            found.worker_bytes = max(found.worker_bytes, worker.memory_info().rss)

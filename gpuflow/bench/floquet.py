@@ -1,0 +1,198 @@
+"""Floquet sweeps against QuTiP, dynamiqs, SciPy and CuPy. Errors are those of the eigenphases."""
+
+import math
+import statistics
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property, partial
+from multiprocessing.pool import Pool
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray
+from scipy.optimize import linear_sum_assignment
+from threadpoolctl import threadpool_limits
+
+from gpuflow.backends.cores import cpu_cores
+from gpuflow.bench import floquet_peers as peers
+from gpuflow.bench.commands import watched_sweep
+from gpuflow.bench.machine import process_pool, sweeps, warm_cluster
+from gpuflow.bench.queued import a_process_for_each
+from gpuflow.bench.table import Arm, Table
+from gpuflow.spec.document import Document
+
+SYSTEMS = Path(__file__).with_name("systems")
+# The points that one core computes in about a second.
+_ON_ONE_CORE = {"transmon": 900, "qubit": 10_000, "chain": 4, "general": 216, "kicked": 2}
+_OBSERVABLES = {"no observable": None, "track and expect": "expect", "track and average": "average"}
+_OURS, _THEIRS = 1e-8, 1e-2  # QuTiP's defaults reach 1e-3
+_PEER_SECONDS = 1.0
+
+
+@dataclass
+class _System:
+    name: str
+    table: Table
+    pool: Pool
+
+    @property
+    def path(self) -> Path:
+        return SYSTEMS / f"{self.name}.yaml"
+
+    @cached_property
+    def axes(self) -> dict[str, int]:
+        return {axis: x["num"] for axis, x in Document.read(self.path).data["sweep"].items()}
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.axes.values())
+
+    def arm(self, name: str, error: Any, allowed: float, threads: int) -> Arm:
+        return Arm(name, error, allowed, threads, figures=lambda x: {"Points/s": self.points / x})
+
+    def error(self, points: list[peers.Point], found: Any) -> float:
+        """On as many of the points as there are cores, or on more if they are small."""
+        points = points[: cpu_cores() * (1 if len(found[0]) > 100 or self.table.quick else 4)]
+        costs = (
+            abs(x[:, None] - y)
+            for x, y in zip(
+                self.pool.map(partial(peers.reference, self.name), points), found, strict=False
+            )
+        )
+        return max(float(cost[linear_sum_assignment(cost)].max()) for cost in costs)
+
+    def own_error(self, result: xarray.Dataset) -> float:
+        points = _random_points(result, 4 * cpu_cores())
+        phases = (peers.period_of(self.name, x) * result.quasienergy.sel(x).values for x in points)
+        return (
+            self.error(points, [np.exp(-1j * x) for x in phases])
+            if (result.status == 1).all()
+            else math.inf
+        )
+
+    def time_own(self, name: str, threads: int, most: int, **options: Any) -> xarray.Dataset:
+        """On a coarser grid over the same ranges, if the whole has more than `most` points."""
+        length = max(2, round(most ** (1 / len(self.axes))))
+        coarser = {f"sweep.{axis}.num": length for axis in self.axes} if most < self.points else {}
+        changes = coarser | options.pop("assignments", {})
+        with threadpool_limits(threads):
+            samples, result, _ = sweeps(self.path, 3, assignments=changes, **options)
+        samples = [x * self.points / result.status.size for x in samples]
+        remark = f"scaled from {result.status.size:,}" * bool(coarser)
+        self.table.add(self.arm(name, self.own_error, _OURS, threads), samples, result, remark)
+        return result
+
+    def time_peer(
+        self, name: str, solve: Any, grid: xarray.Dataset, pool: Pool, processes: int
+    ) -> None:
+        """Only the peer's own calls count, timed while every process is busy."""
+        solve, seconds = partial(solve, self.name), _PEER_SECONDS / (10 if self.table.quick else 1)
+        pool.map(solve, _random_points(grid, processes), chunksize=1)
+        trial = statistics.median(x for x, _ in pool.map(solve, _random_points(grid, processes)))
+        points, samples = _random_points(grid, processes * math.ceil(seconds / trial)), []
+        for _ in range(3):
+            times, found = zip(*pool.map(solve, points), strict=True)
+            samples.append(statistics.mean(times) * self.points / processes)
+        arm = self.arm(name, partial(self.error, points), _THEIRS, processes)
+        self.table.add(arm, samples, found, f"scaled from {len(points):,}")
+
+    def time_main_peer(self, grid: xarray.Dataset, pool: Pool, processes: int) -> None:
+        if self.name == "kicked":
+            self.time_peer("NumPy eigvals", peers.by_eigvals, grid, pool, processes)
+        elif self.table.has("qutip"):
+            self.time_peer("QuTiP", peers.by_qutip, grid, pool, processes)
+
+
+def _random_points(grid: xarray.Dataset, count: int) -> list[peers.Point]:
+    generator = np.random.default_rng(count)
+    drawn = {str(axis): generator.choice(grid[axis].values, count) for axis in grid.status.dims}
+    return [{axis: float(values[k]) for axis, values in drawn.items()} for k in range(count)]
+
+
+def run(table: Table) -> None:
+    has_gpu = table.has("cupy", "dask_cuda")
+    with ExitStack() as stack:
+        pool = stack.enter_context(process_pool(cpu_cores()))
+        address = stack.enter_context(
+            warm_cluster(*(("cuda", 1) if has_gpu else ("cpu", cpu_cores())))
+        )
+        backend, threads = ("cupy", 2) if has_gpu else ("numpy", cpu_cores())
+        for name in ["transmon"] if table.quick else _ON_ONE_CORE:
+            system = _System(name, table, pool)
+            few = _ON_ONE_CORE[name] // (10 if table.quick else 1)
+            most = system.points if has_gpu and not table.quick else few * cpu_cores()
+            own = partial(
+                system.time_own, threads=threads, most=most, cluster=address, backend=backend
+            )
+            if table.begin(f"Against every core: {name}, {system.points:,} points"):
+                system.time_main_peer(own(f"gpuflow, {backend}"), pool, cpu_cores())
+            if table.begin(f"One core each: {name}"):
+                grid = system.time_own("gpuflow, numpy", 1, few, cluster="direct", backend="numpy")
+                with process_pool(1) as alone:
+                    system.time_main_peer(grid, alone, 1)
+            if name in ("transmon", "qubit") and table.begin(f"Other ways: {name}"):
+                _other_ways(system, own(f"gpuflow, {backend}"), most)
+            if name == "transmon" and table.begin("Observables: transmon"):
+                for label, key in _OBSERVABLES.items():
+                    changes = {"track": "amp", f"{key}.excitation": "number(20)"} if key else {}
+                    own(f"gpuflow, {label}", assignments=changes)
+        system = _System("transmon", table, pool)
+        if has_gpu and table.begin("The whole command, with its cluster's start: transmon"):
+            _whole_command(system)
+
+
+def _other_ways(system: _System, grid: xarray.Dataset, most: int) -> None:
+    table, name, runs = system.table, system.name, 1 if system.table.quick else 3
+    for backend, count in (("pycuda", most), ("magma", min(most, 400))):
+        if table.has(backend):
+            system.time_own(
+                f"gpuflow, {backend}, direct", 1, count, cluster="direct", backend=backend
+            )
+    system.time_peer("SciPy DOP853 at 1e-9", peers.by_scipy, grid, system.pool, cpu_cores())
+
+    def add(
+        label: str, threads: int, points: list[peers.Point], solved: list[peers.Solved]
+    ) -> None:
+        arm = system.arm(label, partial(system.error, points), _THEIRS, threads)
+        samples = [seconds * system.points / len(points) for seconds, _ in solved]
+        table.add(arm, samples, solved[0][1], f"scaled from {len(points):,}")
+
+    points = _random_points(grid, 2 * cpu_cores())
+    samples, found = a_process_for_each(peers.by_scipy, [(name, x) for x in points], runs)
+    values = np.array([x for _, x in found])
+    add(
+        "That, a process for each from a queue",
+        cpu_cores(),
+        points,
+        [(x * len(points), values) for x in samples],
+    )
+    points = _random_points(grid, 8 if table.quick else 512)
+    if table.has("cupy"):
+        import cupy
+
+        add(
+            "CuPy, Runge-Kutta and eigvals",
+            1,
+            points,
+            [peers.by_arrays(name, points, cupy) for _ in range(1 + runs)][1:],
+        )
+    if table.has("dynamiqs"):
+        with process_pool(1) as alone:
+            add(
+                "dynamiqs at 1e-10", 1, points, alone.apply(peers.by_dynamiqs, (name, points, runs))
+            )
+
+
+def _whole_command(system: _System) -> None:
+    for label, runs in (("gpuflow", 3), ("gpuflow, the first time on a machine", 1)):
+        with tempfile.TemporaryDirectory() as folder:
+            caches = (
+                dict.fromkeys(("CUPY_CACHE_DIR", "CUDA_CACHE_PATH"), folder) if runs == 1 else {}
+            )
+            watched = [watched_sweep(system.path, f"{folder}/{k}", caches) for k in range(runs)]
+            result = xarray.open_zarr(f"{folder}/0", chunks=None).load()
+        system.table.add(
+            Arm(label, system.own_error, _OURS, 2), [x.seconds for x in watched], result
+        )

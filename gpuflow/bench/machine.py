@@ -1,0 +1,85 @@
+"""The hardware under a benchmark, and the clusters and pools that run on it."""
+
+import os
+import platform
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib.metadata import packages_distributions, version
+from multiprocessing import get_context
+from multiprocessing.pool import Pool
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import xarray
+
+from gpuflow._version import __version__
+from gpuflow.backends.cores import cpu_cores
+from gpuflow.backends.devices import visible_gpus
+from gpuflow.engine.clusters import own_cluster
+from gpuflow.engine.placement import place
+from gpuflow.launch import Options, launch
+from gpuflow.spec.cluster import Cluster
+
+_PACKAGES = ("numpy", "scipy", "distributed", "cupy", "pycuda", "torch", "qutip", "dynamiqs")
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def hardware() -> dict[str, Any]:
+    processor, installed = platform.processor() or platform.machine(), packages_distributions()
+    with suppress(OSError, IndexError):
+        processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    versions = {name: version(installed[name][0]) for name in _PACKAGES if name in installed}
+    return {
+        "cpu": processor,
+        "cores": cpu_cores(),
+        "gpus": [gpu.name for gpu in visible_gpus()],
+        "versions": {"gpuflow": __version__, "python": platform.python_version(), **versions},
+    }
+
+
+def synchronise() -> None:
+    import cupy
+
+    cupy.cuda.Device().synchronize()
+
+
+def on_host(array: Any) -> np.ndarray:
+    """From NumPy, CuPy or PyTorch."""
+    if hasattr(array, "resolve_conj"):
+        array = array.resolve_conj().cpu()
+    return np.asarray(array.get() if hasattr(array, "get") else array)
+
+
+def one_thread_each() -> Any:
+    """For the processes that start inside this context."""
+    return patch.dict(os.environ, dict.fromkeys(_THREAD_VARIABLES, "1"))
+
+
+def process_pool(processes: int) -> Pool:
+    with one_thread_each():
+        return get_context("spawn").Pool(processes)
+
+
+@contextmanager
+def warm_cluster(kind: str, workers: int) -> Iterator[str]:
+    """The address of a cluster just like the one that a sweep starts."""
+    placement = place(Cluster(kind=kind, workers=workers, dashboard="127.0.0.1:0"), "auto", None)
+    with own_cluster(placement, workers) as host:
+        yield host.address()
+
+
+def sweeps(
+    workflow: Path | Mapping[str, Any], runs: int, **options: Any
+) -> tuple[list[float], xarray.Dataset, int]:
+    """The store's seconds for each run after one that warms up, the result, and the task count."""
+    with tempfile.TemporaryDirectory() as folder:
+        samples = []
+        for _ in range(1 + runs):
+            _, finished = launch(workflow, Options(folder, overwrite=True, quiet=True, **options))
+            result = xarray.open_zarr(folder, chunks=None)
+            samples.append(result.attrs["seconds"])
+        return samples[1:], result.load(), finished.tasks

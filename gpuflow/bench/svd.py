@@ -1,0 +1,212 @@
+"""Singular values and vectors against NumPy, CuPy and PyTorch."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from dask.base import compute
+from dask.delayed import delayed
+
+from gpuflow import linalg
+from gpuflow.backends.cores import cpu_cores
+from gpuflow.bench.machine import on_host, sweeps, synchronise, warm_cluster
+from gpuflow.bench.table import Arm, Table
+
+Shape = tuple[int, int, int]
+_SHAPES = [
+    (16, 1024, 1024),
+    (256, 256, 256),
+    (4096, 64, 64),
+    (65536, 32, 32),
+    (262144, 8, 8),
+    (256, 4096, 64),
+]
+_QUICK_SHAPES = [(8, 64, 64), (512, 8, 8)]
+_VARIANTS = [("float32", False), ("float32", True), ("float64", False)]
+_ALLOWED = {"float32": 2e-3, "float64": 1e-11}  # loose: solvers in single precision need it
+_EQUAL = {"float32": 1e-5, "float64": 1e-12}
+_CHECKED = 2  # matrices
+
+
+def run(table: Table) -> None:
+    shapes = _QUICK_SHAPES if table.quick else _SHAPES
+    for dtype, vectors in _VARIANTS:
+        for shape in shapes:
+            case = (
+                f"{dtype} {'with vectors' if vectors else 'values'}, {' x '.join(map(str, shape))}"
+            )
+            if table.begin(f"On the CPU: {case}"):
+                _on_the_cpu(table, shape, dtype, vectors)
+            if table.wants(title := f"On the device: {case}") and table.has("cupy"):
+                table.begin(title)
+                _on_the_device(table, _stack(shape, dtype), vectors)
+    with ExitStack() as stack:
+        address, kind = "", "cuda" if table.has("cupy", "dask_cuda") else "cpu"
+        for shape in shapes[: 1 if table.quick else 3]:
+            if table.begin(
+                f"From the host and back: float32 values, {' x '.join(map(str, shape))}"
+            ):
+                workers = 1 if kind == "cuda" else cpu_cores()
+                address = address or stack.enter_context(warm_cluster(kind, workers))
+                _from_the_host(table, _stack(shape, "float32"), address, kind)
+
+
+def _stack(shape: Shape, dtype: str) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(shape, np.dtype(dtype))
+
+
+def _checker(a: np.ndarray) -> Callable[[Any], float]:
+    """Of the first matrices' values, relative to the largest, and of their vectors."""
+    a = a[:_CHECKED].astype(float)
+    expected = np.linalg.svdvals(a)
+
+    def error(found: Any) -> float:
+        parts = found if isinstance(found, tuple) else (found,)
+        factors = [on_host(x[:_CHECKED]).astype(float) for x in parts]
+        values = factors[len(factors) // 2]
+        count = len(values)
+        errors = [abs(values - expected[:count]).max() / expected.max()]
+        if len(factors) > 1:
+            u, _, vh = factors
+            errors += [abs(u * values[:, None] @ vh - a[:count]).max() / expected.max()]
+            errors += [
+                abs(x @ x.swapaxes(1, 2) - np.eye(a.shape[2])).max() for x in (u.swapaxes(1, 2), vh)
+            ]
+        return float(np.max(errors))
+
+    return error
+
+
+def _routine(module: Any, vectors: bool, **options: Any) -> Callable[[Any], Any]:
+    if vectors:
+        return lambda a: tuple(module.svd(a, full_matrices=False, **options))
+    if hasattr(module, "svdvals"):
+        return partial(module.svdvals, **options)
+    return partial(module.svd, compute_uv=False)
+
+
+def _on_first(routine: Callable[[Any], Any], a: Any, count: int) -> Any:
+    return routine(a[:count])
+
+
+def _on_the_cpu(table: Table, shape: Shape, dtype: str, vectors: bool) -> None:
+    """Both take the same part of the stack, with every core."""
+    count = min(shape[0], max(cpu_cores(), 2**18 * cpu_cores() // (shape[1] * shape[2])))
+    a = _stack((count, *shape[1:]), dtype)
+    arm = Arm("gpuflow", _checker(a), _EQUAL[dtype], cpu_cores(), remark=f"{count:,} of them")
+    table.time(arm, partial(linalg.svd if vectors else linalg.svdvals, a))
+    table.time(replace(arm, name="NumPy"), partial(_routine(np.linalg, vectors), a))
+
+
+def _on_the_device(table: Table, a: np.ndarray, vectors: bool) -> None:
+    import cupy
+
+    def unchanged(stack: Any) -> Any:
+        return stack
+
+    own = linalg.svd if vectors else linalg.svdvals
+    routines: dict[str, tuple[Any, Any]] = {
+        "gpuflow": (own, unchanged),
+        "CuPy": (_routine(cupy.linalg, vectors), unchanged),
+    }
+    if table.has("torch"):
+        import torch
+
+        for driver in ("gesvda", "gesvdj", "gesvd"):
+            routines[f"PyTorch {driver}"] = (
+                _routine(torch.linalg, vectors, driver=driver),
+                torch.from_dlpack,
+            )
+    left, right = (np.linalg.qr(x.astype(float))[0] for x in (a[0], a[1, : a.shape[2]]))
+    graded = (left * np.logspace(0, -20, len(right)) @ right).astype(a.dtype)[None]
+    given, error, graded_error = cupy.asarray(a), _checker(a), _checker(graded)
+    for name, (routine, convert) in routines.items():
+        try:
+            missed = graded_error(routine(convert(cupy.asarray(graded))))
+            remark = "" if missed <= _EQUAL[a.dtype.name] else f"off by {missed:.0e} if graded"
+        except RuntimeError:
+            remark = "fails if graded"
+        arm = Arm(name, error, _ALLOWED[a.dtype.name], wait=synchronise, remark=remark)
+        try:
+            if name == "gpuflow":
+                table.time(arm, partial(routine, given))
+            elif name == "PyTorch gesvda":
+                table.time(arm, partial(_in_parts, routine, convert(given)))
+            else:
+                table.time_stack(arm, partial(_on_first, routine, convert(given)), len(a))
+        except RuntimeError as failure:
+            table.conclude(f"{name} failed: {str(failure)[:80]}")
+
+
+def _in_parts(routine: Callable[[Any], Any], a: Any) -> Any:
+    """cuSOLVER's batched routines fail on a long stack. Returns the first part's result."""
+    found = [routine(a[first : first + 2**14]) for first in range(0, len(a), 2**14)]
+    return found[0]
+
+
+def _from_the_host(table: Table, a: np.ndarray, address: str, kind: str) -> None:
+    arm, has_gpu = Arm("", _checker(a), _ALLOWED["float32"]), table.has("cupy")
+    on_cores = replace(arm, threads=cpu_cores())
+    if has_gpu:
+        import cupy
+
+        table.time(
+            replace(arm, name="gpuflow.linalg"), lambda: linalg.svdvals(cupy.asarray(a)).get()
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := f"{folder}/stack.npy", a)
+        for name, cluster in (("direct", "direct"), ("as a graph", address)):
+            samples, result, _ = sweeps({"workflow": "svd", "input": path}, 3, cluster=cluster)
+            threads = (1 + (cluster != "direct")) if kind == "cuda" else cpu_cores()
+            own = replace(arm, name=f"gpuflow, {name}", threads=threads)
+            table.add(own, samples, result.singular_value.values, "from a file to a store")
+    table.time_stack(replace(on_cores, name="NumPy"), lambda n: np.linalg.svdvals(a[:n]), len(a))
+    for name, (call, threads) in _cupy_ways(a).items() if has_gpu else ():
+        table.time_stack(replace(arm, name=name, threads=threads), call, len(a), least=4)
+    if has_gpu and table.has("torch"):
+        import torch
+
+        def with_torch(driver: str | None, count: int) -> Any:
+            return torch.linalg.svdvals(torch.from_numpy(a[:count]).cuda(), driver=driver).cpu()
+
+        for name, driver in (("PyTorch", None), ("PyTorch gesvda", "gesvda")):
+            table.time_stack(replace(arm, name=name), partial(with_torch, driver), len(a))
+
+
+def _cupy_ways(a: np.ndarray) -> dict[str, tuple[Callable[[int], Any], int]]:
+    """Each with its threads."""
+    import cupy
+
+    def values(matrix: np.ndarray) -> Any:
+        return cupy.linalg.svd(cupy.asarray(matrix), compute_uv=False)
+
+    def loop(count: int) -> np.ndarray:
+        found = np.empty((count, a.shape[2]), a.dtype)
+        for index in range(count):
+            found[index] = values(a[index]).get()
+        return found
+
+    def comprehension(count: int) -> Any:
+        return cupy.stack([values(matrix) for matrix in a[:count]]).get()
+
+    def lazily(count: int) -> np.ndarray:
+        task = delayed(lambda index: values(a[index]).get())
+        return np.array(compute(*map(task, range(count)), scheduler="threads", num_workers=4))
+
+    def streams(count: int) -> np.ndarray:
+        started = []
+        for matrix in a[:count]:
+            with cupy.cuda.Stream(non_blocking=True) as stream:
+                started.append((values(matrix), stream))
+        return np.array([found.get(stream=stream) for found, stream in started])
+
+    return {
+        "CuPy loop": (loop, 1),
+        "CuPy list comprehension": (comprehension, 1),
+        "CuPy in dask.delayed": (lazily, 4),
+        "CuPy, a stream for each": (streams, 1),
+    }

@@ -1,0 +1,147 @@
+"""Timing the arms of a comparison, and keeping what was found."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from gpuflow.backends.choice import NAMES, missing_for
+from gpuflow.backends.cores import blas_threads
+
+Figures = Callable[[float], Mapping[str, float]]  # what else to show, from the median seconds
+_FEWEST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 3, 25, 0.25
+# An arm that would take longer than the first is timed on a part that takes about the second.
+_WHOLE_SECONDS, _PART_SECONDS = 0.5, 0.05
+
+
+@dataclass(frozen=True)
+class Row:
+    arm: str
+    threads: int  # on the CPU, over all its processes
+    runs: int
+    seconds: float | None  # the median, for the whole case; None if the result was wrong
+    fastest: float | None
+    slowest: float | None
+    error: float | None  # None if it is not finite
+    figures: dict[str, float]
+    remark: str
+
+
+@dataclass
+class Case:
+    title: str
+    rows: list[Row] = field(default_factory=list)
+    findings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    error: Callable[[Any], float]  # of a result, against a reference
+    allowed: float
+    threads: int = 1
+    wait: Callable[[], Any] = lambda: None  # for a device
+    figures: Figures = lambda _: {}
+    remark: str = ""
+
+
+class Table:
+    def __init__(self, quick: bool, only: Sequence[str], show: Callable[[Case], None]) -> None:
+        self.quick, self._only, self._show = quick, only, show
+        self.cases: list[Case] = []
+        self.left_out: dict[str, str] = {}
+        self._shown = 0
+        blas_threads()  # loads the libraries whose threads are to be set
+
+    def wants(self, title: str) -> bool:
+        return not self._only or any(part.lower() in title.lower() for part in self._only)
+
+    def begin(self, title: str) -> bool:
+        """Start a case, if it is wanted."""
+        self.flush()
+        if self.wants(title):
+            self.cases.append(Case(title))
+        return self.wants(title)
+
+    def flush(self) -> None:
+        for case in self.cases[self._shown :]:
+            self._show(case)
+        self._shown = len(self.cases)
+
+    def has(self, *needs: str) -> bool:
+        """Whether these back ends and packages are here. Those that are not are noted."""
+        for need in needs:
+            reason = missing_for(need) if need in NAMES else None
+            if need not in NAMES and find_spec(need) is None:
+                reason = "it is not installed"
+            if reason:
+                self.left_out[need] = reason
+                return False
+        return True
+
+    def conclude(self, finding: str) -> None:
+        self.cases[-1].findings.append(finding)
+
+    def add(self, arm: Arm, samples: Sequence[float], result: Any, remark: str = "") -> Row:
+        """A time counts only if its result is right."""
+        error, remarks = float(arm.error(result)), [arm.remark, remark]
+        times: tuple[Any, ...] = (None,) * 3
+        if is_right := error <= arm.allowed:
+            times = statistics.median(samples), min(samples), max(samples)
+        else:
+            remarks.append(f"its error is over {arm.allowed:.0e}")
+        row = Row(
+            arm.name,
+            arm.threads,
+            len(samples),
+            times[0],
+            times[1],
+            times[2],
+            error if math.isfinite(error) else None,
+            {name: float(x) for name, x in arm.figures(times[0]).items()} if is_right else {},
+            "; ".join(filter(None, remarks)),
+        )
+        self.cases[-1].rows.append(row)
+        return row
+
+    def time(self, arm: Arm, call: Callable[[], Any], together: int = 1) -> Row:
+        """`together` calls are made for each wait, as in a program that keeps its device busy."""
+        with threadpool_limits(arm.threads):
+            samples, result = _samples(call, arm.wait, together)
+        return self.add(arm, samples, result)
+
+    def time_stack(self, arm: Arm, call: Callable[[int], Any], total: int, least: int = 1) -> Row:
+        """`call` takes the first so many of `total` items."""
+        with threadpool_limits(arm.threads):
+            call(count := min(least, total))
+            while (
+                seconds := _timed(partial(call, count), arm.wait)
+            ) < _PART_SECONDS and count < total:
+                count = min(total, math.ceil(count * min(16, 1.5 * _PART_SECONDS / seconds)))
+            count = total if seconds * total / count <= _WHOLE_SECONDS else count
+            samples, result = _samples(lambda: call(count), arm.wait, 1)
+        remark = f"scaled from {count:,}" * (count < total)
+        return self.add(arm, [x * total / count for x in samples], result, remark)
+
+
+def _timed(call: Callable[[], Any], wait: Callable[[], Any], together: int = 1) -> float:
+    wait()
+    started = time.perf_counter()
+    for _ in range(together):
+        call()
+    wait()
+    return (time.perf_counter() - started) / together
+
+
+def _samples(
+    call: Callable[[], Any], wait: Callable[[], Any], together: int
+) -> tuple[list[float], Any]:
+    result, samples = call(), [_timed(call, wait, together)]
+    runs = min(_MOST_RUNS, max(_FEWEST_RUNS, int(_ENOUGH_SECONDS / together / samples[0])))
+    return samples + [_timed(call, wait, together) for _ in range(runs - 1)], result

@@ -1,0 +1,64 @@
+"""`gpuflow bench` runs, checks its arms, and says what it left out. No time is asserted."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from commands import command
+
+import gpuflow
+from gpuflow.backends.choice import missing_for
+from gpuflow.bench import NAMES, floquet_peers
+from gpuflow.bench.floquet import SYSTEMS
+from gpuflow.bench.printing import case_text
+from gpuflow.bench.table import Arm, Table
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_benchmark(name):
+    result = command("bench", name, "--quick", "--json", "--plot")
+    assert result.exit_code == 0, result.output
+    found = json.loads(result.stdout)
+    rows = [row for case in found["cases"] for row in case["rows"]]
+    assert len(rows) > 1
+    assert [row["arm"] for row in rows if row["seconds"] is None] == []
+    assert all(
+        row["fastest"] <= row["seconds"] <= row["slowest"] and row["threads"] for row in rows
+    )
+    assert ("cupy" in found["left_out"]) == bool(missing_for("cupy"))
+    assert Path(f"bench-{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_table_has_the_hardware_and_only_the_chosen_cases():
+    said = command("bench", "elementwise", "--quick", "--only", "2^12").output
+    assert ("cores of" in said, "2^12 elements" in said, "2^10" in said) == (True, True, False)
+    assert command("bench", "elementwise", "--quick", "--only", "nothing").exit_code == 2
+    assert command("bench", "svd", "--plot", "gone/x.png").exit_code == 2
+
+
+@pytest.mark.parametrize("error", [0.5, np.nan])
+def test_a_wrong_result_gets_no_time(error):
+    table = Table(True, (), print)
+    table.begin("case")
+    assert table.time(Arm("arm", lambda x: x, 0.1), lambda: error).seconds is None
+    assert "wrong" in case_text(table.cases[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "point"),
+    [
+        ("qubit", {"omega": 1.1, "A": 3.0}),
+        ("general", {"phase": 0.4, "twist": 0.1, "A": 1.0}),
+        ("chain", {"omega": 11.0, "A": 1.0}),
+    ],
+)
+def test_the_peers_solve_the_same_systems(name, point):
+    changes = {f"sweep.{axis}": [value] for axis, value in point.items()}
+    result = gpuflow.sweep(SYSTEMS / f"{name}.yaml", set=changes, cluster="direct", backend="numpy")
+    ours = np.sort(result.quasienergy.values.ravel()) * floquet_peers.period_of(name, point)
+    found = [floquet_peers.by_scipy(name, point)[1]]
+    if name != "chain":
+        found.append(floquet_peers.by_arrays(name, [point], np)[1][0])
+    for values in found:
+        np.testing.assert_allclose(np.sort(-np.angle(values)), ours, atol=1e-5)
