@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cuda.bindings import nvrtc
 
-from gpuflow.backends import eig_kernel, gram_kernels, svd_kernel
+from gpuflow.backends import eig_kernel, gram_kernels, hermitian_kernels, svd_kernel
 from gpuflow.backends.sources import KERNELS, cuda_source
 from gpuflow.backends.teams import TeamKernel
 from gpuflow.expr.drives import Drives
@@ -41,6 +41,9 @@ def team_kernels() -> Iterator[TeamKernel]:
         yield gram_kernels.small(*problem)
     yield from (gram_kernels.step(200, True), gram_kernels.step(1024, False))
     yield gram_kernels.bisection(1001)
+    for problem in ((5, 1), (20, 0), (32, 1)):
+        yield hermitian_kernels.eigh_variant(*problem)
+        yield hermitian_kernels.unitary_variant(*problem)
 
 
 def variants(architecture: int) -> Iterator[Variant]:

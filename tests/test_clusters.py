@@ -171,7 +171,9 @@ def test_each_worker_uses_its_own_gpu_and_no_other(visible, options):
         "GPU_LOG": str(Path("log").resolve()),
         "CUDA_VISIBLE_DEVICES": visible,
     }
-    text = "workflow: floquet\nsweep: {g: range(64)}\nchunks: {g: 1}\nsteps: [{kick: g*jx(2)/99}]\n"
+    text = (
+        "workflow: floquet\nsweep: {g: range(64)}\nchunks: {g: 1}\nsteps: [{kick: g*jx(16)/999}]\n"
+    )
     with start("sweep", write(text), *ANY_PORT, *options, env=environment) as process:
         said = process.stdout.read()
     assert process.returncode == 0, said
@@ -181,7 +183,7 @@ def test_each_worker_uses_its_own_gpu_and_no_other(visible, options):
     assert len({*processes, str(process.pid)}) == 3
     result = xr.open_zarr("case.zarr")
     assert result.attrs["devices"] == ["Stand-in 1", "Stand-in 3"]
-    np.testing.assert_allclose(result.quasienergy[:, 3], result.g / 99, atol=1e-14)
+    np.testing.assert_allclose(result.quasienergy[:, 17], result.g / 999, atol=1e-14)
 
 
 @pytest.mark.gpu

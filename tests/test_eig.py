@@ -20,6 +20,7 @@ from gpuflow.backends import eig_routes
 from gpuflow.backends.choice import open_backend
 from gpuflow.backends.cpu import NumpyBackend
 from gpuflow.linalg import eigen
+from gpuflow.linalg.unitary import eig_unitary
 
 
 def solved(a, backend, structure="general", left=True, right=True):
@@ -71,6 +72,59 @@ def test_random_and_awkward_matrices(opened, n, dtype):
     a = normal((5, n, n), dtype)
     assert unmatched(assert_solves(a, opened).values, np.linalg.eigvals(a)) < 1e-11
     assert_solves(awkward(n, dtype), opened)
+
+
+def assert_solves_hermitian(n, dtype, backend):
+    a = awkward(n, dtype)
+    wilkinson = np.diag(abs(np.arange(n) - n // 2)) + np.eye(n, k=1) + np.eye(n, k=-1)
+    a = np.concatenate([a + dagger(a), a @ dagger(a), wilkinson[None], normal((1, n, n), dtype)])
+    a[-1] += dagger(a[-1])
+    found, expected = assert_solves(a, backend, "hermitian", left=False), np.linalg.eigvalsh(a)
+    assert_orthonormal(found.right)
+    norms = abs(expected).max(axis=1, keepdims=True)
+    assert (abs(found.values - expected) <= 4 * (n + 4) * rounding(dtype) * norms).all()
+
+
+@pytest.mark.parametrize("n", [5, 8, 20, 33])
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_awkward_hermitian_matrices(opened, n, dtype):
+    assert_solves_hermitian(n, dtype, opened)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [4, 32, 64, 96, 97])
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_hermitian_sizes_on_a_gpu(n, dtype):
+    assert_solves_hermitian(n, dtype, open_backend("cupy"))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_the_hermitian_solver_itself_takes_any_scale_and_bad_matrices(opened, dtype):
+    a, scales = normal((1, 8, 8), dtype), np.array([1, 1e300, 1e-290, np.nan, 1, 1])[:, None]
+    a = (a + dagger(a)) * scales[..., None]
+    a[4, 2, 2] = np.inf
+    values, vectors = map(on_host, opened.eigh(opened.xp.asarray(a)))
+    assert (
+        np.isnan(values).all(axis=1).tolist()
+        == np.isnan(vectors).all(axis=(1, 2)).tolist()
+        == [0, 0, 0, 1, 1, 0]
+    )
+    np.testing.assert_allclose((values / scales)[[1, 2, 5]], values[[0, 0, 0]], atol=1e-13)
+
+
+@pytest.mark.parametrize(("n", "symmetric"), [(2, True), (20, True), (20, False), (33, False)])
+def test_unitary_values_alone_come_with_the_same_error(opened, n, symmetric):
+    u = unitary((4, n, n))
+    u = u @ u.swapaxes(1, 2) if symmetric else u
+    u[1] += 1e-3 * np.eye(n)[::-1]  # not unitary, so that its error is well above rounding
+    u[2] = np.nan
+    with np.errstate(all="ignore"):
+        found, expected = (
+            eig_unitary(x.xp.asarray(u), x, accuracy=1, vectors=False, symmetric=symmetric)
+            for x in (opened, NumpyBackend())
+        )
+    np.testing.assert_allclose(on_host(found.values), expected.values, atol=1e-11)
+    np.testing.assert_allclose(on_host(found.error), expected.error, rtol=1e-6, atol=1e-20)
 
 
 @pytest.mark.gpu

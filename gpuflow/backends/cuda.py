@@ -16,6 +16,7 @@ from gpuflow.backends import (
     eig_routes,
     geev,
     gram_kernels,
+    hermitian_kernels,
     svd_kernel,
 )
 from gpuflow.backends.base import (
@@ -35,7 +36,6 @@ from gpuflow.backends.cpu import lapack_svd
 from gpuflow.backends.devices import visible_gpus
 from gpuflow.backends.sources import cuda_source
 
-_LARGEST_FOR_A_THREAD = 4
 _SMALL_BYTES = 2**20
 
 
@@ -108,18 +108,13 @@ class CupyBackend:
         return host
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
-        count, size, _ = matrices.shape
-        if size > _LARGEST_FOR_A_THREAD:
-            return cusolver.batched_eigh(matrices)
-        matrices = cupy.ascontiguousarray(matrices)
-        values, vectors = cupy.empty((count, size)), cupy.empty_like(matrices)
-        macros = {"N": str(size), "COMPLEX": str(int(matrices.dtype.kind == "c"))}
-        launch = self.launcher.kernel("eigh_thread.cu", "eigh", macros)
-        launch(count, np.int64(count), matrices, values, vectors)
-        return values, vectors
+        if hermitian_kernels.can_take(matrices.shape[1], matrices.dtype.kind == "c", self.launcher):
+            return hermitian_kernels.eigh(matrices, self.launcher, cupy)
+        return cusolver.batched_eigh(matrices)
 
     def eigensolver(self, size: int) -> str:
-        return "cuSOLVER" if size > _LARGEST_FOR_A_THREAD else "Jacobi rotations in a CUDA kernel"
+        takes = [hermitian_kernels.can_take(size, kind, self.launcher) for kind in (False, True)]
+        return ("cuSOLVER", "a CUDA kernel if real, else cuSOLVER", "a CUDA kernel")[sum(takes)]
 
     def general_eigensolver(self, count: int, size: int, left: bool) -> str:
         return eig_routes.fastest(count, size, left, self._cores)

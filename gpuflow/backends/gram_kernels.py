@@ -21,7 +21,9 @@ def _entry_bytes(is_complex: bool) -> int:
 def small(rows: int, size: int, is_complex: bool) -> TeamKernel:
     is_fused = size <= _FUSED_COLUMNS and rows <= _FUSED_ROWS
     macros = {"N": size, "COMPLEX": is_complex, "ROWS": rows * is_fused}
-    shared = size * ((size + 3) * _entry_bytes(is_complex) + _LINK_BYTES) + 8 * -(-size // WARP)
+    shared = size * (((size | 1) + 3) * _entry_bytes(is_complex) + _LINK_BYTES) + 8 * -(
+        -size // WARP
+    )
     return TeamKernel("gram_small.cu", macros, size, shared)
 
 

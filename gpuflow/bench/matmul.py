@@ -80,7 +80,10 @@ def _on_the_device(table: Table, q: Any, k: Any, shape: str) -> None:
     if table.begin("On the device: a copy, which sets the memory floor"):
         copy = Arm("CuPy", lambda x: float(abs(x[0] - p[0]).max()), 0, wait=synchronise)
         copy = replace(copy, figures=lambda seconds: {"GB/s": 2e-9 * p.nbytes / seconds})
-        bandwidth = 1e9 * table.time(copy, p.copy, _TOGETHER).figures["GB/s"]
+        bandwidth = (
+            1e9
+            * table.time(copy, partial(_copied, p, cupy.zeros_like(p)), _TOGETHER).figures["GB/s"]
+        )
     dense, blocks = q.nbytes + k.nbytes + p.nbytes, q.nbytes + k.nbytes + p.nbytes * _KEPT.mean()
 
     def compare(a: Any, b: Any, masked: Any, own: dict[str, tuple[Any, float]]) -> None:
@@ -128,6 +131,11 @@ def _on_the_device(table: Table, q: Any, k: Any, shape: str) -> None:
         compare(p, v, True, {name: (call, blocks) for name, call in own.items()})
     if table.begin("On the device: Q K with a full mask"):
         compare(q, k, True, {"dense": (partial(masked_matmul, q, k, {"pattern": "full"}), dense)})
+
+
+def _copied(source: Any, target: Any) -> Any:
+    target.data.copy_from_device_async(source.data, source.nbytes)
+    return target
 
 
 def _over(numerators: dict[str, float], seconds: float) -> dict[str, float]:

@@ -16,7 +16,9 @@ def seconds_text(seconds: float) -> str:
 
 
 def number_text(value: float) -> str:
-    """Three digits."""
+    """Three digits, or all of a count."""
+    if value % 1 == 0:
+        return f"{value:,.0f}"
     return f"{float(f'{value:.3g}'):,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
 
 

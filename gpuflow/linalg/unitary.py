@@ -10,6 +10,7 @@ import cmath
 import math
 from typing import NamedTuple
 
+from gpuflow.backends import hermitian_kernels
 from gpuflow.backends.base import Array, Backend
 from gpuflow.linalg.stacks import dagger, matmul, squared_modulus
 
@@ -55,6 +56,8 @@ def _attempt(
         hermitian += dagger(hermitian)
     _, v = backend.eigh(hermitian)
     del hermitian
+    if not vectors and backend.launcher and u.shape[-1] <= hermitian_kernels.LARGEST_UNITARY:
+        return UnitarySpectrum(*hermitian_kernels.unitary_values(u, v, backend.launcher, xp), None)
     # Both products have V on the left, where a real V costs half as much.
     left = dagger(v)
     mixing = matmul(v.swapaxes(1, 2), matmul(left, u, xp).swapaxes(1, 2), xp).swapaxes(1, 2)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuflow.backends import eig_kernel, gram_kernels, svd_kernel
+from gpuflow.backends import eig_kernel, gram_kernels, hermitian_kernels, svd_kernel
 from gpuflow.backends.base import BLOCK_THREADS
 from gpuflow.backends.cpu import NumpyBackend
 from gpuflow.backends.sources import cuda_source
@@ -57,14 +57,20 @@ class EmulatedLauncher:
 
 
 class EmulatedBackend(NumpyBackend):
-    kernels = EmulatedLauncher()
+    launcher = EmulatedLauncher()
     small_svd_rows = 48
 
     def eig(self, matrices, left, right):
-        return eig_kernel.eig(matrices, left, right, self.kernels, np)
+        return eig_kernel.eig(matrices, left, right, self.launcher, np)
+
+    def eigh(self, matrices):
+        size, is_complex = matrices.shape[1], matrices.dtype.kind == "c"
+        if size > 4 and hermitian_kernels.can_take(size, is_complex, self.launcher):
+            return hermitian_kernels.eigh(matrices, self.launcher, np)
+        return super().eigh(matrices)
 
     def svd(self, matrices, vectors):
-        return svd_kernel.svd(matrices, vectors, self.kernels, np)
+        return svd_kernel.svd(matrices, vectors, self.launcher, np)
 
     def gram_values(self, matrices):
-        return gram_kernels.singular_values(matrices, self, self.kernels)
+        return gram_kernels.singular_values(matrices, self, self.launcher)

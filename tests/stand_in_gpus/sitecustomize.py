@@ -9,7 +9,7 @@ import os
 import sys
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import numpy as np
 import pynvml
@@ -66,6 +66,9 @@ pynvml.nvmlDeviceGetMemoryInfo = lambda index: SimpleNamespace(total=2**30, used
 class Device:
     compute_capability = "90"
     id = 0
+    attributes = MappingProxyType(
+        {"MaxSharedMemoryPerBlockOptin": 0}
+    )  # so that no kernel is chosen
 
     def __init__(self, ordinal=0):
         use(ordinal)

@@ -3,7 +3,7 @@
 
 [[maybe_unused]] constexpr double EPSILON = 2.220446049250313e-16;
 // In a matrix whose largest entry is about 1, anything smaller counts as 0. Its square is normal.
-constexpr double NEGLIGIBLE = 1e-140;
+[[maybe_unused]] constexpr double NEGLIGIBLE = 1e-140;
 
 struct alignas(16) Complex {
   double re, im;
@@ -23,6 +23,7 @@ __device__ inline Complex operator*(Complex a, Complex b) {
 __device__ inline Complex plus_product(Complex sum, Complex a, Complex b) {
   return {sum.re + a.re * b.re - a.im * b.im, sum.im + a.re * b.im + a.im * b.re};
 }
+__device__ inline Complex plus_product(Complex sum, double a, Complex b) { return sum + a * b; }
 __device__ inline double plus_product(double sum, double a, double b) { return sum + a * b; }
 
 __device__ inline Complex conjugate(Complex z) { return {z.re, -z.im}; }

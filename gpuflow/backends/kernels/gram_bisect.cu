@@ -2,11 +2,12 @@
 //
 // PARTS teams share a matrix, each with its own copy, and a lane finds one value.
 //
-// Macros: those of gram.cuh; PARTS.
+// Macros: those of householder.cuh; PARTS.
 
 #include "complex.cuh"
 #include "team.cuh"
-#include "gram.cuh"
+#include "householder.cuh"
+#include "bisection.cuh"
 
 extern "C" __global__ void __launch_bounds__(BLOCK)
     gram_bisect(long long count, const Link* __restrict__ matrices, float* values) {

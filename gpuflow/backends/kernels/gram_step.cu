@@ -5,11 +5,11 @@
 // of rows, and a lane owns columns of those. Teams never wait for each other: each leaves its part of
 // the product for the next launch, in which they all add the parts up and find the same reflector.
 //
-// Macros: those of gram.cuh; PARTS.
+// Macros: those of householder.cuh; PARTS.
 
 #include "complex.cuh"
 #include "team.cuh"
-#include "gram.cuh"
+#include "householder.cuh"
 
 constexpr int STRIP = 8;  // rows that a lane loads at once
 constexpr int OWN_ROWS = (N + STRIP * PARTS - 1) / (STRIP * PARTS) * STRIP;

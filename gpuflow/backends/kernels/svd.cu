@@ -12,6 +12,7 @@
 
 #include "complex.cuh"
 #include "team.cuh"
+#include "rotations.cuh"
 
 #if COMPLEX
 using Number = Complex;
@@ -142,25 +143,6 @@ __device__ inline void form_u(const Work& w) {
   }
 }
 
-// Each entry is loaded and stored once, and several are loaded before any is stored.
-__device__ inline void rotate_row(Number* row, const Rotation* rotations, Block block) {
-  constexpr int AHEAD = 8;
-  Number carried = row[block.first * STRIDE];
-  for (int k = block.first; k < block.last; k += AHEAD) {
-    Number next[AHEAD];
-#pragma unroll
-    for (int i = 0; i < AHEAD; ++i) next[i] = row[min(k + i + 1, block.last) * STRIDE];
-#pragma unroll
-    for (int i = 0; i < AHEAD; ++i) {
-      if (k + i >= block.last) break;
-      const Rotation g = rotations[k + i];
-      row[(k + i) * STRIDE] = g.c * carried + g.s * next[i];
-      carried = g.c * next[i] - g.s * carried;
-    }
-  }
-  row[block.last * STRIDE] = carried;
-}
-
 // Returns whether it converged.
 __device__ inline bool diagonalise(const Work& w) {
   Iteration iteration(w.s.b);
@@ -172,7 +154,7 @@ __device__ inline bool diagonalise(const Work& w) {
     const Block block = w.s.block;
     if (block.first == block.last) return block.last == 0;
     for (int i = w.lane; i < VECTORS * ALL_ROWS; i += TEAM)
-      rotate_row(&w.a(i, 0), i < ROWS ? w.s.rotations.left : w.s.rotations.right, block);
+      rotate_row<STRIDE>(&w.a(i, 0), i < ROWS ? w.s.rotations.left : w.s.rotations.right, block);
     team_sync();
   }
 }

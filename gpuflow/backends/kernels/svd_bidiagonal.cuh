@@ -4,28 +4,10 @@ struct Bidiagonal {
   double diagonal[N], above[N];
 };
 
-struct Block {
-  int first, last;
-};
-
-// It takes (x, y) to (c x + s y, c y - s x).
-struct alignas(16) Rotation {
-  double c, s;
-};
-
 // Entry k of each acts on columns k and k + 1: of U, and of V.
 struct Rotations {
   Rotation left[N], right[N];
 };
-
-// The rotation that takes (x, y) to (length, 0).
-__device__ inline Rotation rotation_of(double x, double y, double& length) {
-  const double square = x * x + y * y;
-  const bool is_zero = square <= NEGLIGIBLE * NEGLIGIBLE;
-  const double inverse = rsqrt(is_zero ? 1 : square);
-  length = is_zero ? 0 : square * inverse;
-  return {is_zero ? 1 : x * inverse, y * inverse};
-}
 
 // Of the triangle [[a, b], [0, c]], without cancellation.
 __device__ inline double smaller_singular_value(double a, double b, double c) {

@@ -1,0 +1,45 @@
+"""The package's own solvers for small Hermitian matrices, and the check of unitary spectra."""
+
+import numpy as np
+
+from gpuflow.backends.base import WARP, Array, ArrayModule, Launcher
+from gpuflow.backends.teams import TeamKernel
+
+_LARGEST_FOR_A_THREAD = 4
+_LARGEST = 96  # above it, cuSOLVER is faster
+LARGEST_UNITARY = WARP
+
+
+def eigh_variant(size: int, is_complex: bool) -> TeamKernel:
+    shared = size * (((size | 1) + 4) * (16 if is_complex else 8) + 48) + 96
+    return TeamKernel("eigh.cu", {"N": size, "COMPLEX": is_complex}, size, shared)
+
+
+def can_take(size: int, is_complex: bool, launcher: Launcher) -> bool:
+    return size <= _LARGEST and eigh_variant(size, is_complex).team_bytes <= launcher.shared_limit
+
+
+def eigh(matrices: Array, launcher: Launcher, xp: ArrayModule) -> tuple[Array, Array]:
+    (count, size, _), is_complex = matrices.shape, matrices.dtype.kind == "c"
+    matrices = xp.ascontiguousarray(matrices)
+    values, vectors = xp.empty((count, size)), xp.empty_like(matrices)
+    if size > _LARGEST_FOR_A_THREAD:
+        eigh_variant(size, is_complex).run(launcher, count, matrices, values, vectors)
+    else:
+        macros = {"N": str(size), "COMPLEX": str(int(is_complex))}
+        launch = launcher.kernel("eigh_thread.cu", "eigh", macros)
+        launch(count, np.int64(count), matrices, values, vectors)
+    return values, vectors
+
+
+def unitary_variant(size: int, is_complex: bool) -> TeamKernel:
+    shared = size * (size * (32 if is_complex else 24) + 24)
+    return TeamKernel("unitary_values.cu", {"N": size, "COMPLEX": is_complex}, size, shared)
+
+
+def unitary_values(u: Array, v: Array, launcher: Launcher, xp: ArrayModule) -> tuple[Array, Array]:
+    count, size, _ = u.shape
+    values, errors = xp.empty((count, size), complex), xp.empty(count)
+    given = xp.ascontiguousarray(u, complex), xp.ascontiguousarray(v)
+    unitary_variant(size, v.dtype.kind == "c").run(launcher, count, *given, values, errors)
+    return values, errors

@@ -1,0 +1,144 @@
+// Eigenvalues and eigenvectors of Hermitian matrices that fit in shared memory: tridiagonal form, then
+// QR steps with Wilkinson's shift. The vectors take the matrix's own place.
+//
+// One team owns one matrix. Lane k owns column k until the QR steps, and row k in them. Lane 0 alone
+// works on the tridiagonal matrix.
+//
+// Matrices are row-major. Eigenvalues come out ascending, with vectors in columns. A matrix that is not
+// finite, or does not converge, gives NaN.
+//
+// Macros: those of householder.cuh.
+
+#include "complex.cuh"
+#include "team.cuh"
+#include "householder.cuh"
+#include "tridiagonal.cuh"
+#include "rotations.cuh"
+
+constexpr int MOST_SWEEPS = 30 * N;
+
+struct Shared {
+  Reduction r;
+  Number below[N];  // the direction of the entry under each diagonal one
+  union {
+    Rotation rotations[N];
+    double numbers[N];
+    int order[N];
+  };
+  double d[N], e[N];
+  Block block;
+};
+
+// Scales by the power of two that makes the largest entry about 1. Returns the factor that undoes that,
+// or infinity if the matrix is not finite.
+__device__ inline double load(Shared& s, const Number* a, int lane) {
+  double largest = 1e-300;
+#pragma unroll 8
+  for (int i = 0; i < N && lane < N; ++i) {
+    const Number entry = s.r.g[i][lane] = a[i * N + lane];
+    const double size = rough_modulus(0.5 * entry);
+    largest = size <= largest ? largest : isfinite(size) ? size : __longlong_as_double(0x7ffLL << 52);
+  }
+  largest = team_largest(largest, s.numbers);
+  if (!isfinite(largest)) return largest;
+  const double scale = ldexp(1.0, ilogb(largest)), half = 0.5 / scale;
+  for (int i = 0; i <= lane && lane < N; ++i) {
+    const Number mean = half * s.r.g[i][lane] + half * conjugate(s.r.g[lane][i]);
+    s.r.g[i][lane] = mean, s.r.g[lane][i] = conjugate(mean);
+  }
+  return scale;
+}
+
+// Replaces the reflectors, each in its own row, by their product. Each column then gets the phase that
+// makes the tridiagonal matrix real.
+__device__ inline void form_basis(Shared& s, int lane) {
+  auto& q = s.r.g;
+  for (int k = N - 2; k >= -1; --k) {
+    if (k < lane && lane < N) q[k + 1][lane] = q[lane][k + 1] = double(lane == k + 1);
+    team_sync();
+    if (0 <= k && k < lane && lane < N) {
+      Number sum = 0;
+#pragma unroll 4
+      for (int i = k + 1; i < N; ++i) sum = plus_product(sum, conjugate(q[k][i]), q[i][lane]);
+#pragma unroll 4
+      for (int i = k + 1; i < N; ++i) q[i][lane] = plus_product(q[i][lane], q[k][i], -sum);
+    }
+    team_sync();
+  }
+  if (lane < N) {
+    Number phase = 1;
+    for (int k = 0; k < lane; ++k) phase = phase * s.below[k];
+    phase = COMPLEX ? direction(phase) : phase;
+    for (int i = 0; i < N; ++i) q[i][lane] = phase * q[i][lane];
+    s.d[lane] = s.r.links[lane].diagonal;
+    s.e[lane] = lane < N - 1 ? sqrt(s.r.links[lane + 1].coupling) : 0;
+  }
+  team_sync();
+}
+
+// Sweeps the last block up to `last` that is not diagonal yet, and returns it. At the end that is row 0.
+__device__ inline Block sweep(Shared& s, int last, double negligible) {
+  double *const d = s.d, *const e = s.e;
+  while (last > 0 && fabs(e[last - 1]) <= negligible) --last;
+  if (last == 0) return {0, 0};
+  int first = last - 1;
+  while (first > 0 && fabs(e[first - 1]) > negligible) --first;
+  if (first > 0) e[first - 1] = 0;
+  const double half = (d[last - 1] - d[last]) / 2, square = e[last - 1] * e[last - 1];
+  const double shift = d[last] - square / (half + copysign(sqrt(half * half + square), half));
+  double diagonal = d[first], beside = e[first], lead = diagonal - shift, bulge = beside, length;
+  for (int k = first; k < last; ++k) {
+    const double next_diagonal = d[k + 1], next_beside = e[k + 1];
+    const Rotation g = s.rotations[k] = rotation_of(lead, bulge, length);
+    if (k > first) e[k - 1] = length;
+    const double moved = g.s * (next_diagonal - diagonal) + 2 * g.c * beside;
+    d[k] = diagonal + g.s * moved, diagonal = next_diagonal - g.s * moved;
+    lead = g.c * moved - beside, bulge = g.s * next_beside, beside = g.c * next_beside;
+  }
+  e[last - 1] = lead, d[last] = diagonal;
+  return {first, last};
+}
+
+// Returns whether it converged.
+__device__ inline bool diagonalise(Shared& s, int lane) {
+  const double norm = team_largest(lane < N ? fmax(fabs(s.d[lane]), s.e[lane]) : 0, s.numbers);
+  Block block{0, N - 1};
+  for (int sweeps = 0; sweeps < MOST_SWEEPS; ++sweeps) {
+    if (lane == 0) s.block = sweep(s, block.last, EPSILON / 2 * norm);
+    team_sync();
+    block = s.block;
+    if (block.last == 0) return true;
+    if (lane < N) rotate_row<1>(s.r.g[lane], s.rotations, block);
+    team_sync();
+  }
+  return false;
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK)
+    eigh(long long count, const Number* __restrict__ matrices, double* values, Number* vectors) {
+  const long long index = team_number();
+  if (index >= count) return;
+  Shared& s = team_memory<Shared>();
+  const int lane = team_lane();
+  values += index * N + lane, vectors += index * N * N + lane;
+
+  const double scale = load(s, matrices + index * N * N, lane);
+  bool is_solved = isfinite(scale);
+  if (is_solved) {
+    tridiagonalise(s.r, lane, [&](int k, Reflector reflector, Number v) {
+      s.r.g[k][lane] = v;
+      if (lane == k + 1) s.below[k] = COMPLEX ? direction(-reflector.shift) : copysign(1.0, -real_part(reflector.shift));
+    });
+    form_basis(s, lane);
+    is_solved = diagonalise(s, lane);
+  }
+  if (is_solved && lane < N) {
+    int rank = 0;
+    for (int k = 0; k < N; ++k) rank += s.d[k] < s.d[lane] || (s.d[k] == s.d[lane] && k < lane);
+    s.order[rank] = lane;
+  }
+  team_sync();
+  if (lane >= N) return;
+  *values = is_solved ? scale * s.d[s.order[lane]] : nan("");
+  for (int i = 0; i < N; ++i) vectors[i * N] = is_solved ? s.r.g[i][s.order[lane]] : nan("");
+}

@@ -1,0 +1,39 @@
+// Householder steps that bring a Hermitian matrix G to tridiagonal form.
+//
+// Macros: N, its size; COMPLEX, 0 or 1.
+
+#if COMPLEX
+using Number = Complex;
+#else
+using Number = double;
+#endif
+
+// A row of the tridiagonal matrix.
+struct alignas(16) Link {
+  double diagonal, coupling;  // the latter is the squared modulus of the entry before the diagonal
+};
+
+// I - v v^H takes a column with this head and squared length to a multiple of the first unit vector.
+struct Reflector {
+  Number shift;
+  double scale;
+
+  __device__ Reflector(Number head, double squared_length) : shift(0), scale(0) {
+    if (!(squared_length > NEGLIGIBLE * NEGLIGIBLE)) return;
+    shift = sqrt(squared_length) * direction(head);
+    scale = rsqrt(squared_length + real_part(conjugate(shift) * head));
+  }
+
+  __device__ Number v(Number entry, bool is_head) const {
+    return scale * (is_head ? entry + shift : entry);
+  }
+};
+
+// One index's entries of the vectors in G - v w^H - w v^H, which is G reflected from both sides.
+struct alignas(16) Update {
+  Number v, w;
+};
+
+__device__ inline Number updated(Number entry, Update row, Update column) {
+  return plus_product(plus_product(entry, -row.v, conjugate(column.w)), -row.w, conjugate(column.v));
+}
