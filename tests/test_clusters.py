@@ -89,8 +89,21 @@ def test_the_current_client_is_used_and_left_open(cluster, capsys, monkeypatch):
         "chunks": {"g": 1},
         "steps": [{"kick": "g*sx"}],
     }
+    totals = []
+
+    def on_the_dashboard(dask_scheduler):
+        states = dask_scheduler.task_prefixes["floquet"].states
+        return sum(states.values()) - states["forgotten"]
+
+    def look(*_):
+        totals.append(client.run_on_scheduler(on_the_dashboard))
+
+    monkeypatch.setattr("gpuflow.report.progress.Reporter.advanced", look)
     with Client(cluster) as client:
         result = gpuflow.sweep(workflow, backend="numpy")
+        wait_until(lambda: on_the_dashboard(cluster.scheduler) == 0)
+        assert totals == [len(totals)] * len(totals)
+        assert len(totals) > 4
         assert client.submit(abs, -1).result() == 1
     assert "running Dask cluster" in capsys.readouterr().out
     np.testing.assert_allclose(result.quasienergy[:, 1], result.g, atol=1e-14)

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(
 PROGRESS_BARS = """
 const models = window.Bokeh?.documents.flatMap(document => [...document.all_models]) ?? [];
 const bars = models.find(model => model.data && "show-name" in model.data)?.data;
-return bars ? [...bars.name].map((name, k) => [name, bars.all[k]]) : [];
+return bars ? [...bars.name].map((name, k) => [name, bars.memory[k] + bars.released[k], bars.all[k]]) : [];
 """
 
 
@@ -39,11 +39,18 @@ def browser():
 
 
 def test_the_dashboard_shows_the_tasks():
-    options = ("--cluster", "cpu", "--workers", "1", *ANY_PORT)
+    options = ("--cluster", "cpu", "--workers", "1", "--keep-open", *ANY_PORT)
     environment = os.environ | with_fault("waits for a second worker")
     with start("sweep", write(LONG), *options, env=environment) as process, browser() as page:
         tasks = int(line_starting(process, "Plan").split()[-2])
         page.get(line_starting(process, "Dashboard"))
-        wait_until(lambda: page.execute_script(PROGRESS_BARS) == [["floquet", tasks]], seconds=60)
+        wait_until(
+            lambda: page.execute_script(PROGRESS_BARS) == [["floquet", 0, tasks]], seconds=60
+        )
         Path("second").touch()
+        wait_until(
+            lambda: page.execute_script(PROGRESS_BARS) == [["floquet", tasks, tasks]], seconds=60
+        )
+        line_starting(process, "The dashboard stays")
+        process.terminate()
     assert process.returncode == 0

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray as xr
-from commands import QUBIT, files_of, sweep
+from commands import QUBIT, files_of, status_of, sweep
 
 from gpuflow.engine import lease, store
 from gpuflow.engine.location import Location
@@ -290,3 +290,13 @@ def test_a_half_finished_store_in_format_1_opens_and_resumes(computed):
     assert computed == [4, 5]
     sweep(text)
     xr.testing.assert_allclose(load("format-1.zarr"), load(), atol=1e-7)
+
+
+def test_a_finished_store_in_format_1_opens_whole():
+    shutil.copytree(Path(__file__).parent / "stores", ".", dirs_exist_ok=True)
+    text, before = Path("format-1-finished.yaml").read_text(), files_of("format-1-finished.zarr")
+    assert "nothing left to compute" in sweep(text, "-o", "format-1-finished.zarr").output
+    assert status_of("format-1-finished.zarr")["good"] == 3
+    assert files_of("format-1-finished.zarr") == before
+    sweep(text)
+    xr.testing.assert_allclose(load("format-1-finished.zarr"), load(), atol=1e-5)

@@ -103,7 +103,7 @@ def test_teams_that_share_a_gram_matrix(opened):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("n", "dtype"),
-    [(n, "float32") for n in (48, 49, 167, 168, 600)]
+    [(n, "float32") for n in (16, 97, 167, 168, 600)]
     + [(n, "complex64") for n in (118, 119)]
     + [(n, "float64") for n in (118, 119, 167, 168, 512, 513)]
     + [(300, "complex128")],

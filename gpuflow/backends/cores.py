@@ -30,16 +30,18 @@ def blas_threads() -> int:
     return int(min((library["num_threads"] for library in _blas().info()), default=1))
 
 
-def on_cores(solve: Callable[[slice], None], shape: tuple[int, ...], cores: int) -> None:
-    """Call `solve`, which must release the GIL, on parts of a stack of that shape."""
+def on_cores(
+    solve: Callable[[slice], None], shape: tuple[int, ...], cores: int, least: int = 1
+) -> None:
+    """Call `solve`, which must release the GIL, on parts of at least `least` matrices."""
     count, rows, columns = shape
     work = count * rows * columns * min(rows, columns)
-    threads = min(cores, count, work // _LEAST_WORK)
+    threads = min(cores, count // least, work // _LEAST_WORK)
     if threads < 2 or not _sharing.acquire(blocking=False):
         solve(slice(0, count))
         return
-    length = -(-count // (threads * _PARTS_PER_THREAD))
-    parts = [slice(first, min(first + length, count)) for first in range(0, count, length)]
+    pieces = threads * min(_PARTS_PER_THREAD, count // least // threads)
+    parts = [slice(count * k // pieces, count * (k + 1) // pieces) for k in range(pieces)]
     try:
         with _blas().limit(limits=cores // threads), ThreadPoolExecutor(threads) as pool:
             list(pool.map(solve, parts))

@@ -21,6 +21,7 @@ from gpuflow.backends.base import (
 from gpuflow.backends.cores import blas_threads, on_cores
 
 Routine = Callable[[np.ndarray], Sequence[np.ndarray]]
+_GIL_FREE_VALUES = 500  # NumPy keeps the GIL for a call that returns no more than these
 
 
 class NumpyBackend:
@@ -98,7 +99,7 @@ def _on_cores_or_nan(routine: Routine, matrices: np.ndarray, cores: int) -> list
     def solve(part: slice) -> None:
         found[part.start] = _or_nan(routine, matrices[part])
 
-    on_cores(solve, matrices.shape, cores)
+    on_cores(solve, matrices.shape, cores, least=_GIL_FREE_VALUES // matrices.shape[2] + 1)
     return _joined([found[first] for first in sorted(found)])
 
 

@@ -77,7 +77,7 @@ class CupyBackend:
     name = "cupy"
     xp: ArrayModule = cupy
     block_bytes = 2**31
-    small_svd_rows = 48
+    small_svd_rows = 16
 
     def __init__(self, launcher: Launcher | None = None) -> None:
         self.launcher = launcher or CupyLauncher()

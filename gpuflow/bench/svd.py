@@ -95,7 +95,7 @@ def _on_first(routine: Callable[[Any], Any], a: Any, count: int) -> Any:
 
 def _on_the_cpu(table: Table, shape: Shape, dtype: str, vectors: bool) -> None:
     """Both take the same part of the stack, with every core."""
-    count = min(shape[0], max(cpu_cores(), 2**18 * cpu_cores() // (shape[1] * shape[2])))
+    count = min(shape[0], max(cpu_cores(), 2**20 * cpu_cores() // (shape[1] * shape[2])))
     a = _stack((count, *shape[1:]), dtype)
     arm = Arm("gpuflow", _checker(a), _EQUAL[dtype], cpu_cores(), remark=f"{count:,} of them")
     table.time(arm, partial(linalg.svd if vectors else linalg.svdvals, a))

@@ -27,6 +27,7 @@ from distributed.client import ClosedClientError
 from gpuflow.engine import workers
 from gpuflow.engine.clusters import Outcome
 from gpuflow.engine.code import CODE
+from gpuflow.engine.dashboard import WholeSweep, end_display
 from gpuflow.engine.placement import Placement
 from gpuflow.engine.plan import Plan, Worker
 from gpuflow.engine.task import Job, Runner, TaskResult
@@ -34,9 +35,8 @@ from gpuflow.errors import RunError, WorkflowError
 
 _CONNECT_SECONDS = 10
 # Only so many tasks are known to the scheduler at once, so memory does not grow with the sweep.
-_LEAST_WINDOW = 4096
+_LEAST_WINDOW = 1024
 _WINDOW_PER_THREAD = 8
-_SUBMITTED_AT_ONCE = 512
 _PLUGIN = "gpuflow "
 
 
@@ -145,13 +145,12 @@ class DaskGraph:
             f"{_PLUGIN}{job.run} {self._client.id}",
         )
         window = max(_LEAST_WINDOW, _WINDOW_PER_THREAD * sum(w.threads for w in self.workers))
-        # The dashboard counts only the tasks that were submitted, so its label tells the rest.
-        name = f"{plan.task_count} " * (plan.task_count > window) + f"{job.workload.name}-{job.run}"
+        name = f"{job.workload.name}-{job.run}"
         running: dict[Future[TaskResult], range] = {}
         finished = as_completed(loop=client.loop, with_results=True, raise_errors=False)
 
         def top_up() -> None:
-            step = min(_SUBMITTED_AT_ONCE, window // 4)
+            step = window // 4
             while len(running) + step <= window and (batch := list(islice(waiting, step))):
                 keys = [(name, job.layout.label(task), task.start) for task in batch]
                 futures = client.map(_run_task, batch, key=keys, plugin=plugin)
@@ -163,6 +162,7 @@ class DaskGraph:
                 with suppress(ValueError, KeyError):  # another run has just done so
                     client.unregister_worker_plugin(orphan)
             client.register_plugin(_JobPlugin(job), name=plugin)
+            client.register_plugin(WholeSweep(job.workload.name, name, plan.task_count, client.id))
             try:
                 top_up()
                 for future, result in finished:
@@ -170,6 +170,7 @@ class DaskGraph:
                         raise self._lost(result)
                     # A failure comes as (type, exception, traceback).
                     yield running.pop(future), result[1] if isinstance(result, tuple) else result
+                    del future  # so that the scheduler forgets it
                     top_up()
             finally:
                 with suppress(OSError, RuntimeError, KeyError):  # the scheduler may be what failed
@@ -177,6 +178,7 @@ class DaskGraph:
                         if running:
                             client.cancel(list(running))
                         client.unregister_worker_plugin(plugin)
+                        client.run_on_scheduler(end_display, name)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from gpuflow.backends.base import Array, ArrayModule, all_of
 
 # Powers of two. SciPy 1.17's geev returns values at the wrong scale if it has to rescale.
 _SAFE_DOUBLE, _SAFE_SINGLE = (-200, 400), (-30, 30)
+_LONG = 1024
 _SINGLE = np.finfo(np.float32)
 _LEAST_NORMAL, _LEAST_SUBNORMAL = float(_SINGLE.tiny), float(_SINGLE.smallest_subnormal)
 
@@ -31,6 +32,8 @@ class Tamed(NamedTuple):
 def largest_entries(stack: Array, xp: ArrayModule) -> Array:
     """Of each matrix's real and imaginary parts, in modulus; NaN if there is one."""
     parts = xp.ascontiguousarray(stack).reshape(len(stack), -1).view(stack.real.dtype)
+    if xp is np and parts.shape[1] >= _LONG and parts.itemsize > 2:
+        return np.maximum(parts.max(axis=1), -parts.min(axis=1)) + 0  # with no copy, and no -0
     return _unsigned_bits(parts).max(axis=1).view(parts.dtype)
 
 

@@ -58,7 +58,7 @@ class EmulatedLauncher:
 
 class EmulatedBackend(NumpyBackend):
     launcher = EmulatedLauncher()
-    small_svd_rows = 48
+    small_svd_rows = 16
 
     def eig(self, matrices, left, right):
         return eig_kernel.eig(matrices, left, right, self.launcher, np)

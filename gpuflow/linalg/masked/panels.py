@@ -104,15 +104,18 @@ def _largest_matrix(work: Work, panel: Panel) -> int:
 def _run(
     job: Job, panels: list[Panel], numbers: np.ndarray, length: int, xp: ArrayModule, part: slice
 ) -> None:
-    work = job.work
+    work, sizes = job.work, [tuple(map(entry_count, x[:3], job.work.sizes)) for x in panels]
+    is_whole = isinstance(work.out, Dense) and sizes == [work.sizes]
+    # Only the dense product's panel may have tiles that the result does not hold.
+    is_covered = is_whole or (
+        work.sizes not in sizes and sum(m * n for m, _, n in sizes) == job.out[0].size
+    )
     for first in range(part.start, part.stop, length):
         some = numbers[first : min(first + length, part.stop)]
         a, b = (stack[_index(job.picks[some, k], xp)] for k, stack in enumerate((job.a, job.b)))
         index, invalid = _index(some, xp), xp.zeros(len(some), bool)
         out = job.out[index]
-        is_whole = len(panels) == 1 and isinstance(work.out, Dense)
-        is_whole = is_whole and tuple(map(entry_count, panels[0][:3], work.sizes)) == work.sizes
-        if not is_whole:
+        if not is_covered:
             out[...] = 0
         with np.errstate(all="ignore"):
             for panel in panels:

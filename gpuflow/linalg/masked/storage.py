@@ -32,6 +32,9 @@ class Dense:
         """Where some rising rows and columns of tiles cross, as a stack of matrices."""
         for axis, tiles in ((1, rows), (2, columns)):
             parts = [stack[(slice(None),) * axis + (own,)] for own, _ in _runs(tiles)]
+            if axis == 2 and len(parts) > 1 and self.shape[1] % TILE == 0:  # the same, but faster
+                cut = stack.reshape(*stack.shape[:2], -1, TILE)
+                return cut.take(xp.asarray(tiles), axis).reshape(*stack.shape[:2], -1)
             stack = parts[0] if len(parts) == 1 else xp.concatenate(parts, axis)
         return stack
 
@@ -120,7 +123,11 @@ class Blocked:
         if not (is_held := places[0] >= 0).all():
             tiles = tiles[:, *map(xp.asarray, np.nonzero(is_held))]
             places = [x[is_held] for x in places]
-        self._tiles(stack)[:, *map(xp.asarray, places)] = tiles
+        held = self._tiles(stack)
+        if xp is np:  # it copies a tile's rows faster if each is one item
+            row = np.dtype((np.void, TILE * stack.itemsize))
+            held, tiles = held.view(row), tiles.astype(stack.dtype, copy=False).view(row)
+        held[:, *map(xp.asarray, places)] = tiles
 
     def expanded(self, stack: Array, xp: ArrayModule) -> Array:
         """From (..., blocks, block, block) to (..., rows, columns)."""
