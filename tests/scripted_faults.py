@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 FAULT, FOLDER = os.environ["FAULT"], Path(os.environ["FAULT_FOLDER"])
+BATCHES = itertools.count()
 
 
 def before_computing(points):
@@ -19,6 +20,9 @@ def before_computing(points):
         raise ArithmeticError("scripted")
     if FAULT == "has little memory" and points.size > 2:
         raise RuntimeError("CUSOLVER_STATUS_ALLOC_FAILED")
+    while FAULT == "stalls in its second batch" and next(BATCHES):
+        (FOLDER / "waiting").touch()
+        time.sleep(0.05)
     if FAULT == "is the second worker":
         (FOLDER / "second").touch()
     while FAULT == "waits for a second worker" and not (FOLDER / "second").exists():

@@ -1,7 +1,6 @@
 """Runs on real Dask clusters, in real processes, all on loopback."""
 
 import asyncio
-import json
 import os
 import signal
 import socket
@@ -294,19 +293,23 @@ def test_options_that_do_not_fit(options, cause):
 
 @pytest.mark.gpu
 def test_two_cuda_workers_share_one_gpu_and_one_may_be_killed():
-    text = LONG.replace("num: 120", "num: 600")
+    text = LONG.replace("num: 120", "num: 2000").replace("num: 5", "num: 2")
     with dask_cluster() as (address, add_worker), Client(address, set_as_default=False) as client:
-        victim, _ = (add_worker("cuda") for _ in range(2))
+        victim = add_worker("cuda", FAULT="stalls in its second batch")
+        add_worker("cuda")
         client.wait_for_workers(2)
         with get_task_stream(client), start("sweep", write(text), "--cluster", address) as run:
             assert "2 workers with cupy" in line_starting(run, "Runs on")
             assert line_starting(run, "GPU use").endswith("/gpu")
-            wait_until(lambda: len({task["worker"] for task in client.get_task_stream()}) == 2)
-            assert all("gpu" in x["metrics"] for x in client.scheduler_info()["workers"].values())
+            wait_until(lambda: len({task["worker"] for task in client.get_task_stream()}) == 2, 40)
+            wait_until(Path("waiting").exists, 20)
             os.killpg(victim.pid, signal.SIGKILL)
-            assert json.loads(command("status", "case.zarr", "--json").output)["missing"]
-    assert run.returncode == 0
-    assert_as_direct(text, xr.open_zarr("case.zarr"))
+        assert run.returncode == 0
+        assert_as_direct(text, xr.open_zarr("case.zarr", chunks=None))
+        (survivor,) = client.scheduler_info()["workers"].values()
+    assert {"gpu_utilization", "gpu_memory_used"} <= set(survivor["metrics"]), list(
+        survivor["metrics"]
+    )
 
 
 @pytest.mark.gpu

@@ -92,7 +92,7 @@ def test_awkward_hermitian_matrices(opened, n, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("n", [4, 32, 64, 96, 97])
+@pytest.mark.parametrize("n", [4, 32, 64, 65, 97, 200])
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_hermitian_sizes_on_a_gpu(n, dtype):
     assert_solves_hermitian(n, dtype, open_backend("cupy"))
@@ -304,7 +304,12 @@ def test_a_dask_array_stays_lazy():
 
 
 @pytest.mark.parametrize(
-    ("count", "n"), [(40_000, 5), pytest.param(3_000_000, 3, marks=pytest.mark.gpu)]
+    ("backend", "count", "n"),
+    [
+        ("numpy", 40_000, 5),
+        pytest.param("cupy", 40_000, 5, marks=pytest.mark.gpu),
+        pytest.param("cupy", 3_000_000, 3, marks=pytest.mark.gpu),
+    ],
 )
 def test_long_batches(backend, count, n):
     a, xp = normal((count, n, n), "complex64"), open_backend(backend).xp

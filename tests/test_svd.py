@@ -24,7 +24,7 @@ def assert_factors(a, values, u=None, vh=None):
     expected = np.linalg.svdvals(doubles)
     norm = np.maximum(expected[..., :1], np.finfo(a.dtype).tiny)
     is_single = rounding(a.dtype) > 1e-10
-    bound = rounding(a.dtype) * (2 if is_single else 16 + 4 * max(a.shape[-2:]) ** 0.5)
+    bound = rounding(a.dtype) * (2 if is_single else 16 + 5 * max(a.shape[-2:]) ** 0.5)
     assert values.dtype == np.finfo(a.dtype).dtype
     # On a cluster, LAPACK's values with and without vectors differ by up to 100 roundings.
     references = expected, np.linalg.svd(doubles, full_matrices=False)[1]

@@ -9,6 +9,7 @@ import numpy as np
 from nvmath.bindings import cusolver, cusolverDn
 
 from gpuflow.backends.base import Array, Eigensystem, Factors, any_of
+from gpuflow.backends.cpu import CPU
 from gpuflow.backends.cublas import gram
 from gpuflow.backends.geev import unpacked
 
@@ -18,7 +19,8 @@ _MOST_ENTRIES = 2**26
 _NO_VECTORS, _WITH_VECTORS, _LOWER = 0, 1, 0
 _FLOAT64, _COMPLEX128 = 1, 5  # cudaDataType
 _THIN = 1
-_POLAR_ERROR = 50 * float(np.finfo(float).eps)
+_ROUNDING = float(np.finfo(float).eps)
+_POLAR_ERROR = 50 * _ROUNDING
 
 # cuSOLVER is column-major, and a Hermitian matrix's transpose is its conjugate. Entries whose
 # squares underflow make it return NaN, so those far below rounding go, as does a matrix with NaN.
@@ -33,6 +35,7 @@ _prepared = cupy.ElementwiseKernel(
 
 
 def batched_eigh(matrices: Array, vectors: bool = True) -> tuple[Array, Array]:
+    """By XsyevBatched. A matrix that it fails on goes to LAPACK."""
     count, size, _ = matrices.shape
     matrices = cupy.ascontiguousarray(matrices)
     largest = abs(matrices.view(float).reshape(count, -1)).view(np.int64).max(axis=1).view(float)
@@ -44,9 +47,14 @@ def batched_eigh(matrices: Array, vectors: bool = True) -> tuple[Array, Array]:
         for first in range(0, count, length):
             part = slice(first, first + length)
             _eigh_in_place(solver, columns[part], values[part], info[part], vectors)
-        failed = (info != 0) | ~cupy.isfinite(largest)
-        if any_of(failed):
-            values[failed] = columns[failed] = math.nan
+    failed = (info != 0) | ~cupy.isfinite(largest)
+    if vectors:
+        # What is left of a low-rank matrix can underflow, and spoil the vectors with no warning.
+        lengths = cupy.square(columns.view(float)).sum(axis=2)
+        failed |= ~(abs(lengths - 1).max(axis=1) <= 4 * (size + 16) * _ROUNDING)
+    if any_of(failed):
+        again = CPU.eigh(matrices[failed].get())
+        values[failed], columns[failed] = map(cupy.asarray, (again[0], again[1].swapaxes(1, 2)))
     return values, columns.swapaxes(1, 2)
 
 

@@ -6,7 +6,7 @@ from gpuflow.backends.base import WARP, Array, ArrayModule, Launcher
 from gpuflow.backends.teams import TeamKernel
 
 _LARGEST_FOR_A_THREAD = 4
-_LARGEST = 96  # above it, cuSOLVER is faster
+_LARGEST = 64  # by 96, cuSOLVER is as fast
 LARGEST_UNITARY = WARP
 
 
