@@ -27,6 +27,7 @@ chunks: {bias: 3, A: 2}
 hamiltonian: gap*sx + (bias + A*cos(omega*t))*sz
 """
 LONG = QUBIT.replace("num: 7", "num: 120").replace("{bias: 3, A: 2}", "{bias: 1}")
+FAULTS = str(Path(__file__).with_name("scripted_faults.py"))
 ANY_PORT = ("--dashboard", "127.0.0.1:0")
 
 
@@ -95,8 +96,7 @@ def assert_all_end(processes):
 
 def with_fault(fault):
     """The environment in which Dask workers meet that fault of `scripted_faults.py`."""
-    script = str(Path(__file__).with_name("scripted_faults.py"))
-    preload = {"DASK_DISTRIBUTED__WORKER__PRELOAD": json.dumps([script])}
+    preload = {"DASK_DISTRIBUTED__WORKER__PRELOAD": json.dumps([FAULTS])}
     return preload | {"FAULT": fault, "FAULT_FOLDER": os.getcwd()}
 
 
@@ -119,10 +119,12 @@ def dask_cluster():
         return processes[-1]
 
     def add_worker(kind="cpu", **environment):
-        if "FAULT" in environment:
-            environment |= with_fault(environment["FAULT"])
+        options = ["--nthreads", "1"]
+        if "FAULT" in environment:  # as an option, since dask-cuda ignores the configured one
+            options += ["--preload", FAULTS]
+            environment["FAULT_FOLDER"] = os.getcwd()
         module = ["dask", "cuda", "worker"] if kind == "cuda" else ["dask", "worker", "--no-nanny"]
-        return run(module, address, "--nthreads", "1", environment=environment)
+        return run(module, address, *options, environment=environment)
 
     try:
         file = Path("scheduler.json").resolve()

@@ -21,7 +21,7 @@ def before_computing(points):
     if FAULT == "has little memory" and points.size > 2:
         raise RuntimeError("CUSOLVER_STATUS_ALLOC_FAILED")
     while FAULT == "stalls in its second batch" and next(BATCHES):
-        (FOLDER / "waiting").touch()
+        (FOLDER / "stalled").touch()
         time.sleep(0.05)
     if FAULT == "is the second worker":
         (FOLDER / "second").touch()

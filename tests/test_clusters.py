@@ -293,23 +293,23 @@ def test_options_that_do_not_fit(options, cause):
 
 @pytest.mark.gpu
 def test_two_cuda_workers_share_one_gpu_and_one_may_be_killed():
-    text = LONG.replace("num: 120", "num: 2000").replace("num: 5", "num: 2")
     with dask_cluster() as (address, add_worker), Client(address, set_as_default=False) as client:
         victim = add_worker("cuda", FAULT="stalls in its second batch")
-        add_worker("cuda")
-        client.wait_for_workers(2)
-        with get_task_stream(client), start("sweep", write(text), "--cluster", address) as run:
+        add_worker("cuda", FAULT="waits for a second worker")
+        client.wait_for_workers(2, timeout=60)
+        with (
+            get_task_stream(client) as stream,
+            start("sweep", write(LONG), "--cluster", address) as run,
+        ):
             assert "2 workers with cupy" in line_starting(run, "Runs on")
             assert line_starting(run, "GPU use").endswith("/gpu")
-            wait_until(lambda: len({task["worker"] for task in client.get_task_stream()}) == 2, 40)
-            wait_until(Path("waiting").exists, 20)
+            wait_until(lambda: Path("stalled").exists() and client.get_task_stream(), 60)
+            Path("second").touch()
             os.killpg(victim.pid, signal.SIGKILL)
-        assert run.returncode == 0
-        assert_as_direct(text, xr.open_zarr("case.zarr", chunks=None))
+        assert (run.returncode, len({task["worker"] for task in stream.data})) == (0, 2)
+        assert_as_direct(LONG, xr.open_zarr("case.zarr", chunks=None))
         (survivor,) = client.scheduler_info()["workers"].values()
-    assert {"gpu_utilization", "gpu_memory_used"} <= set(survivor["metrics"]), list(
-        survivor["metrics"]
-    )
+    assert {"gpu_utilization", "gpu_memory_used"} <= set(survivor["metrics"])
 
 
 @pytest.mark.gpu

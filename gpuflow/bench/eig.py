@@ -114,7 +114,9 @@ def _compare(table: Table, pool: Pool, size: int, total: int, each: int) -> None
             total,
         )
         on_cpu = replace(on_cores, name="gpuflow, numpy")
-        table.time_stack(on_cpu, partial(_own, "numpy", _stack(total, size)), total)
+        table.time_stack(
+            on_cpu, partial(_own, "numpy", _stack(total, size)), total, each * cpu_cores()
+        )
     if size == 32:
         jobs = [(np.linalg.eig, 1, size)] * cpu_cores()
         samples, found = a_process_for_each(_in_one_process, jobs, 1 if table.quick else 3)

@@ -15,6 +15,7 @@ import gpuflow
 from gpuflow.backends.cores import cpu_cores
 from gpuflow.bench.machine import on_host, synchronise, warm_cluster
 from gpuflow.bench.table import Arm, Table
+from gpuflow.engine.cluster_host import GPU_THREADS
 from gpuflow.linalg import Blocks, masked_matmul, to_dense
 
 _FIXED = {"pattern": "fixed", "block": 16, "local": 4, "global": 1}
@@ -143,7 +144,7 @@ def _over(numerators: dict[str, float], seconds: float) -> dict[str, float]:
 
 
 def _between_stores(table: Table, q: np.ndarray, k: np.ndarray, layout: str) -> None:
-    """Whole calls are timed, with the inputs' fingerprints and the removal of the last result."""
+    """The whole call also takes the inputs' fingerprints, connects, and opens the result."""
     kind, codecs = "cuda" if table.has("cupy", "dask_cuda") else "cpu", [Crc32cCodec()]
     with tempfile.TemporaryDirectory() as folder, warm_cluster(kind, 1) as address:
         inputs = {
@@ -159,15 +160,18 @@ def _between_stores(table: Table, q: np.ndarray, k: np.ndarray, layout: str) -> 
         def first_matrix(result: xarray.Dataset) -> Any:
             return (to_dense(result) if layout == "blocks" else result["product"])[:1].values
 
-        sweep, error = (
-            partial(gpuflow.sweep, workflow, output=f"{folder}/out", **options),
-            _checker(q, k, _KEPT),
+        results, error = [], _checker(q, k, _KEPT)
+
+        def sweep() -> None:
+            results.append(gpuflow.sweep(workflow, output=f"{folder}/out", **options))
+
+        threads = GPU_THREADS if kind == "cuda" else cpu_cores()
+        arm = Arm(
+            "gpuflow, the whole call", lambda _: error(first_matrix(results[-1])), _ALLOWED, threads
         )
-        threads = 2 if kind == "cuda" else cpu_cores()
-        table.time(
-            Arm(f"gpuflow, {kind} cluster", lambda x: error(first_matrix(x)), _ALLOWED, threads),
-            sweep,
-        )
+        table.time(arm, sweep)
+        seconds = [result.attrs["seconds"] for result in results[1:]]
+        table.add(replace(arm, name="gpuflow, the store's seconds"), seconds, None)
         done = zarr.open_array(f"{folder}/out/{'blocks' if layout == 'blocks' else 'product'}")
         chunk = np.asarray(done[: done.chunks[0]])
 

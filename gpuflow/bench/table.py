@@ -16,6 +16,7 @@ from gpuflow.backends.cores import blas_threads
 
 Figures = Callable[[float], Mapping[str, float]]  # what else to show, from the median seconds
 _FEWEST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 3, 25, 0.25
+_LONG_SECONDS = 1.5  # a call that takes longer is timed twice
 # An arm that would take longer than the first is timed on a part that takes about the second.
 _WHOLE_SECONDS, _PART_SECONDS = 0.5, 0.05
 
@@ -144,4 +145,5 @@ def _samples(
 ) -> tuple[list[float], Any]:
     result, samples = call(), [_timed(call, wait, together)]
     runs = min(_MOST_RUNS, max(_FEWEST_RUNS, int(_ENOUGH_SECONDS / together / samples[0])))
+    runs = 2 if samples[0] > _LONG_SECONDS else runs
     return samples + [_timed(call, wait, together) for _ in range(runs - 1)], result
