@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -46,6 +47,7 @@ def bench(name: str, as_json: bool, plot: str | None, quick: bool, only: tuple[s
             Exit.BAD_INPUT,
             f"error: --plot must be a .png, .svg or .pdf that can be written: {path}",
         )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that finished rows are shown
     hardware, table = machine.hardware(), Table(quick, only, show)
     say(printing.hardware_text(hardware))
     try:

@@ -48,7 +48,9 @@ def _local(kind: str, workers: int, dashboard: str, threads: int, devices: str |
     from distributed import LocalCluster
 
     blas = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)
-    with dask.config.set({f"distributed.nanny.pre-spawn-environ.{k}": n for k, n in blas.items()}):
+    # With Dask's own threshold, malloc gives back every array's pages, only to fault them in again.
+    malloc = {"MALLOC_TRIM_THRESHOLD_": 2**28, "MALLOC_MMAP_THRESHOLD_": 2**25}
+    with dask.config.set({"distributed.nanny.pre-spawn-environ": blas | malloc}):
         return LocalCluster(threads_per_worker=1, **common)
 
 
