@@ -146,7 +146,7 @@ def _constant(**figures: float) -> Callable[[float], dict[str, float]]:
 
 def _scaling(table: Table, kind: str) -> None:
     size = 100 if table.quick else 1_000_000 if kind == "cuda" else 2000
-    for name, count in (("floquet", size), ("svd", min(size, 10_000))):
+    for name, count in (("floquet", size), ("svd", 20_000)):
         if not table.quick and table.begin(f"Ten times the points, as whole commands: {name}"):
             for points in (count, 10 * count):
                 _watch(
