@@ -49,7 +49,7 @@ def test_the_schema_accepts_good_files_and_rejects_bad_ones():
 
     schema = json.loads(command("schema").output)
     jsonschema.Draft202012Validator.check_schema(schema)
-    for path in [*bundled_workflows().values(), *ROOT.glob("scripts/benchmarks/*.yaml")]:
+    for path in [*bundled_workflows().values(), *ROOT.glob("gpuflow/bench/systems/*.yaml")]:
         jsonschema.validate(read_yaml(path.read_text())[0], schema)
     for wrong in ("tolerence: 1", "save: mode", "cluster: {workers: 0}", "sweep: {A: {start: 0}}"):
         with pytest.raises(jsonschema.ValidationError):
