@@ -32,6 +32,7 @@ def bench(name: str, as_json: bool, plot: str | None, quick: bool, only: tuple[s
     """Compare gpuflow with other ways to do the same, on this machine."""
     from gpuflow.bench import machine, printing
     from gpuflow.bench.table import Case, Table
+    from gpuflow.report.plot import FORMATS
 
     def say(text: str) -> None:
         if not as_json:
@@ -41,7 +42,7 @@ def bench(name: str, as_json: bool, plot: str | None, quick: bool, only: tuple[s
         say(f"\n{printing.case_text(case)}")
 
     path = Path(plot or f"bench-{name}.png")
-    can_draw = path.suffix.lower() in (".png", ".svg", ".pdf") and os.access(path.parent, os.W_OK)
+    can_draw = path.suffix.lower() in FORMATS and os.access(path.parent, os.W_OK)
     if plot is not None and not can_draw:
         leave(
             Exit.BAD_INPUT,

@@ -78,10 +78,9 @@ def run(request: Request, listener: Listener) -> Finished:
     lines = layout.chunk_count // layout.chunks_per_line
     if request.dry_run:
         workers = _expected_workers(request.placement, lines)
-        plan = plan_tasks(workload, layout, workers, request.chunks_per_task)
-        lacking = _lacking_bytes(request, location, existing)
-        listener.planned(Planned(request, plan, workers, None, existing.chunk is not None, lacking))
-        return Finished(Tally(), None, plan.task_count)
+        planned = _planned(request, location, layout, existing, workers, None)
+        listener.planned(planned)
+        return Finished(Tally(), None, planned.plan.task_count)
     with open_executor(request.placement, lines, listener.note) as executor:
         try:
             finished = _compute(request, location, executor, listener)
@@ -107,6 +106,19 @@ def _layout(
             raise WorkflowError(f"{location.url} cannot be read: {error}", ("output",)) from None
     names, shape = tuple(workload.sizes), tuple(workload.sizes.values())
     return Layout(names, shape, existing.chunk or chunk, workload.whole_axis), existing
+
+
+def _planned(
+    request: Request,
+    location: Location | None,
+    layout: Layout,
+    existing: store.Existing,
+    workers: list[Worker],
+    dashboard: str | None,
+) -> Planned:
+    plan = plan_tasks(request.workload, layout, workers, request.chunks_per_task)
+    lacking = _lacking_bytes(request, location, existing)
+    return Planned(request, plan, workers, dashboard, existing.chunk is not None, lacking)
 
 
 def _lacking_bytes(request: Request, location: Location | None, existing: store.Existing) -> int:
@@ -138,17 +150,15 @@ def _compute(
     with ExitStack() as stack:
         if location is not None:
             _hold(location, run_id, stack)
-        read = [*(workload.reader.paths if workload.reader else ())]
-        executor.require_files(request.url, run_id, read + [x.url for x in [request.source] if x])
+        inputs = workload.reader.paths if workload.reader else ()
+        inputs += (request.source.url,) if request.source else ()
+        executor.require_files(request.url, run_id, inputs)
         layout, existing = _layout(request, location)  # again: it may have changed meanwhile
-        plan, resuming = (
-            plan_tasks(workload, layout, executor.workers, request.chunks_per_task),
-            existing.chunk is not None,
+        planned = _planned(
+            request, location, layout, existing, executor.workers, executor.dashboard
         )
-        lacking = _lacking_bytes(request, location, existing)
-        listener.planned(
-            Planned(request, plan, executor.workers, executor.dashboard, resuming, lacking)
-        )
+        listener.planned(planned)
+        plan, resuming = planned.plan, planned.resuming
         memory = None
         if location is None:
             memory = MemoryResult(workload, layout)

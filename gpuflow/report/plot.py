@@ -18,15 +18,15 @@ from gpuflow.report.selection import View, narrowed, open_result
 from gpuflow.report.singular import singular_values
 from gpuflow.report.text import printable
 
-_FORMATS = (".png", ".svg", ".pdf")
+FORMATS = (".png", ".svg", ".pdf")
 _SPECTRA = ("quasienergy", "eigenvalue", "multiplier", "exponent")
 _PRODUCTS = ("product", "blocks")
 _MAIN_RESULTS = ("quasienergy", "eigenvalue", "singular_value", *_PRODUCTS)
 
 
 def save_plot(url: str, output: Path, variable: str | None, selected: Mapping[str, float]) -> None:
-    if output.suffix.lower() not in _FORMATS:
-        raise WorkflowError(f"--output must end in {', '.join(_FORMATS)}, but is {output}")
+    if output.suffix.lower() not in FORMATS:
+        raise WorkflowError(f"--output must end in {', '.join(FORMATS)}, but is {output}")
     figure = draw(url, variable, selected)
     try:
         figure.savefig(output, dpi=150)
