@@ -43,7 +43,7 @@ def _jobs(count: int) -> dict[str, Workflow]:
     mask = {"pattern": "window", "causal": True}
     jobs: dict[str, Workflow] = {
         "floquet": {
-            "parameters": {"omega": "2*pi*8"},
+            "parameters": {"omega": "2*pi*2"},
             "sweep": _axis(count),
             "hamiltonian": f"2*pi*({drive})",
         },
@@ -105,7 +105,7 @@ def _compare(
     table: Table, name: str, seconds: float, backend: str, clusters: dict[int, tuple[str, float]]
 ) -> None:
     count, is_long = _sized(name, seconds, backend), seconds == _LONG_JOB_SECONDS
-    threads, runs = 1 + (backend != "numpy"), 1 if table.quick else 3
+    threads, runs = 1 + (backend != "numpy"), 1 if table.quick else 2 if is_long else 3
     error: Callable[[xarray.Dataset], float] | None = None
     for wanted in _TASK_COUNTS[: 1 if is_long or table.quick else None]:
         job = _jobs(count)[name] | ({"chunks": {"batch": -(-count // wanted)}} if wanted else {})

@@ -76,10 +76,12 @@ def sweeps(
     workflow: Path | Mapping[str, Any], runs: int, **options: Any
 ) -> tuple[list[float], xarray.Dataset, int]:
     """The store's seconds for each run after one that warms up, the result, and the task count."""
-    with tempfile.TemporaryDirectory() as folder:
-        samples = []
-        for _ in range(1 + runs):
-            _, finished = launch(workflow, Options(folder, overwrite=True, quiet=True, **options))
+    samples = []
+    for run in range(1 + runs):
+        with tempfile.TemporaryDirectory() as folder:
+            _, finished = launch(workflow, Options(folder, quiet=True, **options))
             result = xarray.open_zarr(folder, chunks=None)
             samples.append(result.attrs["seconds"])
-        return samples[1:], result.load(), finished.tasks
+            if run == runs:
+                result.load()
+    return samples[1:], result, finished.tasks

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 from threadpoolctl import threadpool_limits
 
@@ -113,37 +113,49 @@ class Table:
 
     def time(self, arm: Arm, call: Callable[[], Any], together: int = 1) -> Row:
         """`together` calls are made for each wait, as in a program that keeps its device busy."""
+        timed = partial(_timed, call, arm.wait, together)
         with threadpool_limits(arm.threads):
-            samples, result = _samples(call, arm.wait, together)
+            call()
+            samples, result = _repeated(timed, timed(), together)
         return self.add(arm, samples, result)
 
     def time_stack(self, arm: Arm, call: Callable[[int], Any], total: int, least: int = 1) -> Row:
         """`call` takes the first so many of `total` items."""
+
+        def timed() -> _Timed:
+            return _timed(partial(call, count), arm.wait)
+
         with threadpool_limits(arm.threads):
             call(count := min(least, total))
-            while (
-                seconds := _timed(partial(call, count), arm.wait)
-            ) < _PART_SECONDS and count < total:
-                count = min(total, math.ceil(count * min(16, 1.5 * _PART_SECONDS / seconds)))
-            count = total if seconds * total / count <= _WHOLE_SECONDS else count
-            samples, result = _samples(lambda: call(count), arm.wait, 1)
+            while (first := timed()).seconds < _PART_SECONDS and count < total:
+                count = min(total, math.ceil(count * min(16, 1.5 * _PART_SECONDS / first.seconds)))
+            count = total if first.seconds * total / count <= _WHOLE_SECONDS else count
+            if count > least:
+                call(count)  # warms up at this size
+                first = timed()
+            samples, result = _repeated(timed, first)
         remark = f"scaled from {count:,}" * (count < total)
         return self.add(arm, [x * total / count for x in samples], result, remark)
 
 
-def _timed(call: Callable[[], Any], wait: Callable[[], Any], together: int = 1) -> float:
+class _Timed(NamedTuple):
+    seconds: float
+    result: Any
+
+
+def _timed(call: Callable[[], Any], wait: Callable[[], Any], together: int = 1) -> _Timed:
     wait()
     started = time.perf_counter()
-    for _ in range(together):
+    for _ in range(together - 1):
         call()
+    result = call()
     wait()
-    return (time.perf_counter() - started) / together
+    return _Timed((time.perf_counter() - started) / together, result)
 
 
-def _samples(
-    call: Callable[[], Any], wait: Callable[[], Any], together: int
+def _repeated(
+    timed: Callable[[], _Timed], first: _Timed, together: int = 1
 ) -> tuple[list[float], Any]:
-    result, samples = call(), [_timed(call, wait, together)]
-    runs = min(_MOST_RUNS, max(_FEWEST_RUNS, int(_ENOUGH_SECONDS / together / samples[0])))
-    runs = 2 if samples[0] > _LONG_SECONDS else runs
-    return samples + [_timed(call, wait, together) for _ in range(runs - 1)], result
+    runs = min(_MOST_RUNS, max(_FEWEST_RUNS, int(_ENOUGH_SECONDS / together / first.seconds)))
+    runs = 2 if first.seconds > _LONG_SECONDS else runs
+    return [first.seconds, *(timed().seconds for _ in range(runs - 1))], first.result
