@@ -43,7 +43,7 @@ def team_kernels() -> Iterator[TeamKernel]:
     yield gram_kernels.bisection(1001)
     for problem in ((5, 1), (20, 0), (32, 1)):
         yield hermitian_kernels.eigh_variant(*problem)
-        yield hermitian_kernels.unitary_variant(*problem)
+        yield hermitian_kernels.unitary_variant(*problem, vectors=problem[0] != 5)
 
 
 def variants(architecture: int) -> Iterator[Variant]:

@@ -74,6 +74,20 @@ def test_tasks_cover_every_point_once(seed):
         assert not np.diff(owner.reshape(layout.shape), axis=layout.names.index(whole)).any()
 
 
+def test_a_task_does_not_end_with_a_small_batch():
+    workload = numbering(sizes={"a": 4400}, core_seconds=0.1)
+    worker = Worker("cupy", "", 2, 95 * workload.working_bytes)
+    plan = plan_tasks(workload, Layout(("a",), (4400,), (10,)), [worker])
+    assert plan.chunks_per_task == 12 * 9
+
+
+@pytest.mark.parametrize(("seconds", "tasks"), [(1e-3, 2), (1, 4)])
+def test_a_brief_job_is_shared_out_but_not_cut_finer(seconds, tasks):
+    workload = numbering(sizes={"a": 400}, core_seconds=seconds)
+    plan = plan_tasks(workload, Layout(("a",), (400,), (10,)), [Worker("cupy", "", 2, 2**30)])
+    assert plan.task_count == tasks
+
+
 @pytest.mark.parametrize(("seconds", "entries"), [(1e-6, 1), (1e-6, 10_000), (5, 1)])
 def test_chunks_stop_growing_with_the_sweep(seconds, entries):
     output = Output("x", {"entry": entries}, "float64", "")

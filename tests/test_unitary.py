@@ -23,8 +23,8 @@ SPECTRA = {
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("vectors", [False, True])
 @pytest.mark.parametrize("name", SPECTRA)
-def test_spectrum(backend, name, symmetric, vectors):
-    device, values = open_backend(backend), np.exp(1j * SPECTRA[name])
+def test_spectrum(opened, name, symmetric, vectors):
+    device, values = opened, np.exp(1j * SPECTRA[name])
     bases = (ortho_group if symmetric else unitary_group).rvs(len(values), size=6, random_state=1)
     u = bases * values @ bases.conj().swapaxes(1, 2)
     u[2] = np.nan

@@ -37,6 +37,7 @@ from gpuflow.backends.devices import visible_gpus
 from gpuflow.backends.sources import cuda_source
 
 _SMALL_BYTES = 2**20
+_KEPT_PINNED_BYTES = 64 * 2**20  # in one array
 
 
 class CupyLauncher:
@@ -85,6 +86,7 @@ class CupyBackend:
         self._cores = max(1, cpu_cores() // len(visible_gpus()))
         self.device = self._gpu.name
         self._lock = threading.Lock()
+        self._largest_pinned = 0
         cupy.cuda.device.get_cusolver_handle()  # a broken installation fails here, not in a task
 
     def batch_bytes(self) -> int:
@@ -95,15 +97,19 @@ class CupyBackend:
 
     def release_memory(self) -> None:
         cupy.get_default_memory_pool().free_all_blocks()
-        cupy.get_default_pinned_memory_pool().free_all_blocks()
+        # Pinning takes longer than a small sweep computes, so modest buffers stay for the next.
+        if self._largest_pinned > _KEPT_PINNED_BYTES:
+            cupy.get_default_pinned_memory_pool().free_all_blocks()
+            self._largest_pinned = 0
 
     def to_host(self, array: Array) -> np.ndarray:
         if isinstance(array, np.ndarray):
             return array
         # A copy to pinned memory is several times as fast, and its pool spares page faults.
-        pinned = (
-            cupyx.empty_pinned(array.shape, array.dtype) if array.nbytes > _SMALL_BYTES else None
-        )
+        pinned = None
+        if array.nbytes > _SMALL_BYTES:
+            self._largest_pinned = max(self._largest_pinned, array.nbytes)
+            pinned = cupyx.empty_pinned(array.shape, array.dtype)
         host: np.ndarray = cupy.asnumpy(array, out=pinned)
         return host
 

@@ -1,4 +1,4 @@
-"""The package's own solvers for small Hermitian matrices, and the check of unitary spectra."""
+"""The package's own solvers for small Hermitian matrices, and the last step to unitary spectra."""
 
 import numpy as np
 
@@ -32,14 +32,20 @@ def eigh(matrices: Array, launcher: Launcher, xp: ArrayModule) -> tuple[Array, A
     return values, vectors
 
 
-def unitary_variant(size: int, is_complex: bool) -> TeamKernel:
+def unitary_variant(size: int, is_complex: bool, vectors: bool) -> TeamKernel:
     shared = size * (size * (32 if is_complex else 24) + 24)
-    return TeamKernel("unitary_values.cu", {"N": size, "COMPLEX": is_complex}, size, shared)
+    macros = {"N": size, "COMPLEX": is_complex, "VECTORS": vectors}
+    return TeamKernel("unitary.cu", macros, size, shared)
 
 
-def unitary_values(u: Array, v: Array, launcher: Launcher, xp: ArrayModule) -> tuple[Array, Array]:
+def unitary_spectrum(
+    u: Array, v: Array, slight_mixing: float, vectors: bool, launcher: Launcher, xp: ArrayModule
+) -> tuple[Array, Array, Array | None]:
+    """Values, errors and vectors, from nearly the vectors."""
     count, size, _ = u.shape
+    given = xp.ascontiguousarray(u, complex), xp.ascontiguousarray(v), np.float64(slight_mixing)
     values, errors = xp.empty((count, size), complex), xp.empty(count)
-    given = xp.ascontiguousarray(u, complex), xp.ascontiguousarray(v)
-    unitary_variant(size, v.dtype.kind == "c").run(launcher, count, *given, values, errors)
-    return values, errors
+    unmixed = xp.empty(u.shape if vectors else 1, complex)
+    kernel = unitary_variant(size, v.dtype.kind == "c", vectors)
+    kernel.run(launcher, count, *given, values, errors, unmixed)
+    return values, errors, unmixed if vectors else None

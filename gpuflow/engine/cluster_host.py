@@ -26,7 +26,21 @@ GPU_THREADS = 2  # one reads or writes while the other has the GPU
 _submitting = threading.Lock()
 
 
-def _local(kind: str, workers: int, dashboard: str, threads: int, devices: str | None) -> Any:
+def _worker_environment(threads: int, scratch: str) -> dict[str, Any]:
+    return {
+        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads),
+        # With Dask's threshold, malloc gives back each array's pages, only to fault them in again.
+        "MALLOC_TRIM_THRESHOLD_": 2**28,
+        "MALLOC_MMAP_THRESHOLD_": 2**25,
+        # Precompiled headers shorten a first run. A killed worker leaves them in TMPDIR.
+        "CUPY_NVRTC_USE_PCH": os.environ.get("CUPY_NVRTC_USE_PCH", 1),
+        "TMPDIR": scratch,
+    }
+
+
+def _local(
+    scratch: str, kind: str, workers: int, dashboard: str, threads: int, devices: str | None
+) -> Any:
     import dask
 
     common: dict[str, Any] = {
@@ -39,18 +53,16 @@ def _local(kind: str, workers: int, dashboard: str, threads: int, devices: str |
         "silence_logs": logging.WARNING,
         **tls_options(),
     }
-    if kind == "cuda":
-        from dask_cuda import LocalCUDACluster
+    environment = _worker_environment(1 if kind == "cuda" else threads, scratch)
+    with dask.config.set({"distributed.nanny.pre-spawn-environ": environment}):
+        if kind == "cuda":
+            from dask_cuda import LocalCUDACluster
 
-        return LocalCUDACluster(
-            CUDA_VISIBLE_DEVICES=devices, threads_per_worker=GPU_THREADS, **common
-        )
-    from distributed import LocalCluster
+            return LocalCUDACluster(
+                CUDA_VISIBLE_DEVICES=devices, threads_per_worker=GPU_THREADS, **common
+            )
+        from distributed import LocalCluster
 
-    blas = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)
-    # With Dask's own threshold, malloc gives back every array's pages, only to fault them in again.
-    malloc = {"MALLOC_TRIM_THRESHOLD_": 2**28, "MALLOC_MMAP_THRESHOLD_": 2**25}
-    with dask.config.set({"distributed.nanny.pre-spawn-environ": blas | malloc}):
         return LocalCluster(threads_per_worker=1, **common)
 
 
@@ -60,7 +72,7 @@ def _serve(answer: TextIO, scratch: str, slurm: dict[str, Any] | None, **setting
 
     if slurm is None:
         dask.config.set({"temporary-directory": scratch})
-        cluster = _local(**settings)
+        cluster = _local(scratch, **settings)
         # A worker that fails to start is only logged, and would be waited for in vain.
         if len(cluster.scheduler.workers) == settings["workers"]:
             print(cluster.scheduler_address, file=answer, flush=True)

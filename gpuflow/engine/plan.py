@@ -26,6 +26,7 @@ _TASK_SECONDS = 1.0
 _TASK_BYTES = 64 * 2**20
 _TASK_CHUNKS = 256
 _TASKS_PER_THREAD = 2
+_BRIEF_SECONDS = 0.1  # a thread with less to do than this gets one task
 
 
 class Worker(NamedTuple):
@@ -180,13 +181,17 @@ def plan_tasks(
     speed = min(1 if worker.backend == "numpy" else _GPU_AS_CORES for worker in workers)
     threads = sum(worker.threads for worker in workers)
     points = math.prod(layout.chunk)
+    per_second, share = speed / (points * workload.core_seconds), layout.chunk_count / threads
     most = min(
-        _TASK_SECONDS * speed / (points * workload.core_seconds),
+        _TASK_SECONDS * per_second,
         _TASK_BYTES / (points * _bytes_per_point(workload)),
         _TASK_CHUNKS,
-        layout.chunk_count / (_TASKS_PER_THREAD * threads),
+        max(share / _TASKS_PER_THREAD, min(share, _BRIEF_SECONDS * per_second)),
     )
     line = layout.chunks_per_line
-    chunks = max(1, (chunks_each or math.ceil(most)) // line) * line
     batch = batch_points(workload, min(worker.batch_bytes for worker in workers))
+    wanted, fitting = math.ceil(most), batch // points
+    if 0 < fitting < wanted:  # whole batches only, since each has a fixed cost
+        wanted -= wanted % fitting
+    chunks = max(1, (chunks_each or wanted) // line) * line
     return Plan(layout, chunks, min(batch, chunks * points))

@@ -56,7 +56,7 @@ class Runner:
             batch_points(job.workload, self._backend.batch_bytes()), self._backend
         )
         self._solver: Solver | None = None
-        self._building = threading.Lock()
+        self._building, self._opening = threading.Lock(), threading.Lock()
         self._location = None if job.url is None else Location(job.url)
         self._results: Results | None = None
         self._reuser = None if job.source is None else Reuser(job.source, job.workload)
@@ -109,9 +109,11 @@ class Runner:
         if self._location is None:
             return None
         lease.require_held(self._location, self._job.run)
-        if self._results is None:
-            self._results = Results(self._location, self._job.workload.outputs, self._job.layout)
-        return self._results
+        with self._opening:
+            if self._results is None:
+                outputs = self._job.workload.outputs
+                self._results = Results(self._location, outputs, self._job.layout)
+            return self._results
 
     def _missing(
         self, chunks: range, result: TaskResult, resuming: bool

@@ -66,13 +66,12 @@ class Measurer:
                 found["propagator"] = (
                     self._embedding @ spectrum.propagator @ dagger(self._embedding)
                 )
-        if self._embedding is not None and save & {"modes", "micromotion"}:
-            modes = dagger(self._embedding) @ with_fixed_phases(
-                embedded(modes, self._embedding, xp), xp
-            )
+        if save & {"modes", "micromotion"}:  # nothing else depends on the modes' phases
+            modes = with_fixed_phases(embedded(modes, self._embedding, xp), xp)
         if "modes" in save:
-            found["modes"] = embedded(modes, self._embedding, xp)
+            found["modes"] = modes
         if "micromotion" in save:
+            modes = modes if self._embedding is None else dagger(self._embedding) @ modes
             times = period[:, None] * (xp.arange(self._wanted.times) / self._wanted.times)
             states = states_at(spectrum.paths, modes, times, points)
             states *= xp.exp(1j * times[:, :, None, None] * spectrum.quasienergy[:, None, None, :])

@@ -172,5 +172,5 @@ def _unfolded(matrix: Array, mirrored: Array, xp: ArrayModule) -> Array:
     """UᵀU where U covers only the first half of a mirrored segment."""
     if not any_of(mirrored):
         return matrix
-    whole = matrix.swapaxes(1, 2) @ matrix
+    whole = matmul(matrix.swapaxes(1, 2), matrix, xp)
     return whole if all_of(mirrored) else xp.where(mirrored[:, None, None], whole, matrix)

@@ -11,7 +11,7 @@ from gpuflow.floquet.sambe import SambePropagator
 from gpuflow.floquet.survey import Fault, Surveyor, period_faults
 from gpuflow.floquet.system import System
 from gpuflow.linalg.ordering import reordered
-from gpuflow.linalg.stacks import dagger, with_fixed_phases
+from gpuflow.linalg.stacks import dagger
 from gpuflow.linalg.unitary import UnitarySpectrum, eig_unitary
 
 _EIGENSOLVER_SHARE = 0.02  # of the tolerance
@@ -21,7 +21,7 @@ class Spectrum(NamedTuple):
     quasienergy: Array  # (points, n), ascending in [-ω/2, ω/2)
     error: Array  # (points,): infinite where the point was given up
     invalid: Array  # (points,)
-    modes: Array  # (points, n, n), in columns; None unless asked for
+    modes: Array  # (points, n, n), in columns, with any phases; None unless asked for
     propagator: Array  # (points, n, n); None unless asked for
     paths: tuple[Path, ...]
 
@@ -81,7 +81,7 @@ class FloquetSolver:
             matrix = dagger(frame) @ matrix @ frame
         if vectors is not None:
             vectors = reordered(vectors, xp.argsort(energies), xp)
-            vectors = with_fixed_phases(vectors if frame is None else dagger(frame) @ vectors, xp)
+            vectors = vectors if frame is None else dagger(frame) @ vectors
         error = xp.where(given_up, math.inf, error)
         return Spectrum(xp.sort(energies), error, invalid, vectors, matrix, period.paths)
 

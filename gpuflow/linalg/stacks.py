@@ -1,10 +1,14 @@
 """Small operations on stacks of matrices, (..., n, n), for NumPy and CuPy alike."""
 
 import math
+import operator
+from functools import reduce
 
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
+
+_TINY_SIZE = 4  # up to here, outer products beat cuBLAS, whose tiles would be nearly empty
 
 
 def dagger(a: Array) -> Array:
@@ -21,6 +25,10 @@ def frobenius(a: Array, xp: ArrayModule) -> Array:
 
 def matmul(a: Array, b: Array, xp: ArrayModule) -> Array:
     """a @ b, as one wide product if only `a` is a stack, and without making a real `a` complex."""
+    if xp is not np and a.ndim + b.ndim > 4 and max(a.shape[-2:] + b.shape[-1:]) <= _TINY_SIZE:
+        return reduce(
+            operator.add, (a[..., k, None] * b[..., None, k, :] for k in range(a.shape[-1]))
+        )
     if a.ndim == 3 and b.ndim == 2:
         return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[-1])
     if a.dtype.kind == "f" and b.dtype.kind == "c":

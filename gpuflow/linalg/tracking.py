@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.linalg.ordering import reordered
 from gpuflow.linalg.stacks import dagger, squared_modulus
 
 
@@ -51,14 +52,12 @@ def track(
         [xp.broadcast_to(xp.arange(size), (lines, 1, size)), chain[:, :-1]], axis=1
     )
     before = before.reshape(-1, size)
-    order = xp.take_along_axis(matches, before, axis=1)
+    order = reordered(matches, before, xp)
     overlap = overlaps[xp.arange(good.size)[:, None], before, order]
 
     moved, ahead = latest[:, -1] >= 0, trail.modes.copy()
     last = xp.asarray(latest[moved, -1])
-    ahead[xp.asarray(np.flatnonzero(moved))] = xp.take_along_axis(
-        modes[last], order[last][:, None], axis=2
-    )
+    ahead[xp.asarray(np.flatnonzero(moved))] = reordered(modes[last], order[last], xp)
     return order, overlap, Trail(ahead, trail.started | moved)
 
 
@@ -81,10 +80,9 @@ def _best_matches(overlaps: Array, backend: Backend) -> Array:
 
 def _running_compositions(permutations: Array, xp: ArrayModule) -> Array:
     """Along the middle dimension, in a logarithmic number of passes."""
-    span = 1
-    while span < permutations.shape[1]:
-        permutations[:, span:] = xp.take_along_axis(
-            permutations[:, span:], permutations[:, :-span], axis=2
-        )
+    (lines, length, size), span = permutations.shape, 1
+    starts = xp.arange(0, permutations.size, size).reshape(lines, length, 1)
+    while span < length:
+        permutations[:, span:] = permutations.take(starts[:, span:] + permutations[:, :-span])
         span *= 2
     return permutations

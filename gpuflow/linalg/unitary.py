@@ -56,8 +56,9 @@ def _attempt(
         hermitian += dagger(hermitian)
     _, v = backend.eigh(hermitian)
     del hermitian
-    if not vectors and backend.launcher and u.shape[-1] <= hermitian_kernels.LARGEST_UNITARY:
-        return UnitarySpectrum(*hermitian_kernels.unitary_values(u, v, backend.launcher, xp), None)
+    if (launcher := backend.launcher) and u.shape[-1] <= hermitian_kernels.LARGEST_UNITARY:
+        found = hermitian_kernels.unitary_spectrum(u, v, _SLIGHT_MIXING, vectors, launcher, xp)
+        return UnitarySpectrum(*found)
     # Both products have V on the left, where a real V costs half as much.
     left = dagger(v)
     mixing = matmul(v.swapaxes(1, 2), matmul(left, u, xp).swapaxes(1, 2), xp).swapaxes(1, 2)

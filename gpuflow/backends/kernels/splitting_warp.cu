@@ -21,6 +21,20 @@ constexpr int LEVELS_PER_LANE = (N + WARP - 1) / WARP;  // of the phases, which 
 constexpr int WARP_COLUMNS = 8 * COLUMN_TILES;
 constexpr int WARPS_PER_SLICE = (COLUMNS + WARP_COLUMNS - 1) / WARP_COLUMNS;
 
+__device__ constexpr bool has_drives(int part) {
+  constexpr int row_part[ROWS] = ROW_PARTS;
+  constexpr int row_drive[ROWS] = ROW_DRIVES;
+  for (int row = 0; row < ROWS; ++row)
+    if (row_part[row] == part && row_drive[row] >= 0) return true;
+  return false;
+}
+
+// Without drives, part 0 has the same phases in every step. Where they fit, they are kept in a table:
+// a row for the start of each stage, and two for the slice's own ends, which join no other stage.
+constexpr bool KEEPS_PHASES = PARTS > 1 && N <= WARP && !has_drives(0);
+constexpr int OPENING = STAGES, CLOSING = STAGES + 1, KEPT_ROWS = KEEPS_PHASES ? STAGES + 2 : 1;
+using Phases = double2[4 * SLOTS];
+
 // Adds (8 complex rows x 4) times (4 x 8 real) to two neighbouring slots.
 __device__ inline void multiply_add(double2& even, double2& odd, double2 a, double b) {
 #if WIDE_TILES
@@ -48,26 +62,32 @@ struct WarpColumns {
   double pending[LEVELS_PER_LANE];  // angles not yet applied, in half turns
   const double* levels;
   const LinkEntry* links;
-  double2* phases;  // shared, [LEVELS_PER_LANE * WARP]
+  double2* fresh;  // shared, [LEVELS_PER_LANE * WARP]
   int lane;
+  const double2* kept;  // the row of the table for this stage
+  bool is_kept;         // whether the next turn is by that row
 
   __device__ void gather(int part, double weight, const double* f) {
+    is_kept = KEEPS_PHASES && part == 0;
+    if (is_kept) return;
 #pragma unroll
     for (int k = 0; k < LEVELS_PER_LANE; ++k)
       pending[k] += weight * part_level(part, min(lane + k * WARP, N - 1), levels, f);
   }
 
   __device__ void turn() {
-    __syncwarp();
+    if (!is_kept) {
+      __syncwarp();
 #pragma unroll
-    for (int k = 0; k < LEVELS_PER_LANE; ++k) {
-      phases[lane + k * WARP] = phase_of(pending[k]);
-      pending[k] = 0;
+      for (int k = 0; k < LEVELS_PER_LANE; ++k) {
+        fresh[lane + k * WARP] = phase_of(pending[k]);
+        pending[k] = 0;
+      }
+      __syncwarp();
     }
-    __syncwarp();
 #pragma unroll
     for (int slot = 0; slot < SLOTS; ++slot) {
-      const double2 phase = phases[4 * slot + lane % 4];
+      const double2 phase = (is_kept ? kept : fresh)[4 * slot + lane % 4];
 #pragma unroll
       for (int c = 0; c < COLUMN_TILES; ++c) x[c][slot] = times(phase, x[c][slot]);
     }
@@ -104,8 +124,20 @@ struct WarpColumns {
   }
 };
 
+__device__ inline void keep_phases(Phases* table, const double* levels, double h, int lane) {
+  if (lane >= 4 * SLOTS) return;
+  const double half_turns = h * INVERSE_PI * part_level(0, min(lane, N - 1), levels, nullptr);
+  for (int row = 0; row < KEPT_ROWS; ++row) {
+    const int ending = row == CLOSING || row == 0 ? STAGES - 1 : row - 1;
+    const double before = row == OPENING ? 0 : INWARD[ending];
+    const double after = row == CLOSING ? 0 : OUTWARD[row % STAGES];
+    table[row][lane] = phase_of((before + after) * half_turns);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) advance(ADVANCE_ARGUMENTS) {
-  __shared__ double2 phases[THREADS / WARP][LEVELS_PER_LANE * WARP];
+  __shared__ double2 fresh[THREADS / WARP][LEVELS_PER_LANE * WARP];
+  __shared__ Phases kept[THREADS / WARP][KEPT_ROWS];
   __shared__ double drives[THREADS / WARP][STAGES][DRIVES];
 
   const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
@@ -119,7 +151,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) advance(ADVANCE_ARGUMENTS)
   const double start = starts[slice], h = widths[slice] / step_count;
 
   WarpColumns columns = {
-      {}, {}, levels + point * ROWS * N, links + point * link_stride, phases[warp], lane};
+      {}, {}, levels + point * ROWS * N, links + point * link_stride, fresh[warp], lane};
+  if (KEEPS_PHASES) keep_phases(kept[warp], columns.levels, h, lane);
   columns.for_each_entry(first_column, [&](double2& z, int index) { z = initial[index]; });
 
   for (int step = 0; step < step_count; ++step) {
@@ -128,8 +161,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) advance(ADVANCE_ARGUMENTS)
       evaluate_drives(start + (step + NODE[lane]) * h, inputs + point * INPUTS, drives[warp][lane]);
     __syncwarp();
 #pragma unroll 1
-    for (int stage = 0; stage < STAGES; ++stage) run_stage(columns, stage, h, drives[warp][stage]);
+    for (int stage = 0; stage < STAGES; ++stage) {
+      if (KEEPS_PHASES) columns.kept = kept[warp][step || stage ? stage : OPENING];
+      run_stage(columns, stage, h, drives[warp][stage]);
+    }
   }
+  if (KEEPS_PHASES) columns.kept = kept[warp][CLOSING];
   columns.turn();
 
   double2* result = results + slice * N * COLUMNS;
