@@ -68,6 +68,13 @@ def test_doctor_finds_that_an_available_back_end_works(any_backend):
     assert f"{'back end ' + any_backend:<16} works" in command("doctor").output
 
 
+@pytest.mark.parametrize("name", ["case", "case.zarr", "case.yml"])
+def test_a_near_miss_of_the_file_name_gets_a_hint(name):
+    sweep(QUBIT)
+    result = command("sweep", name)
+    assert (result.exit_code, "did you mean 'case.yaml'" in result.output) == (2, True)
+
+
 def test_a_dry_run_prints_the_plan_and_writes_nothing():
     result = sweep(QUBIT, "--dry-run")
     assert result.exit_code == 0

@@ -72,6 +72,12 @@ def test_tracking_takes_only_whole_unchanged_lines(computed, axis, count):
     assert reusing(old, old.replace("num: 7", "num: 13"), computed)[0] == count
 
 
+def test_the_plan_says_why_a_finer_tracked_axis_reuses_nothing():
+    sweep(QUBIT + "track: A\n", "-o", "old.zarr")
+    result = sweep(QUBIT + "track: A\n", "--set=sweep.A.num=9", "--reuse=old.zarr", "--dry-run")
+    assert "only whole lines along A" in result.output
+
+
 def test_a_tracked_line_with_a_gap_is_computed_whole_and_resumes(computed):
     old = QUBIT.replace("gap*sx", "(gap + 0*log(abs(A + bias - 5)))*sx") + "track: A\n"
     new = old.replace("num: 7", "num: 13")

@@ -14,7 +14,10 @@ from gpuflow.report.text import printable
 @click.argument("store")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def status(store: str, as_json: bool) -> None:
-    """Count the points of STORE that are done, flagged and missing, during a run too."""
+    """Count the points of STORE that are done, flagged and missing.
+
+    It works during a run too.
+    """
     from gpuflow.report.status import status_lines, status_of
     from gpuflow.spec.files import resolve
 

@@ -55,7 +55,7 @@ def place(cluster: Cluster, backend: str, client: "Client | None") -> Placement:
     if scheduler is not None:
         return Placement("running", backend, scheduler=scheduler)
     if kind not in _KINDS:
-        hint = suggestion(kind, _KINDS)
+        hint = suggestion("cuda" if kind.lower() == "gpu" else kind, _KINDS)
         raise WorkflowError(
             f"must be {', '.join(_KINDS)} or a scheduler's address, but is '{kind}'{hint}",
             ("cluster",),

@@ -21,6 +21,8 @@ class Stored:
         try:
             self.location = Location(url)
             text = self.location.read(ROOT)
+            if text is None and not self.location.exists():
+                raise WorkflowError(f"{url} is not a gpuflow store: there is nothing at that path")
         except OSError as error:
             raise WorkflowError(f"{url} cannot be read: {error}") from None
         try:

@@ -111,10 +111,10 @@ class Reporter:
                 "Warning", f"the disk is too small for it, by {size(planned.lacking_bytes)}"
             )
         if request.source is not None:
-            self._line(
-                "Reusing",
-                f"up to {counted(request.source.points, 'point')} of {request.source.url}",
-            )
+            source, tracked = request.source, request.workload.whole_axis
+            self._line("Reusing", f"up to {counted(source.points, 'point')} of {source.url}")
+            if tracked and not source.points:
+                self._line("", f"only whole lines along {tracked}, which is tracked, can be reused")
         if planned.dashboard:
             self._line("Dashboard", planned.dashboard)
             if any(worker.backend != "numpy" for worker in planned.workers):

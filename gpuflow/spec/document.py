@@ -103,7 +103,9 @@ def _contents(path: Path) -> bytes:
         with path.open("rb") as file:
             raw = file.read(limits.FILE_BYTES + 1)
     except OSError as error:
-        raise WorkflowError(f"the file cannot be read: {error.strerror}") from None
+        meant = path.parent / f"{path.stem}.yaml"
+        hint = f"; did you mean '{meant}'?" if meant != path and os.path.isfile(meant) else ""
+        raise WorkflowError(f"the file cannot be read: {error.strerror}{hint}") from None
     if len(raw) > limits.FILE_BYTES:
         raise WorkflowError(
             f"the file is over the limit of {limits.FILE_BYTES // 2**20} MiB; "

@@ -89,8 +89,7 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
     paths = [path for stack, _ in stacks for path in stack.paths]
     return Workload(
         name=settings.workflow,
-        summary=f"({m} x {k}) @ ({k} x {n}) in {dtype.name}; {int(work.kept_blocks.sum()):,} of "
-        f"{work.kept_blocks.size:,} blocks kept, {1 - work.kept_share:.0%} of the work saved",
+        summary=f"({m} x {k}) @ ({k} x {n}) in {dtype.name}; {_savings(work)}",
         sizes=axes.sizes,
         outputs=(output,),
         coordinates=coordinates + added,
@@ -158,3 +157,11 @@ def _mask_at(work: Work, positions: np.ndarray) -> np.ndarray:
         row = row + held.block * held.block_row[slot]
         column = column + held.block * held.block_column[slot]
     return work.kept.at(index, row, column)
+
+
+def _savings(work: Work) -> str:
+    kept, total = int(work.kept_blocks.sum()), work.kept_blocks.size
+    saved = f"{1 - work.kept_share:.0%} of the work saved"
+    if kept == total and work.hides_inputs:
+        return f"{saved} by what is hidden in the operands"
+    return f"{kept:,} of {total:,} blocks kept, {saved}"
