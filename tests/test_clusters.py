@@ -293,13 +293,15 @@ def test_options_that_do_not_fit(options, cause):
 
 @pytest.mark.gpu
 def test_two_cuda_workers_share_one_gpu_and_one_may_be_killed():
+    # So many chunks that even this brief job gives each worker several tasks.
+    text = LONG.replace("num: 5", "num: 12").replace("{bias: 1}", "{bias: 1, A: 1}")
     with dask_cluster() as (address, add_worker), Client(address, set_as_default=False) as client:
         victim = add_worker("cuda", FAULT="stalls in its second batch")
         add_worker("cuda", FAULT="waits for a second worker")
         client.wait_for_workers(2, timeout=60)
         with (
             get_task_stream(client) as stream,
-            start("sweep", write(LONG), "--cluster", address) as run,
+            start("sweep", write(text), "--cluster", address) as run,
         ):
             assert "2 workers with cupy" in line_starting(run, "Runs on")
             assert line_starting(run, "GPU use").endswith("/gpu")
@@ -307,7 +309,7 @@ def test_two_cuda_workers_share_one_gpu_and_one_may_be_killed():
             Path("second").touch()
             os.killpg(victim.pid, signal.SIGKILL)
         assert (run.returncode, len({task["worker"] for task in stream.data})) == (0, 2)
-        assert_as_direct(LONG, xr.open_zarr("case.zarr", chunks=None))
+        assert_as_direct(text, xr.open_zarr("case.zarr", chunks=None))
         (survivor,) = client.scheduler_info()["workers"].values()
     assert {"gpu_utilization", "gpu_memory_used"} <= set(survivor["metrics"])
 
