@@ -33,6 +33,7 @@ from distributed import Client, LocalCluster, get_task_stream
 
 import gpuflow
 from gpuflow.backends.devices import visible_gpus
+from gpuflow.engine.plan import _TASK_CHUNKS
 
 needs_no_gpu = pytest.mark.skipif(bool(visible_gpus()), reason="this machine has a GPU")
 
@@ -82,6 +83,7 @@ def test_a_running_scheduler(cluster):
 def test_the_current_client_is_used_and_left_open(cluster, capsys, monkeypatch):
     monkeypatch.setattr("gpuflow.engine.graph._LEAST_WINDOW", 4)
     monkeypatch.setattr("gpuflow.engine.graph._WINDOW_PER_THREAD", 0)
+    monkeypatch.setattr("gpuflow.engine.plan._TASK_CHUNKS", 5)
     workflow = {
         "workflow": "floquet",
         "sweep": {"g": np.linspace(0, 1, 40)},
@@ -209,9 +211,15 @@ def test_a_cuda_cluster_finishes_what_the_cpu_began():
     assert_as_direct(QUBIT, finished)
 
 
-def test_workers_may_join_late_and_work_in_another_folder():
-    np.save("stack.npy", np.arange(1, 41).reshape(40, 1, 1))
+def write_job_of_two_tasks():
+    values = np.arange(_TASK_CHUNKS + 1) + 1
+    np.save("stack.npy", values.reshape(-1, 1, 1))
     write("workflow: svd\ninput: stack.npy\nchunks: {batch: 1}\n")
+    return values.tolist()
+
+
+def test_workers_may_join_late_and_work_in_another_folder():
+    values = write_job_of_two_tasks()
     with (
         dask_cluster() as (address, add_worker),
         start("sweep", "case.yaml", "--cluster", address) as run,
@@ -221,7 +229,7 @@ def test_workers_may_join_late_and_work_in_another_folder():
         line_starting(run, "Plan")
         add_worker(FAULT="is the second worker")
     assert run.returncode == 0
-    assert xr.open_zarr("case.zarr").singular_value.values.ravel().tolist() == list(range(1, 41))
+    assert xr.open_zarr("case.zarr").singular_value.values.ravel().tolist() == values
 
 
 @pytest.mark.parametrize(
@@ -240,9 +248,10 @@ def test_an_unfit_worker_is_refused_before_anything_is_written(fault, cause):
 
 
 def test_an_unfit_worker_that_joins_late_stops_the_run():
+    write_job_of_two_tasks()
     with dask_cluster() as (address, add_worker):
         add_worker(FAULT="waits for a second worker")
-        with start("sweep", write(LONG), "--cluster", address) as run:
+        with start("sweep", "case.yaml", "--cluster", address) as run:
             line_starting(run, "Plan")
             add_worker(FAULT="has other code")
             assert "has gpuflow 0 (other)" in run.stdout.read()

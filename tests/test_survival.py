@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -65,6 +66,7 @@ def test_a_driver_killed_at_twenty_random_moments():
     def written():
         return sum(not path.suffix for path in Path("case.zarr/status").glob("c/*/*"))
 
+    assert sweep(text, "-o", "undisturbed.zarr").exit_code == 0
     for attempt in range(20):
         options = ONE_WORKER if attempt % 7 == 3 else ("--cluster", "direct", "--backend", "numpy")
         with start("sweep", write(text), *options) as process:
@@ -78,11 +80,15 @@ def test_a_driver_killed_at_twenty_random_moments():
         assert_all_end(children)
         before, done = done, written()
         assert done >= before
-    assert Path("case.zarr/.lease").exists()
-    assert sweep(text).exit_code == 0
-    assert sweep(text, "-o", "undisturbed.zarr").exit_code == 0
-    xr.testing.assert_allclose(*map(xr.open_zarr, ["case.zarr", "undisturbed.zarr"]), atol=1e-12)
-    assert [*Path("case.zarr").rglob("*.partial"), *Path("case.zarr").glob(".lease")] == []
+        # Half-way it is finished and begun anew, so that a fast machine never runs out of work.
+        if done > 240 or attempt == 19:
+            assert Path("case.zarr/.lease").exists()
+            assert sweep(text).exit_code == 0
+            stores = map(xr.open_zarr, ["case.zarr", "undisturbed.zarr"])
+            xr.testing.assert_allclose(*stores, atol=1e-12)
+            assert [*Path("case.zarr").rglob("*.partial"), *Path("case.zarr").glob(".lease")] == []
+            shutil.rmtree("case.zarr")
+            done = 0
 
 
 def test_a_worker_killed_in_a_task():

@@ -26,7 +26,7 @@ _TASK_SECONDS = 1.0
 _TASK_BYTES = 64 * 2**20
 _TASK_CHUNKS = 256
 _TASKS_PER_THREAD = 2
-_BRIEF_SECONDS = 0.1  # a thread with less to do than this gets one task
+_BRIEF_SECONDS = 0.1  # with less for a GPU's thread to do, a second task costs more than it saves
 
 
 class Worker(NamedTuple):
@@ -182,11 +182,12 @@ def plan_tasks(
     threads = sum(worker.threads for worker in workers)
     points = math.prod(layout.chunk)
     per_second, share = speed / (points * workload.core_seconds), layout.chunk_count / threads
+    brief = _BRIEF_SECONDS * per_second if speed == _GPU_AS_CORES else 0
     most = min(
         _TASK_SECONDS * per_second,
         _TASK_BYTES / (points * _bytes_per_point(workload)),
         _TASK_CHUNKS,
-        max(share / _TASKS_PER_THREAD, min(share, _BRIEF_SECONDS * per_second)),
+        max(share / _TASKS_PER_THREAD, min(share, brief)),
     )
     line = layout.chunks_per_line
     batch = batch_points(workload, min(worker.batch_bytes for worker in workers))
