@@ -34,6 +34,14 @@ def test_help_imports_nothing_heavy():
     assert said.endswith("[]\n")
 
 
+def test_a_workflow_is_checked_without_importing_zarr_or_dask():
+    code = (
+        "import sys, gpuflow.launch as x; x.launch(sys.argv[1], x.Options(dry_run=True, quiet=True));"
+        "assert not {'zarr', 'distributed', 'xarray'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, write(QUBIT)], check=True)
+
+
 def test_new_lists_copies_and_never_overwrites():
     assert "\nfloquet  " in command("new").output
     assert command("new", "floquet").exit_code == 0

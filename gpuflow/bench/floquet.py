@@ -188,9 +188,9 @@ def _other_ways(system: _System, grid: xarray.Dataset, most: int) -> None:
 def _whole_command(system: _System) -> None:
     for label, runs in (("gpuflow", 3), ("gpuflow, the first time on a machine", 1)):
         with tempfile.TemporaryDirectory() as folder:
-            caches = (
-                dict.fromkeys(("CUPY_CACHE_DIR", "CUDA_CACHE_PATH"), folder) if runs == 1 else {}
-            )
+            # The CUDA driver deletes what it does not know in its cache's folder.
+            empty = ("CUPY_CACHE_DIR", "CUDA_CACHE_PATH") if runs == 1 else ()
+            caches = {name: f"{folder}/{name}" for name in empty}
             watched = [watched_sweep(system.path, f"{folder}/{k}", caches) for k in range(runs)]
             result = xarray.open_zarr(f"{folder}/0", chunks=None).load()
         system.table.add(

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import google_crc32c
 import numpy as np
-import zarr
 
 from gpuflow.engine.location import Location
 from gpuflow.engine.plan import Layout
@@ -17,7 +16,7 @@ _CHECKSUM_BYTES = 4
 class ChunkedArray:
     def __init__(self, location: Location, name: str, layout: Layout) -> None:
         self._location, self._name, self._layout = location, name, layout
-        self._array = zarr.open_array(location.zarr_store(), path=name, mode="r", zarr_format=3)
+        self._array = location.zarr_array(name)
 
     def key(self, number: int) -> str:
         position = self._layout.position(number)
@@ -46,7 +45,7 @@ class ChunkedArray:
         """
         array, key = self._array, self.key(number)
         if values.dtype.kind == "U":  # text has a codec of its own
-            writable = zarr.open_array(self._location.zarr_store(), path=self._name, mode="r+")
+            writable = self._location.zarr_array(self._name, "r+")
             writable.with_config({"write_empty_chunks": True})[self._layout.region(number)] = values
             return
         if values.shape != array.chunks:

@@ -47,7 +47,6 @@ def _local(
         "n_workers": workers,
         "host": "127.0.0.1",
         "dashboard_address": dashboard,
-        "worker_dashboard_address": "127.0.0.1:0",
         # Tasks keep nothing that could be spilled, so a paused worker would never resume.
         "memory_limit": 0,
         "silence_logs": logging.WARNING,

@@ -33,6 +33,8 @@ class Executor(Protocol):
 
 
 def describe_worker(backend: str, threads: int = 1) -> Worker:
+    import zarr  # noqa: F401 (so that it counts as the worker's start, not as the run)
+
     opened = open_backend(backend)
     return Worker(opened.name, opened.device, threads, opened.batch_bytes())
 
@@ -82,6 +84,8 @@ def open_executor(
         if placement.scheduler is None:
             host = stack.enter_context(own_cluster(placement, local_workers(placement, chunks)))
         # Imported only now, while the cluster starts.
+        import zarr  # noqa: F401
+
         from gpuflow.engine.graph import DaskGraph, connect
 
         scheduler = placement.scheduler if host is None else host.address()

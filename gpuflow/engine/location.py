@@ -6,14 +6,16 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
-from zarr.abc.store import Store
-from zarr.storage import FsspecStore, LocalStore
 
 from gpuflow.errors import remote_cause
+
+if TYPE_CHECKING:
+    from zarr import Array
+    from zarr.abc.store import Store
 
 PARTIAL = ".partial"
 
@@ -44,8 +46,16 @@ class Location:
         with self._as_os_errors():
             return getattr(self._fs, method)(self._path(name), *arguments, **options)
 
-    def zarr_store(self) -> Store:
+    def zarr_store(self) -> "Store":
+        # zarr imports CuPy, which takes a second. A run does that while its cluster starts.
+        from zarr.storage import FsspecStore, LocalStore
+
         return LocalStore(self.url) if self.is_local else FsspecStore.from_url(self.url)
+
+    def zarr_array(self, name: str, mode: Literal["r", "r+"] = "r") -> "Array[Any]":
+        import zarr
+
+        return zarr.open_array(self.zarr_store(), path=name, mode=mode, zarr_format=3)
 
     def _path(self, name: str) -> str:
         return f"{self._root.rstrip('/')}/{name}" if name else self._root

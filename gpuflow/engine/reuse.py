@@ -7,7 +7,6 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import zarr
 
 from gpuflow.engine.batches import Arrays
 from gpuflow.engine.lines import Follow
@@ -63,7 +62,7 @@ def _without_axis_values(identity: Identity) -> Identity:
 
 def _axis_values(old: Stored, axis: str) -> np.ndarray:
     try:
-        return np.asarray(zarr.open_array(old.location.zarr_store(), path=axis, mode="r")[:])
+        return np.asarray(old.location.zarr_array(axis)[:])
     except (OSError, ValueError):
         raise WorkflowError(
             f"the axis {axis} of {old.location.url} is damaged; run its sweep again to mend it"

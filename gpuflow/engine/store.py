@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import zarr
-from zarr.codecs import BytesCodec, Crc32cCodec
 
 from gpuflow._version import __version__
 from gpuflow.engine import lease
@@ -153,6 +151,9 @@ def _write_root(
 
 
 def _write_array_metadata(location: Location, workload: Workload, layout: Layout) -> None:
+    import zarr
+    from zarr.codecs import BytesCodec, Crc32cCodec
+
     store = location.zarr_store()
 
     def ensure(
