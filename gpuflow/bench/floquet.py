@@ -21,6 +21,7 @@ from gpuflow.bench.commands import watched_sweep
 from gpuflow.bench.machine import process_pool, sweeps, warm_cluster
 from gpuflow.bench.queued import a_process_for_each
 from gpuflow.bench.table import Arm, Table
+from gpuflow.engine.cluster_host import GPU_THREADS
 from gpuflow.spec.document import Document
 
 SYSTEMS = Path(__file__).with_name("systems")
@@ -112,13 +113,13 @@ def _random_points(grid: xarray.Dataset, count: int) -> list[peers.Point]:
 
 
 def run(table: Table) -> None:
-    has_gpu = table.has("cupy", "dask_cuda")
+    has_gpu = table.cluster_kind() == "cuda"
     with ExitStack() as stack:
         pool = stack.enter_context(process_pool(cpu_cores()))
         address = stack.enter_context(
             warm_cluster(*(("cuda", 1) if has_gpu else ("cpu", cpu_cores())))
         )
-        backend, threads = ("cupy", 2) if has_gpu else ("numpy", cpu_cores())
+        backend, threads = ("cupy", GPU_THREADS) if has_gpu else ("numpy", cpu_cores())
         for name in ["transmon"] if table.quick else _ON_ONE_CORE:
             system = _System(name, table, pool)
             few = _ON_ONE_CORE[name] // (10 if table.quick else 1)
@@ -194,5 +195,5 @@ def _whole_command(system: _System) -> None:
             watched = [watched_sweep(system.path, f"{folder}/{k}", caches) for k in range(runs)]
             result = xarray.open_zarr(f"{folder}/0", chunks=None).load()
         system.table.add(
-            Arm(label, system.own_error, _OURS, 2), [x.seconds for x in watched], result
+            Arm(label, system.own_error, _OURS, GPU_THREADS), [x.seconds for x in watched], result
         )

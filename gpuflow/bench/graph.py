@@ -21,6 +21,7 @@ from gpuflow.bench.commands import watched_sweep
 from gpuflow.bench.machine import one_thread_each, sweeps, warm_cluster
 from gpuflow.bench.printing import number_text, seconds_text
 from gpuflow.bench.table import Arm, Table
+from gpuflow.engine.cluster_host import GPU_THREADS
 from gpuflow.engine.graph import connect
 
 Workflow = dict[str, Any]
@@ -71,7 +72,7 @@ def _difference(expected: xarray.Dataset, found: xarray.Dataset) -> float:
 
 
 def run(table: Table) -> None:
-    kind = "cuda" if table.has("cupy", "dask_cuda") else "cpu"
+    kind = table.cluster_kind()
     backend, most = ("cupy", len(visible_gpus())) if kind == "cuda" else ("numpy", cpu_cores())
     seconds = _QUICK_SECONDS if table.quick else _JOB_SECONDS
     cases = {f"{name}, a short job": (name, seconds) for name in _jobs(1)}
@@ -105,7 +106,8 @@ def _compare(
     table: Table, name: str, seconds: float, backend: str, clusters: dict[int, tuple[str, float]]
 ) -> None:
     count, is_long = _sized(name, seconds, backend), seconds == _LONG_JOB_SECONDS
-    threads, runs = 1 + (backend != "numpy"), 1 if table.quick else 2 if is_long else 3
+    threads = 1 if backend == "numpy" else GPU_THREADS
+    runs = 1 if table.quick else 2 if is_long else 3
     error: Callable[[xarray.Dataset], float] | None = None
     for wanted in _TASK_COUNTS[: 1 if is_long or table.quick else None]:
         job = _jobs(count)[name] | ({"chunks": {"batch": -(-count // wanted)}} if wanted else {})
@@ -188,7 +190,7 @@ def _watch(
         result = xarray.open_zarr(f"{folder}/out", chunks=None).load()
     peaks = np.array([found.driver_bytes, found.scheduler_bytes, found.worker_bytes]) / 1e6
     figures = dict(zip(("Driver, MB", "Scheduler, MB", "Worker, MB"), peaks, strict=True))
-    threads = 2 * len(visible_gpus()) if kind == "cuda" else cpu_cores()
+    threads = GPU_THREADS * len(visible_gpus()) if kind == "cuda" else cpu_cores()
     arm = Arm(
         name,
         error,

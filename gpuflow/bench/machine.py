@@ -19,13 +19,13 @@ import xarray
 from gpuflow._version import __version__
 from gpuflow.backends.cores import cpu_cores
 from gpuflow.backends.devices import visible_gpus
+from gpuflow.engine.cluster_host import THREAD_VARIABLES
 from gpuflow.engine.clusters import own_cluster
 from gpuflow.engine.placement import place
 from gpuflow.launch import Options, launch
 from gpuflow.spec.cluster import Cluster
 
 _PACKAGES = ("numpy", "scipy", "distributed", "cupy", "pycuda", "torch", "qutip", "dynamiqs")
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def hardware() -> dict[str, Any]:
@@ -56,7 +56,7 @@ def on_host(array: Any) -> np.ndarray:
 
 def one_thread_each() -> Any:
     """For the processes that start inside this context."""
-    return patch.dict(os.environ, dict.fromkeys(_THREAD_VARIABLES, "1"))
+    return patch.dict(os.environ, dict.fromkeys(THREAD_VARIABLES, "1"))
 
 
 def process_pool(processes: int) -> Pool:

@@ -145,7 +145,7 @@ def _over(numerators: dict[str, float], seconds: float) -> dict[str, float]:
 
 def _between_stores(table: Table, q: np.ndarray, k: np.ndarray, layout: str) -> None:
     """The whole call also takes the inputs' fingerprints, connects, and opens the result."""
-    kind, codecs = "cuda" if table.has("cupy", "dask_cuda") else "cpu", [Crc32cCodec()]
+    kind, codecs = table.cluster_kind(), [Crc32cCodec()]
     with tempfile.TemporaryDirectory() as folder, warm_cluster(kind, 1) as address:
         inputs = {
             name: zarr.create_array(

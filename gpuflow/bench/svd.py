@@ -15,6 +15,7 @@ from gpuflow import linalg
 from gpuflow.backends.cores import cpu_cores
 from gpuflow.bench.machine import on_host, sweeps, synchronise, warm_cluster
 from gpuflow.bench.table import Arm, Table
+from gpuflow.engine.cluster_host import GPU_THREADS
 
 Shape = tuple[int, int, int]
 _SHAPES = [
@@ -45,7 +46,7 @@ def run(table: Table) -> None:
                 table.begin(title)
                 _on_the_device(table, _stack(shape, dtype), vectors)
     with ExitStack() as stack:
-        address, kind = "", "cuda" if table.has("cupy", "dask_cuda") else "cpu"
+        address, kind = "", table.cluster_kind()
         for shape in shapes[: 1 if table.quick else 3]:
             if table.begin(
                 f"From the host and back: float32 values, {' x '.join(map(str, shape))}"
@@ -161,7 +162,8 @@ def _from_the_host(table: Table, a: np.ndarray, address: str, kind: str) -> None
         np.save(path := f"{folder}/stack.npy", a)
         for name, cluster in (("direct", "direct"), ("as a graph", address)):
             samples, result, _ = sweeps({"workflow": "svd", "input": path}, 3, cluster=cluster)
-            threads = (1 + (cluster != "direct")) if kind == "cuda" else cpu_cores()
+            with_gpu = 1 if cluster == "direct" else GPU_THREADS
+            threads = with_gpu if kind == "cuda" else cpu_cores()
             own = replace(arm, name=f"gpuflow, {name}", threads=threads)
             table.add(own, samples, result.singular_value.values, "from a file to a store")
     table.time_stack(replace(on_cores, name="NumPy"), lambda n: np.linalg.svdvals(a[:n]), len(a))

@@ -86,6 +86,9 @@ class Table:
                 return False
         return True
 
+    def cluster_kind(self) -> str:
+        return "cuda" if self.has("cupy", "dask_cuda") else "cpu"
+
     def conclude(self, finding: str) -> None:
         self.cases[-1].findings.append(finding)
 

@@ -23,12 +23,13 @@ from gpuflow.engine.security import tls_options
 
 _LOOK_SECONDS = 15.0  # between looks at Slurm's queue, after the first few
 GPU_THREADS = 2  # one reads or writes while the other has the GPU
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _submitting = threading.Lock()
 
 
 def _worker_environment(threads: int, scratch: str) -> dict[str, Any]:
     return {
-        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads),
+        **dict.fromkeys(THREAD_VARIABLES, threads),
         # With Dask's threshold, malloc gives back each array's pages, only to fault them in again.
         "MALLOC_TRIM_THRESHOLD_": 2**28,
         "MALLOC_MMAP_THRESHOLD_": 2**25,
