@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from scipy.linalg import norm
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.expr import matrices
@@ -26,7 +27,7 @@ class Row(NamedTuple):
     part: int
     drive: int
     levels: Array  # (points, n): their eigenvalues in the part's basis
-    reach: Array  # (points,): about the level spacing across which other parts couple
+    reach: Array  # (points,): the widest gap between those levels that other parts couple across
     slack: Array  # (points,): the norm of what the basis leaves off the diagonal
 
 
@@ -43,13 +44,18 @@ class FixedTerm:
         self._probe = np.random.default_rng(0).standard_normal(size)
         self._probe /= np.linalg.norm(self._probe)
         self._image = self.matrix @ self._probe
-        self.norm = float(np.linalg.norm(self._image)) or 1.0
+        self.norm = _length(self._image) or 1.0
 
     def commutator(self, other: Fixed) -> float:
         """‖[M, B]‖ / ‖B‖, as a random vector sees it."""
         image = other @ self._probe
         difference = self.matrix @ image - other @ self._image
-        return float(np.linalg.norm(difference) / (np.linalg.norm(image) or 1.0))
+        return _length(difference) / (_length(image) or 1.0)
+
+
+def _length(vector: np.ndarray) -> float:
+    """SciPy's norm does not square the entries, so it holds in any units."""
+    return float(norm(vector, check_finite=False))
 
 
 def _shares(terms: Sequence[FixedTerm]) -> list[Fixed]:
@@ -99,13 +105,14 @@ class SharedPart:
         for term in terms:
             levels, rest = _seen_from(basis, term, backend)
             found.append(backend.to_host(levels))
-            slack.append(float(frobenius(rest, backend.xp)))
+            slack.append(term.norm * float(frobenius(rest / term.norm, backend.xp)))
         return cls(terms, np.array(found), basis, np.array(slack))
 
     @property
     def is_diagonal(self) -> bool:
         """False if the terms only nearly commute, and have levels too close to share a basis."""
-        return bool(np.all(self.slack <= _DIAGONAL_WITHIN * np.linalg.norm(self.levels, axis=1)))
+        sizes = np.array([_length(levels) for levels in self.levels])
+        return bool(np.all(self.slack <= _DIAGONAL_WITHIN * sizes))
 
     def at(self, part: int, points: Points) -> tuple[list[Row], Array, Basis]:
         """The rows, the static trace, and the basis."""
@@ -122,8 +129,8 @@ class SharedPart:
                 offset = amplitudes @ xp.asarray(means[ks])
             else:
                 levels = levels + means[ks, None]
-            norms = abs(amplitudes) @ xp.asarray(np.stack([self.reach[ks], self.slack[ks]], axis=1))
-            rows.append(Row(part, drive, amplitudes @ xp.asarray(levels), *norms.T))
+            bounds = abs(amplitudes) @ xp.asarray(np.stack([self.reach[ks], self.slack[ks]], axis=1))
+            rows.append(Row(part, drive, amplitudes @ xp.asarray(levels), *bounds.T))
         return rows, offset, self.basis
 
 

@@ -8,7 +8,9 @@ import numpy as np
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.expr.points import Points
 from gpuflow.floquet.slices import Slices, ranks
-from gpuflow.floquet.step_control import Stepper
+from gpuflow.floquet.splitting import Split
+from gpuflow.floquet.step_control import StepControl, Stepper
+from gpuflow.floquet.survey import Survey
 from gpuflow.floquet.system import Segment
 from gpuflow.linalg.stacks import dagger, matmul
 
@@ -17,12 +19,23 @@ class Path(NamedTuple):
     """How a batch of points gets through one segment."""
 
     segment: Segment
+    split: Split
+    survey: Survey
     stepper: Stepper
-    basis: Array | None  # that the stepper works in
-    offset: Array  # (points,): the energy that the stepper leaves out
+    control: StepControl
     slices: Slices
     steps: Array  # without a drive any count is exact, and this one follows the fastest phase
     mirrored: Array  # (points,): the slices cover only the first half
+
+    @property
+    def basis(self) -> Array | None:
+        """The basis that the stepper works in."""
+        return self.split.basis
+
+    @property
+    def offset(self) -> Array:
+        """(points,): the energy that the stepper leaves out."""
+        return self.split.offset
 
     def advance(self, slices: Slices, steps: Array, states: Array) -> Array:
         exact = not len(self.segment.drives)

@@ -18,7 +18,9 @@ from gpuflow.floquet.system import STATIC, Segment
 from gpuflow.linalg.stacks import dagger, matmul
 
 MOST_STEPS = 2**22  # for one point in one segment
-_RADIANS_PER_FIRST_STEP = 4  # of the fastest phase: coarse, but already converging
+# Of the fastest phase. A step aliases what turns by 2π in it, and below that its error falls
+# steadily. The steps that are kept are at least twice as many as the first.
+_RADIANS_PER_FIRST_STEP = 8
 _FEWEST_STEPS = 3
 _FIRST_STEPS_PER_SLICE = 64  # a longer stretch is cut up, and its pieces run side by side
 _MOST_PIECES = 1024
@@ -42,7 +44,7 @@ class SegmentPropagator:
         self._size = segment.hamiltonian.size
         self._surveyor = Surveyor(segment, tolerance)
         self._splitter = Splitter(segment, backend)
-        self._control = StepControl(self._size, backend)
+        self._control = StepControl(self._size, self._splitter.part_count, backend)
         self.is_exact = not len(segment.drives)
         self.methods = {"exact exponentials"} if self.is_exact else set()
 
@@ -74,61 +76,70 @@ class SegmentPropagator:
     def _path(self, split: Split, survey: Survey, slices: Slices, steps: Array) -> Path:
         stepper = self._stepper(split, survey)
         return Path(
-            self._segment, stepper, split.basis, split.offset, slices, steps, survey.mirrored
+            self._segment, split, survey, stepper, self._control, slices, steps, survey.mirrored
         )
 
     def _integrate(
         self, points: Points, survey: Survey, split: Split, error: Array
     ) -> tuple[Array, Array, Array, Path]:
         xp, count, slices = self._backend.xp, len(points), survey.slices
-        radians, action, slack = self._rates(points, survey, split)
+        radians, coupling, rounding, slack = self._rates(points, survey, split)
         halves = xp.where(survey.mirrored, 2.0, 1.0)
-        error = error + halves * slices.total(4 * EPSILON * action + slack, count, xp)
+        error = error + halves * slices.total(rounding + slack, count, xp)
         steps = radians / _RADIANS_PER_FIRST_STEP
         hopeless = ~(slices.total(steps, count, xp) <= MOST_STEPS / 8)
         fault = xp.maximum(survey.fault, xp.where(hopeless, Fault.UNRESOLVED.value, 0))
         if any_of(hopeless):
             kept = xp.flatnonzero(~hopeless[slices.point])
-            slices, steps, action = slices.take(kept), steps[kept], action[kept]
+            slices, steps = slices.take(kept), steps[kept]
+            coupling, rounding = coupling[kept], rounding[kept]
         if not len(steps):
             nothing = xp.full((count, self._size, self._size), math.nan, complex)
             return nothing, error, fault, self._path(split, survey, slices, slices.point)
 
         budget = xp.maximum(self._tolerance - error, 0.1 * self._tolerance) / halves
-        slices, demands = self._demands(slices, steps, action, budget)
+        slices, demands = self._demands(slices, steps, coupling, rounding, budget)
         path = self._path(split, survey, slices, demands.first_steps)
         matrix, step_error, steps = self._chain(path.stepper, slices, demands, count)
         error = error + halves * slices.total(step_error, count, xp)
         return matrix, error, fault, path._replace(steps=steps)
 
-    def _rates(self, points: Points, survey: Survey, split: Split) -> tuple[Array, Array, Array]:
-        """Over each slice: the fastest phase that steps must follow, ∫‖H‖dt, and ∫slack dt."""
+    def _rates(self, points: Points, survey: Survey, split: Split) -> tuple[Array, ...]:
+        """Over each slice: the fastest phase, the couplings' action, the rounding, ∫slack dt."""
         xp, slices = self._backend.xp, survey.slices
-        totals = xp.zeros((3, len(slices.point)))
+        reach, driven, static, largest_static, slack = xp.zeros((5, len(slices.point)))
         for row in split.rows:
+            size = abs(row.levels).max(axis=1)[slices.point]
             peak = 1.0 if row.drive == STATIC else survey.peaks[row.drive]
-            per_point = xp.stack([row.reach, abs(row.levels).max(axis=1), row.slack])
-            totals += peak * per_point[:, slices.point]
+            reach += peak * row.reach[slices.point]
+            slack += peak * row.slack[slices.point]
+            if row.drive == STATIC:
+                static, largest_static = static + size, xp.maximum(largest_static, size)
+            else:
+                driven += peak * size
         if (bandwidth := self._segment.drives.bandwidth) is not None:
-            totals[0] = xp.maximum(totals[0], 2 * points.value(bandwidth)[slices.point])
-        radians, action, slack = totals * slices.width
-        return radians, action, slack
+            # A drive's frequencies add to any gap, and its first few harmonics count as well.
+            highest = points.value(bandwidth)[slices.point]
+            reach = xp.maximum(reach + highest, 4 * highest)
+        # A time is only known to a rounding of its own size, however narrow its slice is.
+        rounding = EPSILON * (4 * (static + driven) * slices.width + driven * abs(slices.start))
+        coupling = (driven + static - largest_static) * slices.width
+        return reach * slices.width, coupling, rounding, slack * slices.width
 
     def _demands(
-        self, slices: Slices, steps: Array, action: Array, budget: Array
+        self, slices: Slices, steps: Array, coupling: Array, rounding: Array, budget: Array
     ) -> tuple[Slices, Demands]:
         xp = self._backend.xp
         if steps.max() > _FIRST_STEPS_PER_SLICE:
             pieces = xp.clip(xp.ceil(steps / _FIRST_STEPS_PER_SLICE), 1, _MOST_PIECES)
             slices, parent = slices.subdivided(pieces.astype(np.int64), self._backend)
-            steps, action = (steps / pieces)[parent], (action / pieces)[parent]
+            steps, coupling, rounding = ((x / pieces)[parent] for x in (steps, coupling, rounding))
         steps = xp.maximum(xp.ceil(steps), _FEWEST_STEPS)
         siblings = slices.counts(len(budget), xp)[slices.point]
         most = xp.minimum(_MOST_GROWTH * xp.maximum(steps, 16), xp.floor(MOST_STEPS / siblings))
         most = xp.maximum(most, 8 * steps)
-        return slices, Demands(
-            steps.astype(np.int64), most, budget[slices.point] / siblings, action
-        )
+        share = budget[slices.point] / siblings
+        return slices, Demands(steps.astype(np.int64), most, share, coupling, rounding)
 
     def _stepper(self, split: Split, survey: Survey) -> Stepper:
         backend, drives = self._backend, self._segment.drives

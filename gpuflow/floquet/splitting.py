@@ -15,6 +15,7 @@ import numpy as np
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.expr import matrices
 from gpuflow.expr.points import Points
+from gpuflow.floquet.coupled_gaps import widest_coupled_gaps
 from gpuflow.floquet.parts import (
     Basis,
     FixedTerm,
@@ -53,6 +54,7 @@ class Splitter:
         self._size = segment.hamiltonian.size
         self._xp = backend.xp
         self._parts = _choose_parts(segment, backend)
+        self.part_count = max(1, len(self._parts))
         self._shared_links = {
             number: _link(old.basis, new.basis, self._size, self._xp)
             for number, (old, new) in enumerate(pairwise(self._parts))
@@ -105,7 +107,7 @@ def _choose_parts(segment: Segment, backend: Backend) -> Sequence[SharedPart | P
     ):
         factored = site_parts([term for terms in fixed.values() for term in terms])
         if factored is not None and len(factored) <= count + 1:
-            return _with_reach(factored)
+            return _with_reach(factored, backend)
 
     shared = []
     for terms in sets:
@@ -119,7 +121,7 @@ def _choose_parts(segment: Segment, backend: Backend) -> Sequence[SharedPart | P
                 shared.append(SharedPart.diagonalising(same, backend))
             else:
                 own.append([term.term for term in same])
-    return [*shared, *map(PointPart, own)] if own else _with_reach(shared)
+    return [*shared, *map(PointPart, own)] if own else _with_reach(shared, backend)
 
 
 def _fewest_sets(fixed: dict[int, list[FixedTerm]]) -> tuple[list[int], list[list[FixedTerm]]]:
@@ -136,12 +138,11 @@ def _fewest_sets(fixed: dict[int, list[FixedTerm]]) -> tuple[list[int], list[lis
     return drives, sets
 
 
-def _with_reach(parts: list[SharedPart]) -> list[SharedPart]:
+def _with_reach(parts: list[SharedPart], backend: Backend) -> list[SharedPart]:
     """A large splitting that no other part couples across needs no steps."""
     for part in parts:
         if others := [term for other in parts if other is not part for term in other.terms]:
-            coupling = mixture(others)
-            part.reach = np.minimum(part.reach, [term.commutator(coupling) for term in part.terms])
+            part.reach = widest_coupled_gaps(part, mixture(others), backend)
         else:
             part.reach = np.zeros(len(part.terms))
     return parts
