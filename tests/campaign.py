@@ -79,7 +79,9 @@ def _gauss_tableau():
     matrix = np.empty((_STAGES, _STAGES))
     for j, node in enumerate(nodes):
         others = np.delete(nodes, j)
-        matrix[:, j] = nodes * (np.prod((inner[..., None] - others) / (node - others), -1) @ weights)
+        matrix[:, j] = nodes * (
+            np.prod((inner[..., None] - others) / (node - others), -1) @ weights
+        )
     return nodes, weights, matrix
 
 
@@ -163,9 +165,13 @@ def main():
         print(f"{x.description}: off by {x.true_error:.1e}, with error {x.estimate:.1e}")
     ratios = np.percentile([x.true_error / x.estimate for x in good], [50, 99, 100])
     print(f"{len(good):,} good points, of which {len(wrong)} are further off than their error")
-    print("true error / error: median {:.2g}, 99th percentile {:.2g}, largest {:.2g}".format(*ratios))
+    print(
+        "true error / error: median {:.2g}, 99th percentile {:.2g}, largest {:.2g}".format(*ratios)
+    )
     if flagged:
-        print(f"{len(flagged)} flagged, at tolerances up to {max(x.tolerance for x in flagged):.1e}")
+        print(
+            f"{len(flagged)} flagged, at tolerances up to {max(x.tolerance for x in flagged):.1e}"
+        )
     sys.exit(bool(wrong))
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import norm
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.errors import WorkflowError
@@ -80,6 +81,12 @@ def is_zero(matrix: Matrix) -> bool:
 def is_diagonal(matrix: Fixed) -> bool:
     entries = matrix.data if sparse.issparse(matrix) else matrix
     return bool(np.count_nonzero(entries) == np.count_nonzero(matrix.diagonal()))
+
+
+def root_mean_square(matrix: Fixed) -> float:
+    """Of the singular values. SciPy's norm does not square the entries, so any units will do."""
+    entries = matrix.data if sparse.issparse(matrix) else matrix.ravel()
+    return float(norm(entries, check_finite=False)) / math.sqrt(matrix.shape[0])
 
 
 def on_device(matrix: Array, backend: Backend) -> Array:

@@ -1,11 +1,13 @@
 """Averages over a period of quantities measured on the moving modes.
 
 Each slice of time is integrated with a rule that holds a coarser one. Where the two disagree by
-more than the tolerance, the slice is done again with twice the nodes.
+more than the tolerance, the slice is done again with twice the nodes. Two rules can agree by
+chance, so the nodes must follow the fastest beat from the start, and a second measure of what
+they leave unresolved must be small too.
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from gpuflow.floquet.slices import Slices, cut, ranks
 
 _PANEL = 32  # the most intervals of one Clenshaw-Curtis rule
 _NODES_PER_STEP = 2
+_NODES_PER_RADIAN = 0.5
 _FEWEST_NODES = 8
 _MOST_NODES = 2**17  # in one slice
 _MOST_DOUBLINGS = 7
@@ -28,6 +31,7 @@ class Rule(NamedTuple):
     nodes: np.ndarray  # from 0 to 1
     weights: np.ndarray
     excess: np.ndarray  # over the weights of the rule that uses every other node
+    null: np.ndarray  # picks out the harmonic just below the one that `excess` sees
 
 
 @cache
@@ -42,10 +46,14 @@ def _rule(intervals: int, periodic: bool) -> Rule:
     panels = intervals // panel
     table = np.zeros((3, intervals + 1))
     for k in range(panels):
-        span = slice(k * panel, (k + 1) * panel + 1)
-        table[0, span] = k + nodes
-        table[1:, span] += fine, fine - coarse
-    return Rule(*table / panels)
+        columns = slice(k * panel, (k + 1) * panel + 1)
+        table[0, columns] = k + nodes
+        table[1:, columns] += fine, fine - coarse
+    span = intervals if periodic else panel
+    null = np.cos(np.pi * (span - 2) / span * np.arange(intervals + 1)) / intervals
+    null[[0, -1]] /= 2
+    nodes, weights, excess = table / panels
+    return Rule(nodes, weights, excess, null)
 
 
 def _clenshaw_curtis(intervals: int) -> Array:
@@ -53,6 +61,17 @@ def _clenshaw_curtis(intervals: int) -> Array:
     integrals = np.zeros(intervals + 1)
     integrals[::2] = 1 / (1 - degrees[::2] ** 2)
     return np.linalg.solve(np.cos(np.outer(degrees, degrees) * np.pi / intervals), integrals)
+
+
+class _Stretch(NamedTuple):
+    """One segment, ready to be integrated."""
+
+    path: Path
+    quantities: dict[str, Quantity]
+    periodic: bool
+    first_nodes: Array  # (slices,)
+    weight: Array  # (points,): what a unit of time counts in the average
+    share: Array  # (points,): of the tolerance, for each slice
 
 
 class PeriodAverage:
@@ -63,12 +82,14 @@ class PeriodAverage:
         self._tolerance, self._xp = tolerance, points.backend.xp
         self._sums: dict[str, Array] = {}
         self._errors: dict[str, Array] = {}
+        self._sizes: dict[str, Array] = {}
 
     def results(self) -> tuple[dict[str, Array], Array]:
-        """The averages, and where all have converged, relative to their size if that is over 1."""
+        """The averages, and where all have converged, relative to their size or the operator's."""
         converged = self._xp.ones(len(self._points), bool)
         for name, error in self._errors.items():
-            converged &= error <= self._tolerance * self._xp.maximum(_largest(self._sums[name]), 1)
+            size = self._xp.maximum(_largest(self._sums[name]), self._sizes[name])
+            converged &= error <= self._tolerance * size
         # A point that was given up has no slices, and so sums of zero.
         nan_if_lost = 0 * self._states[:, 0, 0].real
         return {name: x + _spread(nan_if_lost, x) for name, x in self._sums.items()}, converged
@@ -77,31 +98,56 @@ class PeriodAverage:
         """Go through one more segment. For a kick, `quantities` count as delta functions."""
         xp, points = self._xp, self._points
         everyone, start = xp.arange(len(points)), points.value(path.segment.start)
+        duration = points.value(path.segment.duration)
         for name, quantity in quantities.items():
+            size = quantity.mean_size(start, duration) * duration / self._period
+            self._sizes[name] = self._sizes.get(name, 0.0) + size
             if name not in self._sums or path.segment.is_kick:
                 values = quantity(self._states, start, everyone)
                 self._errors.setdefault(name, xp.zeros(len(points)))
                 total = self._sums.setdefault(name, xp.zeros_like(values))
                 if path.segment.is_kick:
                     total += values / _spread(self._period, values)
-        if path.segment.is_kick:
-            quantities = {}
+        if path.segment.is_kick or not quantities:
+            path = path.joined(path.mirrored, xp)
+            path = path.with_steps(path.steps, self._tolerance, xp)
+            visit = partial(_advance, path, xp)
+        else:
+            stretch = self._prepared(path, quantities, segments)
+            path, visit = stretch.path, partial(self._settle, stretch)
+        self._states = path.follow(self._states, points, visit)
+
+    def _prepared(self, path: Path, quantities: dict[str, Quantity], segments: int) -> _Stretch:
+        xp, count = self._xp, len(self._points)
         # With real modes, the second half of a mirrored period holds the conjugates of the first.
         even = segments == 1 and all(quantity.even for quantity in quantities.values())
         path = self._resolving(path.joined(path.mirrored & (not even), xp), quantities)
         periodic = path.segment.must_be_periodic and path.segment.drives.bandwidth is not None
         periodic = periodic and all(not len(q.drives) for q in quantities.values())
+        share = self._tolerance / (2 * segments * xp.maximum(path.slices.counts(count, xp), 1))
+
+        # Another segment, or interference, can mix levels that this segment does not couple.
+        all_gaps = xp.full(count, segments > 1)
+        for quantity in quantities.values():
+            all_gaps |= quantity.mixes_modes
+        for_beats = _NODES_PER_RADIAN * path.beat_radians(all_gaps, xp)
+        if periodic:
+            # Even nodes take a harmonic that is in step with them for a constant.
+            for name in quantities:
+                self._errors[name][path.slices.point[for_beats > _MOST_NODES]] = np.inf
+            for_beats = xp.where(for_beats > _MOST_NODES, 0.0, for_beats)
+        nodes = xp.clip(
+            xp.fmax(_NODES_PER_STEP * path.steps, for_beats), _FEWEST_NODES, _MOST_NODES
+        )
+        nodes = 2 ** xp.ceil(xp.log2(nodes))
+
+        steps = path.steps
+        if len(path.segment.drives) and len(steps):
+            tolerance = share[path.slices.point]
+            steps = path.control.steps_for_inner_times(path.stepper, path.slices, steps, tolerance)
+        path = path.with_steps(xp.maximum(steps, nodes.astype(np.int64)), self._tolerance, xp)
         weight = (1 + path.mirrored) / self._period
-        siblings = path.slices.counts(len(points), xp) * segments
-
-        def visit(rows: Array, states: Array) -> Array:
-            slices, steps = path.slices.take(rows), path.steps[rows]
-            if not quantities:
-                return path.advance(slices, steps, states)
-            share = self._tolerance / (2 * siblings[slices.point])
-            return self._settle(path, quantities, periodic, slices, steps, states, weight, share)
-
-        self._states = path.follow(self._states, points, visit)
+        return _Stretch(path._replace(steps=steps), quantities, periodic, nodes, weight, share)
 
     def _resolving(self, path: Path, quantities: dict[str, Quantity]) -> Path:
         """With slices and steps that follow the quantities' own drives as well."""
@@ -124,52 +170,45 @@ class PeriodAverage:
                 path = path._replace(steps=xp.maximum(path.steps, least))
         return path
 
-    def _settle(
-        self,
-        path: Path,
-        quantities: dict[str, Quantity],
-        periodic: bool,
-        slices: Slices,
-        steps: Array,
-        states: Array,
-        weight: Array,
-        share: Array,
-    ) -> Array:
-        xp = self._xp
-        first = 2 ** xp.ceil(xp.log2(xp.clip(_NODES_PER_STEP * steps, _FEWEST_NODES, _MOST_NODES)))
+    def _settle(self, stretch: _Stretch, slices: Array, states: Array) -> Array:
+        """Add the integrals over these slices to the sums, and return the states at their ends."""
+        xp, first = self._xp, stretch.first_nodes[slices]
         wanted, ends = first.copy(), xp.empty_like(states)
         while (intervals := float(wanted.min())) < np.inf:
             rows = xp.flatnonzero(wanted == intervals)
-            some, rule = slices.take(rows), _rule(int(intervals), periodic)
-            ends[rows], sums = _integrate(
-                path, quantities, rule, some, steps[rows], states[rows], xp
-            )
-            scale = some.width * weight[some.point]
-            errors = {name: _largest(excess) * scale for name, (_, excess) in sums.items()}
-            again = xp.zeros(len(rows), bool)
-            for name, (mean, _) in sums.items():
-                missed = errors[name] > share[rows] * xp.maximum(_largest(mean) * scale, 1)
-                again |= missed & xp.isfinite(self._errors[name][some.point])
+            point, _, width = stretch.path.slices.take(slices[rows])
+            rule = _rule(int(intervals), stretch.periodic)
+            ends[rows], sums = _integrate(stretch, rule, slices[rows], states[rows], xp)
+            scale, errors, again = width * stretch.weight[point], {}, xp.zeros(len(rows), bool)
+            for name, (mean, excess, null) in sums.items():
+                size = xp.maximum(_largest(mean) * scale, self._sizes[name][point])
+                # Harmonics fall off geometrically, and the rule fails at twice the null rule's.
+                unresolved = _largest(null) * scale
+                unresolved *= xp.minimum(unresolved / (size + 1e-300), 1.0)
+                errors[name] = xp.maximum(_largest(excess) * scale, unresolved)
+                missed = errors[name] > stretch.share[point] * size
+                again |= missed & xp.isfinite(self._errors[name][point])
             again &= intervals < xp.minimum(first[rows] * 2**_MOST_DOUBLINGS, _MOST_NODES)
             wanted[rows] = xp.where(again, 2 * intervals, np.inf)
             done = xp.flatnonzero(~again)
-            for name, (mean, _) in sums.items():
-                self._sums[name][some.point[done]] += (mean * _spread(scale, mean))[done]
-                self._errors[name][some.point[done]] += errors[name][done]
+            for name, (mean, _, _) in sums.items():
+                self._sums[name][point[done]] += (mean * _spread(scale, mean))[done]
+                self._errors[name][point[done]] += errors[name][done]
         return ends
 
 
+def _advance(path: Path, xp: ArrayModule, rows: Array, states: Array) -> Array:
+    return path.advance(path.slices.take(rows), path.steps[rows], states, xp)
+
+
 def _integrate(
-    path: Path,
-    quantities: dict[str, Quantity],
-    rule: Rule,
-    slices: Slices,
-    steps: Array,
-    states: Array,
-    xp: ArrayModule,
-) -> tuple[Array, dict[str, list[Array]]]:
-    """The states at the ends, and each quantity's mean and its excess over the coarse one."""
-    sums: dict[str, list[Array]] = {name: [0.0, 0.0] for name in quantities}
+    stretch: _Stretch, rule: Rule, rows: Array, states: Array, xp: ArrayModule
+) -> tuple[Array, dict[str, Array]]:
+    """The states at the ends of some slices, and each quantity's sums with the three weights."""
+    path = stretch.path
+    sums: dict[str, Array] = {}
+    slices, steps = path.slices.take(rows), path.steps[rows]
+    weights = xp.asarray(np.stack([rule.weights, rule.excess, rule.null], axis=1))
     # A drive may jump, or be 0/0, exactly at the end of a slice.
     times = np.clip(rule.nodes, 1e-12, 1 - 1e-12).tolist()
     for k, (before, node) in enumerate(pairwise([0.0, *rule.nodes.tolist()])):
@@ -177,15 +216,19 @@ def _integrate(
             part = Slices(
                 slices.point, slices.start + before * slices.width, (node - before) * slices.width
             )
-            states = path.advance(part, xp.ceil(steps * (node - before)).astype(np.int64), states)
+            some_steps = xp.ceil(steps * (node - before)).astype(np.int64)
+            states = path.advance(part, some_steps, states, xp)
         seen, time = (
             path.in_users_basis(states, slices.point, xp),
             slices.start + times[k] * slices.width,
         )
-        for name, quantity in quantities.items():
+        for name, quantity in stretch.quantities.items():
             values = quantity(seen, time, slices.point)
-            sums[name][0] += float(rule.weights[k]) * values
-            sums[name][1] += float(rule.excess[k]) * values
+            terms = _spread(weights[k], values[None]) * values
+            if k:
+                sums[name] += terms
+            else:
+                sums[name] = terms
     return states, sums
 
 

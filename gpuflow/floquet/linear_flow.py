@@ -1,32 +1,31 @@
 """The map of x' = A(t) x across one segment, at a batch of points and a chosen resolution."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 
-from gpuflow.backends.base import Array, any_of
+from gpuflow.backends.base import Array, ArrayModule, any_of
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, Real
-from gpuflow.floquet.linear_steps import RADAU_STAGES, Scaled, magnus, norms, radau
+from gpuflow.floquet.linear_steps import RADAU_STAGES, Scaled, magnus, radau
 from gpuflow.floquet.slices import cut, time_ordered_products
 from gpuflow.floquet.step_control import EPSILON
+from gpuflow.floquet.stiffness import FEWEST_STEPS, MOST_FIRST_STEPS, StiffnessSurvey
 from gpuflow.floquet.system import Segment
-from gpuflow.linalg import eigen
 
-MOST_FIRST_STEPS = 2**18  # for one point in one segment
-_FEWEST_STEPS = 4
-_SAMPLES: Sequence[float] = (np.sqrt([2, 3, 5, 15]) % 1).tolist()  # as fractions of a slice
-_DAMPED = 40  # a mode that falls behind by this many e-folds in a slice leaves no trace
-_RADAU_COST = 25  # in Magnus steps, which also need finer steps for the same error
 _COPIES = 40  # of a step's matrix that exist at once, generously
+_SHADOW_ROUNDING = 8 * EPSILON
+_SHADOW_UNDERFLOW = 1e-280  # of a matrix's norm
+_SHADOW_PATTERNS = 1021
 
 
 class Flow:
     """`terms` holds each drive's matrices (points, m, m), with the static ones under ONE.
 
     A proper is the leading `size` rows and columns. Any rows below only integrate over x.
+    `can_amplify` says that a mode may grow, and with it an earlier rounding error.
     """
 
     def __init__(
@@ -35,29 +34,39 @@ class Flow:
         terms: Mapping[Real, Array],
         size: int,
         usable: Array,
+        can_amplify: bool,
         points: Points,
     ) -> None:
         backend = self._backend = points.backend
-        xp, self._count, self._size = backend.xp, len(points), size
-        self._static = terms[ONE]
+        xp, self._count = backend.xp, len(points)
+        self._static, self.can_amplify = terms[ONE], can_amplify
         self._drives = Drives([drive for drive in terms if drive != ONE])
         self._driven = [terms[drive] for drive in self._drives.functions]
         self._inputs = self._drives.inputs(points)
         start, duration = points.value(segment.start), points.value(segment.duration)
         slices, unresolved = cut(self._drives, self._inputs, start, duration, backend)
-        slices = self._slices = slices.take(usable[slices.point])
         room = min(backend.block_bytes, backend.batch_bytes() // _COPIES)
         self._block = max(1, room // self._static[0].nbytes)
 
-        tones = xp.zeros(len(slices.point))
-        if self._drives.bandwidth is not None:
-            tones = 2 * points.value(self._drives.bandwidth)[slices.point] * slices.width
-        radians, self._stiff, self._shift = self._rates(tones)
-        steps = xp.maximum(xp.ceil(radians + tones), _FEWEST_STEPS)
-        self._exact = ~self._stiff & (not self._driven)
-        self._first_steps = xp.where(self._exact, 1.0, steps)
+        bandwidth = self._drives.bandwidth
+        survey = StiffnessSurvey(
+            lambda point, time: self._at(point, time)[:, :size, :size],
+            bool(self._driven),
+            None if bandwidth is None else points.value(bandwidth),
+            self._block,
+            backend,
+        )
+        slices, rates = survey.rates(slices.take(usable[slices.point]), self._count)
+        self._slices, self._stiff, self._shift = slices, rates.is_stiff, rates.shift
+        steps = xp.maximum(xp.ceil(rates.radians + rates.for_drives), FEWEST_STEPS)
+        is_constant = ~self._stiff & (not self._driven)
+        # One step is exact for a constant A, but only several show what rounding does to it.
+        self._exact = is_constant & (not can_amplify)
+        self._first_steps = xp.where(is_constant, FEWEST_STEPS if can_amplify else 1.0, steps)
+        shape = (2, _SHADOW_PATTERNS, self._static.shape[1])
+        self._shadow_factors = xp.asarray(np.random.default_rng(0).standard_normal(shape))
         self.first_steps = slices.total(self._first_steps, self._count, xp)
-        self.radians = slices.total(radians, self._count, xp)
+        self.radians = slices.total(rates.radians, self._count, xp)
         self.unresolved = unresolved | ~(self.first_steps <= MOST_FIRST_STEPS)
 
     def methods(self) -> set[str]:
@@ -75,54 +84,19 @@ class Flow:
             total += f[:, None, None] * matrices[point]
         return total
 
-    def _over_slice(self, rows: Array, fraction: float) -> Array:
-        """A proper at that fraction of some slices, times their widths."""
-        point, start, width = self._slices.take(rows)
-        found = self._at(point, start + fraction * width)[:, : self._size, : self._size]
-        return found * width[:, None, None]
+    def follow(
+        self, maps: Scaled, shadow: Scaled | None, rows: Array, refinement: Array, run: int
+    ) -> None:
+        """Continue the maps of some points, with so many times the first number of steps.
 
-    def _rates(self, tones: Array) -> tuple[Array, Array, Array]:
-        """For each slice: the radians that its steps must follow, if it is stiff, and its shift."""
-        xp, count = self._backend.xp, len(tones)
-        radians, stiff, shift = xp.zeros(count), xp.zeros(count, bool), xp.zeros(count)
-        samples = _SAMPLES if self._driven else _SAMPLES[:1]
-        for first in range(0, count, self._block):
-            rows = xp.arange(first, min(first + self._block, count))
-            for fraction in samples:
-                a = self._over_slice(rows, fraction)
-                a -= a.trace(0, 1, 2)[:, None, None] * (xp.eye(self._size) / self._size)
-                a = a @ a
-                radians[rows] = xp.maximum(radians[rows], norms(a @ a) ** 0.25)
-            least = _RADAU_COST * (tones[rows] + _FEWEST_STEPS)
-            if len(rows := rows[radians[rows] > least]):
-                slow, shift[rows] = self._lasting_modes(rows, samples)
-                stiff[rows] = radians[rows] > _RADAU_COST * (slow + tones[rows] + _FEWEST_STEPS)
-                radians[rows] = xp.where(stiff[rows], slow, radians[rows])
-        return radians, stiff, shift
-
-    def _lasting_modes(self, rows: Array, samples: Sequence[float]) -> tuple[Array, Array]:
-        """The radians of the modes that outlast these slices, and the mean growth of the first.
-
-        An implicit method with too few steps would damp these, the same at any two resolutions.
+        The shadow takes the same steps, each disturbed as rounding and underflow might.
         """
-        xp = self._backend.xp
-        stacks = (self._over_slice(rows, fraction) for fraction in samples)
-        values = xp.stack(
-            [eigen.solve(a, self._backend, "general", False, False).values for a in stacks]
-        )
-        leading = values.real.max(axis=2, keepdims=True)
-        shift = leading.mean(axis=0)
-        lasting = xp.where(values.real < leading - _DAMPED, 0, abs(values - shift))
-        return lasting.max(axis=(0, 2)), shift[:, 0]
-
-    def followed(self, so_far: Scaled, rows: Array, refinement: Array, run: int) -> Scaled:
-        """Continue the maps of some points, with so many times the first number of steps."""
         xp = self._backend.xp
         position = xp.full(self._count, -1)
         position[rows] = xp.arange(len(rows))
         chosen = xp.flatnonzero(position[self._slices.point] >= 0)
         if not len(chosen):
-            return so_far
+            return
         owner = position[self._slices.point[chosen]]
         growth = xp.where(self._exact[chosen], 1.0, refinement[owner])
         steps = xp.ceil(self._first_steps[chosen] * growth).astype(np.int64)
@@ -132,10 +106,17 @@ class Flow:
         for first in range(0, total, length):
             number = xp.arange(first, min(first + length, total))
             parent = xp.searchsorted(ends, number, side="right")
-            maps = self._steps(chosen[parent], number - (ends - steps)[parent], steps[parent], run)
-            done, product = time_ordered_products(owner[parent], maps, xp)
-            so_far[done] = product @ so_far[done]
-        return so_far
+            number -= (ends - steps)[parent]
+            factors = self._steps(chosen[parent], number, steps[parent], run)
+            if shadow is not None:
+                _continue(shadow, owner[parent], self._disturbed(factors, number), xp)
+            _continue(maps, owner[parent], factors, xp)
+
+    def _disturbed(self, steps: Scaled, number: Array) -> Scaled:
+        """Each entry changes in proportion to itself, so modes that nothing couples stay apart."""
+        by_row, by_column = self._shadow_factors[:, number % _SHADOW_PATTERNS]
+        noise = _SHADOW_ROUNDING * by_row[:, :, None] * by_column[:, None, :]
+        return Scaled(steps.matrix * (1 + noise) + _SHADOW_UNDERFLOW, steps.log.copy())
 
     def _steps(self, slices: Array, number: Array, steps: Array, run: int) -> Scaled:
         """Each is the map of step `number` of a slice that is cut into `steps`."""
@@ -161,3 +142,8 @@ class Flow:
         if len(rest := xp.flatnonzero(~self._stiff[slices])):
             maps[rest] = magnus(partial(samples, rest, 1.0), xp)
         return maps
+
+
+def _continue(maps: Scaled, owner: Array, factors: Scaled, xp: ArrayModule) -> None:
+    done, product = time_ordered_products(owner, factors, xp)
+    maps[done] = product @ maps[done]

@@ -7,9 +7,16 @@ from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
 from gpuflow.floquet.averages import period_averages
-from gpuflow.floquet.paths import states_at
-from gpuflow.floquet.quantities import Expectation, Observable, Quantity, Transitions, embedded
-from gpuflow.floquet.spectrum import Spectrum
+from gpuflow.floquet.micromotion import states_at
+from gpuflow.floquet.quantities import (
+    Expectation,
+    Observable,
+    Quantity,
+    Transitions,
+    doubtful_sizes,
+    embedded,
+)
+from gpuflow.floquet.spectrum import Spectrum, zone_gaps
 from gpuflow.floquet.system import System
 from gpuflow.linalg.stacks import dagger, with_fixed_phases
 
@@ -40,11 +47,13 @@ class Measurer:
             {name: Observable(operator, backend) for name, operator in named.items()}
             for named in (wanted.expect, wanted.average)
         )
-        named = self._expect | self._average
-        self.maybe_complex = {name for name, x in named.items() if not x.surely_hermitian}
         energies = system.segments if "average_energy" in wanted.save else ()
         self._energies = [Observable(segment.hamiltonian, backend) for segment in energies]
         self._embedding = system.embedding_on(backend)
+
+    def doubtful_sizes(self, points: Points) -> dict[str, Array]:
+        period = points.value(self._system.period)
+        return doubtful_sizes(self._expect, self._average, period, points)
 
     def measure(self, spectrum: Spectrum, points: Points) -> tuple[dict[str, Array], Array]:
         """The results by name, in the spectrum's order of levels, and where they have converged."""
@@ -73,7 +82,11 @@ class Measurer:
         if "micromotion" in save:
             modes = modes if self._embedding is None else dagger(self._embedding) @ modes
             times = period[:, None] * (xp.arange(self._wanted.times) / self._wanted.times)
-            states = states_at(spectrum.paths, modes, times, points)
+            is_wanted = spectrum.error <= self._tolerance
+            states, settled = states_at(
+                spectrum.paths, modes, times, is_wanted, self._tolerance, points
+            )
+            converged &= settled
             states *= xp.exp(1j * times[:, :, None, None] * spectrum.quasienergy[:, None, None, :])
             found["micromotion"] = embedded(states, self._embedding, xp)
         return found, converged
@@ -95,11 +108,6 @@ class Measurer:
         return period_averages(
             spectrum.paths, each, spectrum.modes, period, self._tolerance, points
         )
-
-
-def zone_gaps(ascending: Array, omega: Array, xp: ArrayModule) -> Array:
-    """From each level to the next, and from the last round the zone to the first."""
-    return xp.diff(ascending, axis=-1, append=ascending[..., :1] + omega[..., None])
 
 
 def gap_ratios(ascending: Array, omega: Array, xp: ArrayModule) -> Array:

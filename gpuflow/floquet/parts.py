@@ -129,7 +129,9 @@ class SharedPart:
                 offset = amplitudes @ xp.asarray(means[ks])
             else:
                 levels = levels + means[ks, None]
-            bounds = abs(amplitudes) @ xp.asarray(np.stack([self.reach[ks], self.slack[ks]], axis=1))
+            bounds = abs(amplitudes) @ xp.asarray(
+                np.stack([self.reach[ks], self.slack[ks]], axis=1)
+            )
             rows.append(Row(part, drive, amplitudes @ xp.asarray(levels), *bounds.T))
         return rows, offset, self.basis
 

@@ -1,18 +1,18 @@
 """Following states through a period, with the step counts that error control has settled."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.base import Array, ArrayModule, any_of
 from gpuflow.expr.points import Points
+from gpuflow.floquet.means import drive_peaks
 from gpuflow.floquet.slices import Slices, ranks
 from gpuflow.floquet.splitting import Split
 from gpuflow.floquet.step_control import StepControl, Stepper
-from gpuflow.floquet.survey import Survey
-from gpuflow.floquet.system import Segment
-from gpuflow.linalg.stacks import dagger, matmul
+from gpuflow.floquet.system import STATIC, Segment
+from gpuflow.linalg.stacks import dagger, matmul, reorthogonalised
 
 
 class Path(NamedTuple):
@@ -20,12 +20,13 @@ class Path(NamedTuple):
 
     segment: Segment
     split: Split
-    survey: Survey
+    inputs: Array  # of the drives
     stepper: Stepper
     control: StepControl
     slices: Slices
     steps: Array  # without a drive any count is exact, and this one follows the fastest phase
     mirrored: Array  # (points,): the slices cover only the first half
+    is_drifting: Array | None = None  # (points,): rounding would cost the states their norm
 
     @property
     def basis(self) -> Array | None:
@@ -37,9 +38,41 @@ class Path(NamedTuple):
         """(points,): the energy that the stepper leaves out."""
         return self.split.offset
 
-    def advance(self, slices: Slices, steps: Array, states: Array) -> Array:
+    def advance(self, slices: Slices, steps: Array, states: Array, xp: ArrayModule) -> Array:
+        """Orthonormal states (slices, n, k), from the starts of some slices to their ends."""
         exact = not len(self.segment.drives)
-        return self.stepper.advance(slices, steps * 0 + 1 if exact else steps, states)
+        states = self.stepper.advance(slices, steps * 0 + 1 if exact else steps, states)
+        if self.is_drifting is None:
+            return states
+        is_drifting = self.is_drifting[slices.point, None, None]
+        return xp.where(is_drifting, reorthogonalised(states, xp), states)
+
+    def with_steps(self, steps: Array, tolerance: float, xp: ArrayModule) -> "Path":
+        """With other step counts, which may be so many that the states must be kept orthonormal."""
+        totals = self.slices.total(steps.astype(float), len(self.offset), xp)
+        is_drifting = self.control.is_drifting(totals, tolerance)
+        return self._replace(steps=steps, is_drifting=is_drifting if any_of(is_drifting) else None)
+
+    def only(self, is_kept: Array, xp: ArrayModule) -> "Path":
+        """Without the slices of the other points."""
+        rows = xp.flatnonzero(is_kept[self.slices.point])
+        return self._replace(slices=self.slices.take(rows), steps=self.steps[rows])
+
+    def beat_radians(self, all_gaps: Array, xp: ArrayModule) -> Array:
+        """For each slice, about the most that the phase between two levels can turn in it.
+
+        A static gap counts only as far as couplings span it, except at the points in `all_gaps`.
+        """
+        point, rate = self.slices.point, xp.zeros(len(self.steps))
+        peaks = drive_peaks(self.segment.drives, self.inputs, self.slices, xp)
+        for row in self.split.rows:
+            spread = xp.ptp(row.levels, axis=1)
+            if row.drive == STATIC:
+                spanned = xp.minimum(spread, (self.split.size - 1) * row.reach)
+                rate += xp.where(all_gaps, spread, spanned)[point]
+            else:
+                rate += spread[point] * peaks[row.drive]
+        return rate * self.slices.width
 
     def in_users_basis(self, states: Array, point: Array, xp: ArrayModule) -> Array:
         if self.basis is None:
@@ -98,45 +131,3 @@ class Path(NamedTuple):
             states[point] = visit(rows, states[point])
         phase = xp.exp(-1j * self.offset * points.value(self.segment.duration))
         return self.in_users_basis(states, slice(None), xp) * phase[:, None, None]
-
-
-def states_at(paths: Sequence[Path], states: Array, times: Array, points: Points) -> Array:
-    """(points, times, n, k): U(t) states, for times (points, times). At a kick, just before it."""
-    xp = points.backend.xp
-    found = xp.empty((*times.shape, *states.shape[1:]), complex)
-    found[:] = states[:, None]
-    slack = 1e-12 * times.max(axis=1, keepdims=True)
-    for path in paths:
-        start = points.value(path.segment.start)[:, None]
-        end = start + points.value(path.segment.duration)[:, None]
-        inside = (times > start + slack) & (times <= end + slack) & (not path.segment.is_kick)
-        point, column = xp.nonzero(inside)
-        states = _record(
-            path.joined(path.mirrored, xp), states, points, found, point, column, times
-        )
-    return found
-
-
-def _record(
-    path: Path,
-    states: Array,
-    points: Points,
-    found: Array,
-    point: Array,
-    column: Array,
-    times: Array,
-) -> Array:
-    xp = points.backend.xp
-    path, wanted = path.cut_at(point, times[point, column], xp)
-    start = points.value(path.segment.start)
-
-    def visit(rows: Array, before: Array) -> Array:
-        slices, kept = path.slices.take(rows), xp.flatnonzero(wanted[rows] >= 0)
-        if len(kept):
-            owner = slices.point[kept]
-            phase = xp.exp(-1j * path.offset[owner] * (slices.start[kept] - start[owner]))
-            seen = path.in_users_basis(before[kept], owner, xp) * phase[:, None, None]
-            found[owner, column[wanted[rows[kept]]]] = seen
-        return path.advance(slices, path.steps[rows], before)
-
-    return path.follow(states, points, visit)

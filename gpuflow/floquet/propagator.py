@@ -76,7 +76,14 @@ class SegmentPropagator:
     def _path(self, split: Split, survey: Survey, slices: Slices, steps: Array) -> Path:
         stepper = self._stepper(split, survey)
         return Path(
-            self._segment, split, survey, stepper, self._control, slices, steps, survey.mirrored
+            self._segment,
+            split,
+            survey.inputs,
+            stepper,
+            self._control,
+            slices,
+            steps,
+            survey.mirrored,
         )
 
     def _integrate(

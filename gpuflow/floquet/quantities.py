@@ -1,5 +1,6 @@
 """Things to measure on states: expectation values, and probabilities of transitions."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
@@ -10,9 +11,11 @@ from gpuflow.expr.drives import Drives
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, ZERO
+from gpuflow.floquet.degeneracy import Degeneracies
+from gpuflow.floquet.means import mean_peaks
 from gpuflow.floquet.survey import Surveyor
 from gpuflow.floquet.system import STATIC, Segment
-from gpuflow.linalg.stacks import matmul, squared_modulus
+from gpuflow.linalg.stacks import frobenius, matmul, squared_modulus
 
 _MOST_SEPARATE_TERMS = 4  # more are summed at each point, to save products
 
@@ -20,6 +23,10 @@ _MOST_SEPARATE_TERMS = 4  # more are summed at each point, to save products
 class Quantity(Protocol):
     drives: Drives  # how it depends on the time, other than through the states
     even: bool  # it has no drives, and is the same for the states' complex conjugates
+    mixes_modes: Array | bool  # for each point: it holds products of different modes
+
+    def mean_size(self, start: Array, duration: Array) -> Array:
+        """For each point, the scale of its values over that time. Tolerances are relative to it."""
 
     def __call__(self, states: Array, time: Array, point: Array) -> Array:
         """Its value for states (len(point), n, levels), one time for each."""
@@ -34,9 +41,10 @@ class Observable:
         form = Segment(operator, ZERO, ONE)
         self.terms, self.drives = form.terms, form.drives
         self.surely_hermitian = Surveyor(form, 0.0).surely_hermitian
-        self.fixed = {}
+        self.fixed, self._sizes = {}, {}
         for k, (_, _, matrix) in enumerate(self.terms):
             if matrices.is_fixed(matrix):
+                self._sizes[k] = matrices.root_mean_square(matrix)
                 is_weights = matrices.is_diagonal(matrix) and matrix.dtype.kind == "f"
                 self.fixed[k] = matrices.on_device(
                     matrix.diagonal() if is_weights else matrix, backend
@@ -46,14 +54,54 @@ class Observable:
             for _, _, m in self.terms
         )
 
+    def mean_size(self, start: Array, duration: Array, points: Points) -> Array:
+        """About the mean over that time of its root-mean-square singular value."""
+        return self._size(mean_peaks(self.drives, start, duration, points), points)
+
+    def initial_size(self, points: Points) -> Array:
+        """The same at t = 0."""
+        xp = points.backend.xp
+        values = self.drives.values(self.drives.inputs(points), xp.zeros(len(points)), xp)
+        return self._size([abs(f) for f in values], points)
+
+    def _size(self, drive_sizes: list[Array], points: Points) -> Array:
+        xp = points.backend.xp
+        total = xp.zeros(len(points))
+        for k, (drive, amplitude, matrix) in enumerate(self.terms):
+            size = self._sizes.get(k)
+            if size is None:
+                size = frobenius(points.value(matrix), xp) / matrix.shape[0] ** 0.5
+            size = size * abs(points.value(amplitude))
+            total += size if drive == STATIC else size * drive_sizes[drive]
+        return total
+
+
+def doubtful_sizes(
+    initial: Mapping[str, Observable],
+    averaged: Mapping[str, Observable],
+    period: Array,
+    points: Points,
+) -> dict[str, Array]:
+    """The sizes of those operators that may not be Hermitian at every point."""
+    sizes = {name: x.initial_size(points) for name, x in initial.items() if not x.surely_hermitian}
+    for name, observable in averaged.items():
+        if not observable.surely_hermitian:
+            sizes[name] = observable.mean_size(0 * period, period, points)
+    return sizes
+
 
 class Expectation:
     """⟨x|O(t)|x⟩ for each column x, at a batch of points."""
+
+    mixes_modes = False
 
     def __init__(self, observable: Observable, points: Points) -> None:
         self._observable, self._points = observable, points
         self.drives, self.even = observable.drives, observable.even
         self._inputs = self.drives.inputs(points)
+
+    def mean_size(self, start: Array, duration: Array) -> Array:
+        return self._observable.mean_size(start, duration, self._points)
 
     def __call__(self, states: Array, time: Array, point: Array) -> Array:
         observable, backend = self._observable, self._points.backend
@@ -107,15 +155,17 @@ class Transitions:
         self._embedding = embedding
         self.even = embedding is None or embedding.dtype.kind == "f"
         modes = embedded(modes, embedding, xp)
-        apart = xp.diff(phases, axis=1, prepend=phases[:, -1:] - 2 * np.pi) > 2 * error[:, None]
-        classes = xp.cumsum(apart, axis=1) % xp.maximum(apart.sum(axis=1, keepdims=True), 1)
+        classes, _, self.mixes_modes = Degeneracies.among(phases, error, xp)
         self._alone = squared_modulus(modes).swapaxes(1, 2)
         self._pairs = {}
         for shift in range(1, phases.shape[1]):
-            same = (classes == xp.roll(classes, shift, axis=1)) & xp.isfinite(phases)
+            same = classes == xp.roll(classes, shift, axis=1)
             if any_of(same):
                 self._pairs[shift] = same[:, :, None]
         self._modes = modes.swapaxes(1, 2)
+
+    def mean_size(self, start: Array, duration: Array) -> Array:
+        return self._xp.ones(len(start))
 
     def __call__(self, states: Array, time: Array, point: Array) -> Array:
         xp, states = self._xp, embedded(states, self._embedding, self._xp)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.expr.points import Points
+from gpuflow.floquet.degeneracy import Degeneracies, aligned_modes
+from gpuflow.floquet.means import mean_hamiltonian
 from gpuflow.floquet.paths import Path
 from gpuflow.floquet.propagator import Propagated, SegmentPropagator
 from gpuflow.floquet.sambe import SambePropagator
@@ -79,11 +81,30 @@ class FloquetSolver:
         matrix = period.matrix if propagator else None
         if frame is not None and matrix is not None:
             matrix = dagger(frame) @ matrix @ frame
-        if vectors is not None:
-            vectors = reordered(vectors, xp.argsort(energies), xp)
-            vectors = vectors if frame is None else dagger(frame) @ vectors
         error = xp.where(given_up, math.inf, error)
-        return Spectrum(xp.sort(energies), error, invalid, vectors, matrix, period.paths)
+        spectrum = Spectrum(xp.sort(energies), error, invalid, None, matrix, period.paths)
+        if vectors is None:
+            return spectrum
+        vectors = reordered(vectors, xp.argsort(energies), xp)
+        vectors = vectors if frame is None else dagger(frame) @ vectors
+        is_real = period.symmetric & (frame is None)
+        return spectrum._replace(modes=self._aligned(vectors, spectrum, is_real, points))
+
+    def _aligned(self, modes: Array, spectrum: Spectrum, is_real: Array, points: Points) -> Array:
+        """Among degenerate levels, choose the modes that diagonalise the period-averaged H."""
+        xp = self._backend.xp
+        phases = spectrum.quasienergy * points.value(self._system.period)[:, None]
+        smallest_gap = zone_gaps(phases, xp.full(len(points), math.tau), xp).min(axis=1)
+        rows = xp.flatnonzero((smallest_gap <= 2 * spectrum.error) & (spectrum.error < 1))
+        if not len(rows):
+            return modes
+        degeneracies = Degeneracies.among(phases[rows], spectrum.error[rows], xp)
+        mean = mean_hamiltonian(
+            self._system, Points(points.grid, points.numbers[rows], self._backend)
+        )
+        modes = modes.astype(complex, copy=False)
+        modes[rows] = aligned_modes(modes[rows], degeneracies, mean, is_real[rows], self._backend)
+        return modes
 
     def _one_period(self, points: Points) -> tuple[Propagated, Array | None]:
         """F U(T) F†, and the unitary frame F if it is not the identity."""
@@ -120,6 +141,11 @@ class FloquetSolver:
         return UnitarySpectrum(
             *(None if a is None else xp.concatenate([a, b])[back] for a, b in pairs)
         )
+
+
+def zone_gaps(ascending: Array, omega: Array, xp: ArrayModule) -> Array:
+    """From each level to the next, and from the last round the zone to the first."""
+    return xp.diff(ascending, axis=-1, append=ascending[..., :1] + omega[..., None])
 
 
 def _followed_by(first: Propagated, second: Propagated, xp: ArrayModule) -> Propagated:

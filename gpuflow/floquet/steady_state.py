@@ -32,6 +32,7 @@ class SteadyStates:
         self,
         levels: int,
         averaged: Sequence[Operator],
+        sizes: Sequence[Array],
         period: Array,
         tolerance: float,
         points: Points,
@@ -48,7 +49,7 @@ class SteadyStates:
                 drive: trace_weights(points.matrix(matrix)) + xp.zeros((len(points), 1))
                 for drive, matrix in operator.by_drive().terms.items()
             }
-            self.scales[:, k] = sum(norms(w) for w in weights.values()) / levels**0.5 + 1e-300
+            self.scales[:, k] = sizes[k] + 1e-300
             for drive, w in weights.items():
                 rows: Array = self.rows.setdefault(drive, xp.zeros(shape))
                 w = w / self.scales[:, k, None] / period[:, None]
@@ -67,7 +68,7 @@ class SteadyStates:
         """Whether rounding alone leaves it within the tolerance."""
         return steady.amplification * (_ROUNDINGS * EPSILON) <= self._tolerance
 
-    def difference(self, coarse: Scaled, fine: Scaled, of_maps: Array) -> Array:
+    def difference(self, coarse: Scaled, fine: Scaled, rows: Array, of_maps: Array) -> Array:
         xp, before, after = self._xp, self.of(coarse), self.of(fine)
         found = norms(after.x - before.x)
         if after.averages.size:

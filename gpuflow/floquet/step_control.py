@@ -32,6 +32,7 @@ _NEGLIGIBLE_DRIFT = 0.02  # of the tolerance
 _AIM = 0.7  # of the target, so that few slices miss it
 # Fractions of a slice that no symmetry of a drive singles out, and no harmonic both.
 _INNER_TIMES = (math.sqrt(5) - 2, math.sqrt(2) - 1)
+_MOST_INNER_GROWTH = 128
 
 
 class Stepper(Protocol):
@@ -64,6 +65,9 @@ class StepControl:
     def drift(self, steps: Array) -> Array:
         """A bound on the loss of unitarity. Links and phases are rounded alike in every step."""
         return self._flow_rounding * self._flows * steps
+
+    def is_drifting(self, steps: Array, tolerance: Array) -> Array:
+        return self.drift(steps) > _NEGLIGIBLE_DRIFT * tolerance
 
     def propagators(
         self, stepper: Stepper, slices: Slices, demands: Demands
@@ -103,7 +107,7 @@ class StepControl:
             gap = self._gap(stepper, slices._replace(width=fraction * slices.width), coarse)
             excess = gap / xp.maximum(tolerance, self.drift(steps))
             needed = xp.fmax(needed, coarse / fraction * (3 * excess) ** (1 / ORDER))
-        return needed
+        return _ceil(xp.clip(needed, steps, _MOST_INNER_GROWTH * steps), xp)
 
     def _pilot(self, stepper: Stepper, slices: Slices, demands: Demands) -> tuple[Array, Array]:
         """The first step counts at which the error falls with the sixth power, and that error."""
@@ -131,7 +135,7 @@ class StepControl:
         xp = self._xp
         whole = stepper.advance(slices, steps, self._identity)
         finer = stepper.advance(slices, _ceil(steps * _FINER, xp), self._probes)
-        drifting = xp.flatnonzero(self._is_drifting(steps, tolerance))
+        drifting = xp.flatnonzero(self.is_drifting(self._kept_steps(steps), tolerance))
 
         def made_unitary(matrices: Array) -> Array:
             if len(drifting):
@@ -141,18 +145,15 @@ class StepControl:
         if self._probes_all:
             gap = self._norm(made_unitary(whole) - made_unitary(finer))
             return finer, self._error_per_gap * gap
-        # Probes cannot be made unitary, so most of the drift cancels only if both runs keep it.
+        # The probes keep their drift, so they are compared with a matrix that still has its own.
         finer -= matmul(whole, self._probes, xp)
         return made_unitary(whole), self._error_per_gap * self._norm(finer)
-
-    def _is_drifting(self, steps: Array, tolerance: Array) -> Array:
-        return self.drift(self._kept_steps(steps)) > _NEGLIGIBLE_DRIFT * tolerance
 
     def _rounding(self, steps: Array, tolerance: Array) -> Array:
         """What the steps' rounding leaves. Once the drift is taken out, that is a random walk."""
         kept_steps = self._kept_steps(steps)
         walk = self._flow_rounding * self._xp.sqrt(self._flows * kept_steps)
-        return self._xp.where(self._is_drifting(steps, tolerance), walk, self.drift(kept_steps))
+        return self._xp.where(self.is_drifting(kept_steps, tolerance), walk, self.drift(kept_steps))
 
     def _norm(self, difference: Array) -> Array:
         """An upper bound on the largest singular value: for probes, the tighter Schatten 8-norm."""

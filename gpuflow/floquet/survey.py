@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, all_of
+from gpuflow.expr.drives import Drives
 from gpuflow.expr.matrices import is_fixed
 from gpuflow.expr.points import Points
 from gpuflow.floquet.slices import Slices, cut
@@ -44,6 +45,15 @@ class Survey(NamedTuple):
     inputs: Array  # of the drives
     slices: Slices  # of the points without a fault; of a mirrored point, only the first half
     peaks: Array  # (drives, slices): about the largest |f| in each slice
+
+
+def sample_fractions(drives: Drives) -> np.ndarray:
+    """Where in a slice to look at the drives.
+
+    Many tones can add up to a narrow pulse, but not to one that as many samples all miss.
+    """
+    more = np.random.default_rng(0).random(max(0, drives.tones - len(_SAMPLES)))
+    return np.concatenate([_SAMPLES, more])
 
 
 def period_faults(system: System, points: Points) -> Array:
@@ -159,9 +169,7 @@ class _Sampled:
         self._segment, self._inputs, self._slices = segment, inputs, slices
         self._owner = slices.point if segment.drives.bandwidth is None else slice(None)
         self._duration = points.value(segment.duration)
-        # Many tones can add up to a narrow pulse, but not to one that as many samples all miss.
-        more = np.random.default_rng(0).random(max(0, segment.drives.tones - len(_SAMPLES)))
-        fractions = self._xp.asarray(np.concatenate([_SAMPLES, more]))
+        fractions = self._xp.asarray(sample_fractions(segment.drives))
         self.times = slices.start + fractions[:, None] * slices.width
 
     def drives(self, times: Array) -> list[Array]:

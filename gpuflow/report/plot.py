@@ -10,7 +10,7 @@ import xarray
 from matplotlib.figure import Figure
 
 from gpuflow.errors import WorkflowError, suggestion
-from gpuflow.floquet.measurements import zone_gaps
+from gpuflow.floquet.spectrum import zone_gaps
 from gpuflow.report import pictures
 from gpuflow.report.plane import complex_plane
 from gpuflow.report.product import product_and_mask

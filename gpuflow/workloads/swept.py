@@ -1,7 +1,7 @@
 """What workloads over a `sweep` share: names, coordinates, observables and their record."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -78,11 +78,14 @@ def last_good(status: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
 def make_real(
     measured: dict[str, Array],
     outputs: Sequence[Output],
-    doubtful: Collection[str],
+    doubtful: Mapping[str, Array],
     count: int,
     xp: ArrayModule,
 ) -> Array:
-    """Drop imaginary parts for real outputs. Returns where a doubtful one was large, or any NaN."""
+    """Drop imaginary parts for real outputs. Returns where one was large, or any value NaN.
+
+    `doubtful` has the size, at each point, of each operator that may not be Hermitian.
+    """
     wrong = xp.zeros(count, bool)
     for output in outputs:
         if set(output.sizes) <= {"level"} and output.name in measured:
@@ -91,7 +94,8 @@ def make_real(
             wrong |= ~xp.isfinite(size)
             if output.dtype == "float64":
                 if output.name in doubtful:
-                    wrong |= abs(values.imag).sum(axis=1) > _IMAGINARY_WITHIN * (1 + size)
+                    allowed = _IMAGINARY_WITHIN * (doubtful[output.name] + size)
+                    wrong |= abs(values.imag).sum(axis=1) > allowed
                 measured[output.name] = measured[output.name].real
     return wrong
 

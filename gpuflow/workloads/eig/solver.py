@@ -10,7 +10,7 @@ from gpuflow.engine.batches import Arrays
 from gpuflow.engine.workload import Output, Status, statuses
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
-from gpuflow.floquet.quantities import Expectation, Observable
+from gpuflow.floquet.quantities import Expectation, Observable, doubtful_sizes
 from gpuflow.linalg import eigen
 from gpuflow.linalg.ordering import reordered
 from gpuflow.linalg.tracking import Trail, track
@@ -79,7 +79,7 @@ class Solver:
             where = xp.zeros(len(points)), xp.arange(len(points))
             vectors = solved.right.astype(complex, copy=False)
             measured = {k: Expectation(x, points)(vectors, *where) for k, x in self._expect.items()}
-            doubtful = {name for name, x in self._expect.items() if not x.surely_hermitian}
+            doubtful = doubtful_sizes(self._expect, {}, None, points)
             wrong = swept.make_real(measured, problem.outputs, doubtful, len(points), xp)
             arrays, invalid = arrays | measured, invalid | (wrong & ~solved.failed)
         arrays = {o.name: arrays[o.name] for o in problem.outputs if o.name in arrays}

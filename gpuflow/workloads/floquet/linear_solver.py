@@ -12,12 +12,18 @@ from gpuflow.engine.workload import Output, statuses
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, ZERO, Real
+from gpuflow.floquet.balancing import balanced_units, in_units, users_modes
 from gpuflow.floquet.lindblad import density_matrices
 from gpuflow.floquet.linear_flow import Flow
 from gpuflow.floquet.linear_steps import Scaled
 from gpuflow.floquet.measurements import Wanted
-from gpuflow.floquet.monodromy import monodromy, multipliers
-from gpuflow.floquet.quantities import Expectation, Observable
+from gpuflow.floquet.monodromy import (
+    MoreDifference,
+    difference_in_users_units,
+    monodromy,
+    multipliers,
+)
+from gpuflow.floquet.quantities import Expectation, Observable, doubtful_sizes
 from gpuflow.floquet.steady_state import SteadyStates
 from gpuflow.floquet.survey import Fault, Surveyor, period_faults
 from gpuflow.floquet.system import Segment, System
@@ -41,10 +47,10 @@ class LinearSolver:
         segments = problem.system.segments + (problem.closed.segments if problem.closed else ())
         self._surveyors = [Surveyor(segment, problem.tolerance) for segment in segments]
         wanted = problem.wanted
-        self._observables = {
-            name: Observable(operator, backend)
-            for name, operator in {**wanted.expect, **wanted.average}.items()
-        }
+        self._expect, self._average = (
+            {name: Observable(operator, backend) for name, operator in named.items()}
+            for named in (wanted.expect, wanted.average)
+        )
         self._methods: set[str] = set()
 
     def methods(self) -> set[str]:
@@ -61,32 +67,39 @@ class LinearSolver:
         invalid = fault > Fault.UNRESOLVED.value
         if problem.closed is not None:
             averaged = list(wanted.average.values())
-            steady = SteadyStates(problem.closed.size, averaged, period, problem.tolerance, points)
+            sizes = [x.mean_size(0 * period, period, points) for x in self._average.values()]
+            levels = problem.closed.size
+            steady = SteadyStates(levels, averaged, sizes, period, problem.tolerance, points)
             invalid |= ~xp.isfinite(steady.scales.sum(axis=1))
-        flows, start = self._flows(steady, usable & ~invalid, points)
+        # A density matrix has no units, and its map amplifies nothing.
+        units = balanced_units(system, points) if steady is None else None
+        flows, start = self._flows(steady, units, usable & ~invalid, points)
         for flow in flows:
             usable &= ~flow.unresolved
-        more = None if steady is None else steady.difference
+        more: MoreDifference | None = None if steady is None else steady.difference
+        if "propagator" in wanted.save:
+            more = difference_in_users_units(units, xp)
         maps, error = monodromy(flows, start, size, usable & ~invalid, problem.tolerance, more, xp)
 
         found = multipliers(maps, size, steady is None and wanted.needs_modes, backend)
+        modes = None if found.modes is None else users_modes(found.modes, units, xp)
         arrays = {
             "multiplier": found.multiplier,
             "exponent": found.logarithm / period[:, None],
             "error": error,
-            "modes": found.modes,
+            "modes": modes,
         }
         failed = found.failed | ~(error <= problem.tolerance) | ~xp.isfinite(found.multiplier[:, 0])
-        if "propagator" in wanted.save:
-            arrays["propagator"] = maps.unscaled(xp).astype(complex)
+        if units is not None and "propagator" in wanted.save:
+            arrays["propagator"] = in_units(maps.unscaled(xp), 1 / units).astype(complex)
         if steady is None:
-            measured = {name: self._in_states(name, found.modes, points) for name in wanted.expect}
+            measured = {name: self._in_states(name, modes, points) for name in wanted.expect}
         else:
             arrays["steady_state"], measured, is_unique = self._in_steady_state(
                 steady, maps, points
             )
             failed |= ~is_unique
-        doubtful = {name for name, x in self._observables.items() if not x.surely_hermitian}
+        doubtful = doubtful_sizes(self._expect, self._average, period, points)
         invalid |= swept.make_real(measured, problem.outputs, doubtful, len(points), xp) & ~failed
         arrays |= measured
         method = eigen.method(len(points), size, "general", False, backend)
@@ -95,7 +108,7 @@ class LinearSolver:
         return on_host | {"status": statuses(invalid, failed, backend)}, None
 
     def _flows(
-        self, steady: SteadyStates | None, usable: Array, points: Points
+        self, steady: SteadyStates | None, units: Array | None, usable: Array, points: Points
     ) -> tuple[list[Flow], Scaled]:
         """One for each segment, and the map before the first."""
         xp, system = self._backend.xp, self._problem.system
@@ -111,10 +124,10 @@ class LinearSolver:
             drives = dict.fromkeys((ONE, *matrices, *rows))
             terms = {drive: xp.zeros((len(points), whole, whole), dtype) for drive in drives}
             for drive, matrix in matrices.items():
-                terms[drive][:, :size, :size] = matrix
+                terms[drive][:, :size, :size] = matrix if units is None else in_units(matrix, units)
             for drive, below in rows.items():
                 terms[drive][:, size:, :size] = below
-            return Flow(segment, terms, size, usable, points)
+            return Flow(segment, terms, size, usable, steady is None, points)
 
         flows = [flow(*pair) for pair in zip(system.segments, own, strict=True)]
         return flows, Scaled.identity(len(points), whole, dtype, xp)
@@ -122,7 +135,7 @@ class LinearSolver:
     def _in_states(self, name: str, states: Array, points: Points) -> Array:
         """An operator's value at t = 0 in each column."""
         xp = self._backend.xp
-        measure = Expectation(self._observables[name], points)
+        measure = Expectation(self._expect[name], points)
         return measure(states, xp.zeros(len(points)), xp.arange(len(points)))
 
     def _in_steady_state(

@@ -70,9 +70,8 @@ class Solver:
         points = Points(problem.grid, numbers.ravel(), self._backend)
         spectrum = self._spectrum(points)
         arrays, converged = self._measurer.measure(spectrum, points)
-        wrong = swept.make_real(
-            arrays, problem.outputs, self._measurer.maybe_complex, len(points), xp
-        )
+        doubtful = self._measurer.doubtful_sizes(points)
+        wrong = swept.make_real(arrays, problem.outputs, doubtful, len(points), xp)
         invalid = spectrum.invalid | (wrong & (spectrum.error < 1))
         arrays |= {"quasienergy": spectrum.quasienergy, "error": spectrum.error}
         failed = ~(converged & (spectrum.error <= problem.tolerance))

@@ -1,0 +1,66 @@
+"""Levels whose eigenphases cannot be told apart, and the choice of modes among them."""
+
+import math
+from typing import NamedTuple
+
+from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.linalg.ordering import order_with_ties, reordered
+from gpuflow.linalg.stacks import dagger, frobenius, squared_modulus
+
+# Where the averaged H is degenerate too, this keeps the modes as they were found.
+_TIE_BREAK = 1e-12
+_EQUAL_WITHIN = 0.05  # of the width of a class
+
+
+class Degeneracies(NamedTuple):
+    """Classes of neighbouring levels, round the zone. No class is wider than twice the error."""
+
+    classes: Array  # (points, n): the number of each level's class
+    position: Array  # (points, n): where the level lies within that width, from 0 to 1
+    is_present: Array  # (points,): some class has several levels
+
+    @classmethod
+    def among(cls, phases: Array, error: Array, xp: ArrayModule) -> "Degeneracies":
+        """For ascending phases (points, n). A point that was given up has none."""
+        width = xp.where(error < 1, 2 * error, math.nan)[:, None]
+        starts_chain = ~(xp.diff(phases, axis=1, prepend=phases[:, -1:] - math.tau) <= width)
+        chains = _numbered(starts_chain, xp)
+        first_phases = xp.zeros(phases.shape)
+        point, level = xp.nonzero(starts_chain)
+        first_phases[point, chains[point, level]] = phases[point, level]
+        # Neighbours that are each close can form a chain whose ends are well apart.
+        widths = (phases - xp.take_along_axis(first_phases, chains, axis=1)) % math.tau / width
+        pieces = xp.floor(widths)
+        starts_class = starts_chain | (pieces != xp.roll(pieces, 1, axis=1))
+        is_present = starts_class.sum(axis=1) < phases.shape[1]
+        return cls(_numbered(starts_class, xp), widths - pieces, is_present)
+
+
+def _numbered(starts: Array, xp: ArrayModule) -> Array:
+    """A number for each run of levels, where the last run may go on at the first level."""
+    return xp.cumsum(starts, axis=1) % xp.maximum(starts.sum(axis=1, keepdims=True), 1)
+
+
+def aligned_modes(
+    modes: Array, degeneracies: Degeneracies, hamiltonian: Array, is_real: Array, backend: Backend
+) -> Array:
+    """The modes (points, n, n), turned within each class so that they diagonalise `hamiltonian`.
+
+    Modes with equal eigenphases go by rising energy. Where `is_real`, real modes stay real.
+    """
+    xp, (classes, position, _) = backend.xp, degeneracies
+    size = modes.shape[-1]
+    one = xp.eye(size)
+    hamiltonian = hamiltonian - hamiltonian.trace(0, 1, 2)[:, None, None] * (one / size)
+    hamiltonian /= frobenius(hamiltonian, xp)[:, None, None] + 1e-300
+    blocks = (dagger(modes) @ hamiltonian @ modes) * (classes[:, :, None] == classes[:, None, :])
+    blocks = xp.where(is_real[:, None, None], blocks.real, blocks)
+    # The energies lie in [-1, 1], so these offsets let one eigenproblem serve all the classes.
+    offsets = 3.0 * classes + _TIE_BREAK * xp.arange(size)
+    energies, turn = backend.eigh(blocks + offsets[:, :, None] * one)
+    sorted_classes = xp.sort(classes, axis=1)
+    turn *= classes[:, :, None] == sorted_classes[:, None, :]
+    new_position = (position[:, None, :] @ squared_modulus(turn))[:, 0]
+    columns = order_with_ties(2 * sorted_classes + new_position, energies, _EQUAL_WITHIN, xp)
+    levels = xp.argsort(2 * classes + position, axis=1, kind="stable")
+    return reordered(modes @ turn, reordered(columns, xp.argsort(levels, axis=1), xp), xp)

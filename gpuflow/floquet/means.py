@@ -1,0 +1,61 @@
+"""Integrals over time of operators themselves, which need no states."""
+
+import numpy as np
+
+from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.expr.drives import Drives
+from gpuflow.expr.points import Points
+from gpuflow.expr.real import ONE
+from gpuflow.floquet.slices import Slices, cut
+from gpuflow.floquet.survey import sample_fractions
+from gpuflow.floquet.system import Segment, System
+from gpuflow.linalg.stacks import dagger
+
+_GAUSS_RULE = np.polynomial.legendre.leggauss(32)
+_RADIANS_PER_PIECE = 16
+
+
+def mean_hamiltonian(system: System, points: Points) -> Array:
+    """(points, n, n): T times the period average, in which a kick K counts as K/T."""
+    xp = points.backend.xp
+    total = xp.zeros((len(points), system.size, system.size), complex)
+    for segment in system.segments:
+        integrals = dict(
+            zip(segment.drives.functions, _drive_integrals(segment, points), strict=True)
+        )
+        integrals[ONE] = points.value(segment.duration)
+        for drive, matrix in segment.matrices.items():
+            total += integrals[drive][:, None, None] * points.matrix(matrix)
+    return (total + dagger(total)) / 2
+
+
+def _drive_integrals(segment: Segment, points: Points) -> list[Array]:
+    backend, xp, drives = points.backend, points.backend.xp, segment.drives
+    start, duration = points.value(segment.start), points.value(segment.duration)
+    inputs = drives.inputs(points)
+    slices, _ = cut(drives, inputs, start, duration, backend)
+    if drives.bandwidth is not None:
+        pieces = xp.ceil(points.value(drives.bandwidth) * duration / _RADIANS_PER_PIECE)
+        pieces = xp.where(pieces < 2**20, xp.maximum(pieces, 1), 1)
+        slices, _ = slices.subdivided(pieces.astype(np.int64), backend)
+    nodes, weights = map(xp.asarray, _GAUSS_RULE)
+    times = slices.start + (nodes[:, None] + 1) / 2 * slices.width
+    values = drives.values(inputs[:, slices.point], times, xp)
+    return [slices.total(weights @ f * slices.width / 2, len(points), xp) for f in values]
+
+
+def drive_peaks(drives: Drives, inputs: Array, slices: Slices, xp: ArrayModule) -> list[Array]:
+    """For each drive, about its largest magnitude in each slice."""
+    times = slices.start + xp.asarray(sample_fractions(drives))[:, None] * slices.width
+    return [abs(f).max(axis=0) for f in drives.values(inputs[:, slices.point], times, xp)]
+
+
+def mean_peaks(drives: Drives, start: Array, duration: Array, points: Points) -> list[Array]:
+    """For each drive, about the mean of its magnitude over that time, erring on the large side."""
+    if not len(drives):
+        return []
+    xp, inputs = points.backend.xp, drives.inputs(points)
+    slices, _ = cut(drives, inputs, start, duration, points.backend)
+    shares = slices.width / xp.where(duration > 0, duration, 1.0)[slices.point]
+    peaks = drive_peaks(drives, inputs, slices, xp)
+    return [slices.total(peak * shares, len(points), xp) for peak in peaks]
