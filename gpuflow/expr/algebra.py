@@ -1,13 +1,14 @@
 """Arithmetic and indexing on every kind of value."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
 from gpuflow import limits
 from gpuflow.errors import WorkflowError
 from gpuflow.expr import matrices, operators, real, scalar
+from gpuflow.expr.gates import gated
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.real import MINUS_ONE, ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
@@ -80,14 +81,19 @@ def remainder(a: Value, b: Value) -> Value:
     return as_scalar(a, "a side of %") % as_scalar(b, "a side of %")
 
 
-def power(base: Value, exponent: Value) -> Value:
+def power(base: Value, exponent: Value, accuracy: float) -> Value:
+    """`accuracy` is the relative error that an inverse may have."""
     if is_list(base) or is_list(exponent):
-        return _entry_by_entry(power, base, exponent)
+        return _entry_by_entry(partial(power, accuracy=accuracy), base, exponent)
     if isinstance(base, Scalar):
         return base ** as_scalar(exponent, "an exponent")
     operator = as_operator(base, "the base of a power")
     most = limits.OPERATOR_POWER
-    return choose(as_whole(exponent, "an operator's power", -most, most), operator.__pow__)
+
+    def raised(k: int) -> Operator:
+        return operator**k if k >= 0 else operator.inverse(accuracy / -k) ** -k
+
+    return choose(as_whole(exponent, "an operator's power", -most, most), raised)
 
 
 def function(name: str, value: Value) -> Value:
@@ -121,7 +127,7 @@ def choose(whole: Real, option: Callable[[int], Value]) -> Value:
     """`option(k)` at the points where the whole number is k."""
     if whole.constant is not None:
         return option(int(whole.constant))
-    return add(*(multiply(factor, option(k)) for k, factor in possible_values(whole)))
+    return add(*(gated(present, option(k)) for k, present in possible_values(whole)))
 
 
 def index(table: Value, indices: Sequence[Value]) -> Value:

@@ -38,18 +38,24 @@ class Drives:
 
     def values(self, inputs: Array, time: Array, xp: ArrayModule) -> list[Array]:
         """Each function at times whose last dimension runs over the points."""
-        found = self._run(inputs, time, lambda op, data, args: real.compute(op, data, args, xp))
+        found = self.node_values(inputs, time, xp)
         return [found[function] for function in self.functions]
+
+    def node_values(self, inputs: Array, time: Array, xp: ArrayModule) -> dict[Real, Array]:
+        return self.run(inputs, time, lambda node, args: real.compute(node.op, node.data, args, xp))
 
     def bounds(self, inputs: Array, time: Interval, xp: ArrayModule) -> dict[Real, Interval]:
         """Bounds on every node over one interval of time for each point."""
         exact = [(row, row) for row in inputs]
-        return self._run(exact, time, lambda op, data, args: enclose(op, data, args, xp))
+        return self.run(exact, time, lambda node, args: enclose(node.op, node.data, args, xp))
 
-    def _run(self, inputs: Any, time: Any, operation: Callable[..., Any]) -> dict[Real, Any]:
+    def run(
+        self, inputs: Any, time: Any, operation: Callable[[Real, list[Any]], Any]
+    ) -> dict[Real, Any]:
+        """Apply `operation` to each step and what it gave for that step's arguments."""
         found = {TIME: time, **dict(zip(self._inputs, inputs, strict=True))}
         for node in self.steps:
-            found[node] = operation(node.op, node.data, [found[arg] for arg in node.args])
+            found[node] = operation(node, [found[arg] for arg in node.args])
         return found
 
     @property

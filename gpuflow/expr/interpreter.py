@@ -1,32 +1,45 @@
 """Syntax tree to value."""
 
 import inspect
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from gpuflow import limits
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.expr import algebra, library, real
+from gpuflow.expr.gates import gated
+from gpuflow.expr.loops import (
+    Passes,
+    Scope,
+    counted_passes,
+    is_range,
+    range_passes,
+    refuse_too_many_terms,
+)
+from gpuflow.expr.matrix_functions import HALF_THE_DIGITS
 from gpuflow.expr.operators import Operator
-from gpuflow.expr.real import ONE, TIME, ZERO, Real
+from gpuflow.expr.real import ONE, TIME, Real
 from gpuflow.expr.scalar import Scalar
 from gpuflow.expr.syntax import Syntax
-from gpuflow.expr.values import Value, as_count, as_list, as_whole, from_array, kind
-
-Scope = Mapping[str, Value]
+from gpuflow.expr.values import Value, as_list, from_array, kind
 
 _JUMPS = {"sign", "sgn", "heaviside", "step", "square", "sawtooth", "floor", "ceil", "round", "mod"}
 _PRODUCT = {"*": algebra.multiply, "/": algebra.divide, "%": algebra.remainder}
 
 
-def interpret(tree: Syntax, names: Scope, load: Callable[..., Any]) -> Value:
-    """The value of an expression. `load(path, key)` returns a dense or sparse array."""
+def interpret(
+    tree: Syntax, names: Scope, load: Callable[..., Any], accuracy: float = HALF_THE_DIGITS
+) -> Value:
+    """The value of an expression.
+
+    `load(path, key)` returns a dense or sparse array. An inverse may be off by `accuracy`.
+    """
+    interpreter = _Interpreter(load, accuracy)
     with np.errstate(all="ignore"):
-        return _Interpreter(load).value(tree, names)
+        counted_passes(tree, names, interpreter)
+        return interpreter.value(tree, names)
 
 
 def _from_data(array: Any) -> Value:
@@ -34,13 +47,13 @@ def _from_data(array: Any) -> Value:
 
 
 class _Interpreter:
-    def __init__(self, load: Callable[..., Any]) -> None:
+    def __init__(self, load: Callable[..., Any], accuracy: float) -> None:
         self._functions: dict[str, Callable[..., Value]] = library.FUNCTIONS | {
+            "inv": self._inverse,
             "load": self._load,
             "range": self._range_as_list,
         }
-        self._read = load
-        self._passes = 0
+        self._read, self._accuracy = load, accuracy
 
     def value(self, tree: Syntax, scope: Scope) -> Value:
         match tree.kind:
@@ -62,7 +75,7 @@ class _Interpreter:
                 parts += self._fixed_loop(child, scope)
             else:
                 parts.append(self.value(child, scope))
-        return _combine(tree, parts)
+        return _combine(tree, parts, self._accuracy)
 
     def _name(self, name: str, scope: Scope) -> Value:
         if name == "t":
@@ -100,12 +113,13 @@ class _Interpreter:
         return function(*[self.value(child, scope) for child in tree.children])
 
     def _reduction(self, name: str, loop: Syntax, scope: Scope) -> Value:
+        if name == "sum":
+            refuse_too_many_terms(loop, scope, self)
         parts = []
         for present, part in self._loop(loop, scope, ONE):
-            if present != ONE:
-                part = algebra.multiply(Scalar(present), part)
-                if name == "prod":
-                    part = algebra.add(part, Scalar(real.subtract(ONE, present)))
+            part = gated(present, part)
+            if name == "prod" and present != ONE:
+                part = algebra.add(part, Scalar(real.subtract(ONE, present)))
             parts.append(part)
         return algebra.add(*parts) if name == "sum" else algebra.product(parts)
 
@@ -120,51 +134,29 @@ class _Interpreter:
         source, body = loop.children
         if loop.value == "t":
             raise WorkflowError("t is the time and cannot be a loop's variable")
-        if source.kind == "call" and source.value == "range" and "range" not in scope:
-            items = self._range([self.value(child, scope) for child in source.children])
-        else:
-            items = [(ONE, x) for x in as_list(self.value(source, scope), "what a loop runs over")]
-            self._count(len(items))
-        inner = dict(scope)
-        for present, item in items:
-            inner[loop.value] = item
+        passes, inner = self.passes(source, scope), dict(scope)
+        for k in range(passes.length):
+            present, inner[loop.value] = passes.at(k)
+            present = present if outer == ONE else real.multiply(outer, present)
             if body.kind == "loop":
-                yield from self._loop(body, inner, real.multiply(outer, present))
+                yield from self._loop(body, inner, present)
             else:
-                yield real.multiply(outer, present), self.value(body, inner)
+                yield present, self.value(body, inner)
 
-    def _range(self, args: list[Value]) -> list[tuple[Real, Value]]:
-        if not 1 <= len(args) <= 3:
-            raise WorkflowError("range takes (stop), (start, stop) or (start, stop, step)")
-        most = limits.LIST_LENGTH
-        ends = [as_whole(arg, "an end of a range", -most, most) for arg in args[:2]]
-        start, stop = ends if len(ends) == 2 else (ZERO, ends[0])
-        step = as_count(args[2], "a range's step", -most, most) if len(args) == 3 else 1
-        if step == 0:
-            raise WorkflowError("a range's step cannot be 0")
-        span = real.multiply(real.constant(math.copysign(1, step)), real.subtract(stop, start))
-        offsets = range(0, math.ceil(span.high), abs(step))
-        self._count(len(offsets))
-        return [
-            (
-                real.exceeds(span, real.constant(offset)),
-                Scalar(real.add(start, real.constant(math.copysign(offset, step)))),
-            )
-            for offset in offsets
-        ]
+    def passes(self, source: Syntax, scope: Scope) -> Passes:
+        if is_range(source, scope):
+            return range_passes([self.value(child, scope) for child in source.children])
+        return Passes.over(as_list(self.value(source, scope), "what a loop runs over"))
 
     def _range_as_list(self, *ends: Value) -> Value:
-        items = self._range(list(ends))
+        passes = range_passes(ends)
+        items = [passes.at(k) for k in range(passes.length)]
         if any(present != ONE for present, _ in items):
             raise WorkflowError("a list's length cannot depend on an axis")
         return tuple(item for _, item in items)
 
-    def _count(self, passes: int) -> None:
-        self._passes += passes
-        if self._passes > limits.LIST_LENGTH:
-            raise WorkflowError(
-                f"the loops run more often than the limit of {limits.LIST_LENGTH:,}"
-            )
+    def _inverse(self, operator: Value) -> Value:
+        return algebra.power(operator, Scalar.of(-1), self._accuracy)
 
     def _load(self, path: Value, key: Value = "") -> Value:
         if not isinstance(path, str) or not isinstance(key, str):
@@ -172,7 +164,7 @@ class _Interpreter:
         return _from_data(self._read(path, key))
 
 
-def _combine(tree: Syntax, parts: list[Value]) -> Value:
+def _combine(tree: Syntax, parts: list[Value], accuracy: float) -> Value:
     match tree.kind:
         case "sum":
             signed = zip(tree.value, parts, strict=True)
@@ -183,7 +175,7 @@ def _combine(tree: Syntax, parts: list[Value]) -> Value:
                 result = _PRODUCT[symbol](result, factor)
             return result
         case "power":
-            return algebra.power(*parts)
+            return algebra.power(parts[0], parts[1], accuracy)
         case "index":
             return algebra.index(parts[0], parts[1:])
     return tuple(parts)

@@ -62,6 +62,8 @@ def _enclose(op: str, data: Any, args: Sequence[Interval], xp: ArrayModule) -> I
             return xp.where(cut, -math.pi, low), xp.where(cut, math.pi, high)
         case "remainder":
             return xp.minimum(args[1][0], 0.0), xp.maximum(args[1][1], 0.0)
+        case "where":
+            return xp.minimum(args[1][0], args[2][0]), xp.maximum(args[1][1], args[2][1])
         case "if_real":
             return x
     raise NotImplementedError(op)

@@ -58,6 +58,10 @@ def _diag(entries: Value) -> Operator:
 
 def _spin(component: str, j: Value) -> Operator:
     spin = as_constant(j, "the spin j")
+    if spin > limits.MATRIX_SIZE:
+        raise WorkflowError(
+            f"the spin j = {spin:g} is over the limit of {limits.MATRIX_SIZE:,} levels"
+        )
     if spin < 0 or abs(2 * spin - round(2 * spin)) > 1e-9:
         raise WorkflowError(f"the spin j must be one of 0, 1/2, 1, ..., but is {spin:g}")
     size = as_size(Scalar.of(2 * spin + 1))

@@ -6,10 +6,13 @@ import numpy as np
 import scipy.linalg
 from scipy import sparse
 
-from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.errors import WorkflowError
 from gpuflow.expr.matrices import Matrix, dense, is_diagonal, is_fixed, recipe, tidy
+from gpuflow.linalg.stacks import solved_or_nan
 
+_EPSILON = float(np.finfo(float).eps)
+HALF_THE_DIGITS = math.sqrt(_EPSILON)
 _TAYLOR_ORDER = 18  # the remainder is below 1e-17 at a norm of 1
 _ON_FIXED = {"exp": scipy.linalg.expm, "sin": scipy.linalg.sinm, "cos": scipy.linalg.cosm}
 
@@ -23,20 +26,38 @@ def function_of(name: str, matrix: Matrix) -> Matrix:
         return tidy(_ON_FIXED[name](dense(matrix)))
 
 
-def inverse(matrix: Matrix) -> Matrix:
+def inverse(matrix: Matrix, accuracy: float) -> Matrix:
+    """NaN where its relative error may be above `accuracy`. A fixed matrix is refused then."""
     if not is_fixed(matrix):
-        return recipe(_inverse_of_stack, matrix.shape, matrix)
-    try:
-        return tidy(np.linalg.inv(dense(matrix)))
-    except np.linalg.LinAlgError:
-        raise WorkflowError("a negative power needs an invertible operator") from None
+        return recipe(_inverse_of_stack, matrix.shape, matrix, accuracy)
+    with np.errstate(all="ignore"):
+        inverted, error = _inverse_with_error(dense(matrix)[None], np)
+    if not error[0] <= accuracy:
+        cause = "is singular"
+        if error[0] < 1:
+            cause = f"is so nearly singular that its inverse may be off by {error[0]:.0e}"
+        raise WorkflowError(f"a negative power needs an invertible operator, but this one {cause}")
+    return tidy(inverted[0])
 
 
-def _inverse_of_stack(backend: Backend, stack: Array) -> Array:
-    xp = backend.xp
-    singular = ~xp.isfinite(xp.linalg.slogdet(stack)[1])[:, None, None]
-    inverted = xp.linalg.inv(xp.where(singular, xp.eye(stack.shape[-1]), stack))
-    return xp.where(singular, math.nan, inverted)
+def _inverse_of_stack(backend: Backend, stack: Array, accuracy: float) -> Array:
+    inverted, error = _inverse_with_error(stack, backend.xp)
+    return backend.xp.where((error <= accuracy)[:, None, None], inverted, math.nan)
+
+
+def _inverse_with_error(stack: Array, xp: ArrayModule) -> tuple[Array, Array]:
+    """X = A⁻¹, and its relative error from the residual and from rounding each entry of A.
+
+    The bound ‖|X| (|1 - AX| + ε |A| |X|)‖ / ‖X‖ goes entry by entry, so unlike the condition
+    number it does not count against a matrix whose rows or columns merely differ in scale.
+    """
+    one = xp.eye(stack.shape[-1])
+    inverted = solved_or_nan(stack, xp.zeros_like(stack) + one, xp)
+    sizes = abs(inverted)
+    row_sums = sizes.sum(axis=2, keepdims=True)
+    residual = abs(one - stack @ inverted).sum(axis=2, keepdims=True)
+    bound = sizes @ (residual + _EPSILON * (abs(stack) @ row_sums))
+    return inverted, bound.max(axis=(1, 2)) / row_sums.max(axis=(1, 2))
 
 
 def _on_stack(backend: Backend, name: str, stack: Array) -> Array:

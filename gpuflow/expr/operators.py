@@ -121,9 +121,11 @@ class Operator:
     def __matmul__(self, other: "Operator") -> "Operator":
         return _bilinear(matrices.product, common_size([self, other]), self, other)
 
+    def inverse(self, accuracy: float) -> "Operator":
+        return Operator.of(inverse(self.as_matrix("a negative power"), accuracy))
+
     def __pow__(self, exponent: int) -> "Operator":
-        if exponent < 0:
-            return Operator.of(inverse(self.as_matrix("a negative power"))) ** -exponent
+        """For an exponent that is not negative."""
         if exponent < 2:
             return self if exponent else Operator.identity(self.size)
         half = self ** (exponent // 2)

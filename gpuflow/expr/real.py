@@ -8,7 +8,7 @@ import hashlib
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -126,6 +126,8 @@ def compute(op: str, data: Any, args: Sequence[Array], xp: ArrayModule) -> Array
             return xp.arctan2(x + 0.0, args[1])
         case "if_real":
             return xp.where(abs(args[1]) <= 1e-12 * abs(x), x, math.nan)
+        case "where":
+            return xp.where(x == 0, args[2], x * args[1])
         case "whole_within":
             nearest = xp.rint(x)
             good = (abs(x - nearest) <= WHOLE_WITHIN) & (nearest >= data[0]) & (nearest <= data[1])
@@ -252,7 +254,10 @@ def power(base: Real, exponent: Real) -> Real:
 
 
 def apply(name: str, *args: Real) -> Real:
-    """A function that NumPy has under this name, or "angle" (y, x) or "if_real" (re, im)."""
+    """A function that NumPy has under this name, or one of these.
+
+    "angle" takes (y, x), "if_real" takes (re, im), and "where" takes (1 or 0, if 1, if 0).
+    """
     x = args[0]
     if name == "abs" and x.low >= 0:
         return x
@@ -313,8 +318,13 @@ def walk(roots: Iterable[Real], known: Container[Any] = ()) -> list[Real]:
 
 def at_time(x: Real, time: Real) -> Real:
     """x with something else in place of t."""
+    return substituted(x, {TIME: time})
+
+
+def substituted(x: Real, replacements: Mapping[Real, Real]) -> Real:
+    """x with other nodes in place of t, or of arguments of its functions of t."""
     rebuild: dict[str, Callable[..., Real]] = {"add": add, "multiply": multiply, "divide": divide}
-    new = {TIME: time}
+    new = {TIME: TIME, **replacements}
     for node in walk([x], new):
         if node.timed:
             args = [new.get(arg, arg) for arg in node.args]

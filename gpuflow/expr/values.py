@@ -75,6 +75,8 @@ def as_constant(value: Value, what: str) -> float:
 def as_whole(value: Value, what: str, low: int, high: int) -> Real:
     """A whole number in [low, high], checked on a sample of the grid. A later offender is NaN."""
     number = as_real(value, what)
+    if number.constant is not None and number.whole and low <= number.constant <= high:
+        return number
     grid = Grid(tuple(sorted(number.axes, key=lambda axis: axis.name)))
     numbers = grid.sample(max(1, _SAMPLE_ENTRIES // number.bulk))
     with np.errstate(all="ignore"):
@@ -108,12 +110,12 @@ def as_position(value: Value, what: str, length: int) -> Real:
     return index
 
 
-def possible_values(whole: Real) -> list[tuple[int, Scalar]]:
+def possible_values(whole: Real) -> list[tuple[int, Real]]:
     """Each value that a whole number may take, with a factor: 1 where it does, 0 elsewhere."""
     if whole.constant is not None:
-        return [(int(whole.constant), Scalar(ONE))]
+        return [(int(whole.constant), ONE)]
     values = range(math.ceil(whole.low), math.floor(whole.high) + 1)
-    return [(value, Scalar(real.equals(whole, value))) for value in values]
+    return [(value, real.equals(whole, value)) for value in values]
 
 
 def as_operator(value: Value, what: str) -> Operator:

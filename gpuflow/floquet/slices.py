@@ -5,16 +5,14 @@ argument of some function in the drive changes so much across it that the functi
 something on a far shorter scale. Kinks are located the same way and become ends of slices.
 """
 
-import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.expr.drives import Drives
-from gpuflow.expr.intervals import Interval, crosses_branch_cut, magnitude
-from gpuflow.expr.real import Real
+from gpuflow.floquet.features import sampled_suspects, suspects
 
 _HALVINGS = 42  # leaves about 2000 representable times in a slice
+_MANY_OPEN_SLICES = 32  # more suggest that intervals overlook a cancellation
 _MOST_OPEN_SLICES = 2**16  # for one point, at one depth
 _HALVINGS_BEFORE_SETTLING = 24  # a point that gets crowded earlier is given up
 _BYTES_PER_SLICE = 256
@@ -96,9 +94,12 @@ def cut(
         _affordable(len(point) + sum(len(made) for made, _ in cuts), cuts[0][0], backend)
         width = 0.5**depth
         time = tuple(start[point] + duration[point] * end for end in (left, left + width))
-        rough, kinked = _inspect(drives, inputs[:, point], time, xp)
-        crowded = (_totals(point, 1.0, count, xp) > _MOST_OPEN_SLICES)[point]
-        suspect, last = rough | kinked, crowded | (depth == _HALVINGS)
+        rough, kinked = suspects(drives, inputs[:, point], time, xp)
+        siblings = _totals(point, 1.0, count, xp)[point]
+        if len(rows := xp.flatnonzero((rough | kinked) & (siblings > _MANY_OPEN_SLICES))):
+            some = time[0][rows], time[1][rows]
+            rough[rows], kinked[rows] = sampled_suspects(drives, inputs[:, point[rows]], some, xp)
+        suspect, last = rough | kinked, (siblings > _MOST_OPEN_SLICES) | (depth == _HALVINGS)
         if depth < _HALVINGS_BEFORE_SETTLING:
             unresolved[point[suspect & last]] = True
         else:
@@ -115,73 +116,3 @@ def cut(
     right[:-1] = xp.where(point[1:] == point[:-1], left[1:], 1.0)
     slices = Slices(point, start[point] + duration[point] * left, duration[point] * (right - left))
     return slices.take((right > left) & ~unresolved[point]), unresolved
-
-
-def _inspect(drives: Drives, inputs: Array, time: Interval, xp: ArrayModule) -> tuple[Array, Array]:
-    """Which intervals may hold a feature much narrower than themselves, and which a kink."""
-    bounds = drives.bounds(inputs, time, xp)
-    rough, kinked = xp.zeros(len(time[0]), bool), xp.zeros(len(time[0]), bool)
-    for node in drives.steps:
-        args = [bounds[arg] for arg in node.args]
-        rough |= _is_rough(node, args, bounds[node], xp)
-        kinked |= _is_kinked(node, args)
-    return rough, kinked
-
-
-def _is_rough(node: Real, args: list[Interval], value: Interval, xp: ArrayModule) -> Array:
-    x = args[0]
-    match node.op:
-        case "sin" | "cos":
-            return x[1] - x[0] > 16
-        case "tan":
-            return (x[1] - x[0] > 1) | (value[1] - value[0] > 8 + magnitude(value, xp)[0])
-        case "tanh":
-            return _outruns(x, change=4, saturates_at=40, xp=xp)
-        case "exp" | "sinh" | "cosh":
-            return _outruns(x, change=8, saturates_at=745, xp=xp)
-        case "divide":
-            return _nears_zero(magnitude(args[1], xp), xp)
-        case "sqrt" | "log":
-            return _nears_zero(magnitude(x, xp), xp)
-        case "angle":
-            radius = _both(xp.hypot, magnitude(x, xp), magnitude(args[1], xp))
-            return _nears_zero(radius, xp)
-        case "raise" if node.data > 16:
-            return _is_steep_power(x, node.data, xp)
-        case "power":
-            return _nears_zero(magnitude(x, xp), xp) | _is_steep_power(x, args[1][0], xp)
-    return False
-
-
-def _both(function: Callable[..., Array], *args: Interval) -> Interval:
-    return function(*(arg[0] for arg in args)), function(*(arg[1] for arg in args))
-
-
-def _outruns(x: Interval, change: float, saturates_at: float, xp: ArrayModule) -> Array:
-    """For a function that is featureless far from 0, where its argument may change more."""
-    x = _both(lambda end: xp.clip(end, -saturates_at, saturates_at), x)
-    return x[1] - x[0] > change + magnitude(x, xp)[0] / 2
-
-
-def _nears_zero(size: Interval, xp: ArrayModule) -> Array:
-    """Whether it changes by a large factor; a larger one is allowed on the way to overflow."""
-    low, high = _both(lambda end: xp.log(xp.clip(end, 1e-300, 1e300)), size)
-    return high - low > math.log(8) + xp.maximum(low - 10, 0.0) / 2
-
-
-def _is_steep_power(base: Interval, exponent: Array, xp: ArrayModule) -> Array:
-    logarithm = _both(lambda end: abs(exponent) * xp.log(end), magnitude(base, xp))
-    return _outruns(logarithm, change=8, saturates_at=745, xp=xp)
-
-
-def _is_kinked(node: Real, args: list[Interval]) -> Array:
-    match node.op:
-        case "abs":
-            low, high = args[0]
-        case "minimum" | "maximum":
-            low, high = args[0][0] - args[1][1], args[0][1] - args[1][0]
-        case "angle":
-            return crosses_branch_cut(args[0], args[1])
-        case _:
-            return False
-    return (low <= 0) & (high >= 0) & (low < high)

@@ -11,14 +11,16 @@ from gpuflow.errors import Key, WorkflowError, blame, suggestion
 from gpuflow.expr import real
 from gpuflow.expr.grid import Axis
 from gpuflow.expr.interpreter import interpret
+from gpuflow.expr.matrix_functions import HALF_THE_DIGITS
 from gpuflow.expr.scalar import Scalar
 from gpuflow.expr.syntax import Syntax, parse
-from gpuflow.expr.values import Value
+from gpuflow.expr.values import Value, as_constant
 from gpuflow.spec.axes import checked_grid, listed_axis, range_axis
 from gpuflow.spec.files import Files, from_python
 from gpuflow.spec.settings import Range, SweepSettings, shown
 
 _SECTIONS = ("parameters", "operators", "sweep")
+TOLERANCE = "<tolerance>"  # the name under which that key's expression is defined
 
 
 class Definition(NamedTuple):
@@ -85,15 +87,27 @@ class Namespace:
         }
         self.order = self._sorted()
         axes: dict[str, Axis] = {}
-        for name in self.order:
+        accuracy = HALF_THE_DIGITS
+        # An inverse is held to the tolerance, so that is worked out first.
+        first = self._needed_for(TOLERANCE)
+        for name in sorted(self.order, key=lambda name: name not in first):
             key, tree = definitions[name]
             with blame(*key):
-                value = interpret(tree, self.values, files.load)
+                value = interpret(tree, self.values, files.load, accuracy)
+                if name == TOLERANCE:
+                    accuracy = _tolerance(value)
                 if name in settings.sweep:
                     axes[name] = _axis(name, settings.sweep[name], value)
                     value = Scalar(real.along(axes[name]))
             self.values[name] = value
         self.grid = checked_grid([axes[name] for name in settings.sweep])
+
+    def _needed_for(self, name: str) -> set[str]:
+        needed, pending = set(), [name] if name in self._uses else []
+        while pending:
+            needed.add(name := pending.pop())
+            pending += self._uses[name] - needed
+        return needed
 
     def _sorted(self) -> list[str]:
         graph = {name: sorted(used) for name, used in self._uses.items()}
@@ -122,6 +136,13 @@ class Namespace:
             if len(key) == 2 and key[0] in _SECTIONS and key[1] not in used:
                 hint = suggestion(str(key[1]), (name for name in used if name.isidentifier()))
                 raise WorkflowError(f"the workflow does not use this name{hint}", key)
+
+
+def _tolerance(value: Value) -> float:
+    tolerance = as_constant(value, "it")
+    if not 0 < tolerance < 1:
+        raise WorkflowError(f"must be between 0 and 1, but is {tolerance:g}")
+    return tolerance
 
 
 def _axis(name: str, settings: Any, value: Value) -> Axis:

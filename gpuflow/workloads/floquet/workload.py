@@ -16,7 +16,7 @@ from gpuflow.floquet.system import System
 from gpuflow.spec.document import Document
 from gpuflow.spec.files import Files
 from gpuflow.spec.identity import Fingerprints
-from gpuflow.spec.names import Namespace
+from gpuflow.spec.names import TOLERANCE, Namespace
 from gpuflow.workloads import swept
 from gpuflow.workloads.floquet import linear
 from gpuflow.workloads.floquet.linear_solver import LinearProblem, LinearSolver
@@ -45,7 +45,7 @@ def build(settings: FloquetSettings, document: Document) -> Workload:
     parts = parts_of(settings)
     names = Namespace(settings, definitions(settings, parts), Files(document.folder))
     names.refuse_unused(document.added - _ALWAYS_USED)
-    tolerance = _tolerance(names)
+    tolerance = as_constant(names.values[TOLERANCE], "it")
     swept.require_axis(settings.track, names.grid)
     idle = bool(settings.average or settings.save or settings.collapse)
     system = system_of(names, parts, periodic=settings.steps is None, idle=idle)
@@ -116,14 +116,6 @@ def _linear(
     solver = partial(LinearSolver, LinearProblem(system, closed, grid, tolerance, wanted, outputs))
     seconds = _PRODUCTS_PER_ROUGH_STEP * steps * _product_seconds(system.size)
     return _Job(system.size, outputs, solver, seconds, _working_bytes(system, outputs))
-
-
-def _tolerance(names: Namespace) -> float:
-    with blame("tolerance"):
-        tolerance = as_constant(names.values[name_of(("tolerance",))], "it")
-        if not 0 < tolerance < 1:
-            raise WorkflowError(f"must be between 0 and 1, but is {tolerance:g}")
-    return tolerance
 
 
 def _check_sambe(settings: FloquetSettings, system: System) -> None:
