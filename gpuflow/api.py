@@ -58,6 +58,7 @@ def sweep(
     import xarray
 
     from gpuflow.launch import Options, launch
+    from gpuflow.spec.paths import zarr_store
 
     options = Options(
         output=output,
@@ -77,5 +78,8 @@ def sweep(
     url, finished = launch(workflow, options)
     if finished.in_memory is not None:
         return finished.in_memory.dataset()
-    result: xarray.Dataset = xarray.Dataset() if dry_run else xarray.open_zarr(url)
+    if url is None or dry_run:
+        return xarray.Dataset()
+    # Given as text, a path with :: in it would be taken for a chain of URLs.
+    result: xarray.Dataset = xarray.open_zarr(zarr_store(url) if "::" in url else url)
     return result

@@ -1,7 +1,7 @@
 """From a workflow and options to a finished run: what the command and `gpuflow.sweep` share."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from gpuflow.errors import WorkflowError, blame
 from gpuflow.report.progress import Reporter
 from gpuflow.spec.cluster import Cluster
 from gpuflow.spec.document import Document
-from gpuflow.spec.files import resolve
+from gpuflow.spec.paths import resolve, usable_path
 from gpuflow.spec.settings import Settings
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ class Options:
     overwrite: bool = False
     quiet: bool = False
     chunks_per_task: int | None = None
+    on_prepared: Callable[[], None] = lambda: None  # called once the output is this run's store
 
 
 def launch(
@@ -48,7 +49,10 @@ def launch(
     with document.locating():
         _apply(options, document)
         settings = workloads.settings_of(document)
-        workload = workloads.build(settings, document)
+        try:
+            workload = workloads.build(settings, document)
+        except MemoryError as error:
+            raise WorkflowError(f"there is not enough memory here to set it up: {error}") from None
         cluster = settings.cluster
         if isinstance(cluster, str):
             cluster = Cluster(kind=cluster)
@@ -63,7 +67,7 @@ def launch(
             chunks_per_task=options.chunks_per_task,
             source=_source(options.reuse, workload),
         )
-        with Reporter(options.quiet) as reporter:
+        with Reporter(options.quiet, options.on_prepared) as reporter:
             return request.url, run(request, reporter)
 
 
@@ -91,7 +95,8 @@ def _apply(options: Options, document: Document) -> None:
 def _with_report(placement: Placement, report: str | os.PathLike[str] | None) -> Placement:
     if report is None:
         return placement
-    path = Path(report).expanduser().absolute()
+    with blame("--report"):
+        path = usable_path(report).absolute()
     if placement.kind == "direct":
         raise WorkflowError("it is Dask's, and the direct loop does not use Dask", ("--report",))
     if path.suffix.lower() != ".html" or path.is_dir() or not os.access(path.parent, os.W_OK):

@@ -143,7 +143,7 @@ def test_a_changed_input_is_noticed_and_a_copied_one_is_not(name):
 
 
 def test_a_large_input_is_recognised_without_reading_it(monkeypatch):
-    monkeypatch.setattr("gpuflow.spec.stack_sources._MOST_BYTES_HASHED", 0)
+    monkeypatch.setattr("gpuflow.spec.snapshots._MOST_BYTES_HASHED", 0)
     monkeypatch.delattr("gpuflow.spec.stack_sources._digest")
     np.save("in.npy", STACK)
     text = "workflow: eig\ninput: in.npy\n"

@@ -134,7 +134,7 @@ def test_refusals(text, options, cause):
 @pytest.mark.parametrize("is_large", [False, True])
 def test_status_counts_from_disk(monkeypatch, is_large):
     if is_large:
-        monkeypatch.setattr("gpuflow.report.status._MOST_BYTES_VERIFIED", 0)
+        monkeypatch.setattr("gpuflow.engine.chunks._MOST_BYTES_VERIFIED", 0)
     sweep(QUBIT.replace("gap*sx", "gap/A*sx").replace("omega: 1.5", "omega: 2 + bias"))
     Path("case.zarr/status/c/0/1").unlink()
     Path("case.zarr/error/c/2/2").write_bytes(b"short")

@@ -4,7 +4,11 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import uuid
+from contextlib import closing
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -87,7 +91,7 @@ def test_overwrite_and_reuse(bucket):
 
 def test_the_lock_holds(bucket):
     location = Location(f"{bucket}/out.zarr")
-    with lease.hold(location, "first"):
+    with lease.hold(location.url, "first"):
         assert "another run is writing" in sweep(QUBIT, "-o", location.url).output
         with pytest.raises(FileExistsError):
             location.create(f"{lease.FOLDER}/1", b"{}")
@@ -121,3 +125,85 @@ def test_missing_credentials_are_bad_input(server, options):
 def test_a_secret_in_a_url_is_refused_and_not_repeated(server, url, line):
     result = sweep(f"workflow: svd\n{line.format(url)}\n")
     assert ("cannot hold a password" in result.output, SECRET in result.output) == (True, False)
+
+
+def test_overwrite_takes_a_name_literally(server, bucket):
+    for name in ("r1", "r[1]", "r*"):
+        assert sweep(QUBIT, "-o", f"{bucket}/{name}.zarr").exit_code == 0
+    for name in ("r[1]", "r*"):
+        assert "Done" in sweep(QUBIT, "-o", f"{bucket}/{name}.zarr", "--overwrite").output
+        assert status_of(f"{bucket}/{name}.zarr")["missing"] == 0
+    assert status_of(f"{bucket}/r1.zarr")["missing"] == 0
+
+
+def test_a_run_that_was_taken_over_replaces_no_object(server, bucket, monkeypatch):
+    url = f"{bucket}/out.zarr"
+    with lease.hold(url, "stopped") as stopped:
+        stopped.require_held()
+        monkeypatch.setattr(lease, "_is_alive", lambda claim: False)
+        assert sweep(QUBIT, "-o", url).exit_code == 0
+        monkeypatch.setattr(stopped, "_require_held_lately", lambda: None)  # it has just checked
+        with pytest.raises(lease.LeaseLostError):
+            stopped.replace("quasienergy/c/0/0/0", b"stale")
+    assert status_of(url)["missing"] == 0
+
+
+@pytest.fixture
+def faulty(server, monkeypatch):
+    """A proxy of the server. `faulty.fault(method, path)` may answer "fail" or "lose the reply"."""
+    upstream = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
+
+    class Handler(BaseHTTPRequestHandler):
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            fault = proxy.fault(self.command, self.path)
+            status, headers, answer = 500, [("Content-Length", "0")], b""
+            if fault != "fail":
+                with closing(HTTPConnection(upstream)) as connection:
+                    connection.request(self.command, self.path, body, dict(self.headers))
+                    reply = connection.getresponse()
+                    if fault is None:
+                        status, headers, answer = reply.status, reply.getheaders(), reply.read()
+            self.send_response_only(status)
+            for header in headers:
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(answer)
+
+        protocol_version = "HTTP/1.1"
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward  # noqa: N815
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        proxy.fault = lambda method, path: None
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.server_port}")
+        s3fs.S3FileSystem.clear_instance_cache()
+        yield proxy
+        proxy.shutdown()
+    s3fs.S3FileSystem.clear_instance_cache()
+
+
+def test_a_chunk_that_cannot_be_read_now_is_not_deleted(bucket, faulty, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
+    url, changes = f"{bucket}/out.zarr", []
+    assert sweep(QUBIT, "-o", url).exit_code == 0
+
+    def fault(method, path):
+        if method in ("PUT", "DELETE") and "/c/" in path:
+            changes.append(path)
+        return "fail" if method in ("GET", "HEAD") and path.endswith("status/c/1/1") else None
+
+    faulty.fault = fault
+    assert (sweep(QUBIT, "-o", url).exit_code, changes) == (1, [])
+    faulty.fault = lambda method, path: None
+    assert "nothing left to compute" in sweep(QUBIT, "-o", url).output
+
+
+@pytest.mark.parametrize("name", [".lease/1", "status/c/1/1"])
+def test_a_lost_reply_does_not_stop_a_run(bucket, faulty, name):
+    faults = ["lose the reply"]
+    faulty.fault = lambda method, path: (
+        faults.pop() if faults and method == "PUT" and path.endswith(name) else None
+    )
+    assert (sweep(QUBIT, "-o", f"{bucket}/out.zarr").exit_code, faults) == (0, [])

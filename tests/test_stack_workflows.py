@@ -127,9 +127,8 @@ def test_a_cluster_resumes_a_direct_run(name):
     Path("case.zarr/status/c/1").unlink()
     resumed = sweep(CASES[name], "--cluster", "cpu", "--workers", "1")
     assert "4 points kept from before" in resumed.output
-    assert [k for k, x in files_of("case.zarr").items() if x != before[k]] == [
-        "case.zarr/zarr.json"
-    ]
+    changed = {name for name, x in files_of("case.zarr").items() if x != before[name]}
+    assert changed == {"case.zarr/zarr.json", "case.zarr/status/gpuflow.json"}
 
 
 @pytest.mark.parametrize(

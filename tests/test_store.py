@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 from commands import QUBIT, files_of, status_of, sweep
 
-from gpuflow.engine import lease, store
+from gpuflow.engine import lease, record, store
 from gpuflow.engine.location import Location
 from gpuflow.workloads.floquet.solver import Solver
 
@@ -220,7 +220,7 @@ def test_anything_else_is_left_alone(output):
 
 def test_a_newer_format_is_left_alone():
     sweep(QUBIT)
-    store.update_attributes(
+    record.update_attributes(
         Location(str(Path("case.zarr").resolve())), lambda a: a | {"format_version": 2}
     )
     assert "newer gpuflow" in sweep(QUBIT, "--overwrite").output
@@ -233,7 +233,7 @@ def test_a_store_whose_creation_was_cut_short(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(store, "_fill_coordinate", die)
+        patch.setattr(store, "_restored", die)
         assert sweep(QUBIT, "--overwrite").exit_code == 130
     assert sweep(QUBIT).exit_code == 0
     assert (load().status == 1).all()
@@ -249,7 +249,7 @@ def test_unusual_places(computed, output):
 
 
 def test_two_runs_cannot_write_one_store():
-    with lease.hold(Location(str(Path("case.zarr").resolve())), "first"):
+    with lease.hold(str(Path("case.zarr").resolve()), "first"):
         result = sweep(QUBIT, "--overwrite")
     assert result.exit_code == 2
     assert (

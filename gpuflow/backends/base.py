@@ -51,6 +51,7 @@ class Backend(Protocol):
     device: str
     xp: ArrayModule
     block_bytes: int  # how much data a loop of array operations should work on at a time
+    memory_bytes: int | None  # of the device; None if that is the host
     small_svd_rows: int  # up to so many rows, `svd` is faster than `eigh` of a Gram matrix
 
     @property

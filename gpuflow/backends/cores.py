@@ -17,6 +17,16 @@ def cpu_cores() -> int:
     return int(CPU_COUNT)
 
 
+def host_memory_bytes() -> int:
+    """Of this machine, or less if a container, a job or `ulimit` allows this process less."""
+    import resource
+
+    from distributed.system import memory_limit
+
+    cap = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return min(memory_limit(), cap) if cap > 0 else int(memory_limit())
+
+
 @cache
 def _blas() -> Any:
     import scipy.linalg  # noqa: F401 (its BLAS must be loaded to be found)

@@ -30,6 +30,7 @@ class NumpyBackend:
     xp: ArrayModule = np
     launcher: Launcher | None = None
     block_bytes = 2**18  # two such buffers stay in a core's L2 cache
+    memory_bytes: int | None = None
     small_svd_rows = 0
 
     def batch_bytes(self) -> int:

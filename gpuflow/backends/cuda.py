@@ -33,7 +33,7 @@ from gpuflow.backends.base import (
 )
 from gpuflow.backends.cores import cpu_cores
 from gpuflow.backends.cpu import lapack_svd
-from gpuflow.backends.devices import visible_gpus
+from gpuflow.backends.devices import OLDEST_FOR_CUDA_13, Gpu, visible_gpus
 from gpuflow.backends.sources import cuda_source
 
 _SMALL_BYTES = 2**20
@@ -72,6 +72,11 @@ class CupyLauncher:
         return launch
 
 
+def _require_toolkit_for(gpu: Gpu) -> None:
+    if gpu.capability < OLDEST_FOR_CUDA_13 and cupy.cuda.runtime.runtimeGetVersion() >= 13000:
+        raise RuntimeError(f"CUDA 13 cannot compile for the {gpu.name}")
+
+
 class CupyBackend:
     """Uses the current GPU. That is the first visible one, which dask-cuda gives to a worker."""
 
@@ -85,9 +90,13 @@ class CupyBackend:
         self._gpu = visible_gpus()[int(cupy.cuda.Device().id)]
         self._cores = max(1, cpu_cores() // len(visible_gpus()))
         self.device = self._gpu.name
+        self.memory_bytes: int | None = self._gpu.memory_bytes
         self._lock = threading.Lock()
         self._largest_pinned = 0
-        cupy.cuda.device.get_cusolver_handle()  # a broken installation fails here, not in a task
+        # A broken installation fails here, not in a task.
+        _require_toolkit_for(self._gpu)
+        cupy.cuda.device.get_cusolver_handle()
+        cusolver.require_batched_solvers()
 
     def batch_bytes(self) -> int:
         return self._gpu.batch_bytes()

@@ -13,6 +13,7 @@ from gpuflow.backends.cpu import CPU
 from gpuflow.backends.cublas import gram
 from gpuflow.backends.geev import unpacked
 
+_OLDEST = (11, 7, 1)
 # The solver fails near 32,000 matrices or 2³¹ entries in one call.
 _MOST_MATRICES = 16_384
 _MOST_ENTRIES = 2**26
@@ -32,6 +33,14 @@ _prepared = cupy.ElementwiseKernel(
     preamble="__device__ double mirrored(double x) { return x; }"
     "template <class Z> __device__ Z mirrored(Z z) { return Z(z.real(), -z.imag()); }",
 )
+
+
+def require_batched_solvers() -> None:
+    """`XsyevBatched` and `Xgeev` came with this version."""
+    version = tuple(map(cusolver.get_property, range(3)))  # major, minor and patch
+    if version < _OLDEST:
+        found, needed = (".".join(map(str, x)) for x in (version, _OLDEST))
+        raise RuntimeError(f"cuSOLVER is {found}, but must be {needed} or later")
 
 
 def batched_eigh(matrices: Array, vectors: bool = True) -> tuple[Array, Array]:

@@ -1,14 +1,17 @@
 """The GPUs that this process may use, found without creating a CUDA context."""
 
 import ctypes
-import sys
 from functools import cache
 from typing import NamedTuple
+
+OLDEST_FOR_CUDA_13 = 75
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 
 
 class Gpu(NamedTuple):
     name: str
     memory_bytes: int
+    capability: int  # the compute capability, times ten
 
     def batch_bytes(self) -> int:
         """A share that leaves room for libraries' workspaces, and for a second worker."""
@@ -23,7 +26,7 @@ class Driver(NamedTuple):
 @cache
 def find_driver() -> Driver | None:
     try:
-        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
     version, count = ctypes.c_int(), ctypes.c_int()
@@ -40,7 +43,10 @@ def _describe(cuda: ctypes.CDLL, ordinal: int) -> Gpu:
     cuda.cuDeviceGet(ctypes.byref(device), ordinal)
     cuda.cuDeviceGetName(name, len(name), device)
     cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
-    return Gpu(name.value.decode(errors="replace"), memory.value)
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
+    cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    return Gpu(name.value.decode(errors="replace"), memory.value, 10 * major.value + minor.value)
 
 
 def visible_gpus() -> tuple[Gpu, ...]:
@@ -49,11 +55,13 @@ def visible_gpus() -> tuple[Gpu, ...]:
 
 
 def cuda_extra() -> str | None:
-    """The package extra that suits the driver."""
+    """The package extra that suits the driver and the cards."""
     driver = find_driver()
     if driver is None or not driver.gpus or driver.cuda_version[0] < 12:
         return None
-    return "cuda12" if driver.cuda_version[0] == 12 else "cuda13"
+    # A driver for CUDA 13 runs older cards, but that toolkit cannot compile for them.
+    has_old_card = any(gpu.capability < OLDEST_FOR_CUDA_13 for gpu in driver.gpus)
+    return "cuda12" if driver.cuda_version[0] == 12 or has_old_card else "cuda13"
 
 
 if __name__ == "__main__":  # scripts/setup runs this file before anything is installed

@@ -1,5 +1,6 @@
 """`gpuflow doctor`"""
 
+import math
 import platform
 
 import click
@@ -21,6 +22,12 @@ _TRIALS = (
     ),
     # The companion matrix of (x - 2)(x² + 1).
     ({"workflow": "eig", "matrix": [[2, -1, 2], [1, 0, 0], [0, 1, 0]]}, "eigenvalue", (-1j, 1j, 2)),
+    # A hopping chain, too long for gpuflow's own kernels, so that it goes to the vendor's library.
+    (
+        {"workflow": "eig", "structure": "hermitian", "matrix": "eye(99, 1) + eye(99, -1)"},
+        "eigenvalue",
+        tuple(-2 * math.cos(math.pi * k / 100) for k in range(1, 100)),
+    ),
 )
 
 
@@ -49,7 +56,7 @@ def doctor() -> None:
 
 
 def _try(backend: str) -> str:
-    """Solve small problems with known answers."""
+    """Solve problems with known answers."""
     from gpuflow.api import sweep
     from gpuflow.backends.choice import missing_for
 

@@ -22,11 +22,11 @@ from gpuflow.report.text import printable
 def plot(store: str, output: str | None, variable: str | None, select: tuple[str, ...]) -> None:
     """Draw the picture that suits the result in STORE."""
     from gpuflow.report.plot import save_plot
-    from gpuflow.spec.files import resolve
+    from gpuflow.spec.paths import resolve, usable_path
 
     try:
         url = resolve(store, Path.cwd())
-        path = Path(output or f"{Path(url).stem}.png")
+        path = usable_path(output or f"{Path(url).stem}.png")
         save_plot(url, path, variable, dict(map(_selection, select)))
     except WorkflowError as error:
         leave(Exit.BAD_INPUT, f"error: {error}")

@@ -46,23 +46,30 @@ def sweep(file: str, assignments: tuple[str, ...], **options: Any) -> None:
     130 interrupted.
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    to_resume = ["gpuflow", *sys.argv[1:]]
+
+    def drop_overwrite() -> None:
+        to_resume[:] = [argument for argument in to_resume if argument != "--overwrite"]
+
     try:
         from gpuflow.launch import Options, launch
         from gpuflow.spec.document import parse_assignment
 
+        changes = dict(map(parse_assignment, assignments))
         _, finished = launch(
-            file, Options(assignments=dict(map(parse_assignment, assignments)), **options)
+            file, Options(assignments=changes, on_prepared=drop_overwrite, **options)
         )
     except WorkflowError as error:
         leave(Exit.BAD_INPUT, f"error: {error}")
     except RunError as error:
-        leave(Exit.FAILED, f"error: {error}", _how_to_resume())
+        leave(Exit.FAILED, f"error: {error}", _how_to_resume(to_resume))
     except KeyboardInterrupt:
-        leave(Exit.INTERRUPTED, "Interrupted.", _how_to_resume())
+        leave(Exit.INTERRUPTED, "Interrupted.", _how_to_resume(to_resume))
     if finished.tally.flagged:
         leave(Exit.FLAGGED)
 
 
-def _how_to_resume() -> str:
-    arguments = [argument for argument in sys.argv[1:] if argument != "--overwrite"]
-    return f"Finished chunks are kept. To resume: {shlex.join(['gpuflow', *arguments])}"
+def _how_to_resume(command: list[str]) -> str:
+    if "--overwrite" in command:
+        return f"Nothing was computed. To try again: {shlex.join(command)}"
+    return f"Finished chunks are kept. To resume: {shlex.join(command)}"

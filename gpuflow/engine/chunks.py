@@ -1,7 +1,9 @@
 """Reading, verifying and writing a store's chunks."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import google_crc32c
 import numpy as np
@@ -11,67 +13,158 @@ from gpuflow.engine.plan import Layout
 from gpuflow.engine.workload import STATUS, Output
 
 _CHECKSUM_BYTES = 4
+_MOST_BYTES_VERIFIED = 2**28
+
+
+def array_metadata(
+    sizes: Mapping[str, int], chunk: Sequence[int], dtype: str, attributes: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The zarr.json of one of a store's arrays."""
+    fill = {"f": "NaN", "c": ["NaN", "NaN"], "b": False, "U": ""}.get(np.dtype(dtype).kind, 0)
+    serializer: dict[str, Any] = {"name": "bytes"}
+    if dtype == "str":
+        serializer = {"name": "vlen-utf8", "configuration": {}}
+    elif np.dtype(dtype).itemsize > 1:
+        serializer["configuration"] = {"endian": "little"}
+    metadata = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(sizes.values()),
+        "data_type": "string" if dtype == "str" else dtype,
+        "chunk_grid": {
+            "name": "regular",
+            "configuration": {"chunk_shape": [max(1, length) for length in chunk]},
+        },
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": fill,
+        # Compression would halve the speed, save little and hide flipped bits.
+        "codecs": [serializer, {"name": "crc32c"}],
+        "attributes": dict(attributes),
+    }
+    return metadata | ({"dimension_names": list(sizes)} if sizes else {})
+
+
+def is_laid_out_alike(found: Any, expected: Mapping[str, Any]) -> bool:
+    """Whether two arrays' metadata give the same bytes in the same files the same meaning."""
+
+    def essentials(metadata: Any) -> list[Any]:
+        codecs = [
+            (codec["name"], (codec.get("configuration") or {}).get("endian", "little"))
+            for codec in metadata["codecs"]
+        ]
+        keys = ("shape", "data_type", "chunk_grid", "chunk_key_encoding")
+        return [*(metadata[key] for key in keys), metadata.get("dimension_names") or [], codecs]
+
+    try:
+        return essentials(found) == essentials(expected)
+    except (KeyError, TypeError, AttributeError):
+        return False
 
 
 class ChunkedArray:
-    def __init__(self, location: Location, name: str, layout: Layout) -> None:
+    """An array as `array_metadata` describes it. Its chunks' bytes are handled here.
+
+    zarr would copy them several times while it holds the GIL, which stalls the thread that feeds
+    the GPU. And it takes a missing chunk for one of NaN, whereas here that means damage.
+    """
+
+    def __init__(
+        self, location: Location, name: str, layout: Layout, trailing: tuple[int, ...], dtype: str
+    ) -> None:
         self._location, self._name, self._layout = location, name, layout
-        self._array = location.zarr_array(name)
+        self._trailing, self._dtype = trailing, np.dtype(dtype).newbyteorder("<")
+        self._shape = layout.chunk + trailing
 
     def key(self, number: int) -> str:
-        position = self._layout.position(number)
-        position += (0,) * (self._array.ndim - len(position))
-        return f"{self._name}/{self._array.metadata.encode_chunk_key(position)}"
+        position = self._layout.position(number) + (0,) * len(self._trailing)
+        return "/".join([self._name, "c", *map(str, position)])
+
+    @property
+    def _length(self) -> int:
+        return math.prod(self._shape) * self._dtype.itemsize + _CHECKSUM_BYTES
 
     def read(self, number: int) -> np.ndarray | None:
-        """None if the chunk is missing or its checksum does not hold."""
-        if not self._location.is_file(self.key(number)):
+        """None if the chunk is missing or damaged. If the store does not answer, it raises."""
+        contents = self._location.read(self.key(number)) or b""
+        is_text = self._dtype.kind == "U"
+        if len(contents) <= _CHECKSUM_BYTES or not (is_text or len(contents) == self._length):
             return None
-        try:
-            return np.asarray(self._array[self._layout.region(number)])
-        except ValueError:
+        data = np.frombuffer(contents, np.uint8)[:-_CHECKSUM_BYTES]
+        if _checksum(data) != contents[-_CHECKSUM_BYTES:]:
             return None
+        values = np.array(_text_codec().decode(data), str) if is_text else data.view(self._dtype)
+        if values.size != math.prod(self._shape):
+            return None
+        box: list[Any] = [slice(part.stop - part.start) for part in self._layout.region(number)]
+        return np.asarray(values.reshape(self._shape)[tuple(box)])
 
-    def present(self) -> set[str]:
-        """The keys of the chunks whose files have the right length."""
-        length = math.prod(self._array.chunks) * self._array.dtype.itemsize + _CHECKSUM_BYTES
-        return {key for key, size in self._location.sizes(self._name).items() if size == length}
+    def present(self) -> set[int]:
+        """The chunks whose files have the right length."""
+        sizes, numbers = self._location.sizes(self._name), range(self._layout.chunk_count)
+        return {number for number in numbers if sizes.get(self.key(number)) == self._length}
 
     def write(self, number: int, values: np.ndarray) -> None:
-        """Writes the bytes and their checksum itself.
-
-        zarr would copy them several times while it holds the GIL, which stalls the thread that
-        feeds the GPU. And it would skip a chunk of NaN, whereas here a missing one means damage.
-        """
-        array, key = self._array, self.key(number)
-        if values.dtype.kind == "U":  # text has a codec of its own
-            writable = self._location.zarr_array(self._name, "r+")
-            writable.with_config({"write_empty_chunks": True})[self._layout.region(number)] = values
-            return
-        if values.shape != array.chunks:
-            padded = np.full(array.chunks, array.fill_value, array.dtype)
+        is_text = self._dtype.kind == "U"
+        if values.shape != self._shape:
+            fill = {"f": math.nan, "c": complex(math.nan, math.nan), "U": ""}.get(
+                self._dtype.kind, 0
+            )
+            padded = np.full(self._shape, fill, values.dtype if is_text else self._dtype)
             padded[tuple(map(slice, values.shape))] = values
             values = padded
-        data = (
-            np.ascontiguousarray(values, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
-        )
-        self._location.make_room_for(key)
-        self._location.replace(
-            key, data.data, google_crc32c.value(data).to_bytes(_CHECKSUM_BYTES, "little")
-        )
+        if is_text:
+            data = np.frombuffer(_text_codec().encode(values.astype(object).ravel()), np.uint8)
+        else:
+            data = np.ascontiguousarray(values, self._dtype).reshape(-1).view(np.uint8)
+        self._location.make_room_for(key := self.key(number))
+        self._location.replace(key, data.data, _checksum(data))
 
     def discard(self, number: int) -> None:
-        self._location.remove(self.key(number))
+        self._location.remove_file(self.key(number))
+
+
+def _checksum(data: np.ndarray) -> bytes:
+    return int(google_crc32c.value(data)).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _text_codec() -> Any:
+    from numcodecs import VLenUTF8
+
+    return VLenUTF8()
+
+
+class CopiedArray(ChunkedArray):
+    """One that another program has written again, with other codecs or chunks. It is only read."""
+
+    def read(self, number: int) -> np.ndarray | None:
+        try:
+            return np.asarray(self._location.zarr_array(self._name)[self._layout.region(number)])
+        except (ValueError, RuntimeError):  # each codec reports damage in its own way
+            return None
+
+    def present(self) -> set[int]:
+        return set(range(self._layout.chunk_count))
 
 
 class Results:
     """A chunk is finished when its status, written last, and all its other arrays are intact."""
 
-    def __init__(self, location: Location, outputs: Sequence[Output], layout: Layout) -> None:
-        self._layout = layout
-        self._status = ChunkedArray(location, STATUS.name, layout)
-        stored = (o.name for o in outputs if o.bytes_per_point)  # else it has no chunks
-        self._outputs = {name: ChunkedArray(location, name, layout) for name in stored}
+    def __init__(
+        self,
+        location: Location,
+        outputs: Sequence[Output],
+        layout: Layout,
+        copied: Collection[str] = (),
+    ) -> None:
+        def opened(output: Output) -> ChunkedArray:
+            kind = CopiedArray if output.name in copied else ChunkedArray
+            return kind(location, output.name, layout, output.shape, output.dtype)
+
+        self._status = opened(STATUS)
+        # An output without entries has no chunks.
+        self._outputs = {x.name: opened(x) for x in outputs if x.bytes_per_point}
+        total = math.prod(layout.shape) * sum(x.bytes_per_point for x in outputs)
+        self.counts_are_verified = total <= _MOST_BYTES_VERIFIED
 
     def finished(self, number: int) -> dict[str, np.ndarray] | None:
         """A chunk's arrays, if it is finished."""
@@ -83,18 +176,19 @@ class Results:
             found[name] = values
         return found
 
-    def statuses(self, verified: bool) -> Iterator[np.ndarray]:
-        """Of the finished chunks. Unless `verified`, results are judged by their files' lengths."""
-        listed = [(array, array.present()) for array in (self._status, *self._outputs.values())]
-        for number in range(self._layout.chunk_count):
-            if not all(array.key(number) in keys for array, keys in listed):
-                continue
-            if verified and (arrays := self.finished(number)) is not None:
-                yield arrays[STATUS.name]
-            elif (
-                not verified and (status := self._status.read(number)) is not None and status.all()
-            ):
-                yield status
+    def status_counts(self) -> Counter[int]:
+        """Of the finished chunks' points. In a large store, results are judged by their lengths."""
+        counts: Counter[int] = Counter()
+        for number in self._status.present().intersection(
+            *(x.present() for x in self._outputs.values())
+        ):
+            if self.counts_are_verified:
+                status = (self.finished(number) or {}).get(STATUS.name)
+            else:
+                status = self._status.read(number)
+            if status is not None and status.all():
+                counts.update(dict(enumerate(np.bincount(status.ravel()).tolist())))
+        return counts
 
     def discard(self, number: int) -> None:
         for array in (self._status, *self._outputs.values()):

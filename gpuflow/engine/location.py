@@ -4,18 +4,16 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
-
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
+from typing import TYPE_CHECKING, Any
 
 from gpuflow.errors import remote_cause
+from gpuflow.spec.paths import filesystem_of, is_local, zarr_store
 
 if TYPE_CHECKING:
     from zarr import Array
-    from zarr.abc.store import Store
 
 PARTIAL = ".partial"
 
@@ -25,13 +23,9 @@ class Location:
 
     def __init__(self, url: str) -> None:
         self.url = url
-        self.is_local = "://" not in url
-        self._fs: Any = LocalFileSystem()
-        self._root = url
-        if not self.is_local:
-            with self._as_os_errors():
-                # Other processes write here too, so no listing may be remembered.
-                self._fs, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
+        self.is_local = is_local(url)
+        with self._as_os_errors():
+            self._fs, self._root = filesystem_of(url)
 
     @contextmanager
     def _as_os_errors(self) -> Iterator[None]:
@@ -46,25 +40,16 @@ class Location:
         with self._as_os_errors():
             return getattr(self._fs, method)(self._path(name), *arguments, **options)
 
-    def zarr_store(self) -> "Store":
-        # zarr imports CuPy, which takes a second. A run does that while its cluster starts.
-        from zarr.storage import FsspecStore, LocalStore
-
-        return LocalStore(self.url) if self.is_local else FsspecStore.from_url(self.url)
-
-    def zarr_array(self, name: str, mode: Literal["r", "r+"] = "r") -> "Array[Any]":
+    def zarr_array(self, name: str) -> "Array[Any]":
         import zarr
 
-        return zarr.open_array(self.zarr_store(), path=name, mode=mode, zarr_format=3)
+        return zarr.open_array(zarr_store(self.url), path=name, mode="r", zarr_format=3)
 
     def _path(self, name: str) -> str:
         return f"{self._root.rstrip('/')}/{name}" if name else self._root
 
     def exists(self) -> bool:
         return bool(self._call("exists", ""))
-
-    def is_file(self, name: str = "") -> bool:
-        return bool(self._call("isfile", name))
 
     def names(self, folder: str = "") -> list[str]:
         try:
@@ -102,20 +87,31 @@ class Location:
     def modified(self, name: str) -> float:
         return float(self._call("modified", name).timestamp())
 
-    def replace(self, name: str, *parts: bytes | memoryview) -> None:
-        """A reader sees the old contents or the new, never a part."""
+    def replace(self, name: str, *parts: bytes | memoryview, durable: bool = False) -> None:
+        """A reader sees the old contents or the new, never a part.
+
+        If `durable`, that holds after a power cut too, and later writes cannot overtake this one.
+        """
         if not self.is_local:
             self._call("pipe_file", name, b"".join(parts))
             return
         path = Path(self._path(name))
-        partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}{PARTIAL}")
+        partial = self._staging_folder(path) / f"{uuid.uuid4().hex}{PARTIAL}"
         try:
             with partial.open("wb") as file:
                 file.writelines(parts)
-            os.replace(partial, path)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            shutil.move(partial, path)  # a rename, unless an array is a link to another disk
         except BaseException:
             partial.unlink(missing_ok=True)
             raise
+        if durable:
+            _sync_folder(path.parent)
+
+    def _staging_folder(self, path: Path) -> Path:
+        return path.parent
 
     def make_room_for(self, name: str) -> None:
         # An object store has no folders, and asking for one would create a bucket.
@@ -132,11 +128,31 @@ class Location:
             file.write(contents)
 
     def remove(self, name: str) -> None:
-        path = self._path(name)
+        """A file, or a folder with all that is in it."""
+        if self.is_local:
+            remove_path(self._path(name))
+            return
+        # fsspec's own recursive removal takes [ and * in a name for a pattern.
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self.remove_file, self.sizes(name)))
+
+    def remove_file(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            if not self.is_local:
-                self._call("rm", name, recursive=True)
-            elif os.path.isdir(path) and not os.path.islink(path):
-                shutil.rmtree(path)
-            else:
-                os.unlink(path)
+            self._call("rm_file", name)
+
+
+def remove_path(path: str | Path) -> None:
+    with suppress(FileNotFoundError):
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # some network file systems cannot, and need not
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -34,6 +34,7 @@ class Worker(NamedTuple):
     device: str
     threads: int
     batch_bytes: int
+    memory_bytes: int | None = None  # None: that of the driver's machine
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ import numpy as np
 
 from gpuflow.engine.batches import Arrays
 from gpuflow.engine.lines import Follow
-from gpuflow.engine.store import differences
+from gpuflow.engine.record import read_record
 from gpuflow.engine.stored import Stored
 from gpuflow.engine.workload import STATUS, Identity, Status, Workload
-from gpuflow.errors import WorkflowError
+from gpuflow.errors import RunError, WorkflowError
 
 IS_REUSED = "<reused>"  # an array beside the outputs; no result can have this name
 _ROUNDING = 1e-14
@@ -24,6 +24,8 @@ _CHUNKS_AT_HAND = 16
 class Source:
     url: str
     indices: tuple[np.ndarray, ...]  # for each value of each new axis, the old index, or -1
+    identity: Identity  # of its run
+    revision: int
 
     @property
     def points(self) -> int:
@@ -33,14 +35,15 @@ class Source:
 
 def source_for(url: str, workload: Workload) -> Source:
     old = Stored(url)
-    if found := differences(*map(_without_axis_values, (old.identity, workload.identity))):
+    if found := old.record.differences(workload, ignored=("sweep.", "the coordinate ")):
         raise WorkflowError(f"{url} differs in more than its axes' values: {found}")
     held = {output.name: output for output in old.outputs}
     for output in workload.outputs:
         own = held.get(output.name)
         if own is None or own.shape != output.shape or not np.can_cast(own.dtype, output.dtype):
             raise WorkflowError(f"the {output.name} in {url} has another shape or type")
-    old.results()
+    if old.layout.names != tuple(workload.sizes):
+        raise WorkflowError(f"the axes in {url} have other names or another order")
     indices: list[np.ndarray] = []
     for axis, size in workload.sizes.items():
         index = np.arange(size)
@@ -51,13 +54,7 @@ def source_for(url: str, workload: Workload) -> Source:
         if axis == workload.whole_axis and not np.array_equal(index, np.arange(old_size)):
             index[:] = -1
         indices.append(index)
-    return Source(url, tuple(indices))
-
-
-def _without_axis_values(identity: Identity) -> Identity:
-    ignored = ("sweep.", "the coordinate ")
-    kept = {key: x for key, x in identity.decisive.items() if not key.startswith(ignored)}
-    return Identity(kept, identity.explanatory)
+    return Source(url, tuple(indices), old.record.identity, old.record.revision)
 
 
 def _axis_values(old: Stored, axis: str) -> np.ndarray:
@@ -95,9 +92,20 @@ class Reuser:
     def __init__(self, source: Source, workload: Workload) -> None:
         old = Stored(source.url)
         self._indices, self._workload, self._layout = source.indices, workload, old.layout
-        self._chunk = lru_cache(_CHUNKS_AT_HAND)(old.results().finished)
+        self._old, self._identity = old, source.identity
+        self._chunk = lru_cache(_CHUNKS_AT_HAND)(self._read)
         self._good_lines = lru_cache(1024)(self._find_good_lines)
-        self.devices, self.solvers = (set(old.attributes[key]) for key in ("devices", "solvers"))
+        self.devices, self.solvers = (
+            set(old.record.attributes[key]) for key in ("devices", "solvers")
+        )
+
+    def _read(self, number: int) -> Arrays | None:
+        arrays = self._old.results.finished(number)
+        # A run that overwrites a store changes its record first.
+        record = read_record(self._old.location)
+        if record is None or record.identity != self._identity:
+            raise RunError(f"{self._old.location.url} was replaced while its points were reused")
+        return arrays
 
     def _places(self, points: np.ndarray) -> list[tuple[int, np.ndarray, tuple[np.ndarray, ...]]]:
         """For each old chunk that has some of them: its number, which they are, and where."""

@@ -8,9 +8,11 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from gpuflow.backends.cores import host_memory_bytes
 from gpuflow.backends.cpu import CPU
 from gpuflow.backends.devices import Gpu, visible_gpus
-from gpuflow.engine import lease, store
+from gpuflow.engine import lease, record, store
+from gpuflow.engine.chunks import Results
 from gpuflow.engine.cluster_host import GPU_THREADS
 from gpuflow.engine.clusters import Executor, Outcome, local_workers, open_executor
 from gpuflow.engine.failures import Failure, Failures, cause_of, is_fatal
@@ -24,7 +26,8 @@ from gpuflow.engine.task import Job, TaskResult
 from gpuflow.engine.workload import Workload
 from gpuflow.errors import RunError, WorkflowError
 
-_USUAL_GPU = Gpu("a GPU", 40 * 2**30)
+_USUAL_GPU = Gpu("a GPU", 40 * 2**30, 80)
+_SURELY_FITS_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,17 @@ class Planned(NamedTuple):
     dashboard: str | None
     resuming: bool
     lacking_bytes: int  # that the disk is too small by
+    lacking_memory: int  # that the smallest worker's memory is too small by, for a single point
+    is_outdated: bool  # it keeps or reuses points whose results have since been corrected
 
 
 class Listener(Protocol):
     def note(self, text: str) -> None: ...
 
     def planned(self, planned: Planned) -> None: ...
+
+    def prepared(self) -> None:
+        """The output is now a store of this run."""
 
     def advanced(self, tally: Tally) -> None: ...
 
@@ -96,7 +104,7 @@ def _layout(
 ) -> tuple[Layout, store.Existing]:
     workload = request.workload
     chunk = chunk_shape(workload, request.chunks)
-    existing = store.Existing([], None)
+    existing = store.Existing([])
     if location is not None:
         try:
             if must_be_free:
@@ -104,8 +112,8 @@ def _layout(
             existing = store.inspect(location, workload, request.overwrite)
         except OSError as error:
             raise WorkflowError(f"{location.url} cannot be read: {error}", ("output",)) from None
-    names, shape = tuple(workload.sizes), tuple(workload.sizes.values())
-    return Layout(names, shape, existing.chunk or chunk, workload.whole_axis), existing
+    kept = existing.record and existing.record.chunk
+    return store.layout_of(workload, kept or chunk), existing
 
 
 def _planned(
@@ -117,8 +125,31 @@ def _planned(
     dashboard: str | None,
 ) -> Planned:
     plan = plan_tasks(request.workload, layout, workers, request.chunks_per_task)
-    lacking = _lacking_bytes(request, location, existing)
-    return Planned(request, plan, workers, dashboard, existing.chunk is not None, lacking)
+    return Planned(
+        request,
+        plan,
+        workers,
+        dashboard,
+        resuming=existing.record is not None,
+        lacking_bytes=_lacking_bytes(request, location, existing),
+        lacking_memory=_lacking_memory(request, workers),
+        is_outdated=_revision(request, existing) < request.workload.revision,
+    )
+
+
+def _revision(request: Request, existing: store.Existing) -> int:
+    """Of the oldest points that the result will hold."""
+    return min([record.REVISION, *(x.revision for x in (request.source, existing.record) if x)])
+
+
+def _lacking_memory(request: Request, workers: list[Worker]) -> int:
+    needed = request.workload.working_bytes
+    if needed < _SURELY_FITS_BYTES:
+        return 0
+    available = min(worker.memory_bytes or host_memory_bytes() for worker in workers)
+    if request.placement.kind == "cpu":
+        available = min(available, host_memory_bytes() // len(workers))
+    return max(0, needed - available)
 
 
 def _lacking_bytes(request: Request, location: Location | None, existing: store.Existing) -> int:
@@ -137,9 +168,12 @@ def _expected_workers(placement: Placement, lines: int) -> list[Worker]:
     if placement.backend != "numpy" and not placement.reason and gpus:
         gpu = gpus[0]
         name = "cupy" if placement.backend == "auto" else placement.backend
-        worker = Worker(
-            name, gpu.name, GPU_THREADS if placement.kind == "cuda" else 1, gpu.batch_bytes()
-        )
+        threads = GPU_THREADS if placement.kind == "cuda" else 1
+        worker = Worker(name, gpu.name, threads, gpu.batch_bytes(), gpu.memory_bytes)
+    elif placement.slurm is not None:
+        from gpuflow.engine import slurm
+
+        worker = worker._replace(memory_bytes=slurm.job_memory_bytes(placement.slurm))
     return [worker] * (1 if placement.kind == "running" else local_workers(placement, lines))
 
 
@@ -148,8 +182,7 @@ def _compute(
 ) -> Finished:
     started, workload, run_id = time.perf_counter(), request.workload, uuid.uuid4().hex
     with ExitStack() as stack:
-        if location is not None:
-            _hold(location, run_id, stack)
+        held = None if location is None else _hold(location, run_id, stack)
         inputs = workload.reader.paths if workload.reader else ()
         inputs += (request.source.url,) if request.source else ()
         executor.require_files(request.url, run_id, inputs)
@@ -160,10 +193,15 @@ def _compute(
         listener.planned(planned)
         plan, resuming = planned.plan, planned.resuming
         memory = None
-        if location is None:
+        if held is None:
             memory = MemoryResult(workload, layout)
         else:
-            store.prepare(location, workload, layout, existing)
+            try:
+                store.prepare(held, workload, layout, existing, _revision(request, existing))
+            except OSError:
+                held.require_held()  # a takeover is the better explanation
+                raise
+        listener.prepared()
         backend = request.placement.backend
         job = Job(run_id, workload, layout, backend, request.url, resuming, request.source)
         gathered = _Gathered(memory, started)
@@ -173,19 +211,24 @@ def _compute(
         finally:
             tally = gathered.tally
             if memory is not None:
-                memory.attributes = gathered.added_to(store.first_attributes(workload))
-            elif location is not None and tally.done > tally.kept:
+                memory.attributes = gathered.added_to(record.first_attributes(workload))
+            elif held is not None and tally.done > tally.kept:
                 # A full disk must not hide the failure that it caused.
                 with suppress(OSError) if gathered.failures else nullcontext():
-                    if lease.is_held(location, run_id):
-                        store.update_attributes(location, gathered.added_to)
+                    if lease.is_held(held, run_id):
+                        record.update_attributes(held, gathered.added_to)
     if gathered.failures:
-        raise RunError(gathered.failures.summary(workload, layout, tally.done))
+        done = tally.done
+        if location is not None:
+            # A task that failed may have stored some chunks, and others may never have been seen.
+            with suppress(OSError):
+                done = Results(location, workload.outputs, layout).status_counts().total()
+        raise RunError(gathered.failures.summary(workload, layout, done))
     listener.finished(tally, gathered.seconds)
     return Finished(tally, memory, plan.task_count)
 
 
-def _hold(location: Location, run_id: str, stack: ExitStack) -> None:
+def _hold(location: Location, run_id: str, stack: ExitStack) -> lease.HeldLocation:
     def remove_if_empty() -> None:
         with suppress(OSError):
             os.rmdir(location.url)
@@ -193,7 +236,7 @@ def _hold(location: Location, run_id: str, stack: ExitStack) -> None:
     if location.is_local and not location.exists():
         stack.callback(remove_if_empty)
     try:
-        stack.enter_context(lease.hold(location, run_id))
+        return stack.enter_context(lease.hold(location.url, run_id))
     except OSError as error:
         raise WorkflowError(f"{location.url} cannot be written: {error}", ("output",)) from None
 
@@ -223,4 +266,4 @@ class _Gathered:
                 self._memory.write(number, arrays)
 
     def added_to(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        return store.with_run(attributes, self.tally, self.seconds)
+        return record.with_run(attributes, self.tally, self.seconds)

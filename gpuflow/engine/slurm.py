@@ -40,6 +40,14 @@ def interface_of(settings: dict[str, Any]) -> str | None:
     return found
 
 
+def _memory_of(settings: dict[str, Any]) -> str:
+    return str(settings.get("memory") or _configured("memory") or "16GiB")
+
+
+def job_memory_bytes(settings: dict[str, Any]) -> int:
+    return int(dask.utils.parse_bytes(_memory_of(settings)))
+
+
 def _job_options(settings: dict[str, Any], name: str) -> dict[str, Any]:
     """`settings` were checked to hold plain words. The rest is from Dask's own configuration."""
     cores, interface = settings.get("cores", 4), interface_of(settings)
@@ -61,7 +69,7 @@ def _job_options(settings: dict[str, Any], name: str) -> dict[str, Any]:
         "cores": 1,  # it would otherwise run a task for each core, all on one GPU
         "processes": 1,
         "job_cpu": cores,
-        "memory": settings.get("memory") or _configured("memory") or "16GiB",
+        "memory": _memory_of(settings),
         "interface": interface,
         "job_extra_directives": [*(_configured("job-extra-directives") or []), *own],
         "job_script_prologue": [*(_configured("job-script-prologue") or []), f"export {threads}"],

@@ -1,31 +1,39 @@
-"""Creating, recognising and describing a result store. `docs/store.md` gives the format."""
+"""Creating a result store, and recognising and mending one. `docs/store.md` gives the format."""
 
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from gpuflow._version import __version__
-from gpuflow.engine import lease
-from gpuflow.engine.chunks import ChunkedArray
+from gpuflow.engine import lease, record
+from gpuflow.engine.chunks import ChunkedArray, array_metadata, is_laid_out_alike
 from gpuflow.engine.location import PARTIAL, Location
 from gpuflow.engine.plan import Layout
-from gpuflow.engine.stored import FORMAT_VERSION, ROOT, require_known_format
-from gpuflow.engine.tally import Tally
-from gpuflow.engine.workload import STATUS, Coordinate, Identity, Status, Workload
+from gpuflow.engine.record import METADATA, Record, read_document
+from gpuflow.engine.workload import STATUS, Coordinate, Status, Workload
 from gpuflow.errors import WorkflowError, blame
 
 _COORDINATE_CHUNK = 2**18
-_MOST_DIFFERENCES = 6
 
 
 class Existing(NamedTuple):
     arrays: list[str]  # those that gpuflow made
-    chunk: tuple[int, ...] | None  # None if there is nothing to resume
+    record: Record | None = None  # None if there is nothing to resume
+
+
+class _Array(NamedTuple):
+    metadata: dict[str, Any]
+    chunks: ChunkedArray
+    layout: Layout
+    coordinate: Coordinate | None = None
+
+
+def layout_of(workload: Workload, chunk: tuple[int, ...]) -> Layout:
+    return Layout(tuple(workload.sizes), tuple(workload.sizes.values()), chunk, workload.whole_axis)
 
 
 def open_location(url: str, protected: Iterable[str]) -> Location:
@@ -53,139 +61,140 @@ def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing
     """What is at the output now. Refuses anything that the run may neither resume nor replace."""
     present = [n for n in location.names() if n != lease.FOLDER and not n.endswith(PARTIAL)]
     if not present:
-        return Existing([], None)
-    try:
-        attributes = json.loads(location.read(ROOT) or b"")["attributes"]
-        version, record = attributes["format_version"], json.loads(attributes["gpuflow"])
-        ours = [name for name in record["arrays"] if _is_plain(name)]
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise WorkflowError(
-            f"{location.url} exists and is not a gpuflow store; it is left alone, "
-            "so choose another output",
-            ("output",),
-        ) from None
+        return Existing([])
     with blame("output"):
-        require_known_format(location.url, version)
-    if overwrite or "identity" not in record:
-        if foreign := sorted(set(present).intersection(_array_names(workload)).difference(ours)):
-            raise WorkflowError(
-                f"{location.url} holds '{foreign[0]}', which gpuflow did not write and would "
-                "have to replace",
-                ("output",),
-            )
-        return Existing(ours, None)
-    if found := differences(Identity(*record["identity"]), workload.identity):
-        raise WorkflowError(
-            f"{location.url} holds a different run: {found}. "
-            "Choose another output, or replace it with --overwrite",
-            ("output",),
+        found = record.read_record(location)
+    if found is None:
+        _refuse(
+            location,
+            "exists and is not a gpuflow store; it is left alone, so choose another output",
         )
-    return Existing(ours, tuple(record["chunk"]))
-
-
-def _is_plain(name: str) -> bool:
-    """Whether it can only mean an entry of the store's own folder."""
-    return name[:1] not in ("", ".") and not {"/", "\\"} & set(name)
-
-
-def differences(old: Identity, new: Identity) -> str:
-    if old.decisive == new.decisive:
-        return ""
-    shared = [name for name in new.explanatory if name in old.explanatory]
-    pairs = [(name, old.explanatory[name], new.explanatory[name]) for name in shared]
-    for name in {**new.decisive, **old.decisive}:
-        pairs.append((name, old.decisive.get(name, "absent"), new.decisive.get(name, "absent")))
-    found = []
-    for name, before, after in pairs:
-        was, now = (text.partition("#")[0].strip() for text in (before, after))
-        if before != after:
-            is_readable = was != now and "#" not in (before[:1], after[:1])
-            found.append(
-                f"{name} was {was or 'empty'} and is {now or 'empty'}"
-                if is_readable
-                else f"{name} differs"
+    if overwrite or found.chunk is None:
+        if foreign := sorted(
+            set(present).intersection(_array_names(workload)).difference(found.arrays)
+        ):
+            _refuse(
+                location,
+                f"holds '{foreign[0]}', which gpuflow did not write and would have to replace",
             )
-    more = len(found) - _MOST_DIFFERENCES
-    return "; ".join(found[:_MOST_DIFFERENCES] + [f"and {more} more"] * (more > 0))
+        return Existing(found.arrays)
+    remedy = "Choose another output, or replace it with --overwrite"
+    if found.has_other_copy:
+        _refuse(location, f"has had the attributes of another run written over its own. {remedy}")
+    if differences := found.differences(workload):
+        _refuse(location, f"holds a different run: {differences}. {remedy}")
+    listed = record.consolidated(read_document(location, METADATA))
+    for name, array in _arrays(location, workload, layout_of(workload, found.chunk)).items():
+        if _is_rewritten(location, name, array, listed.get(name)) or _has_other_values(array):
+            _refuse(
+                location,
+                f"is a copy whose {name} has other chunks, codecs or values, so it cannot be "
+                "resumed in place. Its finished points can go into a new output with --reuse",
+            )
+    return Existing(found.arrays, found)
+
+
+def _refuse(location: Location, cause: str) -> NoReturn:
+    raise WorkflowError(f"{location.url} {cause}", ("output",))
+
+
+def _is_rewritten(location: Location, name: str, array: _Array, listed: Any) -> bool:
+    """Whether another program wrote it. If only its metadata is wrong, that can be mended."""
+    found = read_document(location, f"{name}/{METADATA}")
+    if is_laid_out_alike(found, array.metadata):
+        return False
+    if listed is not None and not is_laid_out_alike(listed, array.metadata):
+        return True
+    if found.get("node_type") != "array":
+        return False
+    chunks = (array.chunks.read(number) for number in range(array.layout.chunk_count))
+    has_files = any(f"{key}/".startswith(f"{name}/c/") for key in location.sizes(name))
+    is_other_grid = listed is None and found.get("shape") == array.metadata["shape"]
+    return is_other_grid or (has_files and all(values is None for values in chunks))
+
+
+def _has_other_values(array: _Array) -> bool:
+    """Whether an axis was sorted or edited. Other machines may round its values differently."""
+    axis = array.coordinate
+    if axis is None or axis.dims != (axis.name,) or (stored := array.chunks.read(0)) is None:
+        return False
+    values = axis.values(np.arange(len(stored)))
+    if values.dtype.kind != "f":
+        return not np.array_equal(stored, values)
+    rounding = 1e-12 * abs(np.nan_to_num(values)).max()
+    return not np.allclose(stored, values, rtol=0, atol=rounding, equal_nan=True)
 
 
 def _array_names(workload: Workload) -> list[str]:
     return [c.name for c in workload.coordinates] + [o.name for o in (*workload.outputs, STATUS)]
 
 
-def prepare(location: Location, workload: Workload, layout: Layout, existing: Existing) -> None:
+def prepare(
+    location: Location, workload: Workload, layout: Layout, existing: Existing, revision: int
+) -> None:
     """Make a new store, or restore what an old one has lost other than results."""
-    names = _array_names(workload)
-    if existing.chunk is None:
+    arrays = _arrays(location, workload, layout)
+    if existing.record is None:
         # Until the record has an identity, a killed run leaves a store that the next one rebuilds.
-        _write_root(location, {"arrays": sorted({*existing.arrays, *names})})
+        record.write_root(location, record.recorded(arrays=sorted({*existing.arrays, *arrays})), {})
         for name in existing.arrays:
             location.remove(name)
     elif location.is_local:
-        for leftover in (x for name in names for x in location.sizes(name) if x.endswith(PARTIAL)):
+        for leftover in (x for name in arrays for x in location.sizes(name) if x.endswith(PARTIAL)):
             location.remove(leftover)
-    _write_array_metadata(location, workload, layout)
+    members = {name: _restored(location, name, array) for name, array in arrays.items()}
+    if existing.record is not None:
+        _mend_root(location, existing.record, members)
+        return
+    own = record.recorded(
+        arrays=list(arrays), chunk=layout.chunk, identity=workload.identity, revision=revision
+    )
+    attributes = record.first_attributes(workload) | own
+    record.write_copy(location, attributes)
+    record.write_root(location, attributes, members)
+
+
+def _restored(location: Location, name: str, array: _Array) -> dict[str, Any]:
+    """Write whatever is missing of its metadata, or of a coordinate. Returns the metadata."""
+    metadata = read_document(location, key := f"{name}/{METADATA}")
+    if metadata.get("node_type") != "array" or not is_laid_out_alike(metadata, array.metadata):
+        metadata = array.metadata
+        location.make_room_for(key)
+        location.replace(key, json.dumps(metadata, indent=2).encode())
+    if array.coordinate is not None:
+        for number in range(array.layout.chunk_count):
+            if array.chunks.read(number) is None:
+                points = array.layout.points(number)
+                values = array.coordinate.values(points.ravel())
+                array.chunks.write(number, values.reshape(points.shape))
+    return metadata
+
+
+def _mend_root(location: Location, found: Record, members: dict[str, Any]) -> None:
+    """The variables and attributes that a user has added stay."""
+    root = read_document(location, METADATA)
+    listed = record.consolidated(root)
+    if not found.is_only_in_copy and listed.keys() >= members.keys():
+        return
+    documents = {name: read_document(location, f"{name}/{METADATA}") for name in location.names()}
+    present = {name: x for name, x in documents.items() if "node_type" in x}
+    kept = {name: x for name, x in listed.items() if name.partition("/")[0] in present}
+    added = root.get("attributes", {}) if root.get("node_type") == "group" else {}
+    record.write_root(location, {**added, **found.attributes}, kept | present)
+
+
+def _arrays(location: Location, workload: Workload, layout: Layout) -> dict[str, _Array]:
+    arrays = {}
     for coordinate in workload.coordinates:
-        _fill_coordinate(location, workload, coordinate)
-    if existing.chunk is None:
-        record = {"arrays": names, "chunk": layout.chunk, "identity": workload.identity}
-        _write_root(location, record, first_attributes(workload), consolidate=names)
-
-
-def _write_root(
-    location: Location,
-    record: Mapping[str, Any],
-    attributes: Mapping[str, Any] | None = None,
-    consolidate: Iterable[str] = (),
-) -> None:
-    """One write, so the attributes and the consolidated metadata appear together."""
-    arrays = {name: json.loads(location.read(f"{name}/{ROOT}") or b"") for name in consolidate}
-    own = {"format_version": FORMAT_VERSION, "gpuflow": json.dumps(record)}
-    root = {
-        "zarr_format": 3,
-        "node_type": "group",
-        "attributes": {**(attributes or {}), **own},
-        "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": arrays},
-    }
-    location.replace(ROOT, json.dumps(root, indent=1).encode())
-
-
-def _write_array_metadata(location: Location, workload: Workload, layout: Layout) -> None:
-    import zarr
-    from zarr.codecs import BytesCodec, Crc32cCodec
-
-    store = location.zarr_store()
-
-    def ensure(
-        name: str, sizes: Mapping[str, int], chunk: tuple[int, ...], dtype: str, attributes: Any
-    ) -> None:
-        if location.is_file(f"{name}/{ROOT}"):
-            return
-        fill = {"f": math.nan, "c": complex(math.nan, math.nan)}.get(np.dtype(dtype).kind, 0)
-        is_text = dtype == "str"
-        zarr.create_array(
-            store,
-            name=name,
-            shape=tuple(sizes.values()),
-            chunks=tuple(max(1, length) for length in chunk),
-            dtype=str if is_text else dtype,
-            fill_value="" if is_text else fill,
-            serializer="auto" if is_text else BytesCodec(endian="little"),
-            filters=None,
-            # Compression would halve the speed, save little and hide flipped bits.
-            compressors=[Crc32cCodec()],
-            dimension_names=tuple(sizes),
-            attributes=attributes,
-        )
-
-    for coordinate in workload.coordinates:
-        own = _coordinate_layout(workload, coordinate)
-        ensure(
+        name, own, dtype = (
             coordinate.name,
-            dict(zip(own.names, own.shape, strict=True)),
-            own.chunk,
+            _coordinate_layout(workload, coordinate),
             coordinate.dtype,
-            coordinate.attributes or {},
+        )
+        sizes = dict(zip(own.names, own.shape, strict=True))
+        metadata = array_metadata(sizes, own.chunk, dtype, coordinate.attributes or {})
+        arrays[name] = _Array(
+            metadata, ChunkedArray(location, name, own, (), dtype), own, coordinate
         )
     derived = [c for c in workload.coordinates if c.dims != (c.name,)]
     for output in (*workload.outputs, STATUS):
@@ -195,7 +204,10 @@ def _write_array_metadata(location: Location, workload: Workload, layout: Layout
         if output is STATUS:
             attributes["flag_values"] = [status.value for status in Status]
             attributes["flag_meanings"] = " ".join(status.name.lower() for status in Status)
-        ensure(output.name, sizes, (*layout.chunk, *output.shape), output.dtype, attributes)
+        metadata = array_metadata(sizes, (*layout.chunk, *output.shape), output.dtype, attributes)
+        chunks = ChunkedArray(location, output.name, layout, output.shape, output.dtype)
+        arrays[output.name] = _Array(metadata, chunks, layout)
+    return arrays
 
 
 def _coordinate_layout(workload: Workload, coordinate: Coordinate) -> Layout:
@@ -204,42 +216,3 @@ def _coordinate_layout(workload: Workload, coordinate: Coordinate) -> Layout:
     for size in reversed(shape):
         chunk.insert(0, max(1, min(size, _COORDINATE_CHUNK // math.prod(chunk))))
     return Layout(coordinate.dims, shape, tuple(chunk))
-
-
-def _fill_coordinate(location: Location, workload: Workload, coordinate: Coordinate) -> None:
-    layout = _coordinate_layout(workload, coordinate)
-    array = ChunkedArray(location, coordinate.name, layout)
-    for number in range(layout.chunk_count):
-        if array.read(number) is None:
-            points = layout.points(number)
-            array.write(number, coordinate.values(points.ravel()).reshape(points.shape))
-
-
-def first_attributes(workload: Workload) -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        "workflow": workload.resolved,
-        "versions": json.dumps({"gpuflow": __version__}),
-        "devices": [],
-        "solvers": [],
-        "seconds": 0.0,
-    }
-
-
-def with_run(attributes: dict[str, Any], tally: Tally, seconds: float) -> dict[str, Any]:
-    """The attributes with one more run's share."""
-    return attributes | {
-        "versions": json.dumps(json.loads(attributes["versions"]) | tally.versions),
-        "devices": sorted({*attributes["devices"], *tally.devices}),
-        "solvers": sorted({*attributes["solvers"], *tally.solvers}),
-        "seconds": attributes["seconds"] + seconds,
-    }
-
-
-def update_attributes(
-    location: Location, change: Callable[[dict[str, Any]], dict[str, Any]]
-) -> None:
-    """Edits the document itself: zarr would drop the consolidated metadata beside them."""
-    root = json.loads(location.read(ROOT) or b"")
-    root["attributes"] = change(root["attributes"])
-    location.replace(ROOT, json.dumps(root, indent=1).encode())

@@ -18,7 +18,6 @@ from gpuflow.engine.batches import Arrays, Batcher, even_parts, joined
 from gpuflow.engine.chunks import Results
 from gpuflow.engine.failures import Failure, cause_of, is_fatal
 from gpuflow.engine.lines import Follow, Lines
-from gpuflow.engine.location import Location
 from gpuflow.engine.plan import Layout, batch_points
 from gpuflow.engine.reuse import IS_REUSED, Reuser, Source
 from gpuflow.engine.tally import Tally
@@ -56,9 +55,8 @@ class Runner:
             batch_points(job.workload, self._backend.batch_bytes()), self._backend
         )
         self._solver: Solver | None = None
-        self._building, self._opening = threading.Lock(), threading.Lock()
-        self._location = None if job.url is None else Location(job.url)
-        self._results: Results | None = None
+        self._building = threading.Lock()
+        self._location = None if job.url is None else lease.HeldLocation(job.url, job.run)
         self._reuser = None if job.source is None else Reuser(job.source, job.workload)
 
     def close(self) -> None:
@@ -108,12 +106,8 @@ class Runner:
         """The store, once this run is seen still to hold it."""
         if self._location is None:
             return None
-        lease.require_held(self._location, self._job.run)
-        with self._opening:
-            if self._results is None:
-                outputs = self._job.workload.outputs
-                self._results = Results(self._location, outputs, self._job.layout)
-            return self._results
+        self._location.require_held()
+        return Results(self._location, self._job.workload.outputs, self._job.layout)
 
     def _missing(
         self, chunks: range, result: TaskResult, resuming: bool

@@ -6,6 +6,7 @@ from typing import Any
 
 from distributed import Client
 
+from gpuflow.backends.cores import host_memory_bytes
 from gpuflow.engine import lease
 from gpuflow.engine.clusters import describe_worker
 from gpuflow.engine.code import CODE
@@ -36,7 +37,9 @@ def other_gpuflow(who: str, theirs: str, ours: str) -> str:
 
 
 def _describe(backend: str, dask_worker: Any) -> Worker:
-    return describe_worker(backend, dask_worker.state.nthreads)
+    worker = describe_worker(backend, dask_worker.state.nthreads)
+    own = dask_worker.memory_manager.memory_limit or host_memory_bytes()
+    return worker._replace(memory_bytes=worker.memory_bytes or own)
 
 
 def described(client: Client, backend: str) -> list[Worker]:

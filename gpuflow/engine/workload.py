@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
@@ -79,6 +79,11 @@ class Identity(NamedTuple):
     explanatory: Mapping[str, str]  # help to name the cause when they are not
 
 
+# For a key of the identity that stores of the first revision lack: from the workflow recorded in
+# such a store, whether its numbers are those of this run all the same.
+LaterKey = Callable[[str], bool]
+
+
 class Solver(Protocol):
     """A workload's state on one worker."""
 
@@ -123,6 +128,8 @@ class Workload:
     input_paths: tuple[str, ...] = ()
     whole_axis: str | None = None  # a task owns whole lines along it, and computes them in order
     reader: Reader | None = None  # not with a whole axis
+    revision: int = 1  # the last revision of gpuflow's methods that corrected such results
+    later_keys: Mapping[str, LaterKey] = field(default_factory=dict)
 
     @property
     def all_sizes(self) -> dict[str, int]:

@@ -8,7 +8,8 @@ from scipy import sparse
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.errors import WorkflowError
-from gpuflow.expr.matrices import Matrix, dense, is_diagonal, is_fixed, recipe, tidy
+from gpuflow.expr.matrices import Matrix, Varying, dense, is_diagonal, is_fixed, recipe, tidy
+from gpuflow.expr.real import Real
 from gpuflow.linalg.stacks import solved_or_nan
 
 _EPSILON = float(np.finfo(float).eps)
@@ -38,6 +39,19 @@ def inverse(matrix: Matrix, accuracy: float) -> Matrix:
             cause = f"is so nearly singular that its inverse may be off by {error[0]:.0e}"
         raise WorkflowError(f"a negative power needs an invertible operator, but this one {cause}")
     return tidy(inverted[0])
+
+
+def holds_inverse(matrix: Matrix) -> bool:
+    """Whether a matrix that varies from point to point is inverted on the way to this one."""
+    seen, pending = set(), [matrix]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Varying | Real) and node not in seen:
+            if isinstance(node, Varying) and node.function is _inverse_of_stack:
+                return True
+            seen.add(node)
+            pending += node.data[:1] if isinstance(node, Real) and node.op == "entry" else node.args
+    return False
 
 
 def _inverse_of_stack(backend: Backend, stack: Array, accuracy: float) -> Array:

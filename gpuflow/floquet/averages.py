@@ -101,7 +101,7 @@ class PeriodAverage:
         duration = points.value(path.segment.duration)
         for name, quantity in quantities.items():
             size = quantity.mean_size(start, duration) * duration / self._period
-            self._sizes[name] = self._sizes.get(name, 0.0) + size
+            self._sizes[name] = self._sizes.get(name, 1e-300) + size
             if name not in self._sums or path.segment.is_kick:
                 values = quantity(self._states, start, everyone)
                 self._errors.setdefault(name, xp.zeros(len(points)))
@@ -184,7 +184,7 @@ class PeriodAverage:
                 size = xp.maximum(_largest(mean) * scale, self._sizes[name][point])
                 # Harmonics fall off geometrically, and the rule fails at twice the null rule's.
                 unresolved = _largest(null) * scale
-                unresolved *= xp.minimum(unresolved / (size + 1e-300), 1.0)
+                unresolved *= xp.minimum(unresolved / size, 1.0)
                 errors[name] = xp.maximum(_largest(excess) * scale, unresolved)
                 missed = errors[name] > stretch.share[point] * size
                 again |= missed & xp.isfinite(self._errors[name][point])

@@ -36,9 +36,9 @@ class FixedTerm:
 
     def __init__(self, term: Term) -> None:
         size = term.matrix.shape[0]
-        hermitian = (term.matrix + matrices.rearranged(term.matrix, "dag")) / 2
+        hermitian = term.matrix / 2 + matrices.rearranged(term.matrix, "dag") / 2
         self.term = term
-        self.mean = float(hermitian.diagonal().real.mean())
+        self.mean = float((hermitian.diagonal().real / size).sum())
         self.matrix = matrices.tidy(hermitian - self.mean * matrices.identity(size))
         self.diagonal = matrices.is_diagonal(self.matrix)
         self._probe = np.random.default_rng(0).standard_normal(size)

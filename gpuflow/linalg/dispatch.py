@@ -39,10 +39,26 @@ def working_type(dtype: np.dtype) -> np.dtype | None:
     return np.result_type(dtype.newbyteorder("="), np.float32) if dtype.char in "efdFD" else None
 
 
+def plain_array(a: Any) -> np.ndarray:
+    """As a NumPy array, with NaN for the entries that a NumPy mask hides."""
+    masked = np.ma.masked_array(a.compute() if is_from("dask", a) else a, subok=False)
+    if not np.ma.is_masked(masked) or masked.dtype.kind not in "biufc":
+        return np.asarray(masked)
+    return np.asarray(np.ma.filled(masked.astype(_type_with_nan(masked.dtype)), math.nan))
+
+
+def _type_with_nan(dtype: np.dtype) -> np.dtype:
+    return np.dtype(float) if dtype.kind in "biu" else dtype
+
+
 def numeric_stack(a: Any, name: str) -> Any:
     """The argument as an array of matrices."""
-    if not is_from("cupy", a) and not is_from("dask", a):
-        a = np.asarray(a)
+    if is_from("dask", a):
+        if np.ma.isMaskedArray(a._meta):
+            dtype = _type_with_nan(a.dtype)
+            a = a.astype(dtype).map_blocks(np.ma.filled, math.nan, meta=np.empty(0, dtype))
+    elif not is_from("cupy", a):
+        a = plain_array(a)
     if a.ndim < 2:
         raise ValueError(f"{name} must have at least two dimensions, but has shape {a.shape}")
     if working_type(a.dtype) is None:

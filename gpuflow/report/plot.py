@@ -1,20 +1,27 @@
 """Choosing the picture that suits a result."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import dask
 import numpy as np
 import xarray
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
+from matplotlib.text import Text
 
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.floquet.spectrum import zone_gaps
 from gpuflow.report import pictures
 from gpuflow.report.plane import complex_plane
 from gpuflow.report.product import product_and_mask
-from gpuflow.report.selection import View, narrowed, open_result
+from gpuflow.report.selection import (
+    View,
+    named_observables,
+    narrowed,
+    open_result,
+    standard_results,
+)
 from gpuflow.report.singular import singular_values
 from gpuflow.report.text import printable
 
@@ -38,7 +45,7 @@ def draw(url: str, variable: str | None, selected: Mapping[str, float]) -> Figur
     figure = Figure(figsize=(7, 4.6), layout="constrained")
     with dask.config.set(scheduler="synchronous"):  # one chunk in memory at a time
         data = open_result(url)
-        is_product = variable != "status" and any(name in data for name in _PRODUCTS)
+        is_product = variable != "status" and not standard_results(data).isdisjoint(_PRODUCTS)
         view = narrowed(data, selected, most_axes=0 if is_product else 2)
         try:
             _draw(figure, view, _variable(view, variable))
@@ -49,10 +56,22 @@ def draw(url: str, variable: str | None, selected: Mapping[str, float]) -> Figur
                 f"{url} has a damaged chunk; run its sweep again to mend it"
             ) from None
     chosen = ", ".join(f"{dim} = {value:.6g}" for dim, value in view.fixed.items())
-    figure.suptitle(
-        printable(Path(url).stem) + (f", at {chosen}" if chosen else ""), parse_math=False
-    )
+    title = figure.suptitle(Path(url).stem + (f", at {chosen}" if chosen else ""))
+    _keep_as_text(title, *_labels(figure))
     return figure
+
+
+def _labels(figure: Figure) -> Iterator[Text]:
+    for axes in figure.axes:
+        yield from (axes.xaxis.label, axes.yaxis.label, axes.title)
+    for legend in figure.findobj(Legend):
+        yield from legend.get_texts()
+
+
+def _keep_as_text(*labels: Text) -> None:
+    """They hold a user's names, in which $ must not start a formula."""
+    for label in labels:
+        label.set(text=printable(label.get_text()), parse_math=False)
 
 
 def _variable(view: View, asked: str | None) -> str:
@@ -62,29 +81,35 @@ def _variable(view: View, asked: str | None) -> str:
             hint = suggestion(asked, names) or f"; it has {', '.join(sorted(names))}"
             raise WorkflowError(f"--variable: the store has no '{asked}'{hint}")
         return asked
-    workflow = json.loads(view.data.attrs["workflow"])
-    observables = [*workflow.get("average", ()), *workflow.get("expect", ()), "average_energy"]
+    standard, observables = standard_results(view.data), named_observables(view.data)
     on_a_map = ["transition_probability"] if len(view.axes) == 2 else []
     if len(view.axes) == 2:
         spectra = ["steady_state", "exponent"]
     else:
         spectra = ["multiplier"] if view.axes else ["steady_state", "multiplier"]
-    if "steady_state" in names and not view.axes:
+    if "steady_state" in standard and not view.axes:
         observables = []  # each is a single number
-    wanted = ("gap_ratio", *on_a_map, *observables, *spectra, *_MAIN_RESULTS)
-    return next(name for name in wanted if name in names)
+    before, after = ("gap_ratio", *on_a_map), ("average_energy", *spectra, *_MAIN_RESULTS)
+    wanted = [
+        *(x for x in before if x in standard),
+        *observables,
+        *(x for x in after if x in standard),
+    ]
+    return next((name for name in wanted if name in names), "status")
 
 
 def _draw(figure: Figure, view: View, name: str) -> None:
     inner = [str(dim) for dim in view.data[name].dims if dim not in view.axes]
     whole_spectrum = inner == ["level"] and "level" not in view.fixed
-    spectrum = name if name in _SPECTRA else next((x for x in _SPECTRA if x in view.data), name)
+    standard = standard_results(view.data)
+    kind = name if name in standard else None
+    spectrum = name if kind in _SPECTRA else next((x for x in _SPECTRA if x in standard), name)
     colour = None if name == spectrum else name
-    if name in _PRODUCTS and spectrum == name:
+    if kind in _PRODUCTS:
         product_and_mask(figure, view, name)
-    elif name == "singular_value" and inner == ["component"] and "component" not in view.fixed:
+    elif kind == "singular_value" and inner == ["component"] and "component" not in view.fixed:
         singular_values(figure, view)
-    elif name == "gap_ratio" and len(view.axes) < 2:
+    elif kind == "gap_ratio" and len(view.axes) < 2:
         pictures.statistics(figure, view)
     elif whole_spectrum and len(view.axes) < 2:
         is_complex = view.data[spectrum].dtype.kind == "c"

@@ -5,6 +5,7 @@ import shlex
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from types import TracebackType
 from urllib.parse import urljoin
 
@@ -33,8 +34,8 @@ _FLAGS = {
 class Reporter:
     """Listens to a run. A context manager, so that a failure leaves the terminal tidy."""
 
-    def __init__(self, quiet: bool) -> None:
-        self._quiet = quiet
+    def __init__(self, quiet: bool, on_prepared: Callable[[], None]) -> None:
+        self._quiet, self._on_prepared = quiet, on_prepared
         self._bar: Progress | None = None
 
     def __enter__(self) -> "Reporter":
@@ -110,6 +111,19 @@ class Reporter:
             self._alert(
                 "Warning", f"the disk is too small for it, by {size(planned.lacking_bytes)}"
             )
+        if planned.lacking_memory:
+            self._alert(
+                "Warning",
+                f"one point needs about {size(request.workload.working_bytes)}, which is "
+                f"{size(planned.lacking_memory)} more memory than a worker has",
+            )
+        if planned.is_outdated:
+            self._alert(
+                "Warning",
+                "an earlier gpuflow computed the points that are kept or reused, and could mark "
+                "some wrong ones good (see docs/store.md); to compute all anew, use --overwrite "
+                "and no --reuse",
+            )
         if request.source is not None:
             source, tracked = request.source, request.workload.whole_axis
             self._line("Reusing", f"up to {counted(source.points, 'point')} of {source.url}")
@@ -133,6 +147,9 @@ class Reporter:
     def _alert(self, label: str, text: str) -> None:
         """Shown even when the run is quiet."""
         print(printable(f"{label:<10} {text}"), file=sys.stderr if self._quiet else None)
+
+    def prepared(self) -> None:
+        self._on_prepared()
 
     def advanced(self, tally: Tally) -> None:
         now, total = time.monotonic(), self._workload.points
@@ -168,7 +185,10 @@ class Reporter:
         if self._report is not None:
             self._line("Report", self._report)
         if self._url is not None:
-            self._line("Open with", f"xarray.open_zarr({self._url!r})")
+            # Given as text, a local path with :: in it would be taken for a chain of URLs.
+            is_split = "::" in self._url and "://" not in self._url
+            store = f"zarr.storage.LocalStore({self._url!r})" if is_split else repr(self._url)
+            self._line("Open with", f"xarray.open_zarr({store})")
             self._line("Plot with", shlex.join(["gpuflow", "plot", self._url]))
 
     def hold_open(self, dashboard: str) -> None:

@@ -1,5 +1,6 @@
 """Opening a store and narrowing it to what one picture can show."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray
 
+from gpuflow.engine.stored import open_record
 from gpuflow.errors import WorkflowError, remote_cause, suggestion
+from gpuflow.spec.paths import zarr_store
 
 
 class View(NamedTuple):
@@ -18,21 +21,35 @@ class View(NamedTuple):
     def omega(self) -> xarray.DataArray:
         """The width of the zone at each point; NaN for levels that have no zone."""
         found: Any = math.nan
-        if "quasienergy" in self.data:
+        if "quasienergy" in standard_results(self.data):
             found = self.data.coords.get("omega", self.data.quasienergy.attrs.get("omega", found))
         omega: xarray.DataArray = xarray.ones_like(self.data.status, dtype=float) * found
         return omega
 
 
+def named_observables(data: xarray.Dataset) -> list[str]:
+    workflow = json.loads(data.attrs["workflow"])
+    return [*workflow.get("average", ()), *workflow.get("expect", ())]
+
+
+def standard_results(data: xarray.Dataset) -> set[str]:
+    """Those that the workload itself names. A user's may have any name, and mean something else."""
+    written = set(json.loads(data.attrs["gpuflow"])["arrays"]).intersection(data.data_vars)
+    return written.difference(named_observables(data))
+
+
 def open_result(url: str) -> xarray.Dataset:
+    """With gpuflow's attributes, even if xarray has replaced them."""
+    _, record = open_record(url)
     try:
-        data: xarray.Dataset = xarray.open_zarr(url, consolidated=True)
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError):
+        data: xarray.Dataset = xarray.open_zarr(zarr_store(url))
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         data = xarray.Dataset()
     except Exception as error:
         raise WorkflowError(f"{url} cannot be read: {remote_cause(url, error)}") from None
-    if "gpuflow" not in data.attrs or "status" not in data:
-        raise WorkflowError(f"{url} is not a gpuflow store")
+    if "status" not in data:
+        raise WorkflowError(f"{url} has lost some metadata; run its sweep again to mend it")
+    data = data.assign_attrs(record.attributes)
     # An input's dates and labels are shown, and selected, by their position.
     numeric = {dim for dim, index in data.indexes.items() if index.dtype.kind in "iuf"}
     return data.assign_coords(

@@ -1,33 +1,23 @@
 """How far a store has got, from the store alone."""
 
-import json
-from collections import Counter
 from typing import Any
-
-import numpy as np
 
 from gpuflow.engine import lease
 from gpuflow.engine.stored import Stored
 from gpuflow.engine.workload import Status
 from gpuflow.errors import WorkflowError
 
-_MOST_BYTES_VERIFIED = 2**28
-
 
 def status_of(url: str) -> dict[str, Any]:
     """`docs/running.md` lists the keys. A damaged chunk's points count as missing."""
     store = Stored(url)
-    layout, results = store.layout, store.results()
-    verified = store.points * sum(x.bytes_per_point for x in store.outputs) <= _MOST_BYTES_VERIFIED
-    counts: Counter[int] = Counter()
+    layout = store.layout
     try:
-        writer = lease.holder(store.location)
-        for status in results.statuses(verified):
-            counts.update(dict(enumerate(np.bincount(status.ravel()).tolist())))
+        writer, counts = lease.holder(store.location), store.results.status_counts()
     except OSError as error:
         raise WorkflowError(f"{url} cannot be read: {error}") from None
     return {
-        "workflow": json.loads(store.attributes["workflow"])["workflow"],
+        "workflow": store.workflow["workflow"],
         "axes": dict(zip(layout.names, layout.shape, strict=True)),
         "points": store.points,
         "done": counts.total(),
@@ -37,7 +27,7 @@ def status_of(url: str) -> dict[str, Any]:
         "invalid": counts[Status.INVALID],
         "missing": store.points - counts.total(),
         "running": writer is not None,
-        "checksums_verified": verified,
+        "checksums_verified": store.results.counts_are_verified,
     }
 
 

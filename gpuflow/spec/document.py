@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuflow import limits
 from gpuflow.errors import Key, WorkflowError, blame
+from gpuflow.spec.paths import usable_path
 from gpuflow.spec.yaml_reader import YamlError, decode, read_yaml
 
 
@@ -28,9 +29,10 @@ class Document:
             return cls(_plain(source, ()))
         if not isinstance(source, str | os.PathLike):
             raise WorkflowError(f"a workflow is a path or a mapping, not {type(source).__name__}")
-        document = cls(None, Path(source).expanduser())
+        path = usable_path(source)
+        document = cls(None, path)
         with document.locating():
-            document.data, document.lines = read_yaml(decode(_contents(Path(source).expanduser())))
+            document.data, document.lines = read_yaml(decode(_contents(path)))
             if not isinstance(document.data, dict):
                 raise WorkflowError(
                     "the file must be a mapping of keys, such as 'workflow: floquet'"

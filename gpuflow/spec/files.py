@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,21 +15,9 @@ from scipy import sparse
 from gpuflow import limits
 from gpuflow.errors import WorkflowError, remote_cause
 from gpuflow.expr.operators import check_size
-
-_SECRET = re.compile(r"://[^/@]*:[^@]*@|\?")
-
-
-def resolve(path: str, folder: Path) -> str:
-    """A URL as it is; a path made absolute, since workers may run in another folder."""
-    path = path.removeprefix("file://")
-    if "\0" in path:
-        raise WorkflowError("a path cannot hold a null character")
-    if "://" in path and _SECRET.search(path):
-        raise WorkflowError(
-            "a URL cannot hold a password or a query, since the workflow is recorded in its store; "
-            "give credentials in the environment or in fsspec's configuration"
-        )
-    return path if "://" in path else str((folder / Path(path).expanduser()).resolve())
+from gpuflow.linalg.dispatch import plain_array
+from gpuflow.spec import zarr_arrays
+from gpuflow.spec.paths import filesystem_of, resolve
 
 
 @contextmanager
@@ -83,10 +70,11 @@ def fingerprint(array: Any) -> str:
 def from_python(value: Any) -> Any | None:
     """The array in a NumPy, SciPy sparse or QuTiP object; None for anything else."""
     if type(value).__module__.startswith("qutip") and hasattr(value, "data_as"):
-        value = value.to("csr").data_as("csr_matrix")
+        # QuTiP's own conversion would drop entries below 1e-14, whatever their unit.
+        value = sparse.csr_array(value.data_as())
     elif not sparse.issparse(value) and not hasattr(value, "__array__"):
         return None
-    return checked_array(value if sparse.issparse(value) else np.asarray(value))
+    return checked_array(value if sparse.issparse(value) else plain_array(value))
 
 
 def checked_array(array: Any) -> Any:
@@ -101,7 +89,7 @@ def checked_array(array: Any) -> Any:
     _check_header(array.shape, array.dtype)
     array = array.astype(complex if array.dtype.kind == "c" else float, copy=False)
     if not np.isfinite(array.data if sparse.issparse(array) else array).all():
-        raise WorkflowError("the array holds NaN or Inf")
+        raise WorkflowError("the array holds NaN or Inf, or has missing values")
     return array
 
 
@@ -126,11 +114,8 @@ def _read(location: str, key: str) -> Any:
 
 
 def _open(location: str) -> IO[bytes]:
-    if "://" not in location:
-        return Path(location).open("rb")
-    import fsspec
-
-    file: IO[bytes] = fsspec.open(location).open()
+    filesystem, path = filesystem_of(location)
+    file: IO[bytes] = filesystem.open(path)
     return file
 
 
@@ -163,14 +148,16 @@ def _read_archive(file: IO[bytes], key: str) -> Any:
 def _read_zarr(location: str, key: str) -> np.ndarray:
     import zarr
 
-    node = zarr.open(location, mode="r")
+    node = zarr_arrays.open_node(location)
     if isinstance(node, zarr.Group):
-        node = node[_choose(key, sorted(node.array_keys()))]
+        name = _choose(key, sorted(node.array_keys()))
+        node, location = node[name], f"{location}/{name}"
     elif key:
         raise WorkflowError(f"it is a single array, so there is no key '{key}'")
     assert isinstance(node, zarr.Array)
     _check_header(node.shape, node.dtype)
-    return np.asarray(node[...])
+    zarr_arrays.require_readable(node, location)
+    return zarr_arrays.Unpacked.of(node)[...]
 
 
 def _choose(key: str, names: list[str]) -> str:

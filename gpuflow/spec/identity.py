@@ -16,35 +16,26 @@ from gpuflow.expr.grid import Axis
 from gpuflow.expr.interpreter import interpret
 from gpuflow.expr.scalar import Scalar
 from gpuflow.expr.syntax import Syntax
-from gpuflow.expr.values import as_scalar
+from gpuflow.expr.values import LARGEST_EXACT_WHOLE, as_scalar
 from gpuflow.spec.files import fingerprint, from_python
 from gpuflow.spec.names import Namespace
 
 _LONGEST_SPELLED_OUT = 10_000
 
 
-def number_text(value: complex) -> str:
-    """Fourteen digits, which hide differences in the last bits between maths libraries."""
-    return f"{value:.14g}" if value.imag else f"{value.real + 0.0:.14g}"
-
-
 def _digest(text: str) -> str:
     return "#" + hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def axis_identity(axis: Axis) -> str:
-    """A list and a range with the same values are the same axis."""
-    summary = f"{axis.size} values from {axis.first:.10g} to {axis.last:.10g}"
-    if axis.size <= _LONGEST_SPELLED_OUT:
-        return f"{summary} {_digest(' '.join(map(number_text, axis.at(np.arange(axis.size)))))}"
-    if axis.listed is not None:
-        return f"{summary} #{fingerprint(axis.listed)}"
-    return f"{summary} {_digest(' '.join(map(number_text, (axis.first, axis.last, axis.log))))}"
-
-
 class Fingerprints:
-    def __init__(self, names: Namespace) -> None:
-        self._names = names
+    """Numbers count to fourteen digits, which hide differences between maths libraries.
+
+    A longer whole number may be a seed. With `every_digit` it counts in full.
+    """
+
+    def __init__(self, names: Namespace, every_digit: bool = False) -> None:
+        self._names, self._every_digit = names, every_digit
+        self.has_long_numbers = False
         self._known: dict[str, complex | str] = {}
         for name in names.order:
             value = names.values[name]
@@ -56,14 +47,14 @@ class Fingerprints:
                 self._known[name] = self._of(names.definitions[name].tree, ())
 
     def of(self, name: str) -> str:
-        return _text(self._known[name])
+        return self._text(self._known[name])
 
     def common(self) -> dict[str, str]:
         """The part of a run's identity that every swept workflow has."""
         names = self._names
         return {
             "sweep": ", ".join(names.grid.names),
-            **{f"sweep.{axis.name}": axis_identity(axis) for axis in names.grid.axes},
+            **{f"sweep.{axis.name}": self._axis(axis) for axis in names.grid.axes},
             **{f"the file {path}": f"#{mark}" for path, mark in names.files.fingerprints().items()},
             **{f"the coordinate {name}": self.of(name) for name in names.varying_scalars()},
         }
@@ -88,7 +79,7 @@ class Fingerprints:
         if tree.kind == "loop":
             source, body = tree.children
             parts = [self._of(source, bound), self._of(body, (tree.value, *bound))]
-            return _digest(json.dumps(["loop", *map(_text, parts)]))
+            return _digest(json.dumps(["loop", *map(self._text, parts)]))
         parts = [self._of(child, bound) for child in tree.children]
         is_function = tree.kind == "call" and tree.value in scalar.FUNCTIONS
         is_arithmetic = is_function or tree.kind in ("sum", "product", "power")
@@ -98,11 +89,27 @@ class Fingerprints:
             number = as_scalar(folded, "it").constant
             assert number is not None
             return number
-        return _digest(json.dumps([tree.kind, tree.value, *map(_text, parts)]))
+        return _digest(json.dumps([tree.kind, tree.value, *map(self._text, parts)]))
 
+    def _text(self, part: complex | str) -> str:
+        if isinstance(part, str):
+            return part
+        if part.imag:
+            return f"{part:.14g}"
+        is_long = 1e14 <= abs(part.real) <= LARGEST_EXACT_WHOLE and part.real % 1 == 0
+        self.has_long_numbers |= bool(is_long)
+        return f"{part.real:.0f}" if is_long and self._every_digit else f"{part.real + 0.0:.14g}"
 
-def _text(part: complex | str) -> str:
-    return part if isinstance(part, str) else number_text(part)
+    def _axis(self, axis: Axis) -> str:
+        """A list and a range with the same values are the same axis."""
+        summary = f"{axis.size} values from {axis.first:.10g} to {axis.last:.10g}"
+        if axis.size <= _LONGEST_SPELLED_OUT:
+            values = axis.at(np.arange(axis.size))
+        elif axis.listed is not None:
+            return f"{summary} #{fingerprint(axis.listed)}"
+        else:
+            values = (axis.first, axis.last, axis.log)
+        return f"{summary} {_digest(' '.join(map(self._text, values)))}"
 
 
 def recorded(value: Any) -> Any:

@@ -1,17 +1,13 @@
 """Where a stack's entries come from. Each source is indexed by slices, and pickles small."""
 
-import hashlib
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import fsspec
 import numpy as np
 
-# More than this is not read just to be recognised, and nor is anything remote.
-_MOST_BYTES_HASHED = 2**32
-_STAMPS = ("ETag", "etag", "md5Hash", "mtime", "LastModified", "last_modified")
+from gpuflow.spec.snapshots import Snapshot, files_fingerprint
+from gpuflow.spec.zarr_arrays import chunk_files
 
 
 @dataclass(frozen=True)
@@ -63,28 +59,22 @@ class GoodPoints:
         return values
 
 
-def files_fingerprint(*urls: str) -> str:
-    """Of the files at or under each URL. Stores hold these, so the recipe must not change."""
-    hasher = hashlib.sha256()
-    for url in urls:
-        filesystem, root = fsspec.url_to_fs(url)
-        filesystem.invalidate_cache()
-        found = filesystem.find(root, detail=True)
-        paths = sorted(path for path in found if not path.endswith(".partial"))
-        if "://" in url or sum(found[path]["size"] for path in paths) > _MOST_BYTES_HASHED:
-            marks = [_stamp(found[path]) for path in paths]
-        else:
-            with ThreadPoolExecutor() as pool:
-                marks = list(pool.map(_digest, paths))
-        for path, mark in zip(paths, marks, strict=True):
-            hasher.update(repr((path.removeprefix(root), mark)).encode())
-    return hasher.hexdigest()[:32]
+@dataclass(frozen=True)
+class Watched:
+    """A source that fails the run if a file that it reads has changed since the run began."""
 
+    source: Any
+    # Each snapshot, with its zarr array, or with None if it is of a single file.
+    files: tuple[tuple[Snapshot, Any], ...]
 
-def _stamp(details: dict[str, Any]) -> str:
-    return f"{details['size']} {next((details[key] for key in _STAMPS if key in details), '')}"
+    @property
+    def fingerprint(self) -> str:
+        return files_fingerprint([snapshot for snapshot, _ in self.files])
 
-
-def _digest(path: str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        try:
+            return np.asarray(self.source[index])
+        finally:  # if the read failed, a change is the likely cause
+            for snapshot, array in self.files:
+                names = [""] if array is None else [f"/{x}" for x in chunk_files(array, index)]
+                snapshot.require_unchanged(names)

@@ -4,22 +4,25 @@ import hashlib
 import json
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-import fsspec
 import numpy as np
 from pydantic import Field, Tag, WithJsonSchema
 
 from gpuflow import limits
 from gpuflow.errors import WorkflowError, suggestion
-from gpuflow.linalg.dispatch import working_type
-from gpuflow.spec.files import fingerprint, reading, resolve
+from gpuflow.linalg.dispatch import is_from, plain_array, working_type
+from gpuflow.spec import zarr_arrays
+from gpuflow.spec.files import fingerprint, reading
 from gpuflow.spec.model import Model, Positive
+from gpuflow.spec.paths import resolve, zarr_store
 from gpuflow.spec.settings import IS_MAPPING, shown
-from gpuflow.spec.stack_sources import GoodPoints, NpyFile, RandomStack, files_fingerprint
+from gpuflow.spec.snapshots import Snapshot
+from gpuflow.spec.stack_sources import GoodPoints, NpyFile, RandomStack, Watched
+from gpuflow.spec.zarr_arrays import Unpacked, dimension_names
 
 MATRIX_DIMS = ("row", "column")
 
@@ -57,6 +60,14 @@ class Labels(NamedTuple):
     attributes: dict[str, Any]
 
 
+class Positions(NamedTuple):
+    """A coordinate as xarray would give it, for comparing it with that of another input."""
+
+    name: str
+    axes: tuple[int, ...]  # counted from the end: -2 for rows and -1 for columns
+    values: np.ndarray
+
+
 @dataclass(frozen=True)
 class Stack:
     source: Any  # indexed by slices, in its own order of dimensions
@@ -69,13 +80,16 @@ class Stack:
     labels: tuple[Labels, ...] = ()
     paths: tuple[str, ...] = ()
     attributes: dict[str, Any] = field(default_factory=dict)
+    positions: tuple[Positions, ...] = ()
+    unpacked: Unpacked | None = None  # of a packed array that was not opened through its group
 
     @property
     def identity(self) -> str:
         shape = " x ".join(map(str, (*self.sizes.values(), *self.shape)))
         marks = [self.fingerprint, list(self.sizes), self.order, *map(_label_mark, self.labels)]
         digest = hashlib.sha256(json.dumps(marks).encode()).hexdigest()[:32]
-        return f"{shape} of {self.dtype.name} #{digest}"
+        dtype = self.dtype if self.unpacked is None else self.unpacked.array.dtype
+        return f"{shape} of {dtype.name} #{digest}"
 
     @property
     def entries(self) -> int:
@@ -106,9 +120,7 @@ def open_stack(given: Any, folder: Path) -> Stack:
     if not isinstance(given, StackSettings):
         if not hasattr(given, "__array__"):
             raise WorkflowError(f"must be a path or a mapping, but is {shown(given)}")
-        array = np.asarray(given)
-        stack = _described(array, array.shape, array.dtype)
-        return replace(stack, fingerprint=fingerprint(array))
+        return _in_memory(given)
     keys = {key for key, value in given if value is not None}
     if given.random is not None and keys <= {"random", "dtype", "seed"}:
         source = RandomStack(tuple(given.random), np.dtype(given.dtype), given.seed or 0)
@@ -125,15 +137,25 @@ def open_stack(given: Any, folder: Path) -> Stack:
         return replace(_zarr(url, given) if is_zarr else _npy(url, given), paths=(url,))
 
 
+def _in_memory(given: Any) -> Stack:
+    array = plain_array(given)
+    stack = _described(array, array.shape, array.dtype)
+    positions: tuple[Positions, ...] = ()
+    if is_from("xarray", given) and hasattr(given, "coords"):
+        found = ((name, x.dims, x.values) for name, x in given.coords.items())
+        positions = _positions(found, given.dims, stack)
+    return replace(stack, fingerprint=fingerprint(array), positions=positions)
+
+
 def _npy(path: str, given: StackSettings) -> Stack:
     with open(path, "rb") as file:
         if file.read(6) != np.lib.format.MAGIC_PREFIX:
             raise WorkflowError("it is not a .npy file or a zarr array")
     _require_no_variable(given)
-    source = NpyFile(path)
-    array = source.mapped()
+    source = Watched(NpyFile(path), ((Snapshot(path), None),))
+    array = NpyFile(path).mapped()
     stack = _described(source, array.shape, array.dtype, matrix=given.dims)
-    return replace(stack, fingerprint=files_fingerprint(path))
+    return replace(stack, fingerprint=source.fingerprint)
 
 
 def _require_no_variable(given: StackSettings) -> None:
@@ -146,52 +168,64 @@ def _zarr(url: str, given: StackSettings) -> Stack:
 
     if url.endswith(".npy") and "://" in url:
         raise WorkflowError("a .npy stack must be a local file; at a URL, use zarr")
-    node = zarr.open(url, mode="r")
+    node = zarr_arrays.open_node(url := url.rstrip("/"))
     if isinstance(node, zarr.Array):
         _require_no_variable(given)
-        parent, _, name = url.rstrip("/").rpartition("/")
-        if _is_gpuflow_store(parent):
-            return _decoded(parent, name, given.dims)
-        return _plain(node, url, given.dims)
+        parent, _, name = url.rpartition("/")
+        try:
+            group = zarr.open_group(zarr_store(parent), mode="r")
+        except (OSError, ValueError):
+            group = None
+        if group is not None and _is_result(group):
+            return _decoded(parent, group, name, given.dims)
+        return _plain(node, url, group, given.dims)
     arrays = dict(node.arrays())
-    if all(_dimension_names(array) is not None for array in arrays.values()):
-        return _decoded(url, given.variable, given.dims)
+    if all(dimension_names(array) is not None for array in arrays.values()):
+        return _decoded(url, node, given.variable, given.dims)
     name = _chosen(given.variable, sorted(arrays))
-    return _plain(arrays[name], f"{url}/{name}", given.dims)
+    return _plain(arrays[name], f"{url}/{name}", node, given.dims)
 
 
-def _is_gpuflow_store(path: str) -> bool:
-    try:
-        filesystem, root = fsspec.url_to_fs(path)
-        return "gpuflow" in json.loads(filesystem.cat_file(f"{root}/zarr.json"))["attributes"]
-    except (OSError, ValueError, KeyError):
+def _is_result(group: Any) -> bool:
+    """Whether gpuflow wrote it. xarray replaces a group's attributes when it adds a variable."""
+    if "status" not in group:
         return False
+    meanings = str(group["status"].attrs.get("flag_meanings"))
+    return "gpuflow" in group.attrs or meanings.startswith("not_computed good")
 
 
-def _dimension_names(array: Any) -> list[str] | None:
-    names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
-    return [] if not array.ndim else list(names) if names and all(names) else None
-
-
-def _plain(array: Any, url: str, matrix: list[str] | None) -> Stack:
-    stack = _described(
-        array, array.shape, array.dtype, _dimension_names(array), matrix, array.chunks
+def _plain(array: Any, url: str, group: Any, matrix: list[str] | None) -> Stack:
+    zarr_arrays.require_readable(array, url)
+    unpacked, names = Unpacked.of(array), dimension_names(array)
+    source = Watched(unpacked, ((Snapshot(url), array),))
+    stack = _described(source, array.shape, unpacked.dtype, names, matrix, array.chunks)
+    return replace(
+        stack,
+        fingerprint=source.fingerprint,
+        positions=() if group is None else _stored_positions(array, group, stack),
+        unpacked=unpacked if unpacked.packing else None,
     )
-    return replace(stack, fingerprint=files_fingerprint(url))
 
 
-def _decoded(url: str, variable: str | None, matrix: list[str] | None) -> Stack:
+def _decoded(url: str, group: Any, variable: str | None, matrix: list[str] | None) -> Stack:
     import xarray
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about consolidated metadata, which any store may lack
-        data = xarray.open_zarr(url, chunks=None, decode_times=False, decode_timedelta=False)
-    is_ours = "gpuflow" in data.attrs and "status" in data
-    name = _chosen(variable, [str(n) for n in data.data_vars if n != "status" or not is_ours])
+        options: dict[str, Any] = {"chunks": None, "decode_times": False, "decode_timedelta": False}
+        data = xarray.open_zarr(zarr_store(url), **options)
+    is_result = _is_result(group)
+    name = _chosen(variable, [str(n) for n in data.data_vars if n != "status" or not is_result])
     array = data[name]
+    for key in (name, *array.coords):
+        zarr_arrays.require_readable(group[key], f"{url}/{key}")
     if " since " in str(array.attrs.get("units")):
         raise WorkflowError(f"the array must hold numbers, but {name} holds dates")
-    source = GoodPoints(array.variable, data.status.variable) if is_ours else array.variable
+    has_status = is_result and array.dims[: data.status.ndim] == data.status.dims
+    source = Watched(
+        GoodPoints(array.variable, data.status.variable) if has_status else array.variable,
+        tuple((Snapshot(f"{url}/{x}"), group[x]) for x in [name, "status"][: 1 + has_status]),
+    )
     dims = list(map(str, array.dims))
     stack = _described(source, array.shape, array.dtype, dims, matrix, array.encoding["chunks"])
     renamed = dict(zip([dims[axis] for axis in stack.order[-2:]], MATRIX_DIMS, strict=True))
@@ -202,9 +236,32 @@ def _decoded(url: str, variable: str | None, matrix: list[str] | None) -> Stack:
             values = np.array(values.tolist(), str)
         attributes = {k: v for k, v in coordinate.attrs.items() if k != "bounds"}
         labels.append(Labels(renamed.get(str(key), str(key)), own, values, attributes))
-    mark = files_fingerprint(*(f"{url}/{part}" for part in [name, "status"][: 1 + is_ours]))
-    labels.sort(key=lambda found: found.name)
-    return replace(stack, fingerprint=mark, labels=tuple(labels), attributes=dict(array.attrs))
+    return replace(
+        stack,
+        fingerprint=source.fingerprint,
+        labels=tuple(sorted(labels, key=lambda found: found.name)),
+        attributes=dict(array.attrs),
+        positions=_stored_positions(group[name], group, stack),
+    )
+
+
+def _stored_positions(array: Any, group: Any, stack: Stack) -> tuple[Positions, ...]:
+    found = (
+        (name, dimension_names(x) or [], zarr_arrays.coordinate_values(x))
+        for name, x in zarr_arrays.coordinates_of(array, group)
+    )
+    return _positions(found, dimension_names(array) or [], stack)
+
+
+def _positions(
+    coordinates: Iterable[tuple[str, Sequence[str], np.ndarray]], dims: Sequence[str], stack: Stack
+) -> tuple[Positions, ...]:
+    from_the_end = {dim: stack.order.index(axis) - len(dims) for axis, dim in enumerate(dims)}
+    return tuple(
+        Positions(name, tuple(from_the_end[dim] for dim in own), values)
+        for name, own, values in coordinates
+        if own
+    )
 
 
 def _chosen(variable: str | None, names: list[str]) -> str:

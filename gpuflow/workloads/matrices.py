@@ -12,9 +12,10 @@ from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu import CPU
 from gpuflow.engine.batches import Arrays
 from gpuflow.engine.workload import Identity, Output, Reader, Solver, Workload
-from gpuflow.errors import Key, WorkflowError, blame, dotted
+from gpuflow.errors import Key, WorkflowError, blame
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.matrices import Matrix
+from gpuflow.expr.matrix_functions import holds_inverse
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
 from gpuflow.expr.scalar import Scalar
@@ -22,7 +23,6 @@ from gpuflow.expr.values import Value, as_list, as_operator, is_list
 from gpuflow.linalg.dispatch import working_type
 from gpuflow.spec.document import Document
 from gpuflow.spec.files import Files, reading
-from gpuflow.spec.identity import Fingerprints
 from gpuflow.spec.names import Definition, Namespace, to_syntax, written_definitions
 from gpuflow.spec.settings import Expression, SweepSettings
 from gpuflow.spec.stacks import Stack, StackInput, open_stack
@@ -121,9 +121,9 @@ class SweptSource:
         return found, lambda row: f" at {grid.describe(numbers[row])}" if grid.axes else ""
 
     def workload(self, needs: Needs) -> Workload:
-        names, settings, marks = self.names, self._settings, Fingerprints(self.names)
-        decisive = {"workflow": settings.workflow, **needs.decisive}
-        decisive |= {dotted(key): marks.of(name_of(key)) for key in self._keys}
+        names, settings = self.names, self._settings
+        plain = {"workflow": settings.workflow, **needs.decisive}
+        identity, later_keys = swept.identity(settings, names, plain, self._keys)
         return Workload(
             name=settings.workflow,
             summary=_summary(self.matrices, needs),
@@ -133,7 +133,9 @@ class SweptSource:
             solver=needs.solver,
             core_seconds=needs.core_seconds,
             working_bytes=needs.working_bytes + 48 * self._entries,
-            identity=Identity(decisive | marks.common(), marks.explanations()),
+            identity=identity,
+            later_keys=later_keys,
+            revision=2 if holds_inverse(self.matrices.expression) else 1,
             resolved=swept.resolved(settings, names),
             input_paths=(*names.files.paths, *self._document.own_path),
             whole_axis=needs.whole_axis,
@@ -192,6 +194,7 @@ class StackSource:
     def workload(self, needs: Needs) -> Workload:
         stack, settings = self._stack, self._settings
         decisive = {"workflow": settings.workflow, "input": stack.identity, **needs.decisive}
+        unpacking = stacked.unpacking_keys({"input": stack})
         with blame(*self.key):
             coordinates = stacked.coordinates(stack.sizes, stack.labels, needs.outputs)
         return Workload(
@@ -203,7 +206,8 @@ class StackSource:
             solver=needs.solver,
             core_seconds=needs.core_seconds,
             working_bytes=needs.working_bytes + 2 * stack.matrix_bytes,
-            identity=Identity(decisive, {}),
+            identity=Identity(decisive | dict.fromkeys(unpacking, "applied"), {}),
+            later_keys=unpacking,
             resolved=stacked.resolved(settings),
             input_paths=(*stack.paths, *self._document.own_path),
             reader=Reader(partial(_read, stack), stack.matrix_bytes, stack.chunks, stack.paths),

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
-from gpuflow.engine.workload import Coordinate, Output, names_taken
+from gpuflow.engine.workload import Coordinate, LaterKey, Output, names_taken
 from gpuflow.errors import WorkflowError
+from gpuflow.linalg.dispatch import working_type
 from gpuflow.spec.settings import Settings
-from gpuflow.spec.stacks import Labels
+from gpuflow.spec.stacks import Labels, Stack
 
 
 def coordinates(
@@ -33,6 +35,21 @@ def coordinates(
         )
         for x in kept
     )
+
+
+def unpacking_keys(stacks: Mapping[str, Stack]) -> dict[str, LaterKey]:
+    """Stores of the first revision took these arrays as they are stored."""
+    return {
+        f"the unpacking of {key}": partial(_is_as_stored, stack)
+        for key, stack in stacks.items()
+        if stack.unpacked is not None
+    }
+
+
+def _is_as_stored(stack: Stack, recorded_workflow: str) -> bool:
+    assert stack.unpacked is not None
+    is_same_type = working_type(stack.dtype) == working_type(stack.unpacked.array.dtype)
+    return is_same_type and stack.unpacked.changes_nothing()
 
 
 def resolved(settings: Settings) -> str:

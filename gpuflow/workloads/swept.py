@@ -1,14 +1,22 @@
 """What workloads over a `sweep` share: names, coordinates, observables and their record."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.backends.cpu import CPU
-from gpuflow.engine.workload import STATUS, Coordinate, Output, Status, names_taken
+from gpuflow.engine.workload import (
+    STATUS,
+    Coordinate,
+    Identity,
+    LaterKey,
+    Output,
+    Status,
+    names_taken,
+)
 from gpuflow.errors import Key, WorkflowError, blame, dotted, suggestion
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.operators import Operator
@@ -16,11 +24,12 @@ from gpuflow.expr.points import Points
 from gpuflow.expr.real import ZERO
 from gpuflow.expr.scalar import Scalar
 from gpuflow.expr.values import as_operator
-from gpuflow.spec.identity import recorded
+from gpuflow.spec.identity import Fingerprints, recorded
 from gpuflow.spec.names import Namespace
 from gpuflow.spec.settings import SweepSettings
 
 _ENTRIES_AT_ONCE = 2**19
+_NO_PART_OF_IDENTITY = ("output", "backend", "cluster", "chunks")
 _IMAGINARY_WITHIN = 1e-9
 
 
@@ -126,6 +135,31 @@ def _values(value: Scalar, grid: Grid, numbers: np.ndarray) -> np.ndarray:
             real = points.value(value.re)
             parts.append(real if value.im == ZERO else real + 1j * points.value(value.im))
     return np.concatenate(parts)
+
+
+def identity(
+    settings: SweepSettings, names: Namespace, plain: Mapping[str, str], keys: Iterable[Key]
+) -> tuple[Identity, dict[str, LaterKey]]:
+    """From settings that are plain text, and the keys of the workload's own expressions."""
+    own = {dotted(key): name_of(key) for key in keys}
+
+    def fingerprints(marks: Fingerprints) -> dict[str, str]:
+        return {key: marks.of(name) for key, name in own.items()} | marks.common()
+
+    marks = Fingerprints(names)
+    rounded, long_numbers = fingerprints(marks), {}
+    if marks.has_long_numbers:
+        exact = fingerprints(Fingerprints(names, every_digit=True))
+        long_numbers = {
+            f"{key} in all its digits": x for key, x in exact.items() if x != rounded[key]
+        }
+    later_keys = dict.fromkeys(long_numbers, partial(_is_written_alike, resolved(settings, names)))
+    return Identity({**plain, **rounded, **long_numbers}, marks.explanations()), dict(later_keys)
+
+
+def _is_written_alike(workflow: str, recorded_workflow: str) -> bool:
+    new, old = json.loads(workflow), json.loads(recorded_workflow)
+    return all(new.get(key) == x for key, x in old.items() if key not in _NO_PART_OF_IDENTITY)
 
 
 def resolved(settings: SweepSettings, names: Namespace) -> str:

@@ -34,6 +34,7 @@ DRIVER = SimpleNamespace(
     cuDeviceGetCount=lambda out: answer(out, len(visible())),
     cuDeviceGet=lambda out, ordinal: answer(out, visible()[ordinal]),
     cuDeviceGetName=lambda out, length, device: answer(out, b"Stand-in %d" % device.value),
+    cuDeviceGetAttribute=lambda out, which, device: answer(out, 8 if which == 75 else 0),
     cuDeviceTotalMem_v2=lambda out, device: answer(out, 2**30),
 )
 
@@ -91,7 +92,7 @@ install("nvmath")
 install("cupyx")
 install("cuda.core", Device=Device)
 install("gpuflow.backends.cublas")
-install("gpuflow.backends.cusolver", batched_eigh=eigh)
+install("gpuflow.backends.cusolver", batched_eigh=eigh, require_batched_solvers=lambda: None)
 install(
     "cupy",
     __getattr__=lambda name: getattr(np, name),

@@ -21,6 +21,7 @@ from gpuflow.linalg.scaling import largest_entries
 # "careful" also hides the inputs that reach no kept entry, so that NaN there does no harm.
 Cut = Literal["sparse", "whole", "careful"]
 _CPU_BYTES = 2**20  # of a panel's matrices at a time, to stay in the cache
+_MOST_SINGLE_PRECISION_TERMS = 64
 
 
 class Panel(NamedTuple):
@@ -146,11 +147,15 @@ def _product(job: Job, panel: Panel, a: Array, b: Array, out: Array, xp: ArrayMo
         b = work.b.gather(b, panel.columns, panel.inner, xp).swapaxes(1, 2)
     else:
         b = work.b.gather(b, panel.inner, panel.columns, xp)
+    # Some BLAS kernels add a whole row into one number, so the error would grow with its length.
+    is_long = xp is np and a.shape[2] > _MOST_SINGLE_PRECISION_TERMS
+    summed_in = np.result_type(dtype, float) if is_long else dtype
     a, b = (
-        (x if kept is None else xp.where(kept, x, 0)).astype(dtype, copy=False)
+        (x if kept is None else xp.where(kept, x, 0)).astype(summed_in, copy=False)
         for x, kept in ((a, panel.a_kept), (b, panel.b_kept))
     )
-    return xp.matmul(a, b, out=out)
+    found = xp.matmul(a, b, out=out)
+    return found.astype(dtype, copy=False)
 
 
 def _finished(job: Job, panel: Panel, found: Array, invalid: Array, xp: ArrayModule) -> Array:

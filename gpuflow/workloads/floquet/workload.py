@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Backend
-from gpuflow.engine.workload import Coordinate, Identity, Output, Workload
-from gpuflow.errors import WorkflowError, blame, dotted
+from gpuflow.engine.workload import Coordinate, Output, Workload
+from gpuflow.errors import WorkflowError, blame
 from gpuflow.expr.values import as_constant
 from gpuflow.floquet import sambe
 from gpuflow.floquet.measurements import Wanted
 from gpuflow.floquet.system import System
 from gpuflow.spec.document import Document
 from gpuflow.spec.files import Files
-from gpuflow.spec.identity import Fingerprints
 from gpuflow.spec.names import TOLERANCE, Namespace
 from gpuflow.workloads import swept
 from gpuflow.workloads.floquet import linear
@@ -32,7 +31,6 @@ from gpuflow.workloads.floquet.system import (
     parts_of,
     system_of,
 )
-from gpuflow.workloads.swept import name_of
 
 _MATRICES_PER_POINT = 10  # complex, alive at once
 _COPIES_OF_AN_OUTPUT = 4
@@ -56,6 +54,8 @@ def build(settings: FloquetSettings, document: Document) -> Workload:
         coordinates += (
             Coordinate("time", ("time",), "float64", partial(_fractions, settings.times)),
         )
+    keys = [("T",), *expressions(settings)]
+    identity, later_keys = swept.identity(settings, names, _plain_identity(settings), keys)
     return Workload(
         name="floquet",
         summary=f"{job.size} x {job.size} matrices, tolerance {tolerance:g}",
@@ -65,7 +65,9 @@ def build(settings: FloquetSettings, document: Document) -> Workload:
         solver=job.solver,
         core_seconds=job.core_seconds,
         working_bytes=job.working_bytes,
-        identity=_identity(settings, names),
+        identity=identity,
+        later_keys=later_keys,
+        revision=2,
         resolved=swept.resolved(settings, names),
         input_paths=(*names.files.paths, *document.own_path),
         whole_axis=settings.track,
@@ -153,13 +155,10 @@ def _working_bytes(system: System, outputs: tuple[Output, ...]) -> int:
     return 16 * _MATRICES_PER_POINT * system.entries_per_point + results + _BYTES_OF_SMALL_THINGS
 
 
-def _identity(settings: FloquetSettings, names: Namespace) -> Identity:
+def _plain_identity(settings: FloquetSettings) -> dict[str, str]:
     """A key at its default is left out, so that adding one strands no store."""
-    marks = Fingerprints(names)
     decisive = {
         "workflow": "floquet",
-        "T": marks.of("T"),
-        **{dotted(key): marks.of(name_of(key)) for key in expressions(settings)},
         "save": ", ".join(sorted(set(settings.save))),
     }
     if settings.method != "propagator":
@@ -170,4 +169,4 @@ def _identity(settings: FloquetSettings, names: Namespace) -> Identity:
         decisive["track"] = settings.track
     if "micromotion" in settings.save:
         decisive["times"] = str(settings.times)
-    return Identity(decisive | marks.common(), marks.explanations())
+    return decisive

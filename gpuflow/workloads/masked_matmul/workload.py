@@ -24,6 +24,7 @@ from gpuflow.spec.names import to_syntax
 from gpuflow.spec.stacks import Labels
 from gpuflow.workloads import stacked
 from gpuflow.workloads.masked_matmul.operands import Operand, leading_axes, open_mask, open_operand
+from gpuflow.workloads.masked_matmul.pairing import Input, require_agreeing_coordinates
 from gpuflow.workloads.masked_matmul.settings import MaskedMatmulSettings
 from gpuflow.workloads.masked_matmul.solver import Problem, Solver
 
@@ -66,6 +67,14 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         raise WorkflowError(f"it needs real numbers, but the product is {dtype}", ("softmax",))
     output = _output(work, dtype)
     stacks = [(x.stack, x.sizes) for x in (a, b)] + [(x, x.sizes) for _, x in masks if x]
+    of_b_dims = ("n", "k") if transposed else ("k", "n")
+    inputs = [Input("a", a.stack, ("m", "k") if isinstance(a.storage, Dense) else None)]
+    inputs.append(Input("b", b.stack, of_b_dims))
+    for name, (_, stack), dims in zip(
+        MASK_NAMES, masks, [("m", "n"), ("m", "k"), of_b_dims], strict=True
+    ):
+        inputs += [Input(name, stack, dims)] if stack else []
+    require_agreeing_coordinates(inputs)
     with blame("b"):
         if math.prod(leading) > limits.GRID_POINTS:
             raise WorkflowError(f"{math.prod(leading):,} matrices are over the limit")
@@ -86,6 +95,7 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         "softmax": str(settings.softmax).lower(),
         "layout": f"blocks of {work.block}" if isinstance(work.result, Blocked) else "dense",
     }
+    unpacking = stacked.unpacking_keys({"a": a.stack, "b": b.stack})
     paths = [path for stack, _ in stacks for path in stack.paths]
     return Workload(
         name=settings.workflow,
@@ -96,7 +106,8 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         solver=partial(Solver, Problem(work, leading, output, scale, settings.softmax)),
         core_seconds=1e-6 + 5e-11 * m * k * n * work.kept_share + 1e-9 * output.bytes_per_point,
         working_bytes=product.working_bytes(work, dtype) + read_bytes,
-        identity=Identity(decisive, {}),
+        identity=Identity(decisive | dict.fromkeys(unpacking, "applied"), {}),
+        later_keys=unpacking,
         resolved=stacked.resolved(settings),
         input_paths=(*paths, *files.paths, *document.own_path),
         reader=Reader(partial(_read, a, b), read_bytes, axes.chunks, a.stack.paths + b.stack.paths),
