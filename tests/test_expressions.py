@@ -226,3 +226,28 @@ def test_load_refuses_what_it_cannot_use(tmp_path):
     }.items():
         with pytest.raises(WorkflowError, match=message):
             evaluate(f"load('{name}')", load=Files(tmp_path).load)
+
+
+@pytest.mark.parametrize(
+    ("text", "by_k"),
+    [
+        ("sum(1/(k - i) for i in range(k))", [0, 1, 1.5]),
+        ("prod(1/(k - i) for i in range(k))", [1, 1, 0.5]),
+        ("sum(log(k - i) for i in range(0, k, 2))", [0, 0, np.log(2)]),
+        ("sum([1, 2, 4][i] for i in range(k, 3))", [7, 6, 4]),
+        ("sum([1, 2, 4][i] for i in range(k, -1, -1))", [1, 3, 7]),
+        ("sum(inv((k - i)*sz) for i in range(k))[0, 0]", [0, 1, 1.5]),
+        ("[1/(k - 1), 5, 1/k][k]", [-1, 5, 0.5]),
+        ("((k*sz)**(-k))[0, 0]", [1, 1, 0.25]),
+    ],
+)
+def test_what_a_point_leaves_out_may_be_infinite(backend, text, by_k):
+    np.testing.assert_allclose(evaluate(text, backend), by_k * len(XS))
+
+
+def test_an_inverse_that_loses_half_the_digits_is_nan_or_refused(backend):
+    found = evaluate("inv([[1, 1], [1, 1 + [0, 1e-10, 1e-5][k]]])[1, 1]", backend)
+    np.testing.assert_allclose(found[:3], [np.nan, np.nan, 1e5], rtol=1.5e-8)
+    assert evaluate("inv(diag([1, 1e-30]))[1, 1]")[0] == pytest.approx(1e30)
+    with pytest.raises(WorkflowError, match="nearly singular"):
+        evaluate("[[1, 1], [1, 1 + 1e-10]]**-1")

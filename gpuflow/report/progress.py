@@ -34,7 +34,7 @@ _FLAGS = {
 class Reporter:
     """Listens to a run. A context manager, so that a failure leaves the terminal tidy."""
 
-    def __init__(self, quiet: bool, on_prepared: Callable[[], None]) -> None:
+    def __init__(self, quiet: bool, on_prepared: Callable[[], None] = lambda: None) -> None:
         self._quiet, self._on_prepared = quiet, on_prepared
         self._bar: Progress | None = None
 
