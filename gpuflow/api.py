@@ -57,8 +57,8 @@ def sweep(
     # Imported here so that `import gpuflow`, and with it `gpuflow --help`, stays instant.
     import xarray
 
+    from gpuflow.inputs.paths import zarr_store
     from gpuflow.launch import Options, launch
-    from gpuflow.spec.paths import zarr_store
 
     options = Options(
         output=output,

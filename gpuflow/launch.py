@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuflow import workloads
-from gpuflow.engine.placement import Placement, place
+from gpuflow.engine.executors.placement import Placement, place
 from gpuflow.engine.reuse import Source, source_for
 from gpuflow.engine.run import Finished, Request, run
 from gpuflow.engine.workload import Workload
 from gpuflow.errors import WorkflowError, blame
+from gpuflow.inputs.cluster import Cluster
+from gpuflow.inputs.document import Document
+from gpuflow.inputs.paths import resolve, usable_path
+from gpuflow.inputs.settings import Settings
 from gpuflow.report.progress import Reporter
-from gpuflow.spec.cluster import Cluster
-from gpuflow.spec.document import Document
-from gpuflow.spec.paths import resolve, usable_path
-from gpuflow.spec.settings import Settings
 
 if TYPE_CHECKING:
     from distributed import Client

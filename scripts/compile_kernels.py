@@ -7,14 +7,16 @@ from pathlib import Path
 
 from cuda.bindings import nvrtc
 
-from gpuflow.backends import eig_kernel, gram_kernels, hermitian_kernels, svd_kernel
-from gpuflow.backends.sources import KERNELS, cuda_source
-from gpuflow.backends.teams import TeamKernel
+from gpuflow.backends.cuda import hermitian_kernels
+from gpuflow.backends.cuda.sources import KERNELS, cuda_source
+from gpuflow.backends.cuda.teams import TeamKernel
 from gpuflow.expr.drives import Drives
-from gpuflow.expr.interpreter import interpret
-from gpuflow.expr.syntax import parse
-from gpuflow.expr.values import as_scalar
-from gpuflow.floquet.fused_stepper import Structure
+from gpuflow.expr.language.interpreter import interpret
+from gpuflow.expr.language.syntax import parse
+from gpuflow.expr.language.values import as_scalar
+from gpuflow.floquet.stepping.fused_stepper import Structure
+from gpuflow.linalg.dense.eig import eig_kernel
+from gpuflow.linalg.dense.svd import gram_kernels, svd_kernel
 from gpuflow.linalg.masked import patches
 
 ARCHITECTURES = (75, 80, 90)  # without FP64 tensor cores, with narrow tiles, with wide ones
@@ -95,7 +97,7 @@ def main() -> None:
         for architecture in ARCHITECTURES
         for variant in variants(architecture)
     ]
-    sources = {path.name for path in KERNELS.iterdir() if path.name.endswith(".cu")}
+    sources = {name for name in KERNELS if name.endswith(".cu")}
     if missed := sources - {file for (file, _), _ in jobs}:
         sys.exit(f"add a variant for {', '.join(sorted(missed))} to {__file__}")
     with ThreadPoolExecutor() as pool:

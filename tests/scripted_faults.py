@@ -31,11 +31,13 @@ def before_computing(points):
 
 
 def dask_setup(worker):
-    from gpuflow.engine import code, lease
+    from gpuflow.engine import code
+    from gpuflow.engine.store import lease
 
     if FAULT == "has other code":
         code.CODE = "gpuflow 0 (other)"
-    from gpuflow.engine import task, workers
+    from gpuflow.engine.executors import workers
+    from gpuflow.engine.tasks import runner
 
     if FAULT == "has other files":
         lease.is_held, workers._SECONDS_BETWEEN = lambda *_: False, 0
@@ -47,10 +49,10 @@ def dask_setup(worker):
             return original(Path("/dev/full") if is_full else path, *arguments, **options)
 
         Path.open = opened
-    solve = task.Runner._solve
+    solve = runner.Runner._solve
 
     def faulty(self, tally, points, trail, inputs):
         before_computing(points)
         return solve(self, tally, points, trail, inputs)
 
-    task.Runner._solve = faulty
+    runner.Runner._solve = faulty

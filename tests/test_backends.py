@@ -8,7 +8,9 @@ import pytest
 from matrices import normal
 from threadpoolctl import threadpool_info
 
-from gpuflow.backends import choice, geev, magma_search
+from gpuflow.backends import choice
+from gpuflow.backends.cpu import geev
+from gpuflow.backends.cuda import magma_search
 
 
 @pytest.fixture

@@ -16,10 +16,10 @@ from scipy import sparse
 import gpuflow
 from gpuflow import workloads
 from gpuflow.backends.choice import missing_for
-from gpuflow.backends.cpu import CPU
+from gpuflow.backends.cpu.backend import CPU
 from gpuflow.cli.new import bundled_workflows
-from gpuflow.spec.document import Document
-from gpuflow.spec.yaml_reader import read_yaml
+from gpuflow.inputs.document import Document
+from gpuflow.inputs.yaml_reader import read_yaml
 
 ROOT = Path(__file__).parents[1]
 

@@ -9,7 +9,7 @@ from commands import sweep
 
 import gpuflow
 from gpuflow.cli.main import main
-from gpuflow.expr import library
+from gpuflow.expr.language import library
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -16,11 +16,10 @@ from matrices import (
 )
 
 import gpuflow
-from gpuflow.backends import eig_routes
 from gpuflow.backends.choice import open_backend
-from gpuflow.backends.cpu import NumpyBackend
-from gpuflow.linalg import eigen
-from gpuflow.linalg.unitary import eig_unitary
+from gpuflow.backends.cpu.backend import NumpyBackend
+from gpuflow.linalg.dense.eig import eig_routes, eigen
+from gpuflow.linalg.dense.eig.unitary import eig_unitary
 
 
 def solved(a, backend, structure="general", left=True, right=True):

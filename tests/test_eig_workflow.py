@@ -97,7 +97,7 @@ def test_tracking_resumes_in_the_middle_of_a_line(backend):
 
 
 def test_a_later_matrix_without_the_structure_is_invalid(backend, monkeypatch):
-    monkeypatch.setattr("gpuflow.workloads.matrices._SAMPLE_MATRICES", 2)
+    monkeypatch.setattr("gpuflow.workloads.common.matrices._SAMPLE_MATRICES", 2)
     u = unitary((5, 3, 3))
     u[3] *= 2
     result = run(backend, input=u, structure="unitary")

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import gpuflow
-from gpuflow.backends.cpu import CPU
-from gpuflow.engine.placement import Placement
+from gpuflow.backends.cpu.backend import CPU
+from gpuflow.engine.executors.placement import Placement
 from gpuflow.engine.plan import Layout, Worker, chunk_shape, plan_tasks
 from gpuflow.engine.run import Request, run
 from gpuflow.engine.workload import Identity, Output, Workload

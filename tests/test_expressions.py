@@ -12,12 +12,12 @@ from gpuflow.errors import WorkflowError
 from gpuflow.expr import matrices, real
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.grid import Axis, Grid
-from gpuflow.expr.interpreter import interpret
+from gpuflow.expr.language.interpreter import interpret
+from gpuflow.expr.language.syntax import parse
+from gpuflow.expr.language.values import as_operator
 from gpuflow.expr.points import Points
 from gpuflow.expr.scalar import Scalar
-from gpuflow.expr.syntax import parse
-from gpuflow.expr.values import as_operator
-from gpuflow.spec.files import Files
+from gpuflow.inputs.files import Files
 
 XS, KS = [-1.3, 0.4, 2.0], [0, 1, 2]
 GRID = Grid((Axis.of("x", XS), Axis.of("k", KS)))

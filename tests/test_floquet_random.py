@@ -10,11 +10,11 @@ from scipy.sparse import csr_array
 
 import gpuflow
 from gpuflow.backends.choice import open_backend
-from gpuflow.expr.interpreter import interpret
+from gpuflow.expr.language.interpreter import interpret
+from gpuflow.expr.language.syntax import parse
 from gpuflow.expr.real import ONE, ZERO
-from gpuflow.expr.syntax import parse
-from gpuflow.floquet.parts import FixedTerm
-from gpuflow.floquet.sites import site_parts
+from gpuflow.floquet.stepping.parts import FixedTerm
+from gpuflow.floquet.stepping.sites import site_parts
 from gpuflow.floquet.system import Segment
 
 SIZES = [1, 2, 3, 4, 5, 8, 9, 20, 33, 64, 65]

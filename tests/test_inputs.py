@@ -143,8 +143,8 @@ def test_a_changed_input_is_noticed_and_a_copied_one_is_not(name):
 
 
 def test_a_large_input_is_recognised_without_reading_it(monkeypatch):
-    monkeypatch.setattr("gpuflow.spec.snapshots._MOST_BYTES_HASHED", 0)
-    monkeypatch.delattr("gpuflow.spec.snapshots._digest")
+    monkeypatch.setattr("gpuflow.inputs.snapshots._MOST_BYTES_HASHED", 0)
+    monkeypatch.delattr("gpuflow.inputs.snapshots._digest")
     np.save("in.npy", STACK)
     text = "workflow: eig\ninput: in.npy\n"
     assert [sweep(text).exit_code for _ in range(2)] == [0, 0]

@@ -10,7 +10,7 @@ import pytest
 from matrices import masked_reference, normal, on_host
 
 from gpuflow.backends.choice import open_backend
-from gpuflow.backends.cpu import CPU
+from gpuflow.backends.cpu.backend import CPU
 from gpuflow.linalg import Blocks, masked_matmul, to_dense, work_list
 from gpuflow.linalg.masked import functions, product
 from gpuflow.linalg.masked.masks import described

@@ -9,8 +9,9 @@ import pytest
 import xarray as xr
 from commands import QUBIT, command, start, sweep, write
 
-from gpuflow.backends import devices
-from gpuflow.engine import run, store
+from gpuflow.backends.cuda import devices
+from gpuflow.engine import run
+from gpuflow.engine.store import creation
 from gpuflow.report.plot import draw
 
 ODD_PATHS = ["~nouser/x", "loop/x", "\ud800x", "x" * 300]
@@ -98,7 +99,11 @@ def test_the_hint_keeps_overwrite_until_the_store_is_replaced(monkeypatch, stage
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    owner = {"open_executor": run, "prepare": store, "run": "gpuflow.engine.task.Runner"}[stage]
+    owner = {
+        "open_executor": run,
+        "prepare": creation,
+        "run": "gpuflow.engine.tasks.runner.Runner",
+    }[stage]
     target = (f"{owner}.run",) if stage == "run" else (owner, stage)
     monkeypatch.setattr(*target, interrupt)
     monkeypatch.setattr(sys, "argv", ["gpuflow", "sweep", "case.yaml", "--overwrite"])

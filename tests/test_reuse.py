@@ -10,7 +10,7 @@ import xarray as xr
 from commands import QUBIT, command, files_of, status_of, sweep
 
 from gpuflow.engine.reuse import matches
-from gpuflow.engine.task import Runner
+from gpuflow.engine.tasks.runner import Runner
 
 FINER = QUBIT.replace("num: 7", "num: 13").replace("stop: 4, num: 5", "stop: 6, num: 7")
 
@@ -134,7 +134,7 @@ def test_refusals(text, options, cause):
 @pytest.mark.parametrize("is_large", [False, True])
 def test_status_counts_from_disk(monkeypatch, is_large):
     if is_large:
-        monkeypatch.setattr("gpuflow.engine.chunks._MOST_BYTES_VERIFIED", 0)
+        monkeypatch.setattr("gpuflow.engine.store.chunks._MOST_BYTES_VERIFIED", 0)
     sweep(QUBIT.replace("gap*sx", "gap/A*sx").replace("omega: 1.5", "omega: 2 + bias"))
     Path("case.zarr/status/c/0/1").unlink()
     Path("case.zarr/error/c/2/2").write_bytes(b"short")

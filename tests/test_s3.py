@@ -16,8 +16,8 @@ import xarray as xr
 from commands import ANY_PORT, QUBIT, command, free_port, start, status_of, sweep, wait_until, write
 from matrices import normal
 
-from gpuflow.engine import lease
-from gpuflow.engine.location import Location
+from gpuflow.engine.store import lease
+from gpuflow.engine.store.location import Location
 
 s3fs = pytest.importorskip("s3fs", reason="the s3 extra is missing")
 pytest.importorskip("moto.server", reason="moto, of the ci extra, is missing")

@@ -11,8 +11,8 @@ import pytest
 import xarray as xr
 from commands import QUBIT, files_of, status_of, sweep
 
-from gpuflow.engine import lease, record, store
-from gpuflow.engine.location import Location
+from gpuflow.engine.store import creation, lease, record
+from gpuflow.engine.store.location import Location
 from gpuflow.workloads.floquet.solver import Solver
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -233,7 +233,7 @@ def test_a_store_whose_creation_was_cut_short(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(store, "_restored", die)
+        patch.setattr(creation, "_restored", die)
         assert sweep(QUBIT, "--overwrite").exit_code == 130
     assert sweep(QUBIT).exit_code == 0
     assert (load().status == 1).all()

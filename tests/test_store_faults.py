@@ -12,9 +12,9 @@ import zarr
 from commands import QUBIT, command, files_of, status_of, sweep
 from zarr.storage import LocalStore
 
-from gpuflow.engine import lease, record
-from gpuflow.engine.location import Location
-from gpuflow.engine.task import Runner
+from gpuflow.engine.store import lease, record
+from gpuflow.engine.store.location import Location
+from gpuflow.engine.tasks.runner import Runner
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 SMALL = """\
@@ -62,7 +62,7 @@ def after_first_write(monkeypatch):
             pending.pop()()
 
     monkeypatch.setattr(Runner, "_count", counted)
-    monkeypatch.setattr("gpuflow.engine.task.batch_points", lambda *_: 1)
+    monkeypatch.setattr("gpuflow.engine.tasks.runner.batch_points", lambda *_: 1)
     return pending.append
 
 

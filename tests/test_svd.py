@@ -6,10 +6,10 @@ import pytest
 from matrices import TYPES, assert_orthonormal, dagger, normal, on_host, rounding, unitary
 
 import gpuflow
-from gpuflow.backends import augmented, gram_kernels, svd_kernel
 from gpuflow.backends.choice import open_backend
-from gpuflow.backends.cpu import CPU, NumpyBackend, lapack_svd
-from gpuflow.linalg import singular
+from gpuflow.backends.cpu.backend import CPU, NumpyBackend, lapack_svd
+from gpuflow.backends.cuda import augmented
+from gpuflow.linalg.dense.svd import gram_kernels, singular, svd_kernel
 
 
 def solved(a, backend, vectors=True, rank=None):
@@ -126,7 +126,7 @@ def test_the_largest_gram_kernel(n):
 @pytest.mark.parametrize(("shape", "dtype"), [((150, 150), "float64"), ((3000, 20), "complex128")])
 def test_both_double_precision_solvers(monkeypatch, is_own, shape, dtype):
     monkeypatch.setattr(svd_kernel, "is_fastest", lambda *_: is_own)
-    monkeypatch.setattr("gpuflow.backends.cuda.lapack_svd", None if is_own else lapack_svd)
+    monkeypatch.setattr("gpuflow.backends.cuda.backend.lapack_svd", None if is_own else lapack_svd)
     assert_solves(awkward(shape, dtype), open_backend("cupy"))
 
 

@@ -4,7 +4,7 @@ from reference import distance
 from scipy.stats import ortho_group, unitary_group
 
 from gpuflow.backends.choice import open_backend
-from gpuflow.linalg import unitary
+from gpuflow.linalg.dense.eig import unitary
 
 THETA = unitary._ANGLES[0]
 SPECTRA = {

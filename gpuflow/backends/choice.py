@@ -7,15 +7,15 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from gpuflow.backends.base import Backend
-from gpuflow.backends.cpu import CPU
-from gpuflow.backends.devices import cuda_extra, find_driver, visible_gpus
-from gpuflow.backends.magma_search import HOW_TO_INSTALL, missing_for_magma
+from gpuflow.backends.cpu.backend import CPU
+from gpuflow.backends.cuda.devices import cuda_extra, find_driver, visible_gpus
+from gpuflow.backends.cuda.magma_search import HOW_TO_INSTALL, missing_for_magma
 from gpuflow.errors import WorkflowError
 
 _CLASSES = {
-    "cupy": ("cuda", "CupyBackend"),
-    "pycuda": ("cuda", "PycudaBackend"),
-    "magma": ("magma", "MagmaBackend"),
+    "cupy": ("cuda.backend", "CupyBackend"),
+    "pycuda": ("cuda.backend", "PycudaBackend"),
+    "magma": ("cuda.magma", "MagmaBackend"),
 }
 NAMES = ("numpy", *_CLASSES)
 

@@ -11,11 +11,11 @@ import numpy as np
 import scipy.linalg
 
 from gpuflow.backends.choice import open_backend
-from gpuflow.backends.cores import cpu_cores
+from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.bench.machine import on_host, process_pool, synchronise
 from gpuflow.bench.queued import a_process_for_each
 from gpuflow.bench.table import Arm, Table
-from gpuflow.linalg import eigen
+from gpuflow.linalg.dense.eig import eigen
 
 # For each size: the matrices in the stack, and those that each core takes of it.
 _COUNTS = {

@@ -15,14 +15,14 @@ import xarray
 from scipy.optimize import linear_sum_assignment
 from threadpoolctl import threadpool_limits
 
-from gpuflow.backends.cores import cpu_cores
+from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.bench import floquet_peers as peers
 from gpuflow.bench.commands import watched_sweep
 from gpuflow.bench.machine import process_pool, sweeps, warm_cluster
 from gpuflow.bench.queued import a_process_for_each
 from gpuflow.bench.table import Arm, Table
-from gpuflow.engine.cluster_host import GPU_THREADS
-from gpuflow.spec.document import Document
+from gpuflow.engine.executors.cluster_host import GPU_THREADS
+from gpuflow.inputs.document import Document
 
 SYSTEMS = Path(__file__).with_name("systems")
 # The points that one core computes in about a second.

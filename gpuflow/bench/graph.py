@@ -15,14 +15,14 @@ import numpy as np
 import xarray
 from threadpoolctl import threadpool_limits
 
-from gpuflow.backends.cores import cpu_cores
-from gpuflow.backends.devices import visible_gpus
+from gpuflow.backends.cpu.cores import cpu_cores
+from gpuflow.backends.cuda.devices import visible_gpus
 from gpuflow.bench.commands import watched_sweep
 from gpuflow.bench.machine import one_thread_each, sweeps, warm_cluster
 from gpuflow.bench.printing import number_text, seconds_text
 from gpuflow.bench.table import Arm, Table
-from gpuflow.engine.cluster_host import GPU_THREADS
-from gpuflow.engine.graph import connect
+from gpuflow.engine.executors.cluster_host import GPU_THREADS
+from gpuflow.engine.executors.dask_graph import connect
 
 Workflow = dict[str, Any]
 _JOB_SECONDS, _LONG_JOB_SECONDS, _QUICK_SECONDS = 1.5, 12.0, 0.1

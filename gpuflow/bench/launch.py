@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.backends.sources import cuda_source
+from gpuflow.backends.cuda.sources import cuda_source
 from gpuflow.bench.machine import warm_cluster
 from gpuflow.bench.table import Arm, Table
-from gpuflow.engine.graph import connect
+from gpuflow.engine.executors.dask_graph import connect
 
 Ways = dict[str, Callable[[], np.ndarray]]
 _COUNT, _BLOCK = 10_000, 256
@@ -28,7 +28,7 @@ def run(table: Table) -> None:
 
     time({"NumPy": partial(np.multiply, a, b)})
     if table.has("pycuda"):
-        from gpuflow.backends.pycuda_launcher import PycudaLauncher
+        from gpuflow.backends.cuda.pycuda_launcher import PycudaLauncher
 
         with PycudaLauncher().in_context():
             time(_with_pycuda(a, b))

@@ -17,13 +17,13 @@ import numpy as np
 import xarray
 
 from gpuflow._version import __version__
-from gpuflow.backends.cores import cpu_cores
-from gpuflow.backends.devices import visible_gpus
-from gpuflow.engine.cluster_host import THREAD_VARIABLES
-from gpuflow.engine.clusters import own_cluster
-from gpuflow.engine.placement import place
+from gpuflow.backends.cpu.cores import cpu_cores
+from gpuflow.backends.cuda.devices import visible_gpus
+from gpuflow.engine.executors.cluster_host import THREAD_VARIABLES
+from gpuflow.engine.executors.clusters import own_cluster
+from gpuflow.engine.executors.placement import place
+from gpuflow.inputs.cluster import Cluster
 from gpuflow.launch import Options, launch
-from gpuflow.spec.cluster import Cluster
 
 _PACKAGES = ("numpy", "scipy", "distributed", "cupy", "pycuda", "torch", "qutip", "dynamiqs")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing import get_all_start_methods, get_context
 from typing import Any
 
-from gpuflow.backends.cores import cpu_cores
+from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.bench.machine import one_thread_each
 
 

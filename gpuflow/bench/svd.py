@@ -12,10 +12,10 @@ from dask.base import compute
 from dask.delayed import delayed
 
 from gpuflow import linalg
-from gpuflow.backends.cores import cpu_cores
+from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.bench.machine import on_host, sweeps, synchronise, warm_cluster
 from gpuflow.bench.table import Arm, Table
-from gpuflow.engine.cluster_host import GPU_THREADS
+from gpuflow.engine.executors.cluster_host import GPU_THREADS
 
 Shape = tuple[int, int, int]
 _SHAPES = [

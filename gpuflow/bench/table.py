@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from threadpoolctl import threadpool_limits
 
 from gpuflow.backends.choice import NAMES, missing_for
-from gpuflow.backends.cores import blas_threads
+from gpuflow.backends.cpu.cores import blas_threads
 
 Figures = Callable[[float], Mapping[str, float]]  # what else to show, from the median seconds
 _FEWEST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 3, 25, 0.25

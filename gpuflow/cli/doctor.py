@@ -35,8 +35,8 @@ _TRIALS = (
 def doctor() -> None:
     """Show the GPUs and back ends here, and how to get what is missing."""
     from gpuflow.backends.choice import NAMES, missing_for_gpu
-    from gpuflow.backends.cores import cpu_cores
-    from gpuflow.backends.devices import find_driver, visible_gpus
+    from gpuflow.backends.cpu.cores import cpu_cores
+    from gpuflow.backends.cuda.devices import find_driver, visible_gpus
 
     def line(label: str, text: str) -> None:
         print(printable(f"{label:<16} {text}"), flush=True)

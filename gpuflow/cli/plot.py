@@ -21,8 +21,8 @@ from gpuflow.report.text import printable
 )
 def plot(store: str, output: str | None, variable: str | None, select: tuple[str, ...]) -> None:
     """Draw the picture that suits the result in STORE."""
+    from gpuflow.inputs.paths import resolve, usable_path
     from gpuflow.report.plot import save_plot
-    from gpuflow.spec.paths import resolve, usable_path
 
     try:
         url = resolve(store, Path.cwd())
@@ -34,10 +34,10 @@ def plot(store: str, output: str | None, variable: str | None, select: tuple[str
 
 
 def _selection(text: str) -> tuple[str, float]:
-    from gpuflow.expr.interpreter import interpret
-    from gpuflow.expr.syntax import parse
-    from gpuflow.expr.values import as_constant
-    from gpuflow.spec.files import Files
+    from gpuflow.expr.language.interpreter import interpret
+    from gpuflow.expr.language.syntax import parse
+    from gpuflow.expr.language.values import as_constant
+    from gpuflow.inputs.files import Files
 
     axis, _, value = text.partition("=")
     try:

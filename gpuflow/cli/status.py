@@ -18,8 +18,8 @@ def status(store: str, as_json: bool) -> None:
 
     It works during a run too.
     """
+    from gpuflow.inputs.paths import resolve
     from gpuflow.report.status import status_lines, status_of
-    from gpuflow.spec.paths import resolve
 
     try:
         found = status_of(resolve(store, Path.cwd()))

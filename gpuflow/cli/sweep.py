@@ -52,8 +52,8 @@ def sweep(file: str, assignments: tuple[str, ...], **options: Any) -> None:
         to_resume[:] = [argument for argument in to_resume if argument != "--overwrite"]
 
     try:
+        from gpuflow.inputs.document import parse_assignment
         from gpuflow.launch import Options, launch
-        from gpuflow.spec.document import parse_assignment
 
         changes = dict(map(parse_assignment, assignments))
         _, finished = launch(

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.engine.batches import Arrays
-from gpuflow.engine.lines import Follow
-from gpuflow.engine.record import read_record
-from gpuflow.engine.stored import Stored
+from gpuflow.engine.store.reader import Stored
+from gpuflow.engine.store.record import read_record
+from gpuflow.engine.tasks.batches import Arrays
+from gpuflow.engine.tasks.lines import Follow
 from gpuflow.engine.workload import STATUS, Identity, Status, Workload
 from gpuflow.errors import RunError, WorkflowError
 

@@ -8,21 +8,21 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from gpuflow.backends.cores import host_memory_bytes
-from gpuflow.backends.cpu import CPU
-from gpuflow.backends.devices import Gpu, visible_gpus
-from gpuflow.engine import lease, record, store
-from gpuflow.engine.chunks import Results
-from gpuflow.engine.cluster_host import GPU_THREADS
-from gpuflow.engine.clusters import Executor, Outcome, local_workers, open_executor
-from gpuflow.engine.failures import Failure, Failures, cause_of, is_fatal
-from gpuflow.engine.location import Location
-from gpuflow.engine.memory import MemoryResult, require_fit
-from gpuflow.engine.placement import Placement
+from gpuflow.backends.cpu.backend import CPU
+from gpuflow.backends.cpu.cores import host_memory_bytes
+from gpuflow.backends.cuda.devices import Gpu, visible_gpus
+from gpuflow.engine.executors.cluster_host import GPU_THREADS
+from gpuflow.engine.executors.clusters import Executor, Outcome, local_workers, open_executor
+from gpuflow.engine.executors.placement import Placement
 from gpuflow.engine.plan import Layout, Plan, Worker, chunk_shape, plan_tasks
 from gpuflow.engine.reuse import Source
+from gpuflow.engine.store import creation, lease, record
+from gpuflow.engine.store.chunks import Results
+from gpuflow.engine.store.location import Location
+from gpuflow.engine.store.memory import MemoryResult, require_fit
 from gpuflow.engine.tally import Tally
-from gpuflow.engine.task import Job, TaskResult
+from gpuflow.engine.tasks.failures import Failure, Failures, cause_of, is_fatal
+from gpuflow.engine.tasks.runner import Job, TaskResult
 from gpuflow.engine.workload import Workload
 from gpuflow.errors import RunError, WorkflowError
 
@@ -79,7 +79,7 @@ class Finished(NamedTuple):
 def run(request: Request, listener: Listener) -> Finished:
     workload, url = request.workload, request.url
     protected = [*workload.input_paths, *([request.source.url] if request.source else [])]
-    location = None if url is None else store.open_location(url, protected)
+    location = None if url is None else creation.open_location(url, protected)
     if location is None:
         require_fit(workload)
     layout, existing = _layout(request, location, must_be_free=not request.dry_run)
@@ -101,26 +101,26 @@ def run(request: Request, listener: Listener) -> Finished:
 
 def _layout(
     request: Request, location: Location | None, must_be_free: bool = False
-) -> tuple[Layout, store.Existing]:
+) -> tuple[Layout, creation.Existing]:
     workload = request.workload
     chunk = chunk_shape(workload, request.chunks)
-    existing = store.Existing([])
+    existing = creation.Existing([])
     if location is not None:
         try:
             if must_be_free:
                 lease.require_free(location)
-            existing = store.inspect(location, workload, request.overwrite)
+            existing = creation.inspect(location, workload, request.overwrite)
         except OSError as error:
             raise WorkflowError(f"{location.url} cannot be read: {error}", ("output",)) from None
     kept = existing.record and existing.record.chunk
-    return store.layout_of(workload, kept or chunk), existing
+    return creation.layout_of(workload, kept or chunk), existing
 
 
 def _planned(
     request: Request,
     location: Location | None,
     layout: Layout,
-    existing: store.Existing,
+    existing: creation.Existing,
     workers: list[Worker],
     dashboard: str | None,
 ) -> Planned:
@@ -137,7 +137,7 @@ def _planned(
     )
 
 
-def _revision(request: Request, existing: store.Existing) -> int:
+def _revision(request: Request, existing: creation.Existing) -> int:
     """Of the oldest points that the result will hold."""
     return min([record.REVISION, *(x.revision for x in (request.source, existing.record) if x)])
 
@@ -152,7 +152,7 @@ def _lacking_memory(request: Request, workers: list[Worker]) -> int:
     return max(0, needed - available)
 
 
-def _lacking_bytes(request: Request, location: Location | None, existing: store.Existing) -> int:
+def _lacking_bytes(request: Request, location: Location | None, existing: creation.Existing) -> int:
     if location is None or (free := location.free_bytes()) is None:
         return 0
     lacking = request.workload.points * request.workload.bytes_per_point - free
@@ -171,7 +171,7 @@ def _expected_workers(placement: Placement, lines: int) -> list[Worker]:
         threads = GPU_THREADS if placement.kind == "cuda" else 1
         worker = Worker(name, gpu.name, threads, gpu.batch_bytes(), gpu.memory_bytes)
     elif placement.slurm is not None:
-        from gpuflow.engine import slurm
+        from gpuflow.engine.executors import slurm
 
         worker = worker._replace(memory_bytes=slurm.job_memory_bytes(placement.slurm))
     return [worker] * (1 if placement.kind == "running" else local_workers(placement, lines))
@@ -197,7 +197,7 @@ def _compute(
             memory = MemoryResult(workload, layout)
         else:
             try:
-                store.prepare(held, workload, layout, existing, _revision(request, existing))
+                creation.prepare(held, workload, layout, existing, _revision(request, existing))
             except OSError:
                 held.require_held()  # a takeover is the better explanation
                 raise

@@ -7,10 +7,10 @@ import scipy.linalg
 from scipy import sparse
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.stacks import solved_or_nan
 from gpuflow.errors import WorkflowError
 from gpuflow.expr.matrices import Matrix, Varying, dense, is_diagonal, is_fixed, recipe, tidy
 from gpuflow.expr.real import Real
-from gpuflow.linalg.stacks import solved_or_nan
 
 _EPSILON = float(np.finfo(float).eps)
 HALF_THE_DIGITS = math.sqrt(_EPSILON)

@@ -16,7 +16,7 @@ import numpy as np
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.expr.points import Points
 from gpuflow.floquet.paths import Path
-from gpuflow.floquet.quantities import Quantity
+from gpuflow.floquet.results.quantities import Quantity
 from gpuflow.floquet.slices import Slices, cut, ranks
 
 _PANEL = 32  # the most intervals of one Clenshaw-Curtis rule

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.stacks import dagger, frobenius, squared_modulus
 from gpuflow.linalg.ordering import order_with_ties, reordered
-from gpuflow.linalg.stacks import dagger, frobenius, squared_modulus
 
 # Where the averaged H is degenerate too, this keeps the modes as they were found.
 _TIE_BREAK = 1e-12

@@ -3,13 +3,13 @@
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.stacks import dagger
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE
 from gpuflow.floquet.slices import Slices, cut
 from gpuflow.floquet.survey import sample_fractions
 from gpuflow.floquet.system import Segment, System
-from gpuflow.linalg.stacks import dagger
 
 _GAUSS_RULE = np.polynomial.legendre.leggauss(32)
 _RADIANS_PER_PIECE = 16

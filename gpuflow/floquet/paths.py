@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, any_of
+from gpuflow.backends.stacks import dagger, matmul, reorthogonalised
 from gpuflow.expr.points import Points
 from gpuflow.floquet.means import drive_peaks
 from gpuflow.floquet.slices import Slices, ranks
-from gpuflow.floquet.splitting import Split
-from gpuflow.floquet.step_control import StepControl, Stepper
+from gpuflow.floquet.stepping.splitting import Split
+from gpuflow.floquet.stepping.step_control import StepControl, Stepper
 from gpuflow.floquet.system import STATIC, Segment
-from gpuflow.linalg.stacks import dagger, matmul, reorthogonalised
 
 
 class Path(NamedTuple):

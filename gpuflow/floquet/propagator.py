@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Backend, all_of, any_of
+from gpuflow.backends.stacks import dagger, matmul
 from gpuflow.expr.points import Points
-from gpuflow.floquet.array_stepper import ArrayStepper
-from gpuflow.floquet.fused_stepper import FusedStepper, Structure
 from gpuflow.floquet.paths import Path
 from gpuflow.floquet.slices import Slices, time_ordered_products
-from gpuflow.floquet.splitting import Split, Splitter
-from gpuflow.floquet.step_control import EPSILON, Demands, StepControl, Stepper
+from gpuflow.floquet.stepping.array_stepper import ArrayStepper
+from gpuflow.floquet.stepping.fused_stepper import FusedStepper, Structure
+from gpuflow.floquet.stepping.splitting import Split, Splitter
+from gpuflow.floquet.stepping.step_control import EPSILON, Demands, StepControl, Stepper
 from gpuflow.floquet.survey import Fault, Survey, Surveyor
 from gpuflow.floquet.system import STATIC, Segment
-from gpuflow.linalg.stacks import dagger, matmul
 
 MOST_STEPS = 2**22  # for one point in one segment
 # Of the fastest phase. A step aliases what turns by 2π in it, and below that its error falls

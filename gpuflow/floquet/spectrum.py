@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.stacks import dagger
 from gpuflow.expr.points import Points
 from gpuflow.floquet.degeneracy import Degeneracies, aligned_modes
 from gpuflow.floquet.means import mean_hamiltonian
@@ -12,9 +13,8 @@ from gpuflow.floquet.propagator import Propagated, SegmentPropagator
 from gpuflow.floquet.sambe import SambePropagator
 from gpuflow.floquet.survey import Fault, Surveyor, period_faults
 from gpuflow.floquet.system import System
+from gpuflow.linalg.dense.eig.unitary import UnitarySpectrum, eig_unitary
 from gpuflow.linalg.ordering import reordered
-from gpuflow.linalg.stacks import dagger
-from gpuflow.linalg.unitary import UnitarySpectrum, eig_unitary
 
 _EIGENSOLVER_SHARE = 0.02  # of the tolerance
 

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, all_of
+from gpuflow.backends.stacks import squared_modulus
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.matrices import is_fixed
 from gpuflow.expr.points import Points
 from gpuflow.floquet.slices import Slices, cut
 from gpuflow.floquet.system import STATIC, Segment, System
-from gpuflow.linalg.stacks import squared_modulus
 
 _PROJECTIONS = 4
 # Fractions of a slice that no harmonic can be in step with.

@@ -1,6 +1,6 @@
 """Batched linear algebra on NumPy, CuPy or Dask arrays. Only the names here are public."""
 
-from gpuflow.linalg.functions import eig, eig_unitary, svd, svdvals
+from gpuflow.linalg.dense.functions import eig, eig_unitary, svd, svdvals
 from gpuflow.linalg.masked.functions import Blocks, WorkList, masked_matmul, to_dense, work_list
 
 __all__ = [

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend, any_of
-from gpuflow.backends.cores import blas_threads
-from gpuflow.backends.cpu import CPU
+from gpuflow.backends.cpu.backend import CPU
+from gpuflow.backends.cpu.cores import blas_threads
 
 
 class Result(NamedTuple):
@@ -77,7 +77,7 @@ def as_stack(a: Any, name: str) -> Any:
 @cache
 def _gpu_backend(device: int) -> Backend:
     """For the current device, whose number keeps their kernels apart."""
-    from gpuflow.backends.cuda import CupyBackend
+    from gpuflow.backends.cuda.backend import CupyBackend
 
     return CupyBackend()
 

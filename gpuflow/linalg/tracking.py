@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.stacks import dagger, squared_modulus
 from gpuflow.linalg.ordering import reordered
-from gpuflow.linalg.stacks import dagger, squared_modulus
 
 
 class Trail(NamedTuple):

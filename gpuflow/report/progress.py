@@ -134,7 +134,7 @@ class Reporter:
             if any(worker.backend != "numpy" for worker in planned.workers):
                 self._line("GPU use", urljoin(planned.dashboard, "gpu"))
         if placement.slurm is not None and request.dry_run:
-            from gpuflow.engine import slurm
+            from gpuflow.engine.executors import slurm
 
             if not slurm.interface_of(placement.slurm):
                 self._alert(

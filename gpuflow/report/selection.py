@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray
 
-from gpuflow.engine.stored import open_record
+from gpuflow.engine.store.reader import open_record
 from gpuflow.errors import WorkflowError, remote_cause, suggestion
-from gpuflow.spec.paths import zarr_store
+from gpuflow.inputs.paths import zarr_store
 
 
 class View(NamedTuple):

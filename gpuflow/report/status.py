@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gpuflow.engine import lease
-from gpuflow.engine.stored import Stored
+from gpuflow.engine.store import lease
+from gpuflow.engine.store.reader import Stored
 from gpuflow.engine.workload import Status
 from gpuflow.errors import WorkflowError
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from gpuflow.engine.workload import Workload
 from gpuflow.errors import WorkflowError, suggestion
-from gpuflow.spec.document import Document
-from gpuflow.spec.settings import Settings, shown, validate
+from gpuflow.inputs.document import Document
+from gpuflow.inputs.settings import Settings, shown, validate
 
 NAMES = ("floquet", "eig", "svd", "masked_matmul")
 

@@ -8,14 +8,14 @@ import numpy as np
 from pydantic import Field
 
 from gpuflow.backends.base import Backend
-from gpuflow.engine.batches import Arrays
+from gpuflow.engine.tasks.batches import Arrays
 from gpuflow.engine.workload import Output, Workload, statuses
 from gpuflow.errors import WorkflowError
-from gpuflow.linalg import singular
-from gpuflow.spec.document import Document
-from gpuflow.spec.model import Positive
-from gpuflow.spec.settings import one_or_list
-from gpuflow.workloads.matrices import Matrices, MatrixSettings, Needs, source_of
+from gpuflow.inputs.document import Document
+from gpuflow.inputs.model import Positive
+from gpuflow.inputs.settings import one_or_list
+from gpuflow.linalg.dense.svd import singular
+from gpuflow.workloads.common.matrices import Matrices, MatrixSettings, Needs, source_of
 
 Saved = Literal["vectors"]
 

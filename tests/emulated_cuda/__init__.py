@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuflow.backends import eig_kernel, gram_kernels, hermitian_kernels, svd_kernel
 from gpuflow.backends.base import BLOCK_THREADS
-from gpuflow.backends.cpu import NumpyBackend
-from gpuflow.backends.sources import cuda_source
+from gpuflow.backends.cpu.backend import NumpyBackend
+from gpuflow.backends.cuda import hermitian_kernels
+from gpuflow.backends.cuda.sources import cuda_source
+from gpuflow.linalg.dense.eig import eig_kernel
+from gpuflow.linalg.dense.svd import gram_kernels, svd_kernel
 
 COMPILER = shutil.which("g++")
 HEADER = Path(__file__).with_name("cuda.h")

@@ -91,8 +91,8 @@ def install(name, **attributes):
 install("nvmath")
 install("cupyx")
 install("cuda.core", Device=Device)
-install("gpuflow.backends.cublas")
-install("gpuflow.backends.cusolver", batched_eigh=eigh, require_batched_solvers=lambda: None)
+install("gpuflow.backends.cuda.cublas")
+install("gpuflow.backends.cuda.cusolver", batched_eigh=eigh, require_batched_solvers=lambda: None)
 install(
     "cupy",
     __getattr__=lambda name: getattr(np, name),

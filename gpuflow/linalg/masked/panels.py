@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
-from gpuflow.backends.cores import blas_threads, on_cores
+from gpuflow.backends.cpu.cores import blas_threads, on_cores
 from gpuflow.linalg.masked.job import Job, accumulated_in
 from gpuflow.linalg.masked.storage import Dense, cropped, entry_count
 from gpuflow.linalg.masked.tiles import NONE, WHOLE, Tiles

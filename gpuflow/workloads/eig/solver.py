@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuflow.backends.base import Backend
-from gpuflow.engine.batches import Arrays
+from gpuflow.engine.tasks.batches import Arrays
 from gpuflow.engine.workload import Output, Status, statuses
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
-from gpuflow.floquet.quantities import Expectation, Observable, doubtful_sizes
-from gpuflow.linalg import eigen
+from gpuflow.floquet.results.quantities import Expectation, Observable, doubtful_sizes
+from gpuflow.linalg.dense.eig import eigen
 from gpuflow.linalg.ordering import reordered
 from gpuflow.linalg.tracking import Trail, track
-from gpuflow.workloads import swept
-from gpuflow.workloads.matrices import Matrices
+from gpuflow.workloads.common import swept
+from gpuflow.workloads.common.matrices import Matrices
 
 _DISTINCT = 1e-9  # of the largest eigenvalue: closer levels cannot be told apart on resuming
 

@@ -11,14 +11,20 @@ from gpuflow.errors import WorkflowError, blame
 from gpuflow.expr.operators import Operator, check_size
 from gpuflow.expr.real import ONE, ZERO
 from gpuflow.floquet.system import Segment
-from gpuflow.linalg import eigen
+from gpuflow.inputs.document import Document
+from gpuflow.inputs.settings import EmptyIfNull, Expression, one_or_list
+from gpuflow.linalg.dense.eig import eigen
 from gpuflow.linalg.scaling import tamed
-from gpuflow.spec.document import Document
-from gpuflow.spec.settings import EmptyIfNull, Expression, one_or_list
-from gpuflow.workloads import swept
+from gpuflow.workloads.common import swept
+from gpuflow.workloads.common.matrices import (
+    MatrixSettings,
+    Needs,
+    StackSource,
+    SweptSource,
+    source_of,
+)
 from gpuflow.workloads.eig.solver import Problem, Solver
 from gpuflow.workloads.floquet.precheck import is_hermitian
-from gpuflow.workloads.matrices import MatrixSettings, Needs, StackSource, SweptSource, source_of
 
 Saved = Literal["vectors", "left_vectors"]
 

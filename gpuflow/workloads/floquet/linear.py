@@ -6,13 +6,13 @@ from gpuflow import limits
 from gpuflow.engine.workload import Output
 from gpuflow.errors import WorkflowError, blame
 from gpuflow.expr.grid import Grid
-from gpuflow.floquet.lindblad import liouvillian
-from gpuflow.floquet.measurements import Wanted
+from gpuflow.floquet.linear.lindblad import liouvillian
+from gpuflow.floquet.results.measurements import Wanted
 from gpuflow.floquet.system import System
-from gpuflow.spec.names import Namespace
+from gpuflow.inputs.names import Namespace
+from gpuflow.workloads.common.swept import operator_at
 from gpuflow.workloads.floquet.outputs import with_observables
 from gpuflow.workloads.floquet.settings import FloquetSettings
-from gpuflow.workloads.swept import operator_at
 
 
 def refuse_unsupported(settings: FloquetSettings) -> None:

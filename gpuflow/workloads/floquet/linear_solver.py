@@ -7,28 +7,28 @@ from typing import Any
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
-from gpuflow.engine.batches import Arrays
+from gpuflow.engine.tasks.batches import Arrays
 from gpuflow.engine.workload import Output, statuses
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, ZERO, Real
-from gpuflow.floquet.balancing import balanced_units, in_units, users_modes
-from gpuflow.floquet.lindblad import density_matrices
-from gpuflow.floquet.linear_flow import Flow
-from gpuflow.floquet.linear_steps import Scaled
-from gpuflow.floquet.measurements import Wanted
-from gpuflow.floquet.monodromy import (
+from gpuflow.floquet.linear.balancing import balanced_units, in_units, users_modes
+from gpuflow.floquet.linear.integrator import Flow
+from gpuflow.floquet.linear.lindblad import density_matrices
+from gpuflow.floquet.linear.monodromy import (
     MoreDifference,
     difference_in_users_units,
     monodromy,
     multipliers,
 )
-from gpuflow.floquet.quantities import Expectation, Observable, doubtful_sizes
-from gpuflow.floquet.steady_state import SteadyStates
+from gpuflow.floquet.linear.steady_state import SteadyStates
+from gpuflow.floquet.linear.steps import Scaled
+from gpuflow.floquet.results.measurements import Wanted
+from gpuflow.floquet.results.quantities import Expectation, Observable, doubtful_sizes
 from gpuflow.floquet.survey import Fault, Surveyor, period_faults
 from gpuflow.floquet.system import Segment, System
-from gpuflow.linalg import eigen
-from gpuflow.workloads import swept
+from gpuflow.linalg.dense.eig import eigen
+from gpuflow.workloads.common import swept
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from gpuflow.engine.workload import Output
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.real import ZERO
-from gpuflow.floquet.measurements import Wanted
+from gpuflow.floquet.results.measurements import Wanted
 from gpuflow.floquet.sector import restricted
 from gpuflow.floquet.system import Segment, System
-from gpuflow.spec.names import Namespace
+from gpuflow.inputs.names import Namespace
+from gpuflow.workloads.common.swept import operator_at, overlap_output, require_free
 from gpuflow.workloads.floquet.precheck import is_hermitian
 from gpuflow.workloads.floquet.settings import FloquetSettings
-from gpuflow.workloads.swept import operator_at, overlap_output, require_free
 
 
 def wanted_of(settings: FloquetSettings, names: Namespace, system: System) -> Wanted:

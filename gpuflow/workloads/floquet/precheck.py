@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuflow.backends.cpu import CPU
+from gpuflow.backends.cpu.backend import CPU
 from gpuflow.errors import Key, WorkflowError, dotted
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gpuflow import limits
-from gpuflow.spec.model import Model
-from gpuflow.spec.settings import EmptyIfNull, Expression, SweepSettings, one_or_list
+from gpuflow.inputs.model import Model
+from gpuflow.inputs.settings import EmptyIfNull, Expression, SweepSettings, one_or_list
 
 Saved = Literal[
     "modes", "propagator", "micromotion", "average_energy", "transition_probability", "gap_ratio"

@@ -7,17 +7,17 @@ from functools import partial
 import numpy as np
 
 from gpuflow.backends.base import Backend
-from gpuflow.engine.batches import Arrays
+from gpuflow.engine.tasks.batches import Arrays
 from gpuflow.engine.workload import Output, Status, statuses
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
-from gpuflow.floquet.measurements import Measurer, Wanted
+from gpuflow.floquet.results.measurements import Measurer, Wanted
 from gpuflow.floquet.spectrum import FloquetSolver, Spectrum
 from gpuflow.floquet.system import System
 from gpuflow.floquet.tracking import mean_eigenstates, recovered_trail
 from gpuflow.linalg.ordering import reordered
 from gpuflow.linalg.tracking import Trail, track
-from gpuflow.workloads import swept
+from gpuflow.workloads.common import swept
 
 
 @dataclass(frozen=True)

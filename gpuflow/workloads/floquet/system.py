@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr import real
+from gpuflow.expr.language.syntax import Syntax, parse
+from gpuflow.expr.language.values import as_operator, as_real, as_scalar
 from gpuflow.expr.matrices import is_fixed
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
-from gpuflow.expr.syntax import Syntax, parse
-from gpuflow.expr.values import as_operator, as_real, as_scalar
 from gpuflow.floquet.sector import eigenspace, within
 from gpuflow.floquet.system import Segment, System
-from gpuflow.spec.names import Definition, Namespace, to_syntax, written_definitions
+from gpuflow.inputs.names import Definition, Namespace, to_syntax, written_definitions
+from gpuflow.workloads.common.swept import name_of, operator_at
 from gpuflow.workloads.floquet.settings import FloquetSettings
-from gpuflow.workloads.swept import name_of, operator_at
 
 _SYSTEMS = ("hamiltonian", "steps", "generator")
 _TAU = real.constant(math.tau)

@@ -9,14 +9,14 @@ import numpy as np
 from gpuflow.backends.base import Backend
 from gpuflow.engine.workload import Coordinate, Output, Workload
 from gpuflow.errors import WorkflowError, blame
-from gpuflow.expr.values import as_constant
+from gpuflow.expr.language.values import as_constant
 from gpuflow.floquet import sambe
-from gpuflow.floquet.measurements import Wanted
+from gpuflow.floquet.results.measurements import Wanted
 from gpuflow.floquet.system import System
-from gpuflow.spec.document import Document
-from gpuflow.spec.files import Files
-from gpuflow.spec.names import TOLERANCE, Namespace
-from gpuflow.workloads import swept
+from gpuflow.inputs.document import Document
+from gpuflow.inputs.files import Files
+from gpuflow.inputs.names import TOLERANCE, Namespace
+from gpuflow.workloads.common import swept
 from gpuflow.workloads.floquet import linear
 from gpuflow.workloads.floquet.linear_solver import LinearProblem, LinearSolver
 from gpuflow.workloads.floquet.outputs import in_the_sector, outputs_of, wanted_of

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuflow.errors import WorkflowError
+from gpuflow.inputs.files import reading
+from gpuflow.inputs.stacks import Labels, Stack, open_stack
 from gpuflow.linalg.masked.masks import MOST_CELLS, Mask, described
 from gpuflow.linalg.masked.storage import Blocked, Dense, Storage
-from gpuflow.spec.files import reading
-from gpuflow.spec.stacks import Labels, Stack, open_stack
 from gpuflow.workloads.masked_matmul.settings import MaskSettings
 
 _UNNAMED = re.compile(r"batch(_\d+)?")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.errors import WorkflowError
-from gpuflow.spec.stacks import Stack
+from gpuflow.inputs.stacks import Stack
 
 
 class Input(NamedTuple):

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, Tag, WithJsonSchema
 
-from gpuflow.spec.model import Model
-from gpuflow.spec.settings import IS_MAPPING, Expression, Settings
-from gpuflow.spec.stacks import StackInput
+from gpuflow.inputs.model import Model
+from gpuflow.inputs.settings import IS_MAPPING, Expression, Settings
+from gpuflow.inputs.stacks import StackInput
 
 
 class MaskSettings(Model):

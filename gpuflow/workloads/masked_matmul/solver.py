@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuflow.backends.base import Backend
-from gpuflow.engine.batches import Arrays
+from gpuflow.engine.tasks.batches import Arrays
 from gpuflow.engine.workload import Output, Status
 from gpuflow.linalg.masked import product
 from gpuflow.linalg.masked.work import Work

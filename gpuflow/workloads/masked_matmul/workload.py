@@ -8,21 +8,21 @@ from functools import partial
 import numpy as np
 
 from gpuflow import limits
-from gpuflow.engine.batches import Arrays
+from gpuflow.engine.tasks.batches import Arrays
 from gpuflow.engine.workload import Coordinate, Identity, Output, Reader, Workload
 from gpuflow.errors import WorkflowError, blame
-from gpuflow.expr.interpreter import interpret
-from gpuflow.expr.values import as_constant
+from gpuflow.expr.language.interpreter import interpret
+from gpuflow.expr.language.values import as_constant
+from gpuflow.inputs.document import Document
+from gpuflow.inputs.files import Files, fingerprint
+from gpuflow.inputs.names import to_syntax
+from gpuflow.inputs.stacks import Labels
 from gpuflow.linalg.masked import product
 from gpuflow.linalg.masked.descriptions import MASK_NAMES, mask_shapes
 from gpuflow.linalg.masked.storage import Blocked, Dense
 from gpuflow.linalg.masked.tiles import Tiles
 from gpuflow.linalg.masked.work import Work, product_shape, with_masks
-from gpuflow.spec.document import Document
-from gpuflow.spec.files import Files, fingerprint
-from gpuflow.spec.names import to_syntax
-from gpuflow.spec.stacks import Labels
-from gpuflow.workloads import stacked
+from gpuflow.workloads.common import stacked
 from gpuflow.workloads.masked_matmul.operands import Operand, leading_axes, open_mask, open_operand
 from gpuflow.workloads.masked_matmul.pairing import Input, require_agreeing_coordinates
 from gpuflow.workloads.masked_matmul.settings import MaskedMatmulSettings

@@ -1,0 +1,1 @@
+"""The CPU as a back end: NumPy, and LAPACK shared among the cores."""

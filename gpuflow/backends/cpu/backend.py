@@ -1,0 +1,121 @@
+"""The `numpy` back end."""
+
+import platform
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import numpy as np
+
+from gpuflow.backends.base import (
+    Array,
+    ArrayModule,
+    Eigensystem,
+    Factors,
+    Launcher,
+    falling_roots,
+    in_double,
+    without_bad_matrices,
+)
+from gpuflow.backends.cpu import geev
+from gpuflow.backends.cpu.cores import blas_threads, on_cores
+
+Routine = Callable[[np.ndarray], Sequence[np.ndarray]]
+_GIL_FREE_VALUES = 500  # NumPy keeps the GIL for a call that returns no more than these
+
+
+class NumpyBackend:
+    name = "numpy"
+    device = f"CPU ({platform.machine()})"
+    xp: ArrayModule = np
+    launcher: Launcher | None = None
+    block_bytes = 2**18  # two such buffers stay in a core's L2 cache
+    memory_bytes: int | None = None
+    small_svd_rows = 0
+
+    def batch_bytes(self) -> int:
+        return 24 * 2**20
+
+    def exclusive(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def release_memory(self) -> None:
+        """NumPy keeps no pool."""
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def eigensolver(self, size: int) -> str:
+        return "LAPACK"
+
+    def general_eigensolver(self, count: int, size: int, left: bool) -> str:
+        return "LAPACK"
+
+    def eig(self, matrices: Array, left: bool, right: bool) -> Eigensystem:
+        return geev.eig(geev.LAPACK, in_double(matrices), left, right, blas_threads())
+
+    def eigh(self, matrices: Array) -> tuple[Array, Array]:
+        matrices, bad = without_bad_matrices(matrices, np)
+        values, vectors = _on_cores_or_nan(np.linalg.eigh, matrices, blas_threads())
+        if bad is not None:
+            values[bad] = vectors[bad] = np.nan
+        return values, vectors
+
+    def svd_solver(self, count: int, rows: int, size: int, vectors: bool) -> str:
+        return "LAPACK"
+
+    def svd(self, matrices: Array, vectors: bool) -> Factors:
+        return lapack_svd(matrices, vectors, blas_threads())
+
+    def gram(self, matrices: Array) -> Array:
+        rows = matrices.swapaxes(1, 2)
+        return (rows.conj() if matrices.dtype.kind == "c" else rows) @ matrices
+
+    def gram_solver(self, count: int, size: int, dtype: np.dtype) -> str:
+        return "LAPACK"
+
+    def gram_values(self, matrices: Array) -> Array:
+        return _on_cores_or_nan(_gram_values, matrices, blas_threads())[0]
+
+
+def lapack_svd(matrices: np.ndarray, vectors: bool, cores: int) -> Factors:
+    if not vectors:
+        return Factors(*_on_cores_or_nan(lambda a: [np.linalg.svdvals(a)], matrices, cores))
+    u, values, vh = _on_cores_or_nan(partial(np.linalg.svd, full_matrices=False), matrices, cores)
+    return Factors(values, u, vh)
+
+
+def _gram_values(matrices: np.ndarray) -> list[np.ndarray]:
+    with np.errstate(all="ignore"):
+        squares, bad = without_bad_matrices(CPU.gram(in_double(matrices)), np)
+    values = falling_roots(np.linalg.eigvalsh(squares), np)
+    if bad is not None:
+        values[bad] = np.nan
+    return [values]
+
+
+def _on_cores_or_nan(routine: Routine, matrices: np.ndarray, cores: int) -> list[np.ndarray]:
+    found = {}
+
+    def solve(part: slice) -> None:
+        found[part.start] = _or_nan(routine, matrices[part])
+
+    on_cores(solve, matrices.shape, cores, least=_GIL_FREE_VALUES // matrices.shape[2] + 1)
+    return _joined([found[first] for first in sorted(found)])
+
+
+def _or_nan(routine: Routine, matrices: np.ndarray) -> Sequence[np.ndarray]:
+    try:
+        return routine(matrices)
+    except np.linalg.LinAlgError:
+        # NumPy fails the whole stack for one matrix: bisect to find it.
+        if len(matrices) == 1:
+            return [x * np.nan for x in routine(np.zeros_like(matrices))]
+        return _joined([_or_nan(routine, half) for half in np.array_split(matrices, 2)])
+
+
+def _joined(parts: list[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    return [np.concatenate(x) if len(parts) > 1 else x[0] for x in zip(*parts, strict=True)]
+
+
+CPU = NumpyBackend()

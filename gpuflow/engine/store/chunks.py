@@ -1,0 +1,200 @@
+"""Reading, verifying and writing a store's chunks."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from gpuflow.engine.plan import Layout
+from gpuflow.engine.store.location import Location
+from gpuflow.engine.workload import STATUS, Output
+
+_CHECKSUM_BYTES = 4
+_MOST_BYTES_VERIFIED = 2**28
+
+
+def array_metadata(
+    sizes: Mapping[str, int], chunk: Sequence[int], dtype: str, attributes: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The zarr.json of one of a store's arrays."""
+    fill = {"f": "NaN", "c": ["NaN", "NaN"], "b": False, "U": ""}.get(np.dtype(dtype).kind, 0)
+    serializer: dict[str, Any] = {"name": "bytes"}
+    if dtype == "str":
+        serializer = {"name": "vlen-utf8", "configuration": {}}
+    elif np.dtype(dtype).itemsize > 1:
+        serializer["configuration"] = {"endian": "little"}
+    metadata = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(sizes.values()),
+        "data_type": "string" if dtype == "str" else dtype,
+        "chunk_grid": {
+            "name": "regular",
+            "configuration": {"chunk_shape": [max(1, length) for length in chunk]},
+        },
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": fill,
+        # Compression would halve the speed, save little and hide flipped bits.
+        "codecs": [serializer, {"name": "crc32c"}],
+        "attributes": dict(attributes),
+    }
+    return metadata | ({"dimension_names": list(sizes)} if sizes else {})
+
+
+def is_laid_out_alike(found: Any, expected: Mapping[str, Any]) -> bool:
+    """Whether two arrays' metadata give the same bytes in the same files the same meaning."""
+
+    def essentials(metadata: Any) -> list[Any]:
+        codecs = [
+            (codec["name"], (codec.get("configuration") or {}).get("endian", "little"))
+            for codec in metadata["codecs"]
+        ]
+        keys = ("shape", "data_type", "chunk_grid", "chunk_key_encoding")
+        return [*(metadata[key] for key in keys), metadata.get("dimension_names") or [], codecs]
+
+    try:
+        return essentials(found) == essentials(expected)
+    except (KeyError, TypeError, AttributeError):
+        return False
+
+
+class ChunkedArray:
+    """An array as `array_metadata` describes it. Its chunks' bytes are handled here.
+
+    zarr would copy them several times while it holds the GIL, which stalls the thread that feeds
+    the GPU. And it takes a missing chunk for one of NaN, whereas here that means damage.
+    """
+
+    def __init__(
+        self, location: Location, name: str, layout: Layout, trailing: tuple[int, ...], dtype: str
+    ) -> None:
+        self._location, self._name, self._layout = location, name, layout
+        self._trailing, self._dtype = trailing, np.dtype(dtype).newbyteorder("<")
+        self._shape = layout.chunk + trailing
+
+    def key(self, number: int) -> str:
+        position = self._layout.position(number) + (0,) * len(self._trailing)
+        return "/".join([self._name, "c", *map(str, position)])
+
+    @property
+    def _length(self) -> int:
+        return math.prod(self._shape) * self._dtype.itemsize + _CHECKSUM_BYTES
+
+    def read(self, number: int) -> np.ndarray | None:
+        """None if the chunk is missing or damaged. If the store does not answer, it raises."""
+        contents = self._location.read(self.key(number)) or b""
+        is_text = self._dtype.kind == "U"
+        if len(contents) <= _CHECKSUM_BYTES or not (is_text or len(contents) == self._length):
+            return None
+        data = np.frombuffer(contents, np.uint8)[:-_CHECKSUM_BYTES]
+        if _checksum(data) != contents[-_CHECKSUM_BYTES:]:
+            return None
+        values = np.array(_text_codec().decode(data), str) if is_text else data.view(self._dtype)
+        if values.size != math.prod(self._shape):
+            return None
+        box: list[Any] = [slice(part.stop - part.start) for part in self._layout.region(number)]
+        return np.asarray(values.reshape(self._shape)[tuple(box)])
+
+    def present(self) -> set[int]:
+        """The chunks whose files have the right length."""
+        sizes, numbers = self._location.sizes(self._name), range(self._layout.chunk_count)
+        return {number for number in numbers if sizes.get(self.key(number)) == self._length}
+
+    def write(self, number: int, values: np.ndarray) -> None:
+        is_text = self._dtype.kind == "U"
+        if values.shape != self._shape:
+            fill = {"f": math.nan, "c": complex(math.nan, math.nan), "U": ""}.get(
+                self._dtype.kind, 0
+            )
+            padded = np.full(self._shape, fill, values.dtype if is_text else self._dtype)
+            padded[tuple(map(slice, values.shape))] = values
+            values = padded
+        if is_text:
+            data = np.frombuffer(_text_codec().encode(values.astype(object).ravel()), np.uint8)
+        else:
+            data = np.ascontiguousarray(values, self._dtype).reshape(-1).view(np.uint8)
+        self._location.make_room_for(key := self.key(number))
+        self._location.replace(key, data.data, _checksum(data))
+
+    def discard(self, number: int) -> None:
+        self._location.remove_file(self.key(number))
+
+
+def _checksum(data: np.ndarray) -> bytes:
+    return int(google_crc32c.value(data)).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _text_codec() -> Any:
+    from numcodecs import VLenUTF8
+
+    return VLenUTF8()
+
+
+class CopiedArray(ChunkedArray):
+    """One that another program has written again, with other codecs or chunks. It is only read."""
+
+    def read(self, number: int) -> np.ndarray | None:
+        try:
+            return np.asarray(self._location.zarr_array(self._name)[self._layout.region(number)])
+        except (ValueError, RuntimeError):  # each codec reports damage in its own way
+            return None
+
+    def present(self) -> set[int]:
+        return set(range(self._layout.chunk_count))
+
+
+class Results:
+    """A chunk is finished when its status, written last, and all its other arrays are intact."""
+
+    def __init__(
+        self,
+        location: Location,
+        outputs: Sequence[Output],
+        layout: Layout,
+        copied: Collection[str] = (),
+    ) -> None:
+        def opened(output: Output) -> ChunkedArray:
+            kind = CopiedArray if output.name in copied else ChunkedArray
+            return kind(location, output.name, layout, output.shape, output.dtype)
+
+        self._status = opened(STATUS)
+        # An output without entries has no chunks.
+        self._outputs = {x.name: opened(x) for x in outputs if x.bytes_per_point}
+        total = math.prod(layout.shape) * sum(x.bytes_per_point for x in outputs)
+        self.counts_are_verified = total <= _MOST_BYTES_VERIFIED
+
+    def finished(self, number: int) -> dict[str, np.ndarray] | None:
+        """A chunk's arrays, if it is finished."""
+        found = {}
+        for name, array in {STATUS.name: self._status, **self._outputs}.items():
+            values = array.read(number)
+            if values is None or (array is self._status and not values.all()):
+                return None
+            found[name] = values
+        return found
+
+    def status_counts(self) -> Counter[int]:
+        """Of the finished chunks' points. In a large store, results are judged by their lengths."""
+        counts: Counter[int] = Counter()
+        for number in self._status.present().intersection(
+            *(x.present() for x in self._outputs.values())
+        ):
+            if self.counts_are_verified:
+                status = (self.finished(number) or {}).get(STATUS.name)
+            else:
+                status = self._status.read(number)
+            if status is not None and status.all():
+                counts.update(dict(enumerate(np.bincount(status.ravel()).tolist())))
+        return counts
+
+    def discard(self, number: int) -> None:
+        for array in (self._status, *self._outputs.values()):
+            array.discard(number)
+
+    def write(self, number: int, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, array in self._outputs.items():
+            array.write(number, arrays[name])
+        self._status.write(number, arrays[STATUS.name])

@@ -1,0 +1,1 @@
+"""Running one task: its batches, its lines, and what happens when it fails."""

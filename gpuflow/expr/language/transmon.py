@@ -1,0 +1,77 @@
+"""The transmon, 4 EC (n - ng)² - EJ cos φ, diagonalised in the charge basis."""
+
+import math
+
+import numpy as np
+
+from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.cpu.backend import CPU
+from gpuflow.errors import WorkflowError
+from gpuflow.expr.language.values import Value, as_count, as_real
+from gpuflow.expr.matrices import recipe
+from gpuflow.expr.operators import Operator
+
+_MOST_LEVELS = 2000
+_LARGEST_RATIO = 1e6  # of EJ to EC
+_CHARGES_PAST_TURNING_POINT = 16
+
+
+def _cutoff(ratio: float, levels: int) -> int:
+    """A charge at which every kept level has decayed below rounding.
+
+    No level lies more than EJ above its value without the junction, which bounds the classical
+    turning point. Past it, amplitudes fall faster than exponentially.
+    """
+    return math.ceil(math.hypot(levels / 2 + 1, math.sqrt(ratio / 2))) + _CHARGES_PAST_TURNING_POINT
+
+
+def transmon(part: str, ej: Value, ec: Value, ng: Value, levels: Value) -> Operator:
+    """The diagonal of "energies", or the "charge" in their basis."""
+    count = as_count(levels, "the number of levels", 1, _MOST_LEVELS)
+    args = [as_real(value, name) for value, name in ((ej, "EJ"), (ec, "EC"), (ng, "ng"))]
+    if args[1].high <= 0:
+        raise WorkflowError(f"EC must be positive, but is {args[1].high:g}")
+    ratio = max(-args[0].low, args[0].high) / args[1].low if args[1].low > 0 else math.inf
+    if ratio > _LARGEST_RATIO and not args[0].axes and not args[1].axes:
+        raise WorkflowError(f"EJ/EC is {ratio:g}, over the limit of {_LARGEST_RATIO:g}")
+    if not any(arg.axes for arg in args):
+        return Operator.of(_solve(CPU, part, count, *(np.array([arg.data]) for arg in args))[0])
+    states = 2 * _cutoff(ratio if ratio <= _LARGEST_RATIO else 1e3, count) + 1
+    return Operator.of(recipe(_solve, (count, count), part, count, *args, bulk=states**2))
+
+
+def _solve(backend: Backend, part: str, levels: int, ej: Array, ec: Array, ng: Array) -> Array:
+    xp = backend.xp
+    ratio = ej / ec
+    good = (ec > 0) & (abs(ratio) <= _LARGEST_RATIO)
+    charge, cosine = map(
+        xp.asarray, _operators(_cutoff(float(xp.where(good, abs(ratio), 0).max()), levels))
+    )
+    pairs = xp.rint(ng)
+    offset = (ng - pairs)[:, None, None]
+    ratio = xp.where(good, ratio, math.nan)[:, None, None]
+    energies, states = backend.eigh(4 * charge @ charge - 8 * offset * charge - ratio * cosine)
+    if part == "energies":
+        above_ground = (energies[:, :levels] - energies[:, :1]) * ec[:, None]
+        return above_ground[:, :, None] * xp.eye(levels)
+    states = states[:, :, :levels]
+    n = states.swapaxes(1, 2) @ (charge @ states)
+    signs = xp.ones((len(n), levels))
+    signs[:, 1:] = xp.cumprod(xp.where(n.diagonal(1, 1, 2) < 0, -1.0, 1.0), axis=1)
+    n *= signs[:, :, None] * signs[:, None, :]
+    return (n + n.swapaxes(1, 2)) / 2 + pairs[:, None, None] * xp.eye(levels)
+
+
+def _operators(cutoff: int) -> tuple[np.ndarray, np.ndarray]:
+    """n and cos φ in the basis of even, then odd, superpositions of the charges ±n.
+
+    At ng = 0 high levels come in pairs that rounding cannot tell apart. In this basis they do not
+    mix, so each keeps its parity.
+    """
+    size = 2 * cutoff + 1
+    even, odd = np.arange(1, cutoff + 1), np.arange(cutoff + 1, size)
+    charge = np.zeros((size, size))
+    charge[even, odd] = even
+    hops = np.full(size - 1, 0.5)
+    hops[0], hops[cutoff] = math.sqrt(0.5), 0
+    return charge + charge.T, np.diag(hops, 1) + np.diag(hops, -1)

@@ -1,0 +1,149 @@
+"""The map of x' = A(t) x across one segment, at a batch of points and a chosen resolution."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from gpuflow.backends.base import Array, ArrayModule, any_of
+from gpuflow.expr.drives import Drives
+from gpuflow.expr.points import Points
+from gpuflow.expr.real import ONE, Real
+from gpuflow.floquet.linear.steps import RADAU_STAGES, Scaled, magnus, radau
+from gpuflow.floquet.linear.stiffness import FEWEST_STEPS, MOST_FIRST_STEPS, StiffnessSurvey
+from gpuflow.floquet.slices import cut, time_ordered_products
+from gpuflow.floquet.stepping.step_control import EPSILON
+from gpuflow.floquet.system import Segment
+
+_COPIES = 40  # of a step's matrix that exist at once, generously
+_SHADOW_ROUNDING = 8 * EPSILON
+_SHADOW_UNDERFLOW = 1e-280  # of a matrix's norm
+_SHADOW_PATTERNS = 1021
+
+
+class Flow:
+    """`terms` holds each drive's matrices (points, m, m), with the static ones under ONE.
+
+    A proper is the leading `size` rows and columns. Any rows below only integrate over x.
+    `can_amplify` says that a mode may grow, and with it an earlier rounding error.
+    """
+
+    def __init__(
+        self,
+        segment: Segment,
+        terms: Mapping[Real, Array],
+        size: int,
+        usable: Array,
+        can_amplify: bool,
+        points: Points,
+    ) -> None:
+        backend = self._backend = points.backend
+        xp, self._count = backend.xp, len(points)
+        self._static, self.can_amplify = terms[ONE], can_amplify
+        self._drives = Drives([drive for drive in terms if drive != ONE])
+        self._driven = [terms[drive] for drive in self._drives.functions]
+        self._inputs = self._drives.inputs(points)
+        start, duration = points.value(segment.start), points.value(segment.duration)
+        slices, unresolved = cut(self._drives, self._inputs, start, duration, backend)
+        room = min(backend.block_bytes, backend.batch_bytes() // _COPIES)
+        self._block = max(1, room // self._static[0].nbytes)
+
+        bandwidth = self._drives.bandwidth
+        survey = StiffnessSurvey(
+            lambda point, time: self._at(point, time)[:, :size, :size],
+            bool(self._driven),
+            None if bandwidth is None else points.value(bandwidth),
+            self._block,
+            backend,
+        )
+        slices, rates = survey.rates(slices.take(usable[slices.point]), self._count)
+        self._slices, self._stiff, self._shift = slices, rates.is_stiff, rates.shift
+        steps = xp.maximum(xp.ceil(rates.radians + rates.for_drives), FEWEST_STEPS)
+        is_constant = ~self._stiff & (not self._driven)
+        # One step is exact for a constant A, but only several show what rounding does to it.
+        self._exact = is_constant & (not can_amplify)
+        self._first_steps = xp.where(is_constant, FEWEST_STEPS if can_amplify else 1.0, steps)
+        shape = (2, _SHADOW_PATTERNS, self._static.shape[1])
+        self._shadow_factors = xp.asarray(np.random.default_rng(0).standard_normal(shape))
+        self.first_steps = slices.total(self._first_steps, self._count, xp)
+        self.radians = slices.total(rates.radians, self._count, xp)
+        self.unresolved = unresolved | ~(self.first_steps <= MOST_FIRST_STEPS)
+
+    def methods(self) -> set[str]:
+        if not len(self._stiff):
+            return set()
+        used = {"sixth-order Magnus steps": ~self._stiff, "Radau IIA steps": self._stiff}
+        return {name for name, slices in used.items() if any_of(slices)}
+
+    def _at(self, point: Array, time: Array) -> Array:
+        total = self._static[point]
+        if not self._driven:
+            return total
+        values = self._drives.values(self._inputs[:, point], time, self._backend.xp)
+        for f, matrices in zip(values, self._driven, strict=True):
+            total += f[:, None, None] * matrices[point]
+        return total
+
+    def follow(
+        self, maps: Scaled, shadow: Scaled | None, rows: Array, refinement: Array, run: int
+    ) -> None:
+        """Continue the maps of some points, with so many times the first number of steps.
+
+        The shadow takes the same steps, each disturbed as rounding and underflow might.
+        """
+        xp = self._backend.xp
+        position = xp.full(self._count, -1)
+        position[rows] = xp.arange(len(rows))
+        chosen = xp.flatnonzero(position[self._slices.point] >= 0)
+        if not len(chosen):
+            return
+        owner = position[self._slices.point[chosen]]
+        growth = xp.where(self._exact[chosen], 1.0, refinement[owner])
+        steps = xp.ceil(self._first_steps[chosen] * growth).astype(np.int64)
+        ends = xp.cumsum(steps)
+        total = int(ends[-1])
+        length = max(1, self._block // RADAU_STAGES) if any_of(self._stiff) else self._block
+        for first in range(0, total, length):
+            number = xp.arange(first, min(first + length, total))
+            parent = xp.searchsorted(ends, number, side="right")
+            number -= (ends - steps)[parent]
+            factors = self._steps(chosen[parent], number, steps[parent], run)
+            if shadow is not None:
+                _continue(shadow, owner[parent], self._disturbed(factors, number), xp)
+            _continue(maps, owner[parent], factors, xp)
+
+    def _disturbed(self, steps: Scaled, number: Array) -> Scaled:
+        """Each entry changes in proportion to itself, so modes that nothing couples stay apart."""
+        by_row, by_column = self._shadow_factors[:, number % _SHADOW_PATTERNS]
+        noise = _SHADOW_ROUNDING * by_row[:, :, None] * by_column[:, None, :]
+        return Scaled(steps.matrix * (1 + noise) + _SHADOW_UNDERFLOW, steps.log.copy())
+
+    def _steps(self, slices: Array, number: Array, steps: Array, run: int) -> Scaled:
+        """Each is the map of step `number` of a slice that is cut into `steps`."""
+        xp, size = self._backend.xp, self._static.shape[1]
+        point, start, width = self._slices.take(slices)
+        width = width / steps
+
+        def samples(rows: Array, factor: Array, fraction: float) -> Array:
+            time = start[rows] + (number[rows] + fraction) * width[rows]
+            return self._at(point[rows], time) * (width[rows, None, None] * factor)
+
+        stiff = xp.flatnonzero(self._stiff[slices])
+        if not len(stiff):
+            return magnus(partial(samples, slice(None), 1.0), xp)
+        maps = Scaled.identity(len(slices), size, self._static.dtype, xp)
+        # Slow modes can be sensitive to the rounding of the large entries. Rounding them
+        # differently in each run makes that a part of the estimated error.
+        jitter = xp.asarray(
+            1 + EPSILON * np.random.default_rng(run).choice([-2, 0, 2], (size, size))
+        )
+        shift = (self._shift[slices] / steps)[stiff]
+        maps[stiff] = radau(partial(samples, stiff, jitter), shift, xp)
+        if len(rest := xp.flatnonzero(~self._stiff[slices])):
+            maps[rest] = magnus(partial(samples, rest, 1.0), xp)
+        return maps
+
+
+def _continue(maps: Scaled, owner: Array, factors: Scaled, xp: ArrayModule) -> None:
+    done, product = time_ordered_products(owner, factors, xp)
+    maps[done] = product @ maps[done]

@@ -1,0 +1,122 @@
+"""The one-period map of any linear system, refined at each point until it meets the tolerance."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.floquet.linear.balancing import in_units
+from gpuflow.floquet.linear.integrator import Flow
+from gpuflow.floquet.linear.steps import ORDER, Scaled, norms
+from gpuflow.floquet.stepping.step_control import EPSILON
+from gpuflow.linalg.dense.eig import eigen
+from gpuflow.linalg.ordering import order_with_ties, reordered
+
+_FINER, _MOST_AT_ONCE, _MOST_REFINEMENT = 1.5, 8, 512
+_MOST_STEPS = 2**22  # for one point
+# Even at third order, to which stiffness can reduce a method, the finer run is this much better.
+_FINER_ERROR = 1 / 2
+_TIES = 1e-10  # between the logarithms of two moduli
+
+# From two runs' maps, their points and their relative difference, to the difference of whatever
+# else must converge.
+MoreDifference = Callable[[Scaled, Scaled, Array, Array], Array]
+
+
+class Monodromy(NamedTuple):
+    maps: Scaled
+    error: Array  # relative; infinite where the point was not attempted
+
+
+def monodromy(
+    flows: Sequence[Flow],
+    start: Scaled,
+    size: int,
+    usable: Array,
+    tolerance: float,
+    more: MoreDifference | None,
+    xp: ArrayModule,
+) -> Monodromy:
+    """Two runs over the whole period are compared, so growth and damping of errors both count.
+
+    Both runs can lose the same mode to rounding before it grows again. The shadow shows that.
+    """
+    first_steps: Array = sum(flow.first_steps for flow in flows)
+    radians: Array = sum(flow.radians for flow in flows)
+    count, todo = len(usable), xp.flatnonzero(usable)
+    refinement, error = xp.ones(count), xp.full(count, math.inf)
+
+    def maps_at(rows: Array, run: int) -> tuple[Scaled, Scaled | None]:
+        maps = start[rows]
+        shadow = start[rows] if run and any(flow.can_amplify for flow in flows) else None
+        for flow in flows:
+            flow.follow(maps, shadow, rows, refinement[rows], run)
+        return maps, shadow
+
+    best = Scaled(start.matrix * math.nan, start.log.copy())
+    best[todo], _ = maps_at(todo, run := 0)
+    growth = xp.full(len(todo), _FINER)
+    while len(todo):
+        refinement[todo] *= growth
+        coarse, (fine, shadow) = best[todo], maps_at(todo, run := run + 1)
+        best[todo] = fine
+        difference = of_maps = _relative_difference(coarse, fine, size, xp)
+        if more is not None:
+            difference = xp.maximum(of_maps, more(coarse, fine, todo, of_maps))
+        steps = (first_steps * refinement)[todo]
+        noise = EPSILON * (4 * (radians[todo] + abs(fine.log) + size**0.5) + steps)
+        if shadow is not None:
+            noise += _relative_difference(shadow, fine, size, xp)
+        estimate = _FINER_ERROR * difference + noise
+        error[todo] = xp.where(xp.isnan(estimate), math.inf, estimate)
+        target = xp.maximum(tolerance, 2 * noise)
+        # The difference is the coarser run's error. Aim for the run that only just has enough.
+        wanted = xp.fmin((difference / target) ** (1 / ORDER) / growth, _MOST_AT_ONCE)
+        has_room = (refinement[todo] < _MOST_REFINEMENT) & (steps < _MOST_STEPS / _FINER)
+        # Once whole maps agree to rounding, more steps only add to it.
+        has_room &= ~(_relative_difference(coarse, fine, None, xp) <= noise) & xp.isfinite(noise)
+        going = xp.flatnonzero(~(error[todo] <= target) & has_room)
+        growth = xp.maximum(xp.minimum(wanted, _MOST_STEPS / steps), _FINER)[going]
+        todo = todo[going]
+    return Monodromy(best, error)
+
+
+def _relative_difference(coarse: Scaled, fine: Scaled, size: int | None, xp: ArrayModule) -> Array:
+    a, b = (maps.matrix[:, :size, :size] for maps in (coarse, fine))
+    return norms(a * xp.exp(coarse.log - fine.log)[:, None, None] - b) / norms(b)
+
+
+def difference_in_users_units(units: Array, xp: ArrayModule) -> MoreDifference:
+    """For maps that were balanced with these units, and will be reported without them."""
+
+    def difference(coarse: Scaled, fine: Scaled, rows: Array, of_maps: Array) -> Array:
+        a, b = (in_units(maps.matrix, 1 / units[rows]) for maps in (coarse, fine))
+        largest = abs(b).max(axis=(1, 2))[:, None, None]
+        pair = Scaled(a / largest, coarse.log), Scaled(b / largest, fine.log)
+        return _relative_difference(*pair, None, xp)
+
+    return difference
+
+
+class Multipliers(NamedTuple):
+    multiplier: Array  # (points, n), by falling modulus and then rising argument
+    logarithm: Array  # finite even where the multiplier is out of range
+    modes: Array | None
+    failed: Array
+
+
+def multipliers(maps: Scaled, size: int, modes: bool, backend: Backend) -> Multipliers:
+    xp = backend.xp
+    solved = eigen.solve(maps.matrix[:, :size, :size], backend, "general", False, modes)
+    moduli = xp.log(xp.maximum(abs(solved.values), np.finfo(float).tiny)) + maps.log[:, None]
+    angles = xp.arctan2(solved.values.imag + 0.0, solved.values.real)  # so that -0 gives π
+    order = order_with_ties(-moduli, angles, _TIES, xp)
+    values = solved.values * xp.exp(maps.log)[:, None]
+    return Multipliers(
+        reordered(values, order, xp),
+        reordered(moduli + 1j * angles, order, xp),
+        reordered(solved.right, order, xp) if modes else None,
+        solved.failed | solved.invalid,
+    )

@@ -1,0 +1,1 @@
+"""The optional results of a Floquet sweep."""

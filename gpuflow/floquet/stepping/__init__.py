@@ -1,0 +1,1 @@
+"""Integrating the Schrödinger equation by operator splitting, with control of the error."""

@@ -1,0 +1,148 @@
+"""Splitting steps as array operations: on the CPU, and on the GPU above the fused kernels' sizes.
+
+The columns of many slices lie side by side, so a link that all points share is one wide product.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+
+from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.stacks import dagger
+from gpuflow.expr.drives import Drives
+from gpuflow.floquet.slices import Slices
+from gpuflow.floquet.stepping import scheme
+from gpuflow.floquet.stepping.sites import merged
+from gpuflow.floquet.stepping.splitting import Split
+from gpuflow.floquet.system import STATIC
+
+_MERGED_ON_A_CPU, _MERGED_ON_A_GPU = 16, 64  # sizes at which a product outlasts its memory traffic
+# Orders in memory of (slice, level, column).
+_STACKED, _WIDE, _INTERLEAVED = (0, 1, 2), (1, 0, 2), (1, 2, 0)
+
+
+class ArrayStepper:
+    def __init__(self, split: Split, drives: Drives, inputs: Array, backend: Backend) -> None:
+        self.split, self.drives, self.inputs, self.backend = split, drives, inputs, backend
+        self.flows = scheme.flows(len(split.links) + 1)
+        self.links = {}  # each as its Kronecker factors, of which most have one
+        largest = _MERGED_ON_A_CPU if backend.launcher is None else _MERGED_ON_A_GPU
+        for part, link in enumerate(split.links):
+            factors = (
+                [backend.xp.asarray(x) for x in merged(link, largest)]
+                if split.is_factored
+                else [link]
+            )
+            self.links[part, part + 1] = [backend.xp.ascontiguousarray(x) for x in factors]
+            self.links[part + 1, part] = [backend.xp.ascontiguousarray(dagger(x)) for x in factors]
+
+    def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
+        xp = self.backend.xp
+        result = xp.empty((len(steps), *columns.shape[-2:]), complex)
+        order = xp.argsort(-steps)
+        length = max(1, self.backend.block_bytes // result[0].nbytes)
+        for first in range(0, len(order), length):
+            rows = order[first : first + length]
+            own = columns[rows] if columns.ndim == 3 else columns
+            self._advance_block(slices.take(rows), steps[rows], own, rows, result)
+        return result
+
+    def _advance_block(
+        self, slices: Slices, steps: Array, columns: Array, rows: Array, result: Array
+    ) -> None:
+        """The slices come by falling step count, so those that finish leave from the end."""
+        counts, finishing = np.unique(self.backend.to_host(steps), return_counts=True)
+        state = self.backend.xp.broadcast_to(columns, (len(steps), *columns.shape[-2:]))
+        done, active = 0, len(steps)
+        for count, leaving in zip(counts.tolist(), finishing.tolist(), strict=True):
+            block = _Block(self, slices.take(slice(active)), steps[:active], state[:active])
+            for step in range(done, count):
+                block.step(step)
+            state, done = block.columns(), count
+            result[rows[active - leaving : active]] = state[active - leaving :]
+            active -= leaving
+
+
+class _Block:
+    """Slices that advance together."""
+
+    def __init__(self, stepper: ArrayStepper, slices: Slices, steps: Array, state: Array) -> None:
+        xp = self._xp = stepper.backend.xp
+        self._stepper = stepper
+        launcher = stepper.backend.launcher
+        width = state.shape[2]
+        self._turn_kernel = launcher and launcher.kernel("turn.cu", "turn", {"COLUMNS": str(width)})
+        if any(factors[0].ndim == 3 for factors in stepper.links.values()):
+            self._order = _STACKED
+        else:  # NumPy's loops are slow over a short last dimension
+            self._order = _INTERLEAVED if launcher is None and width < len(steps) else _WIDE
+        self._state = state.transpose(self._order).copy(order="C")
+        self._spare = xp.empty_like(self._state)
+        self._links = {
+            hop: [x[slices.point] if x.ndim == 3 else x for x in factors]
+            for hop, factors in stepper.links.items()
+        }
+        self._start, self._h = slices.start, slices.width / steps
+        self._nodes = xp.asarray(scheme.NODES)[:, None]
+        self._inputs = stepper.inputs[:, slices.point]
+        self._rows = defaultdict(list)
+        for row in stepper.split.rows:
+            angles = xp.ascontiguousarray(row.levels[slices.point].T) * self._h
+            self._rows[row.part].append((row.drive, angles))
+        self._static_phases: dict[int, Array] = {}
+
+    def columns(self) -> Array:
+        return self._state.transpose(np.argsort(self._order).tolist())
+
+    def step(self, step: int) -> None:
+        flows = self._stepper.flows
+        times = self._start + (step + self._nodes) * self._h
+        f = self._stepper.drives.values(self._inputs, times, self._xp)
+        for number, flow in enumerate(flows):
+            if number:
+                self._cross(self._links[flows[number - 1].part, flow.part])
+            phases = self._static_phases.get(number)
+            if phases is None:
+                phases = self._phases(self._angles(flow, f))
+                if all(drive == STATIC for drive, _ in self._rows[flow.part]):
+                    self._static_phases[number] = phases
+            self._turn(phases)
+
+    def _angles(self, flow: scheme.Flow, f: list[Array]) -> Array:
+        """(n, slices)"""
+        terms = []
+        for drive, angles in self._rows[flow.part]:
+            weights = [w if drive == STATIC else w * f[drive][stage] for stage, w in flow.weights]
+            terms.append(angles * sum(weights[1:], start=weights[0]))
+        return sum(terms[1:], start=terms[0])
+
+    def _phases(self, angles: Array) -> Array:
+        """What `_turn` needs to multiply by exp(-i angles)."""
+        if self._turn_kernel:
+            return self._xp.ascontiguousarray(angles.T if self._order == _STACKED else angles)
+        # One tangent costs less than half as much as a sine and a cosine.
+        tangent = np.tan(-0.5 * angles)
+        scale = 2 / (1 + tangent * tangent)
+        phases = np.empty(angles.shape, complex)
+        np.subtract(scale, 1, out=phases.real)
+        np.multiply(scale, tangent, out=phases.imag)
+        return phases.T[:, :, None].transpose(self._order)
+
+    def _turn(self, phases: Array) -> None:
+        if self._turn_kernel:
+            size = self._state.size
+            self._turn_kernel(size, self._state, phases, np.int64(size))
+        else:
+            self._state *= phases
+
+    def _cross(self, factors: list[Array]) -> None:
+        outer = len(self._state) if self._order == _STACKED else 1
+        for factor in factors:
+            size = factor.shape[-1]
+            shape = (size, -1) if outer == 1 and factor.ndim == 2 else (outer, size, -1)
+            old, new = self._state.reshape(shape), self._spare.reshape(shape)
+            if factor.dtype.kind == "f":
+                old, new = old.view(float), new.view(float)
+            self._xp.matmul(factor, old, out=new)
+            self._state, self._spare = self._spare, self._state
+            outer *= size

@@ -1,0 +1,85 @@
+"""From the settings of an axis to its values."""
+
+import math
+
+import numpy as np
+
+from gpuflow import limits
+from gpuflow.errors import WorkflowError, blame
+from gpuflow.expr.grid import Axis, Grid
+from gpuflow.expr.language.values import Value, as_constant, as_count, kind
+
+_LANDS_WITHIN = 1e-9  # of a step
+
+
+def listed_axis(name: str, values: Value) -> Axis:
+    if isinstance(values, np.ndarray) and values.ndim == 1:
+        if np.iscomplexobj(values):
+            raise WorkflowError("an axis's values must be real, but are complex")
+        numbers = values
+    elif isinstance(values, tuple):
+        numbers = np.array([as_constant(value, "an axis's value") for value in values])
+    else:
+        raise WorkflowError(
+            "an axis must be a list, {start, stop, num} or {start, stop, step}, "
+            f"but is {kind(values)}"
+        )
+    _check_length(len(numbers))
+    return Axis.of(name, numbers)
+
+
+def range_axis(name: str, given: dict[str, Value], log: bool) -> Axis:
+    def number(part: str) -> float:
+        with blame("sweep", name, part):
+            return as_constant(given[part], part)
+
+    start, stop = number("start"), number("stop")
+    if ("num" in given) == ("step" in given):
+        raise WorkflowError("a range needs either num or step")
+    if not math.isfinite(stop - start):
+        raise WorkflowError("the distance from start to stop is not a finite number")
+    if "step" in given:
+        if log:
+            raise WorkflowError("scale: log needs num, not step")
+        return _stepped(name, start, stop, number("step"))
+    with blame("sweep", name, "num"):
+        size = as_count(given["num"], "num", 1, limits.AXIS_LENGTH)
+    if log and not (min(start, stop) > 0 or max(start, stop) < 0):
+        raise WorkflowError(
+            f"with scale: log, {start:g} and {stop:g} must be nonzero and of one sign"
+        )
+    if size == 1:
+        return Axis.of(name, [start])
+    span = math.log10(abs(stop)) - math.log10(abs(start)) if log else stop - start
+    return Axis(name, size, start, stop, span / (size - 1), log)
+
+
+def _stepped(name: str, start: float, stop: float, step: float) -> Axis:
+    if step == 0 or (stop - start) / step < 0:
+        raise WorkflowError(f"a step of {step:g} does not lead from {start:g} to {stop:g}")
+    steps = (stop - start) / step
+    _check_length(steps + 1)
+    # A small step far from zero inherits the rounding of the ends.
+    slack = min(0.25, _LANDS_WITHIN + 2 * math.ulp(max(abs(start), abs(stop))) / abs(step))
+    count = math.floor(steps + slack)
+    last = stop if count and abs(steps - count) <= slack else start + count * step
+    return Axis(name, count + 1, start, last, step)
+
+
+def _check_length(length: float) -> None:
+    if length < 1:
+        raise WorkflowError("an axis needs at least one value")
+    if length > limits.AXIS_LENGTH:
+        raise WorkflowError(f"{length:.3g} values are over the limit of {limits.AXIS_LENGTH:,}")
+
+
+def checked_grid(axes: list[Axis]) -> Grid:
+    grid = Grid(tuple(axes))
+    if len(axes) > limits.AXES:
+        raise WorkflowError(f"{len(axes)} axes are over the limit of {limits.AXES}", ("sweep",))
+    if grid.size > limits.GRID_POINTS:
+        raise WorkflowError(
+            f"the grid has {grid.size:,} points, over the limit of {limits.GRID_POINTS:,}",
+            ("sweep",),
+        )
+    return grid

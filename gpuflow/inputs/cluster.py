@@ -1,0 +1,58 @@
+"""The keys under `cluster`."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, WithJsonSchema
+
+from gpuflow.inputs.model import Model, Positive
+
+
+def _like(pattern: str, example: str) -> Any:
+    """These go into a job script, so they hold nothing that a shell or sbatch would interpret."""
+
+    def checked(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"must be like {example}")
+        return text
+
+    return AfterValidator(checked), WithJsonSchema({"type": "string", "pattern": f"^{pattern}$"})
+
+
+Word = Annotated[str, *_like(r"\w[\w.,@+-]*", "gpu-long: letters, digits and _ . , @ + -")]
+Features = Annotated[str, *_like(r"\w[\w.,&|*-]*", "a100|h100")]
+Walltime = Annotated[str, *_like(r"(\d+-)?\d+(:\d+){0,2}", '"02:00:00" or "1-12"')]
+Memory = Annotated[str, *_like(r"[1-9]\d{0,8}(\.\d+)? ?[MGT]i?B?", "32GB")]
+
+
+class Cluster(Model):
+    kind: str = "auto"
+    """auto, cuda, cpu, direct, slurm, or a scheduler's address."""
+    workers: Positive | None = None
+    """Default: one for each GPU, or for each CPU core; one Slurm job."""
+    dashboard: str | None = None
+    """HOST:PORT of the Dask dashboard. Default: 127.0.0.1:8787, or a free port."""
+    devices: list[Annotated[int, Field(ge=0)]] | None = None
+    """For cuda: which of the visible GPUs, counted from 0. Default: all."""
+    queue: Word | None = None
+    """Slurm's partition."""
+    account: Word | None = None
+    qos: Word | None = None
+    reservation: Word | None = None
+    constraint: Features | None = None
+    gpu_type: Word | None = None
+    """As in --gres=gpu:TYPE:1."""
+    walltime: Walltime | None = None
+    """Of each job; one that ends is replaced. Default: 30 minutes."""
+    memory: Memory | None = None
+    """Of each job. Default: 16GiB."""
+    cores: Positive | None = None
+    """Of each job. Default: 4."""
+    interface: Word | None = None
+    """The network on which jobs reach the scheduler, such as ib0. Default: this machine only."""
+
+    def slurm(self) -> dict[str, Any]:
+        """The keys that only Slurm takes."""
+        return self.model_dump(
+            exclude={"kind", "workers", "dashboard", "devices"}, exclude_none=True
+        )

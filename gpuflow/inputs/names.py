@@ -1,0 +1,153 @@
+"""The one namespace that `parameters`, `operators` and `sweep` share."""
+
+import math
+import sys
+from collections.abc import Mapping
+from graphlib import CycleError, TopologicalSorter
+from typing import Any, NamedTuple
+
+from gpuflow import limits
+from gpuflow.errors import Key, WorkflowError, blame, suggestion
+from gpuflow.expr import real
+from gpuflow.expr.grid import Axis
+from gpuflow.expr.language.interpreter import interpret
+from gpuflow.expr.language.syntax import Syntax, parse
+from gpuflow.expr.language.values import Value, as_constant
+from gpuflow.expr.matrix_functions import HALF_THE_DIGITS
+from gpuflow.expr.scalar import Scalar
+from gpuflow.inputs.axes import checked_grid, listed_axis, range_axis
+from gpuflow.inputs.files import Files, from_python
+from gpuflow.inputs.settings import Range, SweepSettings, shown
+
+_SECTIONS = ("parameters", "operators", "sweep")
+TOLERANCE = "<tolerance>"  # the name under which that key's expression is defined
+
+
+class Definition(NamedTuple):
+    key: Key
+    tree: Syntax
+
+
+def to_syntax(raw: Any, *key: str | int) -> Syntax:
+    """The tree of an expression as a workflow gives it: text, a number, a list or a matrix."""
+    with blame(*key):
+        if isinstance(raw, str):
+            return parse(raw)
+        if isinstance(raw, int | float | complex) and not isinstance(raw, bool):
+            return Syntax("number", math.inf if abs(raw) > sys.float_info.max else raw)
+        if isinstance(raw, list):
+            if len(raw) > limits.LIST_LENGTH:
+                raise WorkflowError(f"the list is longer than the limit of {limits.LIST_LENGTH:,}")
+            entries = [to_syntax(item, *key, i) for i, item in enumerate(raw)]
+            return Syntax("list", None, tuple(entries))
+        if (array := from_python(raw)) is not None:
+            return Syntax("given", array)
+        raise WorkflowError(f"must be an expression, a number or a list, but is {shown(raw)}")
+
+
+def written_definitions(settings: SweepSettings) -> dict[str, Definition]:
+    found: dict[str, Definition] = {}
+    for section in _SECTIONS:
+        for name, raw in getattr(settings, section).items():
+            key = (section, name)
+            if name == "t":
+                raise WorkflowError("t is the time, and cannot be defined", key)
+            if not name.isidentifier():
+                raise WorkflowError(
+                    "a name must be letters, digits and _, and not start with a digit", key
+                )
+            if name in found:
+                raise WorkflowError(
+                    f"'{name}' is defined twice: it is in {found[name].key[0]} too", key
+                )
+            if isinstance(raw, Range):
+                parts = (to_syntax(x, *key, part) for part, x in _range_parts(raw).items())
+                found[name] = Definition(key, Syntax("list", None, tuple(parts)))
+            else:
+                found[name] = Definition(key, to_syntax(raw, *key))
+    return found
+
+
+def _range_parts(settings: Range) -> dict[str, Any]:
+    optional = {"num": settings.num, "step": settings.step}
+    given = {part: value for part, value in optional.items() if value is not None}
+    return {"start": settings.start, "stop": settings.stop, **given}
+
+
+class Namespace:
+    """Every definition, evaluated after those that it uses."""
+
+    def __init__(
+        self, settings: SweepSettings, definitions: Mapping[str, Definition], files: Files
+    ) -> None:
+        self.definitions, self.files = definitions, files
+        self.values: dict[str, Value] = dict.fromkeys(definitions, "")  # for suggestions
+        self._uses = {
+            name: d.tree.free_names() & definitions.keys() for name, d in definitions.items()
+        }
+        self.order = self._sorted()
+        axes: dict[str, Axis] = {}
+        accuracy = HALF_THE_DIGITS
+        # An inverse is held to the tolerance, so that is worked out first.
+        first = self._needed_for(TOLERANCE)
+        for name in sorted(self.order, key=lambda name: name not in first):
+            key, tree = definitions[name]
+            with blame(*key):
+                value = interpret(tree, self.values, files.load, accuracy)
+                if name == TOLERANCE:
+                    accuracy = _tolerance(value)
+                if name in settings.sweep:
+                    axes[name] = _axis(name, settings.sweep[name], value)
+                    value = Scalar(real.along(axes[name]))
+            self.values[name] = value
+        self.grid = checked_grid([axes[name] for name in settings.sweep])
+
+    def _needed_for(self, name: str) -> set[str]:
+        needed, pending = set(), [name] if name in self._uses else []
+        while pending:
+            needed.add(name := pending.pop())
+            pending += self._uses[name] - needed
+        return needed
+
+    def _sorted(self) -> list[str]:
+        graph = {name: sorted(used) for name, used in self._uses.items()}
+        try:
+            return list(TopologicalSorter(graph).static_order())
+        except CycleError as error:
+            cycle = error.args[1][::-1]
+            raise WorkflowError(
+                f"the definitions form a cycle: {' -> '.join(cycle)}",
+                self.definitions[cycle[0]].key,
+            ) from None
+
+    def varying_scalars(self) -> dict[str, Scalar]:
+        """Named numbers, other than the axes, that change from point to point."""
+        return {
+            name: value
+            for name, value in self.values.items()
+            if name.isidentifier() and name not in self.grid.names
+            if isinstance(value, Scalar) and not value.timed and value.constant is None
+        }
+
+    def refuse_unused(self, added: set[Key]) -> None:
+        """A name that an option adds and nothing uses is a misspelt attempt to change another."""
+        used = set().union(*self._uses.values())
+        for key in sorted(added, key=str):
+            if len(key) == 2 and key[0] in _SECTIONS and key[1] not in used:
+                hint = suggestion(str(key[1]), (name for name in used if name.isidentifier()))
+                raise WorkflowError(f"the workflow does not use this name{hint}", key)
+
+
+def _tolerance(value: Value) -> float:
+    tolerance = as_constant(value, "it")
+    if not 0 < tolerance < 1:
+        raise WorkflowError(f"must be between 0 and 1, but is {tolerance:g}")
+    return tolerance
+
+
+def _axis(name: str, settings: Any, value: Value) -> Axis:
+    if not isinstance(settings, Range):
+        return listed_axis(name, value)
+    assert isinstance(value, tuple)
+    parts = dict(zip(_range_parts(settings), value, strict=True))
+    return range_axis(name, parts, log=settings.scale == "log")

@@ -1,0 +1,145 @@
+"""The keys that every workflow has, and messages for keys that are wrong."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    WithJsonSchema,
+)
+
+from gpuflow.errors import Key, WorkflowError, suggestion
+from gpuflow.inputs.cluster import Cluster
+from gpuflow.inputs.model import Model, Positive
+
+Expression = Annotated[Any, WithJsonSchema({"type": ["string", "number", "array"]})]
+EmptyIfNull = BeforeValidator(lambda value: {} if value is None else value)
+IS_MAPPING = Discriminator(lambda v: "<mapping>" if isinstance(v, dict | BaseModel) else "<other>")
+
+_WANTED = {
+    "string_type": "text",
+    "int_type": "a whole number",
+    "bool_type": "true or false",
+    "list_type": "a list",
+    "dict_type": "a mapping of names",
+    "model_type": "a mapping of keys",
+}
+
+
+class Range(Model):
+    """Evenly spaced values. Give num or step."""
+
+    start: Expression
+    stop: Expression
+    num: Expression = None
+    """How many values, both ends included."""
+    step: Expression = None
+    """The spacing; stop is included when a step lands on it."""
+    scale: Literal["linear", "log"] = "linear"
+    """With log and num, the spacing is geometric."""
+
+
+class Settings(Model):
+    workflow: str
+    version: Literal[1] = 1
+    """Of this file format."""
+    output: str | None = None
+    """Path or URL of the result. Default: the file's stem + .zarr, in the current folder."""
+    backend: Literal["auto", "numpy", "cupy", "pycuda", "magma"] = "auto"
+    """auto is cupy with a usable GPU, else numpy."""
+    cluster: Annotated[
+        Annotated[Cluster, Tag("<mapping>")] | Annotated[str, Tag("<other>")], IS_MAPPING
+    ] = "auto"
+    """auto, cuda, cpu, direct, slurm, a scheduler's address, or a mapping with kind."""
+    chunks: Annotated[dict[str, Positive], EmptyIfNull] = Field(default_factory=dict)
+    """Points per store chunk along each axis. Default: planned from size and cost."""
+
+    def recorded(self) -> dict[str, Any]:
+        """The keys that a store records: all but where it is and where it was computed."""
+        return self.model_dump(
+            exclude={"output", "backend", "cluster"}, exclude_none=True, by_alias=True
+        )
+
+
+AxisSettings = Annotated[
+    Annotated[Range, Tag("<mapping>")]
+    | Annotated[Any, WithJsonSchema({"type": ["array", "string"]}), Tag("<other>")],
+    IS_MAPPING,
+]
+
+
+class SweepSettings(Settings):
+    parameters: Annotated[dict[str, Expression], EmptyIfNull] = Field(default_factory=dict)
+    """Named numbers and functions of t, in any order."""
+    operators: Annotated[dict[str, Expression], EmptyIfNull] = Field(default_factory=dict)
+    """Named matrices, in any order."""
+    sweep: Annotated[dict[str, AxisSettings], EmptyIfNull] = Field(default_factory=dict)
+    """The axes. The grid is their outer product, in written order."""
+
+
+def one_or_list(choices: Any) -> tuple[BeforeValidator, WithJsonSchema]:
+    """Annotations that let a list of a Literal's names be written as a single name too."""
+
+    def listed(value: Any) -> Any:
+        return [] if value is None else [value] if isinstance(value, str) else value
+
+    one = {"enum": list(get_args(choices))}
+    return BeforeValidator(listed), WithJsonSchema(
+        {"anyOf": [one, {"type": "array", "items": one}]}
+    )
+
+
+M = TypeVar("M", bound=Model)
+
+
+def validate(model: type[M], data: Any) -> M:
+    try:
+        return model.model_validate(data)
+    except ValidationError as invalid:
+        # A misspelt key explains a missing one, so it goes first.
+        problem = min(invalid.errors(), key=lambda found: found["type"] != "extra_forbidden")
+    key = tuple(part for part in problem["loc"] if part not in ("<mapping>", "<other>"))
+    found = shown(problem["input"])
+    match problem["type"]:
+        case "extra_forbidden":
+            known = _keys_beside(model, key)
+            cause = "unknown key" + (
+                suggestion(str(key[-1]), known) or f"; the keys are {', '.join(known)}"
+            )
+        case "missing":
+            cause = "this key is needed"
+        case "literal_error":
+            cause = f"must be {problem['ctx']['expected']}, but is {found}"
+        case "value_error":
+            cause = f"{problem['ctx']['error']}, but is {found}"
+        case kind if kind in _WANTED:
+            cause = f"must be {_WANTED[kind]}, but is {found}"
+        case _:
+            cause = f"{problem['msg'].replace('Input should', 'must')}, but is {found}"
+    raise WorkflowError(cause, key)
+
+
+def shown(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return "empty" if value is None else str(value).lower()
+    if isinstance(value, str | int | float):
+        return repr(value)[:60]
+    return "a mapping" if isinstance(value, dict) else f"a {type(value).__name__}"
+
+
+def _keys_beside(model: type[Model], key: Key) -> list[str]:
+    if len(key) > 1:
+        model = next(_models_in(model.model_fields[str(key[0])].annotation))
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _models_in(annotation: Any) -> Iterator[type[Model]]:
+    if isinstance(annotation, type) and issubclass(annotation, Model):
+        yield annotation
+    for inner in get_args(annotation):
+        yield from _models_in(inner)

@@ -1,0 +1,1 @@
+"""Eigenproblems and singular values of stacks of dense matrices."""

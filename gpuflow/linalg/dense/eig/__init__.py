@@ -1,0 +1,1 @@
+"""Eigenvalues and eigenvectors of general, Hermitian and unitary matrices."""

@@ -1,0 +1,145 @@
+"""Eigenvalues and eigenvectors of a stack, in order and checked, on any back end."""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gpuflow.backends.base import Array, ArrayModule, Backend, Eigensystem, any_of, in_double
+from gpuflow.backends.stacks import dagger, frobenius, reorthogonalised, with_fixed_phases
+from gpuflow.linalg.dense.eig.unitary import eig_unitary
+from gpuflow.linalg.ordering import order_with_ties, reordered
+from gpuflow.linalg.scaling import Tamed, largest_entries, tamed
+
+Structure = Literal["general", "hermitian", "unitary"]
+
+# By the real type's name: real parts this close, relative to the largest eigenvalue, are equal.
+_TIES = {"float32": 1e-6, "float64": 1e-13}
+# How far a matrix may be from its declared structure, relative to its norm.
+_DEPARTURES = {"float32": 2e-5, "float64": 1e-10}
+# Residuals, in roundings of the largest entry for each row of the matrix.
+_SUSPECT, _WRONG = 8, 64
+
+
+class Solved(NamedTuple):
+    values: Array  # (batch, n), by real part and then by imaginary part
+    left: Array  # None unless asked for
+    right: Array
+    invalid: Array  # (batch,): not finite, or without the structure; the results are NaN
+    failed: Array  # (batch,): not converged
+
+
+def result_types(dtype: np.dtype, structure: Structure) -> tuple[np.dtype, np.dtype]:
+    """Of the values and of the vectors."""
+    if structure == "hermitian":
+        return np.finfo(dtype).dtype, dtype
+    return (np.result_type(dtype, np.complex64),) * 2
+
+
+def working_bytes(size: int, structure: Structure, sides: int) -> int:
+    """For one matrix, with vectors on so many sides."""
+    return 16 * size * (size + 4) * (4 + 3 * sides if structure == "general" else 12)
+
+
+def departure(matrices: Array, structure: Structure, xp: ArrayModule) -> tuple[Array, float]:
+    """How far each matrix is from the structure, and how far it may be."""
+    allowed, size = _DEPARTURES[matrices.real.dtype.name], matrices.shape[1]
+    matrices = in_double(matrices)
+    if structure == "hermitian":
+        norm = xp.maximum(frobenius(matrices, xp), 1e-300)
+        return frobenius(matrices - dagger(matrices), xp) / norm, allowed
+    return frobenius(dagger(matrices) @ matrices - xp.eye(size), xp) / math.sqrt(size), allowed
+
+
+def method(count: int, size: int, structure: Structure, left: bool, backend: Backend) -> str:
+    if structure == "general":
+        return f"general eigenproblems by {backend.general_eigensolver(count, size, left)}"
+    return f"Hermitian eigenproblems by {backend.eigensolver(size)}"
+
+
+def solve(
+    matrices: Array, backend: Backend, structure: Structure, left: bool, right: bool
+) -> Solved:
+    """For a stack (batch, n, n) of any of the four types. The results keep its precision."""
+    xp, stack = backend.xp, tamed(matrices, backend.xp)
+    if structure == "general":
+        invalid, (found, failed) = stack.invalid, _general(stack, backend, left, right)
+    else:
+        distance, allowed = departure(stack.matrices, structure, xp)
+        invalid = stack.invalid | ~(distance <= allowed)
+        found, failed = _normal(stack.matrices, invalid, backend, structure, left or right)
+    values, *vectors = found
+    if structure != "hermitian":
+        within = _TIES[matrices.real.dtype.name] * largest_entries(values, xp)[:, None]
+        order = order_with_ties(values.real, values.imag, within, xp)
+        values, *vectors = (None if x is None else reordered(x, order, xp) for x in found)
+    value_type, vector_type = result_types(matrices.dtype, structure)
+    values = stack.restored(values, value_type, xp)
+    vectors = [None if x is None else x.astype(vector_type, copy=False) for x in vectors]
+    invalid |= ~failed & ~xp.isfinite(largest_entries(values, xp))  # too large for the type
+    if any_of(invalid):
+        for array in (values, *(x for x in vectors if x is not None)):
+            array[invalid] = math.nan
+    on_the_left = vectors[0] if structure == "general" else vectors[1]
+    return Solved(
+        values,
+        on_the_left if left else None,
+        vectors[1] if right else None,
+        invalid,
+        failed & ~invalid,
+    )
+
+
+def _normal(
+    matrices: Array, invalid: Array, backend: Backend, structure: Structure, vectors: bool
+) -> tuple[Eigensystem, Array]:
+    xp, size, is_single = backend.xp, matrices.shape[1], matrices.real.dtype == np.float32
+    matrices = xp.where(invalid[:, None, None], xp.eye(size), in_double(matrices))
+    if structure == "hermitian":
+        values, found = backend.eigh((matrices + dagger(matrices)) / 2)
+        failed = xp.isnan(values[:, 0])
+    else:
+        # The nearest unitary matrix, for any departure would pass for mixing of the vectors.
+        for _ in range(1 + is_single):
+            matrices = reorthogonalised(matrices, xp)
+        accuracy = 1e-14 * (size + 4)
+        values, error, found = eig_unitary(matrices, backend, accuracy=accuracy, vectors=vectors)
+        failed = ~(error <= 100 * accuracy)
+        values = values.astype(complex, copy=False)
+    return Eigensystem(values, None, with_fixed_phases(found, xp) if vectors else None), failed
+
+
+def _general(stack: Tamed, backend: Backend, left: bool, right: bool) -> tuple[Eigensystem, Array]:
+    """Balancing can spoil the vectors of a graded matrix, and any solver can fail on a special one.
+
+    Such a matrix is solved again in a random orthogonal basis, where it is neither.
+    """
+    xp, matrices = backend.xp, stack.matrices
+    found = backend.eig(matrices, left, right)
+    failed = _is_off(matrices, _SUSPECT * stack.largest, found, xp)
+    if any_of(failed):
+        rows, size = xp.flatnonzero(failed), matrices.shape[1]
+        basis = xp.asarray(np.linalg.qr(np.random.default_rng(0).standard_normal((size, size)))[0])
+        values, *vectors = backend.eig(basis.T @ matrices[rows] @ basis, left, right)
+        vectors = [None if x is None else with_fixed_phases(basis @ x, xp) for x in vectors]
+        again = Eigensystem(values, *vectors)
+        failed[rows] = _is_off(matrices[rows], _WRONG * stack.largest[rows], again, xp)
+        for kept, new in zip(found, again, strict=True):
+            if kept is not None:
+                kept[rows] = new
+    return found, failed
+
+
+def _is_off(matrices: Array, scale: Array, found: Eigensystem, xp: ArrayModule) -> Array:
+    allowed = scale * ((matrices.shape[1] + 4) * float(np.finfo(matrices.dtype).eps))
+    wrong = ~xp.isfinite(largest_entries(found.values, xp))
+    if found.right is not None:
+        residual = matrices @ found.right
+        residual -= found.right * found.values[:, None, :]
+        wrong |= ~(largest_entries(residual, xp) <= allowed)
+    if found.left is not None:
+        rows = dagger(found.left)
+        residual = rows @ matrices
+        residual -= rows * found.values[:, :, None]
+        wrong |= ~(largest_entries(residual, xp) <= allowed)
+    return wrong

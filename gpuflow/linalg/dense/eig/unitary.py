@@ -1,0 +1,78 @@
+"""Eigenvalues and orthonormal eigenvectors of unitary matrices, from a Hermitian solver.
+
+U shares its eigenvectors with the Hermitian part of exp(iθ) U, whose eigenvalues are cos(φ + θ).
+Two phases placed symmetrically about -θ collide there and their vectors mix. V†UV shows by how
+much. Slight mixing is harmless to the eigenvalues and is rotated out of the vectors; for anything
+worse the matrix is solved again at another θ.
+"""
+
+import cmath
+import math
+from typing import NamedTuple
+
+from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.cuda import hermitian_kernels
+from gpuflow.backends.stacks import dagger, matmul, squared_modulus
+
+# No simple fraction of π, since symmetric spectra would collide there.
+_ANGLES = (0.8471, 2.0113, 1.3309, 2.7137, 0.3559)
+# The largest mixing that a first-order rotation removes with vectors still orthonormal to rounding.
+_SLIGHT_MIXING = 1e-7
+_TINY = 1e-300
+
+
+class UnitarySpectrum(NamedTuple):
+    values: Array  # (batch, n), in no order
+    error: Array  # (batch,): a bound on the error of the values, and on the vectors' residuals
+    vectors: Array | None  # (batch, n, n), in columns
+
+
+def eig_unitary(
+    u: Array, backend: Backend, *, accuracy: float, vectors: bool, symmetric: bool = False
+) -> UnitarySpectrum:
+    """Solve a stack (batch, n, n). If every U equals its transpose, the problem is real."""
+    xp = backend.xp
+    best = _attempt(u, _ANGLES[0], backend, vectors, symmetric)
+    for angle in _ANGLES[1:]:
+        missed = xp.flatnonzero(best.error > accuracy)
+        if not len(missed):
+            break
+        again = _attempt(u[missed], angle, backend, vectors, symmetric)
+        better = xp.flatnonzero(again.error < best.error[missed])
+        for kept, new in zip(best, again, strict=True):
+            if kept is not None and new is not None:
+                kept[missed[better]] = new[better]
+    return best
+
+
+def _attempt(
+    u: Array, angle: float, backend: Backend, vectors: bool, symmetric: bool
+) -> UnitarySpectrum:
+    xp = backend.xp
+    if symmetric:
+        hermitian = u.real * math.cos(angle) - u.imag * math.sin(angle)
+    else:
+        hermitian = u * cmath.exp(1j * angle)
+        hermitian += dagger(hermitian)
+    _, v = backend.eigh(hermitian)
+    del hermitian
+    if (launcher := backend.launcher) and u.shape[-1] <= hermitian_kernels.LARGEST_UNITARY:
+        found = hermitian_kernels.unitary_spectrum(u, v, _SLIGHT_MIXING, vectors, launcher, xp)
+        return UnitarySpectrum(*found)
+    # Both products have V on the left, where a real V costs half as much.
+    left = dagger(v)
+    mixing = matmul(v.swapaxes(1, 2), matmul(left, u, xp).swapaxes(1, 2), xp).swapaxes(1, 2)
+    values = mixing.diagonal(0, 1, 2).copy()
+    mixing *= 1 - xp.eye(u.shape[-1])
+    gaps = values[:, None, :] - values[:, :, None]
+    size, apart = squared_modulus(mixing), squared_modulus(gaps)
+    # A coupling c across a gap g moves an eigenvalue by at most c²/g, and never by more than c.
+    shifts = size / xp.sqrt(xp.maximum(size, apart) + _TINY)
+    if not vectors:
+        return UnitarySpectrum(values, shifts.sum(axis=2).max(axis=1), None)
+    slight = size < _SLIGHT_MIXING**2 * apart
+    slight = slight & slight.swapaxes(1, 2)
+    rotation = xp.where(slight, mixing / xp.where(slight, gaps, 1), 0)
+    residuals = xp.sqrt(xp.where(slight, 0, size).sum(axis=2))
+    error = xp.maximum(shifts.sum(axis=2), residuals).max(axis=1)
+    return UnitarySpectrum(values, error, v + matmul(v, (rotation - dagger(rotation)) / 2, xp))

@@ -1,0 +1,112 @@
+"""Singular values and vectors of a stack, on any back end, by a method that suits its precision.
+
+A Gram matrix A†A loses half of the digits that it is computed with. In double precision that leaves
+all of single precision, so it serves single-precision input and no other.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow.backends.base import Array, Backend, Factors, in_double
+from gpuflow.backends.stacks import dagger, reorthogonalised
+from gpuflow.linalg.scaling import tamed
+
+# A single-precision matrix whose norm is outside these is solved again, scaled.
+_LEAST_NORM, _LARGEST_NORM = 2.0**-80, float(np.finfo(np.float32).max)
+# The columns of A V / s overlap by about 1e-16 times the square of the condition number.
+_ORTHONORMAL, _MENDABLE = 1e4, 1e6
+
+
+class Solved(NamedTuple):
+    values: Array  # (batch, rank), falling
+    u: Array  # (batch, rows, rank); None unless asked for
+    vh: Array  # (batch, rank, columns)
+    invalid: np.ndarray  # (batch,), on the host: it or its values are not finite; results are NaN
+    failed: np.ndarray  # likewise: not converged
+
+
+def working_bytes(shape: tuple[int, int], dtype: np.dtype, vectors: bool) -> int:
+    """For one matrix."""
+    entries = (max(shape) + 8) * min(shape)
+    return entries * (16 if dtype.kind == "c" else 8) * (10 if vectors else 4)
+
+
+def method(
+    count: int, shape: tuple[int, int], dtype: np.dtype, vectors: bool, backend: Backend
+) -> str:
+    rows, size = max(shape), min(shape)
+    if not _goes_by_gram(rows, dtype, vectors, backend):
+        return f"SVD by {backend.svd_solver(count, rows, size, vectors)}"
+    solver = backend.eigensolver(size) if vectors else backend.gram_solver(count, size, dtype)
+    return f"SVD from a double-precision Gram matrix by {solver}"
+
+
+def _goes_by_gram(rows: int, dtype: np.dtype, vectors: bool, backend: Backend) -> bool:
+    return np.finfo(dtype).dtype == np.float32 and (not vectors or rows > backend.small_svd_rows)
+
+
+def solve(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Solved:
+    """For a stack (batch, rows, columns) of any of the four types. The results keep its type."""
+    count, rows, columns = matrices.shape
+    if rows < columns:
+        solved = solve(matrices.swapaxes(1, 2), backend, rank, vectors)
+        u, vh = (x if x is None else x.swapaxes(1, 2) for x in (solved.vh, solved.u))
+        return solved._replace(u=u, vh=vh)
+    if not _goes_by_gram(rows, matrices.dtype, vectors, backend):
+        return _scaled(matrices, backend, rank, vectors, by_gram=False)
+    # Looking for bad matrices beforehand would take as long as solving small ones.
+    found = _by_gram(matrices, backend, rank, vectors)
+    solved = Solved(*found, np.zeros(count, bool), np.zeros(count, bool))
+    norms = backend.to_host(found.values[:, 0])
+    if not _LEAST_NORM <= norms.min() <= norms.max() <= _LARGEST_NORM:
+        odd = np.flatnonzero(~((norms >= _LEAST_NORM) & (norms <= _LARGEST_NORM)))
+        _replace_rows(solved, odd, _scaled(matrices[odd], backend, rank, vectors, by_gram=True))
+    return solved
+
+
+def _replace_rows(arrays: tuple[Array, ...], rows: Array, new: tuple[Array, ...]) -> None:
+    for array, part in zip(arrays, new, strict=True):
+        if array is not None:
+            array[rows] = part
+
+
+def _scaled(matrices: Array, backend: Backend, rank: int, vectors: bool, by_gram: bool) -> Solved:
+    xp, stack = backend.xp, tamed(matrices, backend.xp)
+    values, u, vh = (_by_gram if by_gram else _directly)(stack.matrices, backend, rank, vectors)
+    values = stack.restored(values, values.dtype, xp)
+    norms = backend.to_host(values[:, 0])
+    invalid, failed = backend.to_host(stack.invalid) | np.isinf(norms), np.isnan(norms)
+    if len(spoilt := np.flatnonzero(invalid | failed)):
+        _replace_rows((values, u, vh), spoilt, (math.nan,) * 3)
+    return Solved(values, u, vh, invalid, failed & ~invalid)
+
+
+def _directly(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Factors:
+    values, u, vh = backend.svd(in_double(matrices), vectors)
+    kept = Factors(values[:, :rank], *((u[:, :, :rank], vh[:, :rank]) if vectors else ()))
+    return _rounded(kept, matrices.dtype)
+
+
+def _rounded(found: Factors, dtype: np.dtype) -> Factors:
+    vectors = (x if x is None else x.astype(dtype, copy=False) for x in found[1:])
+    return Factors(found.values.astype(np.finfo(dtype).dtype, copy=False), *vectors)
+
+
+def _by_gram(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Factors:
+    """The values are NaN for a matrix that is not finite."""
+    if not vectors:
+        return _rounded(Factors(backend.gram_values(matrices)[:, :rank]), matrices.dtype)
+    xp, doubles = backend.xp, in_double(matrices)
+    squares, v = (x[..., ::-1][..., :rank] for x in backend.eigh(backend.gram(doubles)))
+    values = xp.sqrt(xp.maximum(squares, 0))
+    u = doubles @ (v / values[:, None, :])
+    found = _rounded(Factors(values, u, dagger(v)), matrices.dtype)
+    largest, least = backend.to_host(values[:, :: max(1, rank - 1)])[:, [0, -1]].T
+    is_lost = largest >= _MENDABLE * least
+    if len(rows := np.flatnonzero((largest >= _ORTHONORMAL * least) & ~is_lost)):
+        found.u[rows] = reorthogonalised(u[rows], xp)
+    if len(rows := np.flatnonzero(is_lost)):
+        _replace_rows(found, rows, _directly(matrices[rows], backend, rank, vectors))
+    return found

@@ -1,0 +1,1 @@
+"""What several workloads share: sweeps, input stacks, and the tracking of levels."""
