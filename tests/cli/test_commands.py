@@ -21,7 +21,7 @@ from gpuflow.cli.new import bundled_workflows
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.yaml_reader import read_yaml
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_help_imports_nothing_heavy():

@@ -181,7 +181,9 @@ def test_only_auto_falls_back(option):
 def test_each_worker_uses_its_own_gpu_and_no_other(visible, options):
     Path("log").mkdir()
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent / "stand_in_gpus"), *sys.path]),
+        "PYTHONPATH": os.pathsep.join(
+            [str(Path(__file__).parents[2] / "support/stand_in_gpus"), *sys.path]
+        ),
         "GPU_LOG": str(Path("log").resolve()),
         "CUDA_VISIBLE_DEVICES": visible,
     }
