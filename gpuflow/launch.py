@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuflow import workloads
 from gpuflow.engine.executors.placement import Placement, place
 from gpuflow.engine.reuse import Source, source_for
 from gpuflow.engine.run import Finished, Request, run
@@ -17,6 +16,7 @@ from gpuflow.inputs.document import Document
 from gpuflow.inputs.paths import resolve, usable_path
 from gpuflow.inputs.settings import Settings
 from gpuflow.report.progress import Reporter
+from gpuflow.workloads import registry
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -48,9 +48,9 @@ def launch(
     document = Document.read(workflow)
     with document.locating():
         _apply(options, document)
-        settings = workloads.settings_of(document)
+        settings = registry.settings_of(document)
         try:
-            workload = workloads.build(settings, document)
+            workload = registry.build(settings, document)
         except MemoryError as error:
             raise WorkflowError(f"there is not enough memory here to set it up: {error}") from None
         cluster = settings.cluster

@@ -5,17 +5,21 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 from cuda.bindings import nvrtc
 
-from gpuflow.backends.cuda import hermitian_kernels
-from gpuflow.backends.cuda.sources import KERNELS, cuda_source
-from gpuflow.backends.cuda.teams import TeamKernel
+import gpuflow
+from gpuflow.backends.cuda import eigh_kernels
+from gpuflow.backends.kernels import Kernel
+from gpuflow.bench.elementwise import VECTORS
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.language.interpreter import interpret
 from gpuflow.expr.language.syntax import parse
 from gpuflow.expr.language.values import as_scalar
+from gpuflow.expr.observables import COLUMN_PRODUCTS
+from gpuflow.floquet.stepping.array_stepper import phase_kernel
 from gpuflow.floquet.stepping.fused_stepper import Structure
-from gpuflow.linalg.dense.eig import eig_kernel
+from gpuflow.linalg.dense.eig import eig_kernel, unitary
 from gpuflow.linalg.dense.svd import gram_kernels, svd_kernel
 from gpuflow.linalg.masked import patches
 
@@ -26,41 +30,33 @@ EVERY_OPERATION = (
     " + min(t, max(sqrt(t - 1), 2))"
 )
 
-Variant = tuple[str, dict[str, str]]
-
 
 def drives_of(text: str) -> Drives:
     value = as_scalar(interpret(parse(text), {}, load=Path), "the drive")
     return Drives([part for part in (value.re, value.im) if part.timed])
 
 
-def team_kernels() -> Iterator[TeamKernel]:
-    for problem in ((1, 0, 0, 0), (5, 1, 1, 1), (64, 0, 0, 1), (200, 1, 1, 0)):
-        yield eig_kernel.variant(*problem, SHARED_BYTES)[0]
+def dense_kernels() -> Iterator[Kernel]:
+    for problem in ((1, 1, 0, 0), (5, 0, 1, 1), (64, 1, 0, 1), (200, 0, 1, 0)):
+        yield eig_kernel.kernel_for(*problem)
     for problem in ((1, 1, 0, 0), (32, 32, 1, 1), (4096, 64, 0, 1)):
-        yield svd_kernel.variant(*problem, SHARED_BYTES)[0]
+        yield svd_kernel.kernel_for(*problem)
     for problem in ((1, 1, 0), (20, 8, 1), (100, 100, 0)):
-        yield gram_kernels.small(*problem)
-    yield from (gram_kernels.step(200, True), gram_kernels.step(1024, False))
-    yield gram_kernels.bisection(1001)
-    for problem in ((5, 1), (20, 0), (32, 1)):
-        yield hermitian_kernels.eigh_variant(*problem)
-        yield hermitian_kernels.unitary_variant(*problem, vectors=problem[0] != 5)
+        yield gram_kernels.small_kernel(*problem)
+    yield from (gram_kernels.step_kernel(200, True), gram_kernels.step_kernel(1024, False))
+    yield gram_kernels.bisection_kernel(1001)
+    for problem in ((1, 0), (4, 1), (5, 1), (20, 0), (32, 1)):
+        yield eigh_kernels.kernel_for(*problem)
+        yield unitary.kernel_for(*problem, vectors=problem[0] != 5)
 
 
-def variants(architecture: int) -> Iterator[Variant]:
-    yield "column_products.cu", {}
-    yield "vectors.cu", {}
-    yield "turn.cu", {"COLUMNS": "100"}
-    yield "eigh_thread.cu", {"N": "1", "COMPLEX": "0"}
-    yield "eigh_thread.cu", {"N": "4", "COMPLEX": "1"}
-    for kernel in team_kernels():
-        yield kernel.file, kernel.definitions
+def variants(architecture: int) -> Iterator[Kernel]:
+    yield from (VECTORS, phase_kernel(100), COLUMN_PRODUCTS, *dense_kernels())
     if architecture >= patches.LEAST_CAPABILITY:
-        for bits, on in ((16, "1"), (32, "0"), (32, "1"), (64, "0")):
-            macros = dict.fromkeys(("TRANSPOSED", "A_IS_MASKED", "B_IS_MASKED", "ALIGNED"), on)
-            yield "masked_product.cu", macros | {"BITS": str(bits), "OUT_BITS": str(bits)}
-            yield "masked_softmax.cu", {"BITS": str(max(bits, 32)), "ALIGNED": on}
+        for code, on in (("e", True), ("f", False), ("f", True), ("d", False)):
+            switches = dict.fromkeys(("TRANSPOSED", "A_IS_MASKED", "B_IS_MASKED", "ALIGNED"), on)
+            yield patches.product_kernel(np.dtype(code), np.dtype(code), **switches)
+            yield patches.softmax_kernel(np.result_type(code, "f"), on)
     simple, every = drives_of("cos(t)"), drives_of(EVERY_OPERATION)
     one, two, three = [(0, 0)], [(0, -1), (1, 0)], [(0, -1), (1, 0), (2, 1)]
     for structure in (
@@ -74,15 +70,13 @@ def variants(architecture: int) -> Iterator[Variant]:
         Structure(2048, two, simple, False, (4, 4, 4, 4, 4, 2)),
     ):
         if structure.has_kernel(architecture):
-            yield structure.variant(structure.size, architecture)[:2]
+            yield structure.kernel(structure.size, architecture)
 
 
-def problems(variant: Variant, architecture: int) -> str:
+def problems(kernel: Kernel, architecture: int) -> str:
     """The compiler's errors and warnings."""
-    file, macros = variant
-    _, program = nvrtc.nvrtcCreateProgram(
-        cuda_source(file, macros).encode(), file.encode(), 0, [], []
-    )
+    file, source = kernel.path.name, kernel.source(SHARED_BYTES)
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), file.encode(), 0, [], [])
     options = [b"--std=c++17", f"--gpu-architecture=sm_{architecture}".encode()]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
@@ -97,8 +91,8 @@ def main() -> None:
         for architecture in ARCHITECTURES
         for variant in variants(architecture)
     ]
-    sources = {name for name in KERNELS if name.endswith(".cu")}
-    if missed := sources - {file for (file, _), _ in jobs}:
+    sources = {path.name for path in Path(gpuflow.__file__).parent.rglob("*.cu")}
+    if missed := sources - {kernel.path.name for kernel, _ in jobs}:
         sys.exit(f"add a variant for {', '.join(sorted(missed))} to {__file__}")
     with ThreadPoolExecutor() as pool:
         found = [text for text in pool.map(lambda job: problems(*job), jobs) if text]

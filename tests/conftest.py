@@ -22,12 +22,15 @@ def any_backend(request):
 
 
 @pytest.fixture(params=["numpy", "emulated", ON_A_GPU[0]])
-def opened(request):
-    """A back end itself. The emulated one runs the linear-algebra kernels on the CPU."""
+def opened(request, monkeypatch):
+    """A back end itself. The emulated one runs the CUDA kernels on the CPU."""
     if request.param != "emulated":
         return open_backend(request.param)
     if emulated_cuda.COMPILER is None:
         pytest.skip("emulating CUDA needs g++")
+    # No library may take over from a kernel, whether for speed or because that failed.
+    monkeypatch.setattr("gpuflow.linalg.dense.svd.svd_kernel.is_fastest", lambda *_: True)
+    monkeypatch.setattr("gpuflow.linalg.dense.svd.singular.lapack_svd", None)
     return emulated_cuda.EmulatedBackend()
 
 

@@ -1,37 +1,17 @@
 """What numerical code may ask of a back end."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from gpuflow.backends.kernels import Launcher
+
 Array: TypeAlias = Any  # a NumPy or CuPy array, whichever the back end uses
 ArrayModule: TypeAlias = Any  # numpy or cupy
 
-WARP = 32
-BLOCK_THREADS = 128
-
-# Called as launch(threads, *arguments). The threads are rounded up to whole blocks.
-Launch: TypeAlias = Callable[..., None]
-
-
-class Launcher(Hashable, Protocol):
-    capability: int  # the GPU's compute capability, times ten
-
-    @property
-    def shared_limit(self) -> int:
-        """The most shared memory that a block may have, in bytes."""
-
-    def kernel(
-        self,
-        file: str,
-        name: str,
-        definitions: Mapping[str, str],
-        block: int = BLOCK_THREADS,
-        shared_bytes: int = 0,
-    ) -> Launch:
-        """Compile a file of `kernels/` with these macros, once, and return one entry point."""
+EPSILON = float(np.finfo(float).eps)
 
 
 class Eigensystem(NamedTuple):
@@ -52,10 +32,11 @@ class Backend(Protocol):
     xp: ArrayModule
     block_bytes: int  # how much data a loop of array operations should work on at a time
     memory_bytes: int | None  # of the device; None if that is the host
-    small_svd_rows: int  # up to so many rows, `svd` is faster than `eigh` of a Gram matrix
-
-    @property
-    def launcher(self) -> Launcher | None: ...
+    library: str  # the one that `eig`, `svd` and `gram_values` call
+    cores: int  # that a GPU's worker may use for what is faster on the host
+    launcher: Launcher | None  # of the package's kernels
+    # The same, unless the user chose this back end to have its library solve the dense problems.
+    dense_launcher: Launcher | None
 
     def batch_bytes(self) -> int:
         """The memory that one batch may use."""
@@ -67,17 +48,17 @@ class Backend(Protocol):
 
     def to_host(self, array: Array) -> np.ndarray: ...
 
+    def sparse_matrix(self, matrix: Any) -> Any:
+        """A SciPy CSR array, as one that multiplies this back end's arrays."""
+
     def eigensolver(self, size: int) -> str:
         """What `eigh` uses at this size."""
 
-    def general_eigensolver(self, count: int, size: int, left: bool) -> str:
-        """What `eig` uses for such a batch."""
-
     def eig(self, matrices: Array, left: bool, right: bool) -> Eigensystem:
-        """Of finite, moderately scaled matrices of any of the four types, in no order.
+        """Solve A v = w v and u† A = w u† for finite, moderately scaled A (batch, n, n).
 
-        The results are complex and at least as precise as the input. The values are NaN for a
-        matrix that the solver gave up on.
+        The results are complex, in no order, and at least as precise as the input. The values
+        are NaN for a matrix that the solver gave up on.
         """
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
@@ -86,30 +67,24 @@ class Backend(Protocol):
         Both are NaN for a matrix that is not finite or that the solver gave up on.
         """
 
-    def svd_solver(self, count: int, rows: int, size: int, vectors: bool) -> str:
-        """What `svd` uses for such a batch."""
-
     def svd(self, matrices: Array, vectors: bool) -> Factors:
-        """Of finite, moderately scaled double-precision matrices that are not wide.
+        """Factor finite, moderately scaled doubles (batch, rows, n) as U diag(s) Vh; rows ≥ n.
 
         The values are NaN for a matrix that the solver gave up on.
         """
 
     def gram(self, matrices: Array) -> Array:
-        """A†A for each matrix of a double-precision stack."""
-
-    def gram_solver(self, count: int, size: int, dtype: np.dtype) -> str:
-        """What `gram_values` uses for such a batch."""
+        """A†A (batch, n, n) for a double-precision stack A (batch, rows, n)."""
 
     def gram_values(self, matrices: Array) -> Array:
-        """Falling singular values of single-precision matrices that are not wide.
+        """The falling roots (batch, n) of the eigenvalues of A†A, for A (batch, rows, n).
 
-        They are NaN for a matrix that is not finite or that the solver gave up on.
+        A is in single precision. They are NaN where it is not finite or the solver gave up.
         """
 
 
 def any_of(mask: Array) -> bool:
-    """`mask.any()`, for which CuPy compiles kernels for seconds. Its `max` comes compiled."""
+    """The same as `mask.any()`, for which CuPy would compile kernels for seconds."""
     return bool(mask.view(np.uint8).max())
 
 
@@ -122,7 +97,7 @@ def in_double(array: Array) -> Array:
 
 
 def falling_roots(eigenvalues: Array, xp: ArrayModule) -> Array:
-    """Singular values from a Gram matrix's ascending eigenvalues."""
+    """Singular values √w (batch, n), from a Gram matrix's ascending eigenvalues w."""
     return xp.sqrt(xp.maximum(eigenvalues[:, ::-1], 0))
 
 
@@ -133,3 +108,14 @@ def without_bad_matrices(matrices: Array, xp: ArrayModule) -> tuple[Array, Array
         return matrices, None
     bad = finite.view(np.uint8).min(axis=(1, 2)) == 0
     return xp.where(bad[:, None, None], 0, matrices), bad
+
+
+def on_device(arrays: Iterable[Array | None], xp: ArrayModule) -> list[Array]:
+    return [None if x is None else xp.asarray(x) for x in arrays]
+
+
+def replace_rows(arrays: Iterable[Array | None], rows: Array, new: Iterable[Array]) -> None:
+    """Set `array[rows]` in each array that is not None."""
+    for array, part in zip(arrays, new, strict=True):
+        if array is not None:
+            array[rows] = part

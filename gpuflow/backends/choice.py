@@ -12,14 +12,18 @@ from gpuflow.backends.cuda.devices import cuda_extra, find_driver, visible_gpus
 from gpuflow.backends.cuda.magma_search import HOW_TO_INSTALL, missing_for_magma
 from gpuflow.errors import WorkflowError
 
-_CLASSES = {
+_GPU_CLASSES = {
     "cupy": ("cuda.backend", "CupyBackend"),
     "pycuda": ("cuda.backend", "PycudaBackend"),
     "magma": ("cuda.magma", "MagmaBackend"),
 }
-NAMES = ("numpy", *_CLASSES)
+NAMES = ("numpy", *_GPU_CLASSES)
 
 _opening = threading.Lock()
+
+
+def may_use_gpu(name: str) -> bool:
+    return name == "auto" or name in _GPU_CLASSES
 
 
 def missing_for_gpu(*modules: str) -> str | None:
@@ -86,7 +90,7 @@ def _open(name: str) -> Backend:
     require(name)
     if name == "numpy":
         return CPU
-    module, class_name = _CLASSES[name]
+    module, class_name = _GPU_CLASSES[name]
     try:
         backend: Backend = getattr(import_module(f"{__package__}.{module}"), class_name)()
     except (ImportError, RuntimeError, OSError) as error:

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
 
+NEARLY_LARGEST = 0.999  # of the largest squared entry, so that rounding does not choose a phase
 _TINY_SIZE = 4  # up to here, outer products beat cuBLAS, whose tiles would be nearly empty
 
 
@@ -56,6 +57,6 @@ def reorthogonalised(q: Array, xp: ArrayModule) -> Array:
 def with_fixed_phases(vectors: Array, xp: ArrayModule) -> Array:
     """Make each column's largest entry real and positive; of nearly equal ones, the first."""
     weights = squared_modulus(vectors)
-    largest = (weights >= 0.999 * weights.max(axis=1, keepdims=True)).argmax(axis=1)
+    largest = (weights >= NEARLY_LARGEST * weights.max(axis=1, keepdims=True)).argmax(axis=1)
     pivots = xp.take_along_axis(vectors, largest[:, None, :], axis=1)
     return vectors * (pivots.conj() / abs(pivots))

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 
 from gpuflow.backends.choice import open_backend
+from gpuflow.backends.kernels import Kernel
 from gpuflow.bench.table import Arm, Table
 
 _BYTES_EACH = 12  # two reads and a write
 _MOST_ON_THE_HOST, _MOST_IF_QUICK, _AT_ONCE = 2**28, 2**18, 2**26
-_BLOCK, _RUNS = 256, 9
+_RUNS = 9
+VECTORS = Kernel(Path(__file__).with_name("vectors.cu"), {}, block=256, entry_point="add")
 
 
 def run(table: Table) -> None:
@@ -72,8 +75,7 @@ def _on_the_device(table: Table, count: int, figures: Any) -> float:
     a, b, out = _vectors(count, cupy)
     ways: dict[str, Callable[[], Any]] = {"CuPy": partial(cupy.add, a, b, out)}
     if table.has("pycuda") and (launcher := open_backend("pycuda").launcher):
-        add = launcher.kernel("vectors.cu", "add", {}, _BLOCK)
-        ways["PyCUDA"] = partial(add, count, np.int64(count), a, b, out)
+        ways["PyCUDA"] = partial(launcher.run, VECTORS, count, a, b, out)
     medians = []
     for name, call in ways.items():
         out.fill(np.nan)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.backends.cuda.sources import cuda_source
+from gpuflow.bench.elementwise import VECTORS
 from gpuflow.bench.machine import warm_cluster
 from gpuflow.bench.table import Arm, Table
 from gpuflow.engine.executors.dask_graph import connect
@@ -48,7 +48,7 @@ def _with_pycuda(a: np.ndarray, b: np.ndarray) -> Ways:
     from pycuda import driver, gpuarray
     from pycuda.compiler import SourceModule
 
-    module = SourceModule(cuda_source("vectors.cu", {}), no_extern_c=True)
+    module = SourceModule(VECTORS.source(), no_extern_c=True)
     kernel, prepared = (
         module.get_function("multiply"),
         module.get_function("multiply").prepare("qPPP"),
@@ -92,7 +92,7 @@ def _with_cupy(a: np.ndarray, b: np.ndarray) -> Ways:
     import cupy
     import cupyx
 
-    kernel = cupy.RawKernel(cuda_source("vectors.cu", {}), "multiply")
+    kernel = cupy.RawKernel(VECTORS.source(), "multiply")
 
     def raw(first: np.ndarray, second: np.ndarray, out: Any) -> Callable[[], np.ndarray]:
         buffers = list(cupy.zeros((3, _COUNT), "f"))

@@ -31,6 +31,6 @@ def main() -> None:
 @main.command()
 def schema() -> None:
     """Print the JSON Schema of workflow files, for editors."""
-    from gpuflow.workloads import json_schema
+    from gpuflow.workloads.registry import json_schema
 
     print(json.dumps(json_schema(), indent=2))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow import limits
+from gpuflow.backends.choice import may_use_gpu
 from gpuflow.engine.workload import Workload
 from gpuflow.errors import WorkflowError, suggestion
 
@@ -36,21 +37,23 @@ class Worker(NamedTuple):
     batch_bytes: int
     memory_bytes: int | None = None  # None: that of the driver's machine
 
+    @property
+    def has_gpu(self) -> bool:
+        return may_use_gpu(self.backend)
+
 
 @dataclass(frozen=True)
 class Layout:
-    """The chunks of a grid. They are numbered with the whole axis running fastest."""
+    """The chunks of a grid. They are numbered with the line axis running fastest."""
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
     chunk: tuple[int, ...]
-    whole_axis: str | None = None
+    line_axis: str | None = None
 
     @property
     def counts(self) -> tuple[int, ...]:
-        return tuple(
-            -(-size // length) for size, length in zip(self.shape, self.chunk, strict=True)
-        )
+        return tuple(math.ceil(n / each) for n, each in zip(self.shape, self.chunk, strict=True))
 
     @property
     def chunk_count(self) -> int:
@@ -58,18 +61,18 @@ class Layout:
 
     @property
     def chunks_per_line(self) -> int:
-        """How many consecutive chunks it takes to span the whole axis."""
-        return self.counts[self.names.index(self.whole_axis)] if self.whole_axis else 1
+        """How many consecutive chunks it takes to span the line axis."""
+        return self.counts[self.names.index(self.line_axis)] if self.line_axis else 1
 
     def position(self, number: int) -> tuple[int, ...]:
         position, counts = [0] * len(self.shape), self.counts
-        for axis in reversed(_slowest_first(self.names, self.whole_axis)):
+        for axis in reversed(_slowest_first(self.names, self.line_axis)):
             number, position[axis] = divmod(number, counts[axis])
         return tuple(position)
 
     def number(self, positions: np.ndarray) -> np.ndarray:
         """The reverse of `position`, for an array (axes, chunks)."""
-        axes = _slowest_first(self.names, self.whole_axis)
+        axes = _slowest_first(self.names, self.line_axis)
         return np.asarray(
             np.ravel_multi_index(tuple(positions[axes]), [self.counts[k] for k in axes])
         )
@@ -97,13 +100,13 @@ class Layout:
         return " ".join(parts) or "the only point"
 
 
-def _slowest_first(names: Sequence[str], whole_axis: str | None) -> list[int]:
-    return sorted(range(len(names)), key=lambda axis: names[axis] == whole_axis)
+def _slowest_first(names: Sequence[str], line_axis: str | None) -> list[int]:
+    return sorted(range(len(names)), key=lambda axis: names[axis] == line_axis)
 
 
 def chunk_shape(workload: Workload, wanted: Mapping[str, int]) -> tuple[int, ...]:
     """It depends on the workload alone, so a store is the same whatever machine made it."""
-    sizes, cost = workload.sizes, workload.core_seconds
+    sizes, cost = workload.sizes, workload.cost.core_seconds
     for name in wanted:
         if name not in sizes:
             raise WorkflowError(f"there is no such axis{suggestion(name, sizes)}", ("chunks", name))
@@ -116,7 +119,7 @@ def chunk_shape(workload: Workload, wanted: Mapping[str, int]) -> tuple[int, ...
         max(workload.points / _CHUNKS_WANTED, _LEAST_CORE_SECONDS / cost),
     )
     names = list(sizes)
-    free = [names[k] for k in reversed(_slowest_first(names, workload.whole_axis))]
+    free = [names[k] for k in reversed(_slowest_first(names, workload.line_axis))]
     free = [name for name in free if name not in lengths]
     given = math.prod(lengths.values())
     units = _read_together(workload, free, given) if reader else dict.fromkeys(free, 1)
@@ -146,7 +149,7 @@ def _read_together(workload: Workload, axes: list[str], given: int) -> dict[str,
     assert workload.reader is not None
     most = min(
         _WHOLE_INPUT_CHUNK_BYTES / _bytes_per_point(workload),
-        _WHOLE_INPUT_CHUNK_CORE_SECONDS / workload.core_seconds,
+        _WHOLE_INPUT_CHUNK_CORE_SECONDS / workload.cost.core_seconds,
     )
     room, units = most / given, {}
     for name in axes:
@@ -157,7 +160,7 @@ def _read_together(workload: Workload, axes: list[str], given: int) -> dict[str,
 
 
 def batch_points(workload: Workload, batch_bytes: int) -> int:
-    return max(1, batch_bytes // workload.working_bytes)
+    return max(1, batch_bytes // workload.cost.working_bytes)
 
 
 @dataclass(frozen=True)
@@ -168,7 +171,7 @@ class Plan:
 
     @property
     def task_count(self) -> int:
-        return -(-self.layout.chunk_count // self.chunks_per_task)
+        return math.ceil(self.layout.chunk_count / self.chunks_per_task)
 
     def tasks(self) -> Iterator[range]:
         total = self.layout.chunk_count
@@ -179,10 +182,10 @@ class Plan:
 def plan_tasks(
     workload: Workload, layout: Layout, workers: Sequence[Worker], chunks_each: int | None = None
 ) -> Plan:
-    speed = min(1 if worker.backend == "numpy" else _GPU_AS_CORES for worker in workers)
+    speed = _GPU_AS_CORES if all(worker.has_gpu for worker in workers) else 1
     threads = sum(worker.threads for worker in workers)
     points = math.prod(layout.chunk)
-    per_second, share = speed / (points * workload.core_seconds), layout.chunk_count / threads
+    per_second, share = speed / (points * workload.cost.core_seconds), layout.chunk_count / threads
     brief = _BRIEF_SECONDS * per_second if speed == _GPU_AS_CORES else 0
     most = min(
         _TASK_SECONDS * per_second,

@@ -1,19 +1,17 @@
 """Taking points from an earlier run of the same system on other axes."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from gpuflow.engine.store.reader import Stored
 from gpuflow.engine.store.record import read_record
-from gpuflow.engine.tasks.batches import Arrays
-from gpuflow.engine.tasks.lines import Follow
-from gpuflow.engine.workload import STATUS, Identity, Status, Workload
+from gpuflow.engine.workload import STATUS, Batch, Identity, LineSolver, Solver, Status, Workload
 from gpuflow.errors import RunError, WorkflowError
+from gpuflow.outputs import Arrays
 
 IS_REUSED = "<reused>"  # an array beside the outputs; no result can have this name
 _ROUNDING = 1e-14
@@ -34,8 +32,8 @@ class Source:
 
 
 def source_for(url: str, workload: Workload) -> Source:
-    old = Stored(url)
-    if found := old.record.differences(workload, ignored=("sweep.", "the coordinate ")):
+    old, provenance = Stored(url, workload.line_axis), workload.provenance
+    if found := old.record.differences(provenance, ignored=provenance.grid_keys):
         raise WorkflowError(f"{url} differs in more than its axes' values: {found}")
     held = {output.name: output for output in old.outputs}
     for output in workload.outputs:
@@ -47,11 +45,11 @@ def source_for(url: str, workload: Workload) -> Source:
     indices: list[np.ndarray] = []
     for axis, size in workload.sizes.items():
         index = np.arange(size)
-        if f"sweep.{axis}" in workload.identity.decisive:
+        if provenance.grid_keys:
             values = next(x.values for x in workload.coordinates if x.name == axis)
             index = matches(values(index), _axis_values(old, axis))
         old_size = old.layout.shape[len(indices)]
-        if axis == workload.whole_axis and not np.array_equal(index, np.arange(old_size)):
+        if axis == workload.line_axis and not np.array_equal(index, np.arange(old_size)):
             index[:] = -1
         indices.append(index)
     return Source(url, tuple(indices), old.record.identity, old.record.revision)
@@ -87,10 +85,11 @@ def _is_even(values: np.ndarray) -> bool:
 
 
 class Reuser:
-    """A source as a worker reads it. Only good points in intact chunks count."""
+    """A solver that copies the source's good points in intact chunks, and computes the others."""
 
-    def __init__(self, source: Source, workload: Workload) -> None:
-        old = Stored(source.url)
+    def __init__(self, source: Source, workload: Workload, solver: Solver) -> None:
+        self._solver = cast(LineSolver, solver)
+        old = Stored(source.url, workload.line_axis)
         self._indices, self._workload, self._layout = source.indices, workload, old.layout
         self._old, self._identity = old, source.identity
         self._chunk = lru_cache(_CHUNKS_AT_HAND)(self._read)
@@ -121,9 +120,9 @@ class Reuser:
         return [(int(numbers[x[0]]), rows[x], tuple(within[:, x])) for x in groups if len(x)]
 
     def _find_good_lines(self, first: int) -> np.ndarray:
-        """Through the row of old chunks that starts there, with length 1 along the whole axis."""
+        """Through the row of old chunks that starts there, with length 1 along the line axis."""
         layout = self._layout
-        axis = layout.names.index(str(layout.whole_axis))
+        axis = layout.names.index(str(layout.line_axis))
         good = np.ones_like(layout.points(first), bool).all(axis, keepdims=True)
         for number in range(first, first + layout.chunks_per_line):
             arrays = self._chunk(number)
@@ -133,49 +132,47 @@ class Reuser:
         return np.asarray(good)
 
     def has_lines(self, points: np.ndarray) -> np.ndarray:
-        """For points (lines, length): whether each line is good all along the whole axis."""
-        found, axis = (
-            np.zeros(len(points), bool),
-            self._layout.names.index(str(self._layout.whole_axis)),
-        )
+        """For points (lines, length): whether each line is good all along the line axis."""
+        found = np.zeros(len(points), bool)
+        axis = self._layout.names.index(str(self._layout.line_axis))
         for number, rows, within in self._places(points[:, 0]):
             good = self._good_lines(number - number % self._layout.chunks_per_line)
             found[rows] = good[*within[:axis], 0, *within[axis + 1 :]]
         return found
 
-    def following(self, follow: Follow) -> Follow:
-        """Copies what the source has, and leaves the rest to `follow`."""
-
-        def merged(points: np.ndarray, trail: Any, inputs: Arrays) -> tuple[Arrays, Any]:
-            outputs = (*self._workload.outputs, STATUS)
-            arrays = {x.name: np.zeros((points.size, *x.shape), x.dtype) for x in outputs}
-            for number, rows, within in self._places(points.ravel()):
-                if (old := self._chunk(number)) is not None:
-                    for name, array in arrays.items():
-                        array[rows] = old[name][within]
-            is_reused = (arrays[STATUS.name] == Status.GOOD).reshape(points.shape)
-            is_new = ~is_reused
-            if points.ndim == 2:
-                is_new = ~self.has_lines(points)
-                is_reused[is_new] = False
-            if is_new.any():
-                new, trail = follow(
-                    points[is_new], trail, {k: x[is_new] for k, x in inputs.items()}
-                )
+    def _copied(self, points: np.ndarray) -> Arrays:
+        outputs = (*self._workload.outputs, STATUS)
+        arrays = {x.name: np.zeros((len(points), *x.shape), x.dtype) for x in outputs}
+        for number, rows, within in self._places(points):
+            if (old := self._chunk(number)) is not None:
                 for name, array in arrays.items():
-                    array[~is_reused.ravel()] = new[name]
-            return arrays | {IS_REUSED: is_reused.ravel()}, trail
+                    array[rows] = old[name][within]
+        return arrays
 
-        return merged
+    def methods(self) -> set[str]:
+        return self._solver.methods()
 
-    def recovering(
-        self, recover: Callable[[np.ndarray, Arrays], Any]
-    ) -> Callable[[np.ndarray, Arrays], Any]:
-        """A trail covers only the lines that are computed."""
+    def compute(self, batch: Batch) -> Arrays:
+        arrays = self._copied(batch.points)
+        if (is_new := arrays[STATUS.name] != Status.GOOD).any():
+            inputs = {name: x[is_new] for name, x in batch.inputs.items()}
+            _insert(arrays, is_new, self._solver.compute(Batch(batch.points[is_new], inputs)))
+        return arrays | {IS_REUSED: ~is_new}
 
-        def of_new_lines(points: np.ndarray, stored: Arrays) -> Any:
-            if not (is_new := ~self.has_lines(points)).any():
-                return ()
-            return recover(points[is_new], {name: x[is_new] for name, x in stored.items()})
+    def follow(self, points: np.ndarray, state: Any) -> tuple[Arrays, Any]:
+        """Only whole lines are reused, so the state covers only the lines that are computed."""
+        arrays, is_new_line = self._copied(points.ravel()), ~self.has_lines(points)
+        if (is_new := np.repeat(is_new_line, points.shape[1])).any():
+            computed, state = self._solver.follow(points[is_new_line], state)
+            _insert(arrays, is_new, computed)
+        return arrays | {IS_REUSED: ~is_new}, state
 
-        return of_new_lines
+    def state_after(self, points: np.ndarray, stored: Arrays) -> Any:
+        if not (is_new := ~self.has_lines(points)).any():
+            return ()
+        return self._solver.state_after(points[is_new], {k: x[is_new] for k, x in stored.items()})
+
+
+def _insert(arrays: Arrays, rows: np.ndarray, computed: Arrays) -> None:
+    for name, array in arrays.items():
+        array[rows] = computed[name]

@@ -8,11 +8,13 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from gpuflow.backends.choice import may_use_gpu
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.cpu.cores import host_memory_bytes
 from gpuflow.backends.cuda.devices import Gpu, visible_gpus
+from gpuflow.engine.executors.base import Executor, Outcome
 from gpuflow.engine.executors.cluster_host import GPU_THREADS
-from gpuflow.engine.executors.clusters import Executor, Outcome, local_workers, open_executor
+from gpuflow.engine.executors.opening import local_workers, open_executor
 from gpuflow.engine.executors.placement import Placement
 from gpuflow.engine.plan import Layout, Plan, Worker, chunk_shape, plan_tasks
 from gpuflow.engine.reuse import Source
@@ -78,7 +80,10 @@ class Finished(NamedTuple):
 
 def run(request: Request, listener: Listener) -> Finished:
     workload, url = request.workload, request.url
-    protected = [*workload.input_paths, *([request.source.url] if request.source else [])]
+    protected = [
+        *workload.provenance.input_paths,
+        *([request.source.url] if request.source else []),
+    ]
     location = None if url is None else creation.open_location(url, protected)
     if location is None:
         require_fit(workload)
@@ -133,7 +138,7 @@ def _planned(
         resuming=existing.record is not None,
         lacking_bytes=_lacking_bytes(request, location, existing),
         lacking_memory=_lacking_memory(request, workers),
-        is_outdated=_revision(request, existing) < request.workload.revision,
+        is_outdated=_revision(request, existing) < request.workload.provenance.revision,
     )
 
 
@@ -143,7 +148,7 @@ def _revision(request: Request, existing: creation.Existing) -> int:
 
 
 def _lacking_memory(request: Request, workers: list[Worker]) -> int:
-    needed = request.workload.working_bytes
+    needed = request.workload.cost.working_bytes
     if needed < _SURELY_FITS_BYTES:
         return 0
     available = min(worker.memory_bytes or host_memory_bytes() for worker in workers)
@@ -165,7 +170,7 @@ def _expected_workers(placement: Placement, lines: int) -> list[Worker]:
     """For a dry run. A running scheduler is taken to have one worker like this machine."""
     worker = Worker(CPU.name, CPU.device, 1, CPU.batch_bytes())
     gpus = (_USUAL_GPU,) if placement.kind == "slurm" else visible_gpus()
-    if placement.backend != "numpy" and not placement.reason and gpus:
+    if may_use_gpu(placement.backend) and not placement.reason and gpus:
         gpu = gpus[0]
         name = "cupy" if placement.backend == "auto" else placement.backend
         threads = GPU_THREADS if placement.kind == "cuda" else 1

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
+from gpuflow.outputs import Arrays, Coordinate, Output
 
 
 class Status(IntEnum):
@@ -26,27 +27,9 @@ def statuses(invalid: Array, failed: Array, backend: Backend) -> np.ndarray:
     return status
 
 
-class Output(NamedTuple):
-    name: str
-    sizes: Mapping[str, int]  # the dimensions after the axes
-    dtype: str
-    description: str
-    details: tuple[tuple[str, str | float], ...] = ()  # more attributes, for whoever reads it
-
-    @property
-    def attributes(self) -> dict[str, Any]:
-        return {"long_name": self.description, **dict(self.details)}
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.sizes.values())
-
-    @property
-    def bytes_per_point(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
-
-
-STATUS = Output("status", {}, "uint8", "0 not computed, 1 good, 2 not converged, 3 invalid")
+STATUS = Output(
+    "status", {}, "uint8", "0 not computed, 1 good, 2 not converged, 3 invalid", integer_fill=0
+)
 
 
 def names_taken(outputs: Sequence[Output]) -> dict[str, str]:
@@ -55,18 +38,10 @@ def names_taken(outputs: Sequence[Output]) -> dict[str, str]:
     return taken | {output.name: "a result" for output in (*outputs, STATUS)}
 
 
-class Coordinate(NamedTuple):
-    name: str
-    dims: tuple[str, ...]
-    dtype: str
-    values: Callable[[np.ndarray], np.ndarray]  # at row-major positions in its own dimensions
-    attributes: Mapping[str, Any] | None = None
-
-
 class Reader(NamedTuple):
     """How a task reads its own input. It does so while another thread may have the device."""
 
-    read: Callable[[tuple[slice, ...]], dict[str, np.ndarray]]  # a box of points, in its shape
+    read: Callable[[tuple[slice, ...]], Arrays]  # a box of points, in its shape
     bytes_per_point: int
     chunks: Mapping[str, int]  # the input's own along each axis, which are read whole
     paths: tuple[str, ...]  # that the workers must see
@@ -84,31 +59,54 @@ class Identity(NamedTuple):
 LaterKey = Callable[[str], bool]
 
 
+@dataclass(frozen=True)
+class Provenance:
+    """What a run's numbers depend on. A store records it, and refuses a run that differs."""
+
+    identity: Identity
+    resolved: str  # the workflow as JSON
+    input_paths: tuple[str, ...] = ()
+    # Keys of the identity that start so depend only on the axes' values. If there are any, another
+    # run's points can be reused by matching those values.
+    grid_keys: tuple[str, ...] = ()
+    revision: int = 1  # the last revision of gpuflow's methods that corrected such results
+    later_keys: Mapping[str, LaterKey] = field(default_factory=dict)
+
+
+class Cost(NamedTuple):
+    """The cost of one point. Chunks are sized by it, so it must be the same on any machine."""
+
+    core_seconds: float  # roughly, on one CPU core
+    working_bytes: int  # in a batch
+
+
+class Batch(NamedTuple):
+    points: np.ndarray  # (count,): row-major numbers in the grid
+    inputs: Arrays  # (count, ...): what the workload's reader read for them
+
+
 class Solver(Protocol):
     """A workload's state on one worker."""
 
-    def compute(
-        self, points: np.ndarray, trail: Any, inputs: dict[str, np.ndarray]
-    ) -> tuple[dict[str, np.ndarray], Any]:
-        """Every output and "status" at these row-major point numbers, with the points flattened.
-
-        `inputs` is what the workload's reader read for them, flattened likewise.
-        With a whole axis the points are (lines, length), the next stretch of some lines along it,
-        and `trail` is what the call for the stretch before returned beside its arrays, or None.
-        """
+    def compute(self, batch: Batch) -> Arrays:
+        """Every output and "status", each as (count, ...)."""
 
     def methods(self) -> set[str]:
         """What has been used so far, for the store's attributes."""
 
 
 class LineSolver(Solver, Protocol):
-    """That of a workload with a whole axis."""
+    """A solver whose points depend on those before them along the workload's line axis."""
 
-    def trail_after(self, points: np.ndarray, stored: Mapping[str, np.ndarray]) -> Any:
-        """The trail after a stretch that an earlier run stored, or None if it cannot be recovered.
+    def follow(self, points: np.ndarray, state: Any) -> tuple[Arrays, Any]:
+        """Compute the next stretch of some lines, whose points are (lines, length).
 
-        The stored arrays are (lines, length, ...).
+        Returns the arrays as (lines * length, ...), and the state that the next stretch starts
+        from. At the start of the lines, `state` is None.
         """
+
+    def state_after(self, points: np.ndarray, stored: Arrays) -> Any:
+        """Recover the state from a stored stretch (lines, length, ...), or else return None."""
 
 
 @dataclass(frozen=True)
@@ -121,15 +119,11 @@ class Workload:
     outputs: tuple[Output, ...]
     coordinates: tuple[Coordinate, ...]
     solver: Callable[[Backend], Solver]
-    core_seconds: float  # a rough cost of one point on one CPU core, the same on any machine
-    working_bytes: int  # the memory that one point takes in a batch
-    identity: Identity
-    resolved: str  # the workflow as JSON
-    input_paths: tuple[str, ...] = ()
-    whole_axis: str | None = None  # a task owns whole lines along it, and computes them in order
-    reader: Reader | None = None  # not with a whole axis
-    revision: int = 1  # the last revision of gpuflow's methods that corrected such results
-    later_keys: Mapping[str, LaterKey] = field(default_factory=dict)
+    cost: Cost
+    provenance: Provenance
+    # With a line axis, a task owns whole lines along it, and the solver must be a LineSolver.
+    line_axis: str | None = None
+    reader: Reader | None = None  # not with a line axis
 
     @property
     def all_sizes(self) -> dict[str, int]:

@@ -2,19 +2,16 @@
 //
 // One thread owns one column of one matrix, so a warp reads along rows. Blocks share nothing.
 
+#include "complex.cuh"
+
 extern "C" __global__ void column_products(long long count, long long rows, long long columns,
-                                           const double2* __restrict__ x,
-                                           const double* __restrict__ weights,
-                                           const double2* __restrict__ y,
-                                           double2* __restrict__ sums) {
-  const long long index = blockIdx.x * (long long)blockDim.x + threadIdx.x;
-  if (index >= count * columns) return;
+                                           const Complex* __restrict__ x, const double* __restrict__ weights,
+                                           const Complex* __restrict__ y, Complex* __restrict__ sums) {
+  const long long index = blockIdx.x * (long long)THREADS + threadIdx.x;
+  if (index >= count) return;
   const long long top = index / columns * rows * columns + index % columns;
-  double2 sum = {};
-  for (int row = 0; row < rows; ++row) {
-    const double2 a = x[top + row * columns], b = y[top + row * columns];
-    sum.x += weights[row] * (a.x * b.x + a.y * b.y);
-    sum.y += weights[row] * (a.x * b.y - a.y * b.x);
-  }
+  Complex sum = 0;
+  for (int row = 0; row < rows; ++row)
+    sum = plus_product(sum, weights[row], conjugate(x[top + row * columns]) * y[top + row * columns]);
   sums[index] = sum;
 }

@@ -1,4 +1,4 @@
-"""Matrices without t: fixed ones, dense or sparse, and recipes for those that vary by point."""
+"""Matrices without t: fixed ones, and recipes for those that vary by point."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,13 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import norm
 
 from gpuflow.backends.base import Array, Backend
-from gpuflow.errors import WorkflowError
 from gpuflow.expr.real import ONE, Node, Real, digest, lineage
-
-Fixed: TypeAlias = Any  # a NumPy array or a SciPy CSR array, of float64 or complex128
+from gpuflow.operators.matrix import FixedMatrix, WrittenOut
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,14 +25,11 @@ class Varying(Node):
     shape: tuple[int, ...]
 
 
-Matrix: TypeAlias = Any  # Fixed or Varying
-
-
-def is_fixed(value: object) -> bool:
-    return isinstance(value, np.ndarray) or sparse.issparse(value)
+Matrix: TypeAlias = FixedMatrix | Varying
 
 
 def _label(arg: Any) -> bytes:
+    arg = arg.entries if isinstance(arg, FixedMatrix) else arg
     if sparse.issparse(arg):
         return digest(repr(arg.shape).encode(), arg.data, arg.indices, arg.indptr)
     if isinstance(arg, np.ndarray):
@@ -44,61 +38,24 @@ def _label(arg: Any) -> bytes:
 
 
 def recipe(
-    function: Callable[..., Array], shape: tuple[int, ...], *args: Any, bulk: int = 1
+    function: Callable[..., Array], shape: tuple[int, ...], *args: Any, peak_entries: int = 1
 ) -> Varying:
     label = b",".join([function.__qualname__.encode(), *map(_label, args)])
     sources = [arg for arg in args if isinstance(arg, Node)]
-    fields = lineage(label, sources, max(bulk, math.prod(shape)))
+    fields = lineage(label, sources, max(peak_entries, math.prod(shape)))
     return Varying(function=function, args=args, shape=shape, **fields)
 
 
-def tidy(matrix: Any) -> Fixed:
-    """The smallest of the four forms of a fixed matrix: real or complex, sparse or dense."""
-    if sparse.issparse(matrix):
-        matrix = sparse.csr_array(matrix)
-        if matrix.nnz > math.prod(matrix.shape) / 4:
-            matrix = matrix.toarray()
-    entries = matrix.data if sparse.issparse(matrix) else matrix
-    if not np.isfinite(entries).all():
-        raise WorkflowError("a constant matrix holds NaN or Inf")
-    if np.iscomplexobj(entries) and entries.imag.any():
-        return matrix.astype(complex, copy=False)
-    return matrix.real.astype(float, copy=np.iscomplexobj(entries))
-
-
-def dense(matrix: Fixed) -> Array:
-    return matrix.toarray() if sparse.issparse(matrix) else matrix
-
-
-def identity(size: int) -> Fixed:
-    return tidy(sparse.eye_array(size))
-
-
-def is_zero(matrix: Matrix) -> bool:
-    return is_fixed(matrix) and not (matrix.data if sparse.issparse(matrix) else matrix).any()
-
-
-def is_diagonal(matrix: Fixed) -> bool:
-    entries = matrix.data if sparse.issparse(matrix) else matrix
-    return bool(np.count_nonzero(entries) == np.count_nonzero(matrix.diagonal()))
-
-
-def root_mean_square(matrix: Fixed) -> float:
-    """Of the singular values. SciPy's norm does not square the entries, so any units will do."""
-    entries = matrix.data if sparse.issparse(matrix) else matrix.ravel()
-    return float(norm(entries, check_finite=False)) / math.sqrt(matrix.shape[0])
-
-
-def on_device(matrix: Array, backend: Backend) -> Array:
-    return backend.xp.asarray(dense(matrix))
+def on_device(matrix: FixedMatrix | Array, backend: Backend) -> Array:
+    return backend.xp.asarray(matrix.dense() if isinstance(matrix, FixedMatrix) else matrix)
 
 
 def scaled(matrix: Matrix, factor: complex) -> Matrix:
     factor = factor if factor.imag else factor.real
     if factor == 1:
         return matrix
-    if is_fixed(matrix):
-        return tidy(matrix * factor)
+    if isinstance(matrix, FixedMatrix):
+        return matrix * factor
     return recipe(_scaled, matrix.shape, matrix, factor)
 
 
@@ -110,13 +67,14 @@ def combination(terms: Sequence[tuple[Real, Matrix]]) -> Matrix:
     """The sum of coefficient times matrix."""
     if len(terms) == 1 and terms[0][0] == ONE:
         return terms[0][1]
-    if all(coefficient == ONE and is_fixed(matrix) for coefficient, matrix in terms):
-        return tidy(sum((matrix for _, matrix in terms[1:]), start=terms[0][1]))
+    fixed = [x for coefficient, x in terms if coefficient == ONE and isinstance(x, FixedMatrix)]
+    if len(fixed) == len(terms):
+        return sum(fixed[1:], start=fixed[0])
     return recipe(_combination, terms[0][1].shape, *(part for term in terms for part in term))
 
 
 def _combination(backend: Backend, *parts: Array) -> Array:
-    xp, matrices = backend.xp, parts[1::2]
+    xp, matrices = backend.xp, [x.entries if isinstance(x, FixedMatrix) else x for x in parts[1::2]]
     dtype = np.result_type(*{matrix.dtype for matrix in matrices})
     total = xp.zeros((len(parts[0]), *matrices[0].shape[-2:]), dtype)
     for coefficient, matrix in zip(parts[::2], matrices, strict=True):
@@ -130,11 +88,9 @@ def _combination(backend: Backend, *parts: Array) -> Array:
 
 
 def product(a: Matrix, b: Matrix) -> Matrix:
-    return (
-        tidy(a @ b)
-        if is_fixed(a) and is_fixed(b)
-        else recipe(_product, (a.shape[0], b.shape[1]), a, b)
-    )
+    if isinstance(a, FixedMatrix) and isinstance(b, FixedMatrix):
+        return a @ b
+    return recipe(_product, (a.shape[0], b.shape[1]), a, b)
 
 
 def _product(backend: Backend, a: Array, b: Array) -> Array:
@@ -142,8 +98,8 @@ def _product(backend: Backend, a: Array, b: Array) -> Array:
 
 
 def kron(a: Matrix, b: Matrix) -> Matrix:
-    if is_fixed(a) and is_fixed(b):
-        return tidy(sparse.kron(sparse.csr_array(a), sparse.csr_array(b), format="csr"))
+    if isinstance(a, FixedMatrix) and isinstance(b, FixedMatrix):
+        return WrittenOut(sparse.kron(sparse.csr_array(a.entries), b.entries, format="csr"))
     return recipe(_kron, (a.shape[0] * b.shape[0],) * 2, a, b)
 
 
@@ -155,14 +111,14 @@ def _kron(backend: Backend, a: Array, b: Array) -> Array:
 
 def rearranged(matrix: Matrix, how: str) -> Matrix:
     """The "dag", "conj", "real" or "imag" of a matrix."""
-    if is_fixed(matrix):
-        return tidy(_rearranged(None, matrix, how))
-    return recipe(_rearranged, matrix.shape, matrix, how)
+    if isinstance(matrix, Varying):
+        return recipe(_rearranged, matrix.shape, matrix, how)
+    return matrix.adjoint() if how == "dag" else WrittenOut(_rearranged(None, matrix.entries, how))
 
 
 def _rearranged(backend: Backend | None, matrix: Array, how: str) -> Array:
     if how == "dag":
-        return (matrix.T if matrix.ndim == 2 else matrix.swapaxes(1, 2)).conj()
+        return matrix.swapaxes(1, 2).conj()
     return matrix.conj() if how == "conj" else getattr(matrix, how)
 
 

@@ -6,39 +6,39 @@ import numpy as np
 import scipy.linalg
 from scipy import sparse
 
-from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend
 from gpuflow.backends.stacks import solved_or_nan
 from gpuflow.errors import WorkflowError
-from gpuflow.expr.matrices import Matrix, Varying, dense, is_diagonal, is_fixed, recipe, tidy
+from gpuflow.expr.matrices import Matrix, Varying, recipe
 from gpuflow.expr.real import Real
+from gpuflow.operators.matrix import WrittenOut
 
-_EPSILON = float(np.finfo(float).eps)
-HALF_THE_DIGITS = math.sqrt(_EPSILON)
+HALF_THE_DIGITS = math.sqrt(EPSILON)
 _TAYLOR_ORDER = 18  # the remainder is below 1e-17 at a norm of 1
 _ON_FIXED = {"exp": scipy.linalg.expm, "sin": scipy.linalg.sinm, "cos": scipy.linalg.cosm}
 
 
 def function_of(name: str, matrix: Matrix) -> Matrix:
-    if not is_fixed(matrix):
+    if isinstance(matrix, Varying):
         return recipe(_on_stack, matrix.shape, name, matrix)
     with np.errstate(all="ignore"):
-        if is_diagonal(matrix):
-            return tidy(sparse.diags_array(getattr(np, name)(matrix.diagonal())))
-        return tidy(_ON_FIXED[name](dense(matrix)))
+        if matrix.is_diagonal:
+            return WrittenOut(sparse.diags_array(getattr(np, name)(matrix.diagonal())))
+        return WrittenOut(_ON_FIXED[name](matrix.dense()))
 
 
 def inverse(matrix: Matrix, accuracy: float) -> Matrix:
     """NaN where its relative error may be above `accuracy`. A fixed matrix is refused then."""
-    if not is_fixed(matrix):
+    if isinstance(matrix, Varying):
         return recipe(_inverse_of_stack, matrix.shape, matrix, accuracy)
     with np.errstate(all="ignore"):
-        inverted, error = _inverse_with_error(dense(matrix)[None], np)
+        inverted, error = _inverse_with_error(matrix.dense()[None], np)
     if not error[0] <= accuracy:
         cause = "is singular"
         if error[0] < 1:
             cause = f"is so nearly singular that its inverse may be off by {error[0]:.0e}"
         raise WorkflowError(f"a negative power needs an invertible operator, but this one {cause}")
-    return tidy(inverted[0])
+    return WrittenOut(inverted[0])
 
 
 def holds_inverse(matrix: Matrix) -> bool:
@@ -70,7 +70,7 @@ def _inverse_with_error(stack: Array, xp: ArrayModule) -> tuple[Array, Array]:
     sizes = abs(inverted)
     row_sums = sizes.sum(axis=2, keepdims=True)
     residual = abs(one - stack @ inverted).sum(axis=2, keepdims=True)
-    bound = sizes @ (residual + _EPSILON * (abs(stack) @ row_sums))
+    bound = sizes @ (residual + EPSILON * (abs(stack) @ row_sums))
     return inverted, bound.max(axis=(1, 2)) / row_sums.max(axis=(1, 2))
 
 

@@ -3,18 +3,31 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
 
 from gpuflow import limits
 from gpuflow.errors import WorkflowError
 from gpuflow.expr import matrices, real
-from gpuflow.expr.matrices import Matrix
+from gpuflow.expr.drives import Drives
+from gpuflow.expr.matrices import Matrix, Varying
 from gpuflow.expr.matrix_functions import function_of, inverse
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar, total
+from gpuflow.operators.local_sum import LocalSum
+from gpuflow.operators.matrix import FixedMatrix, WrittenOut
 
 # A product with more terms than this is multiplied out at each point instead of symbolically.
 _EXPANDED_TERMS = 256
+STATIC = -1
+
+
+class Term(NamedTuple):
+    """f_drive(t, point) amplitude(point) matrix(point)."""
+
+    drive: int  # an index into the operator's drives, or STATIC
+    amplitude: Real
+    matrix: Matrix
 
 
 def check_size(size: int) -> int:
@@ -55,25 +68,40 @@ class Operator:
             if factor:
                 group = groups[rest]
                 group.append((ONE, matrices.scaled(matrix, factor)))
-                if len(group) == 2 and all(matrices.is_fixed(m) for _, m in group):
+                if len(group) == 2 and all(isinstance(m, FixedMatrix) for _, m in group):
                     groups[rest] = [(ONE, matrices.combination(group))]
         _check_terms(len(groups))
         merged = {rest: matrices.combination(group) for rest, group in groups.items()}
-        return cls(size, {c: m for c, m in merged.items() if not matrices.is_zero(m)})
+        return cls(
+            size, {c: m for c, m in merged.items() if isinstance(m, Varying) or not m.is_zero}
+        )
 
     @classmethod
-    def of(cls, matrix: Matrix) -> "Operator":
-        size = check_size(matrix.shape[0])
-        fixed = matrices.is_fixed(matrix)
-        return cls.collect(size, [(ONE, matrices.tidy(matrix) if fixed else matrix)])
+    def of(cls, matrix: Any) -> "Operator":
+        """From a `Matrix`, or a NumPy or SciPy array."""
+        size, is_matrix = check_size(matrix.shape[0]), isinstance(matrix, Matrix)
+        return cls.collect(size, [(ONE, matrix if is_matrix else WrittenOut(matrix))])
 
     @classmethod
     def identity(cls, size: int) -> "Operator":
-        return cls.of(matrices.identity(check_size(size)))
+        return cls.of(LocalSum.identity(check_size(size)))
 
     @property
     def timed(self) -> bool:
         return any(coefficient.timed for coefficient in self.terms)
+
+    @cached_property
+    def drives(self) -> Drives:
+        found = (split_time(coefficient)[0] for coefficient in self.terms)
+        return Drives([drive for drive in dict.fromkeys(found) if drive != ONE])
+
+    @cached_property
+    def driven_terms(self) -> list[Term]:
+        """The terms, with each coefficient split into drive and amplitude; static ones first."""
+        numbers = {ONE: STATIC} | {drive: j for j, drive in enumerate(self.drives.functions)}
+        split = ((*split_time(coefficient), matrix) for coefficient, matrix in self.terms.items())
+        terms = (Term(numbers[drive], amplitude, matrix) for drive, amplitude, matrix in split)
+        return sorted(terms, key=lambda term: term.drive)
 
     def scaled(self, factor: Scalar) -> "Operator":
         return Operator.collect(
@@ -105,15 +133,15 @@ class Operator:
     def as_matrix(self, purpose: str) -> Matrix:
         if self.timed:
             raise WorkflowError(f"{purpose} needs an operator without t")
-        return self.by_drive().terms.get(ONE, 0 * matrices.identity(self.size))
+        return self.by_drive().terms.get(ONE, LocalSum.identity(self.size) * 0)
 
     def function(self, name: str) -> "Operator":
         return Operator.of(function_of(name, self.as_matrix(f"the matrix function {name}")))
 
     def entry(self, row: int, column: int) -> Scalar:
         def of(matrix: Matrix) -> Scalar:
-            if matrices.is_fixed(matrix):
-                return Scalar.of(complex(matrix[row, column]))
+            if isinstance(matrix, FixedMatrix):
+                return Scalar.of(complex(matrix.entries[row, column]))
             return Scalar(*(real.entry(matrix, (row, column), part) for part in ("real", "imag")))
 
         return total([Scalar(coefficient) * of(m) for coefficient, m in self.terms.items()])
@@ -151,6 +179,23 @@ def kron(*operators: Operator) -> Operator:
     return reduce(
         lambda a, b: _bilinear(matrices.kron, check_size(a.size * b.size), a, b), operators
     )
+
+
+def on_sites(run: Sequence[Operator], first: int, sites: int) -> Operator:
+    """The product of operators on neighbouring sites from `first` on, wrapping round the end."""
+    placed = []
+    for site, operator in enumerate(run, first):
+        fixed = {c: m for c, m in operator.terms.items() if isinstance(m, FixedMatrix)}
+        if len(fixed) == len(operator.terms) and sites > 1 and operator.size > 1:
+            terms = ((c, LocalSum.on_site(m, site % sites, sites)) for c, m in fixed.items())
+            placed.append(Operator.collect(operator.size**sites, terms))
+    if len(placed) == len(run):
+        return reduce(Operator.__matmul__, placed)
+    wrapped = max(0, first + len(run) - sites)
+    head, tail = run[len(run) - wrapped :], run[: len(run) - wrapped]
+    before, after = first - wrapped, sites - first - len(tail)
+    gaps = [Operator.identity(run[0].size ** count) for count in (before, after)]
+    return kron(*head, gaps[0], *tail, gaps[1])
 
 
 def _bilinear(

@@ -1,11 +1,14 @@
 """The values of nodes at a batch of grid points."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.cpu.backend import CPU
 from gpuflow.expr.grid import Axis, Grid
 from gpuflow.expr.matrices import Matrix, Varying, on_device
 from gpuflow.expr.real import Node, Real, compute, walk
+
+_LEAST_FEW, _MOST_FEW, _SAMPLE_ENTRIES = 8, 64, 2**24
 
 
 class Points:
@@ -67,3 +70,9 @@ class Points:
         points, spread = self.distinct(node.axes)
         args = [points.value(arg) if isinstance(arg, Node) else arg for arg in node.args]
         return node.function(self.backend, *args)[spread]
+
+
+def few_points(grid: Grid, entries: int) -> Iterator[Points]:
+    """A sample of the grid, one point at a time on the CPU. Each takes so many entries to build."""
+    count = min(_MOST_FEW, max(_LEAST_FEW, _SAMPLE_ENTRIES // entries))
+    return (Points(grid, number[None], CPU) for number in grid.sample(count))

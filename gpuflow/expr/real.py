@@ -22,6 +22,7 @@ from gpuflow.expr.grid import Axis
 from gpuflow.expr.intervals import enclose
 
 WHOLE_WITHIN = 1e-9
+REAL_WITHIN = 1e-12  # an imaginary part below this share of the real one is rounding
 _EVEN = {"cos", "cosh", "abs"}
 _ODD = {"sin", "tan", "sinh", "tanh"}
 _KEEP_WHOLE = {"add", "multiply", "raise", "abs", "minimum", "maximum", "remainder"}
@@ -34,7 +35,7 @@ class Node:
     key: bytes
     axes: frozenset[Axis]
     depth: int
-    bulk: int  # entries of the largest array that one point's value passes through
+    peak_entries: int  # entries of the largest array that one point's value passes through
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -43,7 +44,7 @@ class Node:
         return isinstance(other, Node) and self.key == other.key
 
 
-def lineage(label: bytes, sources: Sequence[Node], bulk: int = 1) -> dict[str, Any]:
+def lineage(label: bytes, sources: Sequence[Node], peak_entries: int = 1) -> dict[str, Any]:
     """The fields of a `Node` that is computed from these."""
     depth = 1 + max((source.depth for source in sources), default=0)
     if depth > limits.EXPANDED_NESTING:
@@ -55,7 +56,7 @@ def lineage(label: bytes, sources: Sequence[Node], bulk: int = 1) -> dict[str, A
         "key": digest(label, *(source.key for source in sources)),
         "axes": frozenset().union(*(source.axes for source in sources)),
         "depth": depth,
-        "bulk": max([bulk, *(source.bulk for source in sources)]),
+        "peak_entries": max([peak_entries, *(source.peak_entries for source in sources)]),
     }
 
 
@@ -125,7 +126,7 @@ def compute(op: str, data: Any, args: Sequence[Array], xp: ArrayModule) -> Array
         case "angle":
             return xp.arctan2(x + 0.0, args[1])
         case "if_real":
-            return xp.where(abs(args[1]) <= 1e-12 * abs(x), x, math.nan)
+            return xp.where(abs(args[1]) <= REAL_WITHIN * abs(x), x, math.nan)
         case "where":
             return xp.where(x == 0, args[2], x * args[1])
         case "whole_within":

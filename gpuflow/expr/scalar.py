@@ -33,8 +33,8 @@ class Scalar:
         """The real part, and NaN at any point where there is an imaginary one."""
         if self.im == ZERO:
             return self.re
-        if self.constant is not None and abs(self.constant.imag) > 1e-12 * abs(self.constant.real):
-            raise WorkflowError(f"{what} must be real, but is {self.constant:g}")
+        if (z := self.constant) is not None and abs(z.imag) > real.REAL_WITHIN * abs(z.real):
+            raise WorkflowError(f"{what} must be real, but is {z:g}")
         return apply("if_real", self.re, self.im)
 
     def __add__(self, other: "Scalar") -> "Scalar":

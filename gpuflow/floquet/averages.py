@@ -6,17 +6,18 @@ chance, so the nodes must follow the fastest beat from the start, and a second m
 they leave unresolved must be small too.
 """
 
-from collections.abc import Sequence
 from functools import cache, partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.expr.drives import Drives
+from gpuflow.expr.observables import Expectation, Observable
 from gpuflow.expr.points import Points
+from gpuflow.floquet.means import mean_size
 from gpuflow.floquet.paths import Path
-from gpuflow.floquet.results.quantities import Quantity
 from gpuflow.floquet.slices import Slices, cut, ranks
 
 _PANEL = 32  # the most intervals of one Clenshaw-Curtis rule
@@ -25,6 +26,33 @@ _NODES_PER_RADIAN = 0.5
 _FEWEST_NODES = 8
 _MOST_NODES = 2**17  # in one slice
 _MOST_DOUBLINGS = 7
+
+
+class Quantity(Protocol):
+    """A function of the moving modes, at a batch of points."""
+
+    drives: Drives  # how it depends on the time, other than through the states
+    even: bool  # it has no drives, and is the same for the states' complex conjugates
+    mixes_modes: Array | bool  # for each point: it holds products of different modes
+
+    def mean_size(self, start: Array, duration: Array) -> Array:
+        """For each point, the scale of its values over that time. Tolerances are relative to it."""
+
+    def __call__(self, states: Array, time: Array, point: Array) -> Array:
+        """Its values (count, ...) for states (count, n, levels), each with a time and a point."""
+
+
+class MovingExpectation(Expectation):
+    """An expectation value, as a quantity to average."""
+
+    mixes_modes: Array | bool = False
+
+    def __init__(self, observable: Observable, points: Points) -> None:
+        super().__init__(observable, points)
+        self.even = observable.is_symmetric
+
+    def mean_size(self, start: Array, duration: Array) -> Array:
+        return mean_size(self.observable, start, duration, self.points)
 
 
 class Rule(NamedTuple):
@@ -75,7 +103,10 @@ class _Stretch(NamedTuple):
 
 
 class PeriodAverage:
-    """Sums over the segments, for one batch of points."""
+    """(1/T) ∫ q(U(t) x, t) dt for quantities q and modes x (points, n, levels).
+
+    The segments are added one after another.
+    """
 
     def __init__(self, modes: Array, period: Array, tolerance: float, points: Points) -> None:
         self._states, self._period, self._points = modes, period, points
@@ -110,12 +141,12 @@ class PeriodAverage:
                     total += values / _spread(self._period, values)
         if path.segment.is_kick or not quantities:
             path = path.joined(path.mirrored, xp)
-            path = path.with_steps(path.steps, self._tolerance, xp)
-            visit = partial(_advance, path, xp)
+            self._states = path.with_steps(path.steps, self._tolerance, xp).follow(
+                self._states, points
+            )
         else:
             stretch = self._prepared(path, quantities, segments)
-            path, visit = stretch.path, partial(self._settle, stretch)
-        self._states = path.follow(self._states, points, visit)
+            self._states = stretch.path.follow(self._states, points, partial(self._settle, stretch))
 
     def _prepared(self, path: Path, quantities: dict[str, Quantity], segments: int) -> _Stretch:
         xp, count = self._xp, len(self._points)
@@ -197,10 +228,6 @@ class PeriodAverage:
         return ends
 
 
-def _advance(path: Path, xp: ArrayModule, rows: Array, states: Array) -> Array:
-    return path.advance(path.slices.take(rows), path.steps[rows], states, xp)
-
-
 def _integrate(
     stretch: _Stretch, rule: Rule, rows: Array, states: Array, xp: ArrayModule
 ) -> tuple[Array, dict[str, Array]]:
@@ -238,18 +265,3 @@ def _largest(values: Array) -> Array:
 
 def _spread(per_point: Array, like: Array) -> Array:
     return per_point.reshape(-1, *[1] * (like.ndim - 1))
-
-
-def period_averages(
-    paths: Sequence[Path],
-    quantities: Sequence[dict[str, Quantity]],
-    modes: Array,
-    period: Array,
-    tolerance: float,
-    points: Points,
-) -> tuple[dict[str, Array], Array]:
-    """`quantities` has what to measure in each segment."""
-    average = PeriodAverage(modes, period, tolerance, points)
-    for path, measured in zip(paths, quantities, strict=True):
-        average.add(path, measured, len(paths))
-    return average.results()

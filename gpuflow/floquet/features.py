@@ -8,16 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.base import EPSILON, Array, ArrayModule
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.intervals import Interval, crosses_branch_cut, enclose, magnitude
 from gpuflow.expr.real import Real
 
 _SAMPLES = 5
 _SMOOTH_OVER = 16  # times an interval's width, for samples to speak for it
-_ROUNDING = 8 * float(np.finfo(float).eps)
+_ROUNDING = 8 * EPSILON
 
 
 class Suspects(NamedTuple):

@@ -5,6 +5,7 @@ import numpy as np
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.backends.stacks import dagger
 from gpuflow.expr.drives import Drives
+from gpuflow.expr.observables import Observable
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE
 from gpuflow.floquet.slices import Slices, cut
@@ -59,3 +60,8 @@ def mean_peaks(drives: Drives, start: Array, duration: Array, points: Points) ->
     shares = slices.width / xp.where(duration > 0, duration, 1.0)[slices.point]
     peaks = drive_peaks(drives, inputs, slices, xp)
     return [slices.total(peak * shares, len(points), xp) for peak in peaks]
+
+
+def mean_size(observable: Observable, start: Array, duration: Array, points: Points) -> Array:
+    """About the mean of ‖O(t)‖_F / √n over that time, (points,)."""
+    return observable.size(mean_peaks(observable.drives, start, duration, points), points)

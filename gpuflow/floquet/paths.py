@@ -6,13 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, any_of
-from gpuflow.backends.stacks import dagger, matmul, reorthogonalised
+from gpuflow.backends.stacks import dagger, reorthogonalised
+from gpuflow.expr.operators import STATIC
 from gpuflow.expr.points import Points
 from gpuflow.floquet.means import drive_peaks
 from gpuflow.floquet.slices import Slices, ranks
+from gpuflow.floquet.stepping.parts import changed_basis
 from gpuflow.floquet.stepping.splitting import Split
 from gpuflow.floquet.stepping.step_control import StepControl, Stepper
-from gpuflow.floquet.system import STATIC, Segment
+from gpuflow.floquet.system import Segment
 
 
 class Path(NamedTuple):
@@ -27,11 +29,6 @@ class Path(NamedTuple):
     steps: Array  # without a drive any count is exact, and this one follows the fastest phase
     mirrored: Array  # (points,): the slices cover only the first half
     is_drifting: Array | None = None  # (points,): rounding would cost the states their norm
-
-    @property
-    def basis(self) -> Array | None:
-        """The basis that the stepper works in."""
-        return self.split.basis
 
     @property
     def offset(self) -> Array:
@@ -75,9 +72,22 @@ class Path(NamedTuple):
         return rate * self.slices.width
 
     def in_users_basis(self, states: Array, point: Array, xp: ArrayModule) -> Array:
-        if self.basis is None:
-            return states
-        return matmul(self.basis if self.basis.ndim == 2 else self.basis[point], states, xp)
+        """States (count, n, k) at these points, from the basis that the stepper works in."""
+        basis: Array = self.split.basis
+        return changed_basis(basis[point] if getattr(basis, "ndim", 0) == 3 else basis, states, xp)
+
+    def evolved(self, columns: Array | None, time: Array, xp: ArrayModule) -> Array:
+        """exp(-iHt) x for a segment without a drive; x is (points, n, k), or None for 1."""
+        (row,), basis = self.split.rows, self.split.basis
+        phases = (
+            xp.exp(-1j * row.levels * time[:, None]) * xp.exp(-1j * self.offset * time)[:, None]
+        )
+        if columns is None and isinstance(basis, xp.ndarray):
+            columns = dagger(basis)
+        else:
+            columns = xp.eye(self.split.size) if columns is None else columns
+            columns = changed_basis(basis, columns, xp, inverse=True)
+        return changed_basis(basis, phases[:, :, None] * columns, xp)
 
     def joined(self, unfold: Array, xp: ArrayModule) -> "Path":
         """Even slices as one for each point, and where `unfold` is set, with their mirror image."""
@@ -121,13 +131,19 @@ class Path(NamedTuple):
             yield xp.flatnonzero(earlier == rank)
 
     def follow(
-        self, states: Array, points: Points, visit: Callable[[Array, Array], Array]
+        self, states: Array, points: Points, visit: Callable[[Array, Array], Array] | None = None
     ) -> Array:
-        """`visit(rows, states)` takes states from the starts of those slices to their ends."""
+        """U x for orthonormal states x (points, n, k), slice after slice.
+
+        A `visit(rows, states)` takes the place of `advance` from the starts of those slices.
+        """
         xp = points.backend.xp
-        states = states.copy() if self.basis is None else matmul(dagger(self.basis), states, xp)
+        states = changed_basis(self.split.basis, states.astype(complex), xp, inverse=True)
         for rows in self.rounds(xp):
-            point = self.slices.point[rows]
-            states[point] = visit(rows, states[point])
+            some = self.slices.take(rows)
+            if visit is None:
+                states[some.point] = self.advance(some, self.steps[rows], states[some.point], xp)
+            else:
+                states[some.point] = visit(rows, states[some.point])
         phase = xp.exp(-1j * self.offset * points.value(self.segment.duration))
-        return self.in_users_basis(states, slice(None), xp) * phase[:, None, None]
+        return changed_basis(self.split.basis, states, xp) * phase[:, None, None]

@@ -1,21 +1,23 @@
-"""The propagator of one segment, at a batch of points."""
+"""Carrying columns through one segment, at a batch of points. U is the case of the identity."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Backend, all_of, any_of
+from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend, all_of, any_of
 from gpuflow.backends.stacks import dagger, matmul
+from gpuflow.expr.operators import STATIC
 from gpuflow.expr.points import Points
 from gpuflow.floquet.paths import Path
 from gpuflow.floquet.slices import Slices, time_ordered_products
 from gpuflow.floquet.stepping.array_stepper import ArrayStepper
 from gpuflow.floquet.stepping.fused_stepper import FusedStepper, Structure
+from gpuflow.floquet.stepping.parts import Basis, changed_basis
 from gpuflow.floquet.stepping.splitting import Split, Splitter
-from gpuflow.floquet.stepping.step_control import EPSILON, Demands, StepControl, Stepper
+from gpuflow.floquet.stepping.step_control import StepControl, Stepper, StepRequirements
 from gpuflow.floquet.survey import Fault, Survey, Surveyor
-from gpuflow.floquet.system import STATIC, Segment
+from gpuflow.floquet.system import Segment
 
 MOST_STEPS = 2**22  # for one point in one segment
 # Of the fastest phase. A step aliases what turns by 2π in it, and below that its error falls
@@ -29,10 +31,10 @@ _COPIES = 6  # of a slice's matrix that exist at once
 
 
 class Propagated(NamedTuple):
-    matrix: Array  # (points, n, n)
-    error: Array  # (points,)
+    columns: Array  # (points, n, k)
+    error: Array  # (points,): a bound on the norm of the propagator's error
     fault: Array  # (points,)
-    symmetric: Array  # (points,): the matrix equals its transpose
+    symmetric: Array  # (points,): the propagator equals its transpose
     paths: tuple[Path, ...]  # one for each segment
 
 
@@ -48,46 +50,47 @@ class SegmentPropagator:
         self.is_exact = not len(segment.drives)
         self.methods = {"exact exponentials"} if self.is_exact else set()
 
-    def propagate(self, points: Points, fraction: float = 1.0) -> Propagated:
-        """U over the segment or, if it has no drive, over a fraction of it."""
+    def carry(self, points: Points, columns: Array | None, fraction: float = 1.0) -> Propagated:
+        """U x, where i dU/dt = H(t) U, for orthonormal columns x (points, n, k).
+
+        None stands for the identity. For fewer columns than levels, no U is formed. A segment
+        without a drive may be cut short to a fraction of its duration.
+        """
         xp = self._backend.xp
         survey, split = self._surveyor.survey(points), self._splitter.split(points)
         duration = fraction * points.value(self._segment.duration)
-        phase = xp.exp(-1j * split.offset * duration)
         error = survey.neglected + EPSILON * (2 * abs(split.offset) * duration + self._size**0.5)
-        if not self.is_exact:
-            matrix, error, fault, path = self._integrate(points, survey, split, error)
+        if self.is_exact:
+            (row,) = split.rows
+            error += (4 * EPSILON * abs(row.levels).max(axis=1) + row.slack) * duration
+            radians = xp.ptp(row.levels, axis=1)[survey.slices.point] * survey.slices.width
+            steps = xp.ceil(xp.fmin(radians, MOST_STEPS)).astype(np.int64) + 1
+            path = self._path(split, survey, survey.slices, steps)
+            factors = split.basis if isinstance(split.basis, tuple) else [split.basis]
+            symmetric = xp.full(len(points), all(x is None or x.dtype.kind == "f" for x in factors))
+            columns = path.evolved(columns, duration, xp)
+            return Propagated(columns, error, survey.fault, symmetric, (path,))
+        whole = columns is None or columns.shape[-1] == self._size
+        matrix, error, fault, path = self._integrate(points, survey, split, error, whole)
+        if whole:
+            # With the whole U, the slices run side by side, and a mirrored segment is half done.
             matrix = _unfolded(_in_users_basis(matrix, split.basis, xp), survey.mirrored, xp)
-            matrix *= phase[:, None, None]
-            return Propagated(matrix, error, fault, survey.mirrored, (path,))
-        (row,) = split.rows
-        error += (4 * EPSILON * abs(row.levels).max(axis=1) + row.slack) * duration
-        phases = xp.exp(-1j * row.levels * duration[:, None]) * phase[:, None]
-        if split.basis is None:
-            matrix = phases[:, :, None] * xp.eye(self._size)
+            matrix *= xp.exp(-1j * split.offset * duration)[:, None, None]
+            columns = matrix if columns is None else matrix @ columns
         else:
-            matrix = matmul(split.basis, phases[:, :, None] * dagger(split.basis), xp)
-        is_real = split.basis is None or split.basis.dtype.kind == "f"
-        radians = xp.ptp(row.levels, axis=1)[survey.slices.point] * survey.slices.width
-        steps = xp.ceil(xp.fmin(radians, MOST_STEPS)).astype(np.int64) + 1
-        path = self._path(split, survey, survey.slices, steps)
-        return Propagated(matrix, error, survey.fault, xp.full(len(points), is_real), (path,))
+            unfolded = path.joined(path.mirrored, xp)
+            columns = unfolded.with_steps(unfolded.steps, self._tolerance, xp).follow(
+                columns, points
+            )
+            columns[fault != Fault.NONE.value] = math.nan
+        return Propagated(columns, error, fault, survey.mirrored, (path,))
 
     def _path(self, split: Split, survey: Survey, slices: Slices, steps: Array) -> Path:
-        stepper = self._stepper(split, survey)
-        return Path(
-            self._segment,
-            split,
-            survey.inputs,
-            stepper,
-            self._control,
-            slices,
-            steps,
-            survey.mirrored,
-        )
+        stepping = survey.inputs, self._stepper(split, survey), self._control
+        return Path(self._segment, split, *stepping, slices, steps, survey.mirrored)
 
     def _integrate(
-        self, points: Points, survey: Survey, split: Split, error: Array
+        self, points: Points, survey: Survey, split: Split, error: Array, whole: bool
     ) -> tuple[Array, Array, Array, Path]:
         xp, count, slices = self._backend.xp, len(points), survey.slices
         radians, coupling, rounding, slack = self._rates(points, survey, split)
@@ -101,13 +104,16 @@ class SegmentPropagator:
             slices, steps = slices.take(kept), steps[kept]
             coupling, rounding = coupling[kept], rounding[kept]
         if not len(steps):
-            nothing = xp.full((count, self._size, self._size), math.nan, complex)
+            nothing = xp.full((count, *[self._size if whole else 0] * 2), math.nan, complex)
             return nothing, error, fault, self._path(split, survey, slices, slices.point)
 
         budget = xp.maximum(self._tolerance - error, 0.1 * self._tolerance) / halves
-        slices, demands = self._demands(slices, steps, coupling, rounding, budget)
-        path = self._path(split, survey, slices, demands.first_steps)
-        matrix, step_error, steps = self._chain(path.stepper, slices, demands, count)
+        slices, required = self._requirements(slices, steps, coupling, rounding, budget)
+        path = self._path(split, survey, slices, required.first_steps)
+        if not whole or (len(slices.point) == count and all_of(slices.point == xp.arange(count))):
+            matrix, step_error, steps = self._control.settle(path.stepper, slices, required, whole)
+        else:
+            matrix, step_error, steps = self._chain(path.stepper, slices, required, count)
         error = error + halves * slices.total(step_error, count, xp)
         return matrix, error, fault, path._replace(steps=steps)
 
@@ -133,9 +139,9 @@ class SegmentPropagator:
         coupling = (driven + static - largest_static) * slices.width
         return reach * slices.width, coupling, rounding, slack * slices.width
 
-    def _demands(
+    def _requirements(
         self, slices: Slices, steps: Array, coupling: Array, rounding: Array, budget: Array
-    ) -> tuple[Slices, Demands]:
+    ) -> tuple[Slices, StepRequirements]:
         xp = self._backend.xp
         if steps.max() > _FIRST_STEPS_PER_SLICE:
             pieces = xp.clip(xp.ceil(steps / _FIRST_STEPS_PER_SLICE), 1, _MOST_PIECES)
@@ -146,7 +152,7 @@ class SegmentPropagator:
         most = xp.minimum(_MOST_GROWTH * xp.maximum(steps, 16), xp.floor(MOST_STEPS / siblings))
         most = xp.maximum(most, 8 * steps)
         share = budget[slices.point] / siblings
-        return slices, Demands(steps.astype(np.int64), most, share, coupling, rounding)
+        return slices, StepRequirements(steps.astype(np.int64), most, share, coupling, rounding)
 
     def _stepper(self, split: Split, survey: Survey) -> Stepper:
         backend, drives = self._backend, self._segment.drives
@@ -160,20 +166,19 @@ class SegmentPropagator:
         return ArrayStepper(split, drives, survey.inputs, backend)
 
     def _chain(
-        self, stepper: Stepper, slices: Slices, demands: Demands, count: int
+        self, stepper: Stepper, slices: Slices, required: StepRequirements, count: int
     ) -> tuple[Array, Array, Array]:
         """Each point's product of slices, NaN if it has none; each slice's error and steps."""
         xp, size = self._backend.xp, self._size
-        if len(slices.point) == count and all_of(slices.point == xp.arange(count)):
-            return self._control.propagators(stepper, slices, demands)
         result = xp.full((count, size, size), math.nan, complex)
         errors, steps = xp.empty(len(slices.point)), xp.empty_like(slices.point)
         length = max(count, self._backend.batch_bytes() // (_COPIES * result[0].nbytes))
         for first in range(0, len(errors), length):
             block = slice(first, first + length)
             point = slices.point[block]
-            matrices, errors[block], steps[block] = self._control.propagators(
-                stepper, slices.take(block), Demands(*(column[block] for column in demands))
+            own = StepRequirements(*(column[block] for column in required))
+            matrices, errors[block], steps[block] = self._control.settle(
+                stepper, slices.take(block), own, whole=True
             )
             if first and slices.point[first - 1] == point[0]:
                 matrices[0] = matrices[0] @ result[point[0]]
@@ -182,7 +187,9 @@ class SegmentPropagator:
         return result, errors, steps
 
 
-def _in_users_basis(matrix: Array, basis: Array | None, xp: ArrayModule) -> Array:
+def _in_users_basis(matrix: Array, basis: Basis, xp: ArrayModule) -> Array:
+    if isinstance(basis, tuple):
+        return changed_basis(basis, dagger(changed_basis(basis, dagger(matrix), xp)), xp)
     return matrix if basis is None else matmul(basis, matmul(matrix, dagger(basis), xp), xp)
 
 

@@ -9,12 +9,11 @@ import math
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.base import EPSILON, Array, Backend
 from gpuflow.backends.stacks import dagger, frobenius
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE
 from gpuflow.floquet.propagator import Propagated
-from gpuflow.floquet.stepping.step_control import EPSILON
 from gpuflow.floquet.survey import Fault, Survey, Surveyor
 from gpuflow.floquet.system import Segment
 

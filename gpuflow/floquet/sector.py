@@ -1,62 +1,37 @@
 """Restricting a system to a joint eigenspace of its symmetries."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
-
 from gpuflow.expr import matrices, operators
-from gpuflow.expr.matrices import Fixed, Matrix
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.scalar import Scalar
 from gpuflow.floquet.system import System
+from gpuflow.operators.matrix import FixedMatrix
 
-_EIGENVALUE_WITHIN = 1e-6  # of the symmetry's largest entry
 _ROUNDING = 1e-14
 
 
-def eigenspace(symmetries: Sequence[tuple[Fixed, complex]]) -> Fixed:
-    """Orthonormal columns that span it; there may be none.
-
-    A symmetry of a lattice connects each state to only a few others. Each such orbit is solved
-    alone, which is fast and keeps the columns, and with them the Hamiltonian, sparse.
-    """
-    size = symmetries[0][0].shape[0]
-    penalty = sparse.csr_array((size, size))
-    for matrix, value in symmetries:
-        miss = sparse.csr_array(matrix) - value * sparse.eye_array(size)
-        miss = miss / (abs(matrix).max() or 1.0)
-        penalty = penalty + miss.conj().T @ miss
-    penalty = sparse.csr_array(matrices.tidy(penalty))
-    _, orbit = connected_components(abs(penalty), directed=False)
-    states = np.argsort(orbit, kind="stable")
-    penalty, blocks, first = penalty[states][:, states], [], 0
-    for end in np.cumsum(np.bincount(orbit)):
-        values, vectors = np.linalg.eigh(penalty[first:end, first:end].toarray())
-        blocks.append(sparse.coo_array(vectors[:, values < _EIGENVALUE_WITHIN**2]))
-        first = end
-    return matrices.tidy(sparse.block_diag(blocks, format="csr")[np.argsort(states)])
+def restricted(operator: Operator, embedding: FixedMatrix) -> Operator:
+    """E† O E, for the orthonormal columns E (n, m) of a sector."""
+    adjoint = embedding.adjoint()
+    terms = (
+        (coefficient, matrices.product(adjoint, matrices.product(matrix, embedding)))
+        for coefficient, matrix in operator.terms.items()
+    )
+    return Operator.collect(embedding.shape[1], terms)
 
 
-def restricted(operator: Operator, embedding: Fixed) -> Operator:
-    def inside(matrix: Matrix) -> Matrix:
-        return matrices.product(
-            matrices.rearranged(embedding, "dag"), matrices.product(matrix, embedding)
-        )
-
-    return Operator.collect(embedding.shape[1], ((c, inside(m)) for c, m in operator.terms.items()))
-
-
-def within(system: System, embedding: Fixed) -> System:
-    projector = Operator.of(embedding @ matrices.rearranged(embedding, "dag"))
+def within(system: System, embedding: FixedMatrix) -> System:
+    """The system with E† H E for each H, and guards that tell where H leaves the sector."""
+    projector = Operator.of(embedding @ embedding.adjoint())
     guards = []
     for segment in system.segments:
         h = segment.hamiltonian
         leak = operators.add([projector @ h, (h @ projector).scaled(Scalar.of(-1))])
         is_tight = all(
-            matrices.is_fixed(m) and abs(m).max() <= _ROUNDING * abs(h.terms[c]).max()
+            isinstance(m, FixedMatrix)
+            and isinstance(own := h.terms[c], FixedMatrix)
+            and m.largest_entry <= _ROUNDING * own.largest_entry
             for c, m in leak.terms.items()
         )
         # [P, H] is anti-Hermitian, so H + [P, H] is Hermitian just where H keeps to the sector.

@@ -1,6 +1,8 @@
 """Quasienergies and modes of a system, at a batch of points."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
@@ -17,6 +19,8 @@ from gpuflow.linalg.dense.eig.unitary import UnitarySpectrum, eig_unitary
 from gpuflow.linalg.ordering import reordered
 
 _EIGENSOLVER_SHARE = 0.02  # of the tolerance
+
+Frame = Callable[[Array], Array]
 
 
 class Spectrum(NamedTuple):
@@ -50,14 +54,14 @@ class FloquetSolver:
         return found.union(*(segment.methods for segment in self._segments))
 
     def solve(self, points: Points, *, modes: bool, propagator: bool, paths: bool) -> Spectrum:
+        """Solve U(T) φ = exp(-iεT) φ. The keywords say which optional parts to keep."""
         xp = self._backend.xp
-        period, frame = (
-            self._one_period(points)
-            if self._sambe is None
-            else (self._sambe.propagate(points), None)
-        )
+        if self._sambe is None:
+            period, frame = self._one_period(points, paths)
+        else:
+            period, frame = self._sambe.propagate(points), None
         if paths and not period.paths:
-            stepped, _ = self._one_period(points)
+            stepped, _ = self._one_period(points, paths)
             # Sambe's modes are not real, so the paths must not rely on a mirror.
             unfolded = tuple(path.joined(path.mirrored, xp) for path in stepped.paths)
             period = period._replace(
@@ -78,15 +82,15 @@ class FloquetSolver:
             xp.arctan2(values.imag, values.real) / -points.value(self._system.period)[:, None]
         )
         energies = xp.where(abs(energies) >= edge, -edge, energies)
-        matrix = period.matrix if propagator else None
+        matrix = period.columns if propagator else None
         if frame is not None and matrix is not None:
-            matrix = dagger(frame) @ matrix @ frame
+            matrix = frame(dagger(frame(dagger(matrix))))
         error = xp.where(given_up, math.inf, error)
         spectrum = Spectrum(xp.sort(energies), error, invalid, None, matrix, period.paths)
         if vectors is None:
             return spectrum
         vectors = reordered(vectors, xp.argsort(energies), xp)
-        vectors = vectors if frame is None else dagger(frame) @ vectors
+        vectors = vectors if frame is None else frame(vectors)
         is_real = period.symmetric & (frame is None)
         return spectrum._replace(modes=self._aligned(vectors, spectrum, is_real, points))
 
@@ -106,21 +110,30 @@ class FloquetSolver:
         modes[rows] = aligned_modes(modes[rows], degeneracies, mean, is_real[rows], self._backend)
         return modes
 
-    def _one_period(self, points: Points) -> tuple[Propagated, Array | None]:
-        """F U(T) F†, and the unitary frame F if it is not the identity."""
+    def _one_period(self, points: Points, keeps_paths: bool) -> tuple[Propagated, Frame | None]:
+        """F U(T) F†, and the action of F† if the unitary frame F is not the identity."""
         xp = self._backend.xp
         first, *rest = self._segments
-        if len(rest) == 1 and first.is_exact:
-            # Starting halfway through the first of two symmetric segments makes the product
-            # symmetric, and the eigenproblem real.
-            half, second = first.propagate(points, 0.5), rest[0].propagate(points)
-            whole = _followed_by(_followed_by(half, second, xp), half, xp)
-            symmetric = half.symmetric & second.symmetric
-            return whole._replace(symmetric=symmetric, paths=whole.paths[:2]), half.matrix
-        whole = first.propagate(points)
+        # Starting halfway through the first of two symmetric segments makes the product
+        # symmetric, and the eigenproblem real.
+        is_halved = len(rest) == 1 and first.is_exact
+        whole = start = first.carry(points, None, 0.5 if is_halved else 1.0)
+        start = start._replace(columns=None)
         for segment in rest:
-            whole = _followed_by(whole, segment.propagate(points), xp)
-        return whole, None
+            last = segment.carry(points, whole.columns)
+            whole = Propagated(
+                last.columns,
+                whole.error + last.error,
+                xp.maximum(whole.fault, last.fault),
+                whole.symmetric & last.symmetric & is_halved,
+                whole.paths + last.paths if keeps_paths else (),
+            )
+        if not is_halved:
+            return whole, None
+        half = partial(start.paths[0].evolved, xp=xp)
+        time = points.value(self._system.segments[0].duration) / 2
+        whole = whole._replace(columns=half(whole.columns, time), error=whole.error + start.error)
+        return whole, partial(half, time=-time)
 
     def _diagonalise(self, period: Propagated, vectors: bool) -> UnitarySpectrum:
         xp = self._backend.xp
@@ -133,10 +146,10 @@ class FloquetSolver:
 
         real, rest = xp.flatnonzero(period.symmetric), xp.flatnonzero(~period.symmetric)
         if not len(real) or not len(rest):
-            return solve(period.matrix, symmetric=not len(rest))
+            return solve(period.columns, symmetric=not len(rest))
         back = xp.argsort(xp.concatenate([real, rest]))
         pairs = zip(
-            solve(period.matrix[real], True), solve(period.matrix[rest], False), strict=True
+            solve(period.columns[real], True), solve(period.columns[rest], False), strict=True
         )
         return UnitarySpectrum(
             *(None if a is None else xp.concatenate([a, b])[back] for a, b in pairs)
@@ -144,15 +157,5 @@ class FloquetSolver:
 
 
 def zone_gaps(ascending: Array, omega: Array, xp: ArrayModule) -> Array:
-    """From each level to the next, and from the last round the zone to the first."""
+    """ε_(k+1) - ε_k for levels (..., n) and ω (...), with ε_0 + ω after the last level."""
     return xp.diff(ascending, axis=-1, append=ascending[..., :1] + omega[..., None])
-
-
-def _followed_by(first: Propagated, second: Propagated, xp: ArrayModule) -> Propagated:
-    return Propagated(
-        second.matrix @ first.matrix,
-        first.error + second.error,
-        xp.maximum(first.fault, second.fault),
-        xp.zeros_like(first.symmetric),
-        first.paths + second.paths,
-    )

@@ -1,25 +1,28 @@
 """What must be known about H(t) at each point before it is integrated.
 
 Is it finite, Hermitian and periodic, and is the second half of a segment the mirror image of the
-first? Each is a question about the norm of a linear combination of the terms. So each matrix is
-replaced by a sketch, a few random projections uᵀMv, which is linear and keeps norms roughly.
+first? Each is a question about the norm of a linear combination of the terms, so sketches of the
+terms answer it.
 """
 
 import math
+from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, all_of
+from gpuflow.backends.base import Array, all_of
 from gpuflow.backends.stacks import squared_modulus
 from gpuflow.expr.drives import Drives
-from gpuflow.expr.matrices import is_fixed
-from gpuflow.expr.points import Points
+from gpuflow.expr.grid import Grid
+from gpuflow.expr.operators import STATIC
+from gpuflow.expr.points import Points, few_points
+from gpuflow.expr.real import ONE
+from gpuflow.expr.sketches import HERMITIAN_WITHIN, Sketches
 from gpuflow.floquet.slices import Slices, cut
-from gpuflow.floquet.system import STATIC, Segment, System
+from gpuflow.floquet.system import Segment, System
 
-_PROJECTIONS = 4
 # Fractions of a slice that no harmonic can be in step with.
 _SAMPLES = np.sqrt([2, 3, 5, 7, 11, 13]) % 1
 _ROUNDING = 1e-14
@@ -70,24 +73,14 @@ class Surveyor:
         """H may be non-Hermitian by a tenth of the tolerance, and by `noise` times its size."""
         self._segment, self._noise = segment, noise
         self._tolerance = tolerance
-        shape = (2, segment.hamiltonian.size, _PROJECTIONS)
-        self._vectors = np.random.default_rng(0).standard_normal(shape) / _PROJECTIONS**0.25
-        self._fixed = {
-            k: _sketch(term.matrix, self._vectors, np)[:, :, None]
-            for k, term in enumerate(segment.terms)
-            if is_fixed(term.matrix)
-        }
-        self.surely_hermitian = len(self._fixed) == len(segment.terms) and all(
-            abs(sketch[1]).max() <= 0.1 * _ROUNDING * abs(sketch[0]).max()
-            for sketch in self._fixed.values()
-        )
+        self._sketches = Sketches(segment.hamiltonian)
 
     def survey(self, points: Points) -> Survey:
         segment, xp, count = self._segment, points.backend.xp, len(points)
         start, duration = points.value(segment.start), points.value(segment.duration)
         inputs = segment.drives.inputs(points)
         slices, unresolved = cut(segment.drives, inputs, start, duration, points.backend)
-        hermitian, skew = self._sketches(points)
+        hermitian, skew = self._sketches.at(points)
         if not segment.is_hermitian:
             hermitian += skew  # the whole operator, for the checks that apply to any
         sampled = _Sampled(segment, inputs, slices, points)
@@ -100,7 +93,7 @@ class Surveyor:
             broken = sampled.breaks_period(hermitian, f, self._tolerance)
             fault = xp.where(broken, Fault.NOT_PERIODIC.value, fault)
         neglected = xp.zeros(count)
-        if segment.is_hermitian and not self.surely_hermitian:
+        if segment.is_hermitian and not self._sketches.is_surely_hermitian:
             neglected = sampled.integral(skew, f, static=True)
             broken = neglected > 0.1 * self._tolerance + self._noise * size
             fault = xp.where(broken, Fault.NOT_HERMITIAN.value, fault)
@@ -126,31 +119,21 @@ class Surveyor:
         xp, drives, slices = points.backend.xp, self._segment.drives, survey.slices
         if not len(drives):
             return xp.zeros(len(points))
-        sizes = squared_modulus(self._sketches(points)[0, :STATIC]).sum(axis=1)
+        sizes = squared_modulus(self._sketches.at(points)[0, :STATIC]).sum(axis=1)
         typical_levels = xp.sqrt(sizes / self._segment.hamiltonian.size)
         rate = (survey.peaks * typical_levels[:, slices.point]).sum(axis=0)
         if drives.bandwidth is not None:
             rate += points.value(drives.bandwidth)[slices.point]
         return slices.total(xp.minimum(15 + rate * slices.width, 1e6), len(points), xp)
 
-    def _sketches(self, points: Points) -> Array:
-        """(2, drives + 1, projections, points): Hermitian and skew parts; static terms last."""
-        xp, segment = points.backend.xp, self._segment
-        sketches = xp.zeros((2, len(segment.drives) + 1, _PROJECTIONS, len(points)), complex)
-        for k, term in enumerate(segment.terms):
-            if k in self._fixed:
-                sketch = xp.asarray(self._fixed[k])
-            else:
-                stack = points.value(term.matrix)
-                sketch = _sketch(stack, xp.asarray(self._vectors), xp).swapaxes(1, 2)
-            sketches[:, term.drive] += sketch * points.value(term.amplitude)
-        return sketches
 
-
-def _sketch(matrix: Array, vectors: Array, xp: ArrayModule) -> Array:
-    u, v = vectors
-    direct, adjoint = (u * (matrix @ v)).sum(axis=-2), (v * (matrix @ u)).sum(axis=-2).conj()
-    return xp.stack([direct + adjoint, direct - adjoint]) / 2
+def is_hermitian(segment: Segment, grid: Grid, tolerance: float) -> bool:
+    """Whether H(t) = H(t)† throughout the segment, at a sample of the grid."""
+    surveyor = Surveyor(replace(segment, must_be_periodic=False), tolerance, HERMITIAN_WITHIN)
+    entries = System(segment.hamiltonian.size, (segment,), ONE, ONE).varying_entries
+    with np.errstate(all="ignore"):
+        faults = (surveyor.survey(point).fault for point in few_points(grid, entries))
+        return all(fault[0] != Fault.NOT_HERMITIAN for fault in faults)
 
 
 def _mean_squares(sketches: Array, weights: list[Array], static: bool) -> Array:

@@ -2,23 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.expr.drives import Drives
-from gpuflow.expr.matrices import Fixed, Matrix, on_device
-from gpuflow.expr.operators import Operator, split_time
-from gpuflow.expr.real import ONE, Node, Real
-
-STATIC = -1
-
-
-class Term(NamedTuple):
-    """f_drive(t, point) amplitude(point) matrix(point)."""
-
-    drive: int  # an index into the segment's drives, or STATIC
-    amplitude: Real
-    matrix: Matrix
+from gpuflow.expr.matrices import Matrix
+from gpuflow.expr.operators import Operator, Term
+from gpuflow.expr.real import Node, Real
+from gpuflow.operators.matrix import FixedMatrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,25 +22,18 @@ class Segment:
     is_kick: bool = False
     is_hermitian: bool = True  # if not, `hamiltonian` is the A of x' = A x
 
-    @cached_property
+    @property
     def drives(self) -> Drives:
-        found = (split_time(coefficient)[0] for coefficient in self.hamiltonian.terms)
-        return Drives([drive for drive in dict.fromkeys(found) if drive != ONE])
+        return self.hamiltonian.drives
 
     @cached_property
     def matrices(self) -> dict[Real, Matrix]:
         """One for each drive, and for the static terms under ONE."""
         return self.hamiltonian.by_drive().terms
 
-    @cached_property
+    @property
     def terms(self) -> list[Term]:
-        """Static terms first."""
-        numbers = {ONE: STATIC} | {drive: j for j, drive in enumerate(self.drives.functions)}
-        terms = []
-        for coefficient, matrix in self.hamiltonian.terms.items():
-            drive, amplitude = split_time(coefficient)
-            terms.append(Term(numbers[drive], amplitude, matrix))
-        return sorted(terms, key=lambda term: term.drive)
+        return self.hamiltonian.driven_terms
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,15 +44,16 @@ class System:
     omega: Real
     also_the_period: tuple[Real, ...] = ()  # other ways to compute it, which must agree
     # From a symmetry sector, in which the segments act, to the user's basis.
-    embedding: Fixed | None = None
+    embedding: FixedMatrix | None = None
     guards: tuple[Segment | None, ...] = ()  # Hermitian where each segment keeps to the sector
 
     @property
     def users_size(self) -> int:
         return self.size if self.embedding is None else int(self.embedding.shape[0])
 
-    def embedding_on(self, backend: Backend) -> Array | None:
-        return None if self.embedding is None else on_device(self.embedding, backend)
+    def embedded(self, states: Array, backend: Backend) -> Array:
+        """States (..., size, k) of the sector, if there is one, as (..., users_size, k)."""
+        return states if self.embedding is None else self.embedding.apply(states, backend)
 
     @cached_property
     def varying_entries(self) -> int:
@@ -79,7 +63,7 @@ class System:
             nodes += [segment.duration, *segment.drives.functions]
             nodes += [part for term in segment.terms for part in term if isinstance(part, Node)]
         samples = max(s.drives.tones * (len(s.drives.steps) + 8) for s in self.segments)
-        return max(node.bulk for node in nodes) + len(nodes) + samples
+        return max(node.peak_entries for node in nodes) + len(nodes) + samples
 
     @property
     def entries_per_point(self) -> int:

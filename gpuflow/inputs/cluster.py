@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, WithJsonSchema
 
-from gpuflow.inputs.model import Model, Positive
+from gpuflow.keys import Model, Positive
 
 
 def _like(pattern: str, example: str) -> Any:

@@ -21,6 +21,8 @@ from gpuflow.inputs.files import fingerprint, from_python
 from gpuflow.inputs.names import Namespace
 
 _LONGEST_SPELLED_OUT = 10_000
+# The starts of the keys whose fingerprints follow the axes' values.
+GRID_KEYS = _AXIS, _COORDINATE = "sweep.", "the coordinate "
 
 
 def _digest(text: str) -> str:
@@ -54,9 +56,9 @@ class Fingerprints:
         names = self._names
         return {
             "sweep": ", ".join(names.grid.names),
-            **{f"sweep.{axis.name}": self._axis(axis) for axis in names.grid.axes},
+            **{_AXIS + axis.name: self._axis(axis) for axis in names.grid.axes},
             **{f"the file {path}": f"#{mark}" for path, mark in names.files.fingerprints().items()},
-            **{f"the coordinate {name}": self.of(name) for name in names.varying_scalars()},
+            **{_COORDINATE + name: self.of(name) for name in names.varying_scalars()},
         }
 
     def explanations(self) -> dict[str, str]:

@@ -15,10 +15,8 @@ from pydantic import (
 
 from gpuflow.errors import Key, WorkflowError, suggestion
 from gpuflow.inputs.cluster import Cluster
-from gpuflow.inputs.model import Model, Positive
+from gpuflow.keys import EmptyIfNull, Expression, Model, NamedExpressions, Positive
 
-Expression = Annotated[Any, WithJsonSchema({"type": ["string", "number", "array"]})]
-EmptyIfNull = BeforeValidator(lambda value: {} if value is None else value)
 IS_MAPPING = Discriminator(lambda v: "<mapping>" if isinstance(v, dict | BaseModel) else "<other>")
 
 _WANTED = {
@@ -74,9 +72,9 @@ AxisSettings = Annotated[
 
 
 class SweepSettings(Settings):
-    parameters: Annotated[dict[str, Expression], EmptyIfNull] = Field(default_factory=dict)
+    parameters: NamedExpressions
     """Named numbers and functions of t, in any order."""
-    operators: Annotated[dict[str, Expression], EmptyIfNull] = Field(default_factory=dict)
+    operators: NamedExpressions
     """Named matrices, in any order."""
     sweep: Annotated[dict[str, AxisSettings], EmptyIfNull] = Field(default_factory=dict)
     """The axes. The grid is their outer product, in written order."""

@@ -16,12 +16,12 @@ from gpuflow import limits
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.inputs import zarr_arrays
 from gpuflow.inputs.files import fingerprint, reading
-from gpuflow.inputs.model import Model, Positive
 from gpuflow.inputs.paths import resolve, zarr_store
 from gpuflow.inputs.settings import IS_MAPPING, shown
 from gpuflow.inputs.snapshots import Snapshot
 from gpuflow.inputs.stack_sources import GoodPoints, NpyFile, RandomStack, Watched
 from gpuflow.inputs.zarr_arrays import Unpacked, dimension_names
+from gpuflow.keys import Model, Positive
 from gpuflow.linalg.dispatch import is_from, plain_array, working_type
 
 MATRIX_DIMS = ("row", "column")

@@ -16,7 +16,7 @@ _SINGLE = np.finfo(np.float32)
 _LEAST_NORMAL, _LEAST_SUBNORMAL = float(_SINGLE.tiny), float(_SINGLE.smallest_subnormal)
 
 
-class Tamed(NamedTuple):
+class Rescaled(NamedTuple):
     matrices: Array  # zero where invalid
     largest: Array  # (batch,): of each one's real and imaginary parts, in modulus
     power: Array | None  # (batch,): of two, by which each was divided; None if none was
@@ -37,18 +37,20 @@ def largest_entries(stack: Array, xp: ArrayModule) -> Array:
     return _unsigned_bits(parts).max(axis=1).view(parts.dtype)
 
 
-def tamed(matrices: Array, xp: ArrayModule) -> Tamed:
+def rescaled(matrices: Array, xp: ArrayModule) -> Rescaled:
     largest = largest_entries(matrices, xp)
     low, high = _SAFE_SINGLE if largest.dtype == np.float32 else _SAFE_DOUBLE
     invalid = ~xp.isfinite(largest)
     if all_of((largest < 2.0**high) & ((largest >= 2.0**low) | (_unsigned_bits(largest) == 0))):
-        return Tamed(matrices, largest, None, invalid)
+        return Rescaled(matrices, largest, None, invalid)
     largest = xp.where(invalid, 0, _widened(largest, xp))
     exponent = xp.frexp(largest)[1]
     power = exponent - xp.clip(exponent, low, high)
     scaled = _times_power(matrices, -power[:, None, None], xp)
     scaled[invalid] = 0
-    return Tamed(scaled.astype(matrices.dtype), _times_power(largest, -power, xp), power, invalid)
+    return Rescaled(
+        scaled.astype(matrices.dtype), _times_power(largest, -power, xp), power, invalid
+    )
 
 
 def _unsigned_bits(parts: Array) -> Array:

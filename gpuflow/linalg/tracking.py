@@ -10,7 +10,7 @@ from gpuflow.backends.stacks import dagger, squared_modulus
 from gpuflow.linalg.ordering import reordered
 
 
-class Trail(NamedTuple):
+class TrackingState(NamedTuple):
     """Where some lines have got to."""
 
     modes: Array  # (lines, n, n): at each one's last good point, in tracked order
@@ -20,10 +20,10 @@ class Trail(NamedTuple):
 def track(
     modes: Array,
     good: np.ndarray,
-    trail: Trail | None,
+    state: TrackingState | None,
     first_reference: Callable[[Array], Array],
     backend: Backend,
-) -> tuple[Array, Array, Trail]:
+) -> tuple[Array, Array, TrackingState]:
     """Track the next stretch of some lines. The points are those of `good`, (lines, length).
 
     `first_reference` gives, for some of the points, the vectors to match if a line starts there.
@@ -31,15 +31,17 @@ def track(
     """
     xp = backend.xp
     (lines, length), size = good.shape, modes.shape[1]
-    trail = trail or Trail(xp.zeros((lines, size, size), modes.dtype), np.zeros(lines, bool))
+    state = state or TrackingState(
+        xp.zeros((lines, size, size), modes.dtype), np.zeros(lines, bool)
+    )
     numbers = np.arange(good.size).reshape(good.shape)
     latest = np.maximum.accumulate(np.where(good, numbers, -1), axis=1)
     previous = np.concatenate([np.full((lines, 1), -1), latest[:, :-1]], axis=1).ravel()
 
     references = modes[xp.asarray(np.maximum(previous, 0))]
     first = np.flatnonzero(previous < 0)
-    references[xp.asarray(first)] = trail.modes[xp.asarray(first // length)]
-    if len(fresh := xp.asarray(first[~trail.started[first // length]])):
+    references[xp.asarray(first)] = state.modes[xp.asarray(first // length)]
+    if len(fresh := xp.asarray(first[~state.started[first // length]])):
         references[fresh] = first_reference(fresh)
     overlaps = squared_modulus(dagger(references) @ modes)
     del references
@@ -55,10 +57,10 @@ def track(
     order = reordered(matches, before, xp)
     overlap = overlaps[xp.arange(good.size)[:, None], before, order]
 
-    moved, ahead = latest[:, -1] >= 0, trail.modes.copy()
+    moved, ahead = latest[:, -1] >= 0, state.modes.copy()
     last = xp.asarray(latest[moved, -1])
     ahead[xp.asarray(np.flatnonzero(moved))] = reordered(modes[last], order[last], xp)
-    return order, overlap, Trail(ahead, trail.started | moved)
+    return order, overlap, TrackingState(ahead, state.started | moved)
 
 
 def _best_matches(overlaps: Array, backend: Backend) -> Array:

@@ -11,7 +11,7 @@ from matplotlib.colors import CenteredNorm, ListedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from gpuflow.floquet.results.measurements import gap_ratios
+from gpuflow.floquet.results.gap_ratio import gap_ratios
 from gpuflow.report.selection import View, thinned
 
 _MOST_ALONG_A_CURVE = 2000

@@ -11,15 +11,16 @@ from matplotlib.legend import Legend
 from matplotlib.text import Text
 
 from gpuflow.errors import WorkflowError, suggestion
+from gpuflow.floquet.results.base import Picture
 from gpuflow.floquet.spectrum import zone_gaps
 from gpuflow.report import pictures
 from gpuflow.report.plane import complex_plane
 from gpuflow.report.product import product_and_mask
 from gpuflow.report.selection import (
     View,
-    named_observables,
     narrowed,
     open_result,
+    result_pictures,
     standard_results,
 )
 from gpuflow.report.singular import singular_values
@@ -81,19 +82,17 @@ def _variable(view: View, asked: str | None) -> str:
             hint = suggestion(asked, names) or f"; it has {', '.join(sorted(names))}"
             raise WorkflowError(f"--variable: the store has no '{asked}'{hint}")
         return asked
-    standard, observables = standard_results(view.data), named_observables(view.data)
-    on_a_map = ["transition_probability"] if len(view.axes) == 2 else []
+    standard, offered = standard_results(view.data), result_pictures(view.data)
     if len(view.axes) == 2:
         spectra = ["steady_state", "exponent"]
     else:
         spectra = ["multiplier"] if view.axes else ["steady_state", "multiplier"]
+    ranks = {k: x.rank for k, x in offered.items() if x.rank and len(view.axes) >= x.least_axes}
     if "steady_state" in standard and not view.axes:
-        observables = []  # each is a single number
-    before, after = ("gap_ratio", *on_a_map), ("average_energy", *spectra, *_MAIN_RESULTS)
+        ranks = {}  # each is a single number
     wanted = [
-        *(x for x in before if x in standard),
-        *observables,
-        *(x for x in after if x in standard),
+        *sorted(ranks, key=ranks.__getitem__),
+        *(x for x in (*spectra, *_MAIN_RESULTS) if x in standard),
     ]
     return next((name for name in wanted if name in names), "status")
 
@@ -109,7 +108,10 @@ def _draw(figure: Figure, view: View, name: str) -> None:
         product_and_mask(figure, view, name)
     elif kind == "singular_value" and inner == ["component"] and "component" not in view.fixed:
         singular_values(figure, view)
-    elif kind == "gap_ratio" and len(view.axes) < 2:
+    elif (
+        result_pictures(view.data).get(name, Picture()).style == "level statistics"
+        and len(view.axes) < 2
+    ):
         pictures.statistics(figure, view)
     elif whole_spectrum and len(view.axes) < 2:
         is_complex = view.data[spectrum].dtype.kind == "c"
@@ -135,17 +137,19 @@ def _draw_one_point(figure: Figure, view: View, name: str, inner: list[str]) -> 
 
 
 def _entry(view: View, name: str, dims: list[str]) -> xarray.DataArray:
-    """At the selected index of each dimension. By default the first; for `final`, the second."""
-    indices = {}
+    """At the selected index of each dimension, or else at the result's default, or the first."""
+    indices, picture = {}, result_pictures(view.data).get(name, Picture())
     for dim in dims:
         values = view.data[dim].values
-        default = values[min(1, len(values) - 1) if dim == "final" else 0]
+        default = values[min(dict(picture.default_entry).get(dim, 0), len(values) - 1)]
         indices[dim] = int(abs(values - view.fixed.setdefault(dim, default)).argmin())
     return view.data[name].isel(indices, drop=True)
 
 
 def _with(view: View, name: str, array: xarray.DataArray) -> View:
-    return view._replace(data=xarray.Dataset({name: array, "status": view.data.status}))
+    return view._replace(
+        data=xarray.Dataset({name: array, "status": view.data.status}, attrs=view.data.attrs)
+    )
 
 
 def _summary(view: View, name: str) -> xarray.DataArray:

@@ -83,7 +83,7 @@ class Reporter:
         self._line(
             "Each task",
             f"up to {counted(points, 'point')}, writing {size(points * workload.bytes_per_point)}; "
-            f"memory of about {size(plan.batch_points * workload.working_bytes)}, "
+            f"memory of about {size(plan.batch_points * workload.cost.working_bytes)}, "
             f"for batches of up to {counted(plan.batch_points, 'point')}",
         )
         total = size(workload.points * workload.bytes_per_point)
@@ -114,7 +114,7 @@ class Reporter:
         if planned.lacking_memory:
             self._alert(
                 "Warning",
-                f"one point needs about {size(request.workload.working_bytes)}, which is "
+                f"one point needs about {size(request.workload.cost.working_bytes)}, which is "
                 f"{size(planned.lacking_memory)} more memory than a worker has",
             )
         if planned.is_outdated:
@@ -125,13 +125,13 @@ class Reporter:
                 "and no --reuse",
             )
         if request.source is not None:
-            source, tracked = request.source, request.workload.whole_axis
+            source, tracked = request.source, request.workload.line_axis
             self._line("Reusing", f"up to {counted(source.points, 'point')} of {source.url}")
             if tracked and not source.points:
                 self._line("", f"only whole lines along {tracked}, which is tracked, can be reused")
         if planned.dashboard:
             self._line("Dashboard", planned.dashboard)
-            if any(worker.backend != "numpy" for worker in planned.workers):
+            if any(worker.has_gpu for worker in planned.workers):
                 self._line("GPU use", urljoin(planned.dashboard, "gpu"))
         if placement.slurm is not None and request.dry_run:
             from gpuflow.engine.executors import slurm

@@ -10,6 +10,8 @@ import xarray
 
 from gpuflow.engine.store.reader import open_record
 from gpuflow.errors import WorkflowError, remote_cause, suggestion
+from gpuflow.floquet.results import RESULTS
+from gpuflow.floquet.results.base import Picture
 from gpuflow.inputs.paths import zarr_store
 
 
@@ -27,15 +29,17 @@ class View(NamedTuple):
         return omega
 
 
-def named_observables(data: xarray.Dataset) -> list[str]:
+def result_pictures(data: xarray.Dataset) -> dict[str, Picture]:
+    """For each optional result in the store, how it is shown."""
     workflow = json.loads(data.attrs["workflow"])
-    return [*workflow.get("average", ()), *workflow.get("expect", ())]
+    return {name: result.picture for result in RESULTS for name in result.names(workflow)}
 
 
 def standard_results(data: xarray.Dataset) -> set[str]:
     """Those that the workload itself names. A user's may have any name, and mean something else."""
     written = set(json.loads(data.attrs["gpuflow"])["arrays"]).intersection(data.data_vars)
-    return written.difference(named_observables(data))
+    workflow = json.loads(data.attrs["workflow"])
+    return written.difference(*(x.names(workflow) for x in RESULTS if not x.is_saved))
 
 
 def open_result(url: str) -> xarray.Dataset:

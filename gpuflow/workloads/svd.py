@@ -8,14 +8,15 @@ import numpy as np
 from pydantic import Field
 
 from gpuflow.backends.base import Backend
-from gpuflow.engine.tasks.batches import Arrays
-from gpuflow.engine.workload import Output, Workload, statuses
+from gpuflow.engine.workload import Batch, Cost, Workload, statuses
 from gpuflow.errors import WorkflowError
 from gpuflow.inputs.document import Document
-from gpuflow.inputs.model import Positive
 from gpuflow.inputs.settings import one_or_list
+from gpuflow.keys import Positive
 from gpuflow.linalg.dense.svd import singular
-from gpuflow.workloads.common.matrices import Matrices, MatrixSettings, Needs, source_of
+from gpuflow.outputs import Arrays, Output
+from gpuflow.workloads.common.matrices import Matrices, MatrixSettings, source_of
+from gpuflow.workloads.common.swept import Computation
 
 Saved = Literal["vectors"]
 
@@ -48,16 +49,17 @@ class Solver:
     def methods(self) -> set[str]:
         return self._methods
 
-    def compute(self, points: np.ndarray, trail: None, inputs: Arrays) -> tuple[Arrays, None]:
+    def compute(self, batch: Batch) -> Arrays:
         problem, backend, source = self._problem, self._backend, self._problem.matrices
-        self._methods = self._methods | {
-            singular.method(points.size, source.shape, source.dtype, problem.vectors, backend)
-        }
-        matrices = source.at(points, inputs, backend)
+        matrices = source.at(batch, backend)
+        method = singular.method(
+            len(matrices), source.shape, source.dtype, problem.vectors, backend
+        )
+        self._methods = self._methods | {method}
         *found, invalid, failed = singular.solve(matrices, backend, problem.rank, problem.vectors)
         named = zip(("singular_value", "u", "vh"), found, strict=True)
         arrays = {name: backend.to_host(x) for name, x in named if x is not None}
-        return arrays | {"status": statuses(invalid, failed, backend)}, None
+        return arrays | {"status": statuses(invalid, failed, backend)}
 
 
 def build(settings: SvdSettings, document: Document) -> Workload:
@@ -74,14 +76,13 @@ def build(settings: SvdSettings, document: Document) -> Workload:
         Output("u", {"row": rows, "component": rank}, dtype.name, "left singular vectors"),
         Output("vh", {"component": rank, "column": columns}, dtype.name, "right ones, conjugated"),
     ]
-    values_seconds = rows * columns * (5e-8 + 3e-10 * min(shape))
-    return source.workload(
-        Needs(
-            f"the largest {rank} components" if rank < min(shape) else "all components",
-            tuple(outputs if vectors else outputs[:1]),
-            partial(Solver, Problem(source.matrices, rank, vectors)),
-            core_seconds=2e-6 + values_seconds * (1 + 2 * vectors) * (1 + (dtype.kind == "c")),
-            working_bytes=singular.working_bytes(shape, dtype, vectors),
-            decisive={"rank": str(rank), "save": "vectors" * vectors},
-        )
+    seconds = rows * columns * (5e-8 + 3e-10 * min(shape))
+    seconds = 2e-6 + seconds * (3 if vectors else 1) * (2 if dtype.kind == "c" else 1)
+    computation = Computation(
+        f"the largest {rank} components" if rank < min(shape) else "all components",
+        tuple(outputs if vectors else outputs[:1]),
+        partial(Solver, Problem(source.matrices, rank, vectors)),
+        Cost(seconds, singular.working_bytes(shape, dtype, vectors)),
+        {"rank": str(rank), "save": "vectors" if vectors else ""},
     )
+    return source.workload(computation)

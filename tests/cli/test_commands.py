@@ -14,12 +14,12 @@ from reference import SX, SZ, assert_solves, integrate
 from scipy import sparse
 
 import gpuflow
-from gpuflow import workloads
 from gpuflow.backends.choice import missing_for
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.cli.new import bundled_workflows
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.yaml_reader import read_yaml
+from gpuflow.workloads import registry
 
 ROOT = Path(__file__).parents[2]
 
@@ -151,7 +151,7 @@ def test_the_deepest_expression_can_be_sent_to_workers():
             "steps": [{"kick": "x190*sx + m190"}],
         }
     )
-    workload = workloads.build(workloads.settings_of(document), document)
+    workload = registry.build(registry.settings_of(document), document)
     arrays, _ = pickle.loads(pickle.dumps(workload)).solver(CPU).compute(np.arange(1), None, {})
     assert arrays["status"] == 1
 

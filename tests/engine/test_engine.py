@@ -12,7 +12,8 @@ from gpuflow.backends.cpu.backend import CPU
 from gpuflow.engine.executors.placement import Placement
 from gpuflow.engine.plan import Layout, Worker, chunk_shape, plan_tasks
 from gpuflow.engine.run import Request, run
-from gpuflow.engine.workload import Identity, Output, Workload
+from gpuflow.engine.workload import Batch, Cost, Identity, Provenance, Workload
+from gpuflow.outputs import Output
 from gpuflow.report.progress import Reporter
 
 
@@ -20,20 +21,25 @@ class Numbering:
     def __init__(self, most=math.inf):
         self.most, self.batches = most, []
 
-    def compute(self, points, trail, inputs):
-        if points.size > self.most:
+    def compute(self, batch):
+        if len(batch.points) > self.most:
             raise MemoryError
-        self.batches.append(points)
-        if points.ndim == 2:  # each stretch must follow on from the one before
-            assert (points[:, 0] // 15 == (0 if trail is None else trail // 15 + 1)).all()
-        arrays = {"number": points.ravel().astype(float), "status": np.ones(points.size, np.uint8)}
-        return arrays, points[..., -1]
+        self.batches.append(batch.points)
+        return {
+            "number": batch.points.astype(float),
+            "status": np.ones(len(batch.points), np.uint8),
+        }
+
+    def follow(self, points, state):
+        # Each stretch must follow on from the one before.
+        assert (points[:, 0] // 15 == (0 if state is None else state // 15 + 1)).all()
+        return self.compute(Batch(points.ravel(), {})), points[:, -1]
 
     def methods(self):
         return {"numbering"}
 
 
-def numbering(solver=None, **fields):
+def numbering(solver=None, core_seconds=1e-3, working_bytes=8, **fields):
     workload = Workload(
         name="numbering",
         summary="",
@@ -41,10 +47,8 @@ def numbering(solver=None, **fields):
         outputs=(Output("number", {}, "float64", ""),),
         coordinates=(),
         solver=lambda backend: solver,
-        core_seconds=1e-3,
-        working_bytes=8,
-        identity=Identity({}, {}),
-        resolved="{}",
+        cost=Cost(core_seconds, working_bytes),
+        provenance=Provenance(Identity({}, {}), "{}"),
     )
     return replace(workload, **fields)
 
@@ -59,7 +63,7 @@ def test_tasks_cover_every_point_once(seed):
     rng = np.random.default_rng(seed)
     sizes = {name: int(rng.integers(1, 14)) for name in "abcd"[: seed % 5]}
     whole = str(rng.choice(list(sizes))) if sizes and seed % 2 else None
-    workload = numbering(sizes=sizes, whole_axis=whole, core_seconds=10 ** rng.uniform(-4, 2))
+    workload = numbering(sizes=sizes, line_axis=whole, core_seconds=10 ** rng.uniform(-4, 2))
     wanted = {name: int(rng.integers(1, 20)) for name in sizes if rng.random() < 0.3}
     layout = Layout(tuple(sizes), tuple(sizes.values()), chunk_shape(workload, wanted), whole)
     workers = [Worker(rng.choice(["numpy", "cupy"]), "", 1, 2**20)] * int(rng.integers(1, 4))
@@ -76,7 +80,7 @@ def test_tasks_cover_every_point_once(seed):
 
 def test_a_task_does_not_end_with_a_small_batch():
     workload = numbering(sizes={"a": 4400}, core_seconds=0.1)
-    worker = Worker("cupy", "", 2, 95 * workload.working_bytes)
+    worker = Worker("cupy", "", 2, 95 * workload.cost.working_bytes)
     plan = plan_tasks(workload, Layout(("a",), (4400,), (10,)), [worker])
     assert plan.chunks_per_task == 12 * 9
 
@@ -119,7 +123,7 @@ def test_a_batch_that_runs_out_of_memory_is_halved():
 @pytest.mark.parametrize("batch", [1, 4, 13, 50, 1000])
 def test_lines_along_a_whole_axis_are_computed_in_order(batch):
     solver = Numbering()
-    workload = numbering(solver, whole_axis="a", working_bytes=CPU.batch_bytes() // batch)
+    workload = numbering(solver, line_axis="a", working_bytes=CPU.batch_bytes() // batch)
     assert numbers_from(workload, a=2, b=2, c=3) == list(range(105))
     assert max(points.size for points in solver.batches) <= batch
 

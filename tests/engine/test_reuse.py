@@ -10,20 +10,25 @@ import xarray as xr
 from commands import QUBIT, command, files_of, status_of, sweep
 
 from gpuflow.engine.reuse import matches
-from gpuflow.engine.tasks.runner import Runner
+from gpuflow.engine.tasks.solving import SharedSolver
 
 FINER = QUBIT.replace("num: 7", "num: 13").replace("stop: 4, num: 5", "stop: 6, num: 7")
 
 
 @pytest.fixture
 def computed(monkeypatch):
-    log, solve = [], Runner._solve
+    log, compute, follow = [], SharedSolver.compute, SharedSolver.follow
 
-    def spy(self, tally, points, trail, inputs):
+    def computing(self, batch):
+        log.extend(batch.points.tolist())
+        return compute(self, batch)
+
+    def following(self, points, state):
         log.extend(points.ravel().tolist())
-        return solve(self, tally, points, trail, inputs)
+        return follow(self, points, state)
 
-    monkeypatch.setattr(Runner, "_solve", spy)
+    monkeypatch.setattr(SharedSolver, "compute", computing)
+    monkeypatch.setattr(SharedSolver, "follow", following)
     return log
 
 

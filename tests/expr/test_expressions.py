@@ -35,8 +35,8 @@ def evaluate(text, backend="numpy", load=None, **names):
         if isinstance(value, Scalar):
             return points.backend.to_host(points.value(value.re) + 1j * points.value(value.im))
         matrix = as_operator(value, "it").as_matrix("it")
-        if matrices.is_fixed(matrix):
-            return np.array([matrices.dense(matrix)] * GRID.size)
+        if not isinstance(matrix, matrices.Varying):
+            return np.array([matrix.dense()] * GRID.size)
         return points.backend.to_host(points.value(matrix))
 
 

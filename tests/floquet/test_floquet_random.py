@@ -108,7 +108,7 @@ def test_lattice_with_drives_on_its_sites(solve, sizes, real):
 def test_only_an_exact_sum_over_sites_is_factored(extra, factors):
     text = f"chain(7, sz, sz) + cos(t)*(chain(7, sx) + {extra})"
     segment = Segment(interpret(parse(text), {}, None), ZERO, ONE)
-    parts = site_parts([FixedTerm(term) for term in segment.terms])
+    parts = site_parts([FixedTerm(term, term.matrix) for term in segment.terms])
     assert (parts and [len(factor) for factor in parts[1].basis]) == factors
 
 

@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 
 import gpuflow
 from gpuflow.backends.choice import open_backend
-from gpuflow.workloads.floquet.solver import Solver
+from gpuflow.floquet.spectrum import FloquetSolver
 
 rng = np.random.default_rng(0)
 H0, V = (random_hermitian(rng, 6) for _ in range(2))
@@ -95,7 +95,9 @@ def test_a_line_resumes_where_it_stopped(backend, monkeypatch, lost, length, com
     options = {"output": "out.zarr", "cluster": "direct", "backend": backend, "quiet": True}
     whole = gpuflow.sweep(workflow, **options).load()
     Path("out.zarr/status/c", lost).unlink()
-    sizes, solve = [], Solver._spectrum
-    monkeypatch.setattr(Solver, "_spectrum", lambda self, p: sizes.append(len(p)) or solve(self, p))
+    sizes, solve = [], FloquetSolver.solve
+    monkeypatch.setattr(
+        FloquetSolver, "solve", lambda self, p, **k: sizes.append(len(p)) or solve(self, p, **k)
+    )
     xr.testing.assert_allclose(gpuflow.sweep(workflow, **options), whole, atol=1e-9)
     assert sum(sizes) == computed

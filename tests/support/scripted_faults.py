@@ -37,7 +37,7 @@ def dask_setup(worker):
     if FAULT == "has other code":
         code.CODE = "gpuflow 0 (other)"
     from gpuflow.engine.executors import workers
-    from gpuflow.engine.tasks import runner
+    from gpuflow.engine.tasks.solving import SharedSolver
 
     if FAULT == "has other files":
         lease.is_held, workers._SECONDS_BETWEEN = lambda *_: False, 0
@@ -49,10 +49,10 @@ def dask_setup(worker):
             return original(Path("/dev/full") if is_full else path, *arguments, **options)
 
         Path.open = opened
-    solve = runner.Runner._solve
-
-    def faulty(self, tally, points, trail, inputs):
-        before_computing(points)
-        return solve(self, tally, points, trail, inputs)
-
-    runner.Runner._solve = faulty
+    compute, follow = SharedSolver.compute, SharedSolver.follow
+    SharedSolver.compute = lambda self, batch: (
+        before_computing(batch.points) or compute(self, batch)
+    )
+    SharedSolver.follow = lambda self, points, state: (
+        before_computing(points) or follow(self, points, state)
+    )

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +13,13 @@ from gpuflow.backends.base import (
     ArrayModule,
     Eigensystem,
     Factors,
-    Launcher,
     falling_roots,
     in_double,
     without_bad_matrices,
 )
 from gpuflow.backends.cpu import geev
 from gpuflow.backends.cpu.cores import blas_threads, on_cores
+from gpuflow.backends.kernels import Launcher
 
 Routine = Callable[[np.ndarray], Sequence[np.ndarray]]
 _GIL_FREE_VALUES = 500  # NumPy keeps the GIL for a call that returns no more than these
@@ -28,10 +29,11 @@ class NumpyBackend:
     name = "numpy"
     device = f"CPU ({platform.machine()})"
     xp: ArrayModule = np
+    library, cores = "LAPACK", 1
     launcher: Launcher | None = None
+    dense_launcher: Launcher | None = None
     block_bytes = 2**18  # two such buffers stay in a core's L2 cache
     memory_bytes: int | None = None
-    small_svd_rows = 0
 
     def batch_bytes(self) -> int:
         return 24 * 2**20
@@ -45,11 +47,11 @@ class NumpyBackend:
     def to_host(self, array: Array) -> np.ndarray:
         return np.asarray(array)
 
-    def eigensolver(self, size: int) -> str:
-        return "LAPACK"
+    def sparse_matrix(self, matrix: Any) -> Any:
+        return matrix
 
-    def general_eigensolver(self, count: int, size: int, left: bool) -> str:
-        return "LAPACK"
+    def eigensolver(self, size: int) -> str:
+        return self.library
 
     def eig(self, matrices: Array, left: bool, right: bool) -> Eigensystem:
         return geev.eig(geev.LAPACK, in_double(matrices), left, right, blas_threads())
@@ -61,9 +63,6 @@ class NumpyBackend:
             values[bad] = vectors[bad] = np.nan
         return values, vectors
 
-    def svd_solver(self, count: int, rows: int, size: int, vectors: bool) -> str:
-        return "LAPACK"
-
     def svd(self, matrices: Array, vectors: bool) -> Factors:
         return lapack_svd(matrices, vectors, blas_threads())
 
@@ -71,14 +70,12 @@ class NumpyBackend:
         rows = matrices.swapaxes(1, 2)
         return (rows.conj() if matrices.dtype.kind == "c" else rows) @ matrices
 
-    def gram_solver(self, count: int, size: int, dtype: np.dtype) -> str:
-        return "LAPACK"
-
     def gram_values(self, matrices: Array) -> Array:
         return _on_cores_or_nan(_gram_values, matrices, blas_threads())[0]
 
 
 def lapack_svd(matrices: np.ndarray, vectors: bool, cores: int) -> Factors:
+    """Factor each A of (batch, rows, n) as U diag(s) Vh on so many cores; NaN where that fails."""
     if not vectors:
         return Factors(*_on_cores_or_nan(lambda a: [np.linalg.svdvals(a)], matrices, cores))
     u, values, vh = _on_cores_or_nan(partial(np.linalg.svd, full_matrices=False), matrices, cores)

@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 from nvmath.bindings import cusolver, cusolverDn
 
-from gpuflow.backends.base import Array, Eigensystem, Factors, any_of
+from gpuflow.backends.base import EPSILON, Array, Eigensystem, Factors, any_of
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.cpu.geev import unpacked
 from gpuflow.backends.cuda.cublas import gram
@@ -20,8 +20,7 @@ _MOST_ENTRIES = 2**26
 _NO_VECTORS, _WITH_VECTORS, _LOWER = 0, 1, 0
 _FLOAT64, _COMPLEX128 = 1, 5  # cudaDataType
 _THIN = 1
-_ROUNDING = float(np.finfo(float).eps)
-_POLAR_ERROR = 50 * _ROUNDING
+_POLAR_ERROR = 50 * EPSILON
 
 # cuSOLVER is column-major, and a Hermitian matrix's transpose is its conjugate. Entries whose
 # squares underflow make it return NaN, so those far below rounding go, as does a matrix with NaN.
@@ -60,7 +59,7 @@ def batched_eigh(matrices: Array, vectors: bool = True) -> tuple[Array, Array]:
     if vectors:
         # What is left of a low-rank matrix can underflow, and spoil the vectors with no warning.
         lengths = cupy.square(columns.view(float)).sum(axis=2)
-        failed |= ~(abs(lengths - 1).max(axis=1) <= 4 * (size + 16) * _ROUNDING)
+        failed |= ~(abs(lengths - 1).max(axis=1) <= 4 * (size + 16) * EPSILON)
     if any_of(failed):
         again = CPU.eigh(matrices[failed].get())
         values[failed], columns[failed] = map(cupy.asarray, (again[0], again[1].swapaxes(1, 2)))

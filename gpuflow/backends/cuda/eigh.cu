@@ -9,11 +9,8 @@
 //
 // Macros: those of householder.cuh.
 
-#include "complex.cuh"
-#include "team.cuh"
-#include "householder.cuh"
-#include "tridiagonal.cuh"
 #include "rotations.cuh"
+#include "tridiagonal.cuh"
 
 constexpr int MOST_SWEEPS = 30 * N;
 
@@ -26,7 +23,7 @@ struct Shared {
     int order[N];
   };
   double d[N], e[N];
-  Block block;
+  Range block;
 };
 
 // Scales by the power of two that makes the largest entry about 1. Returns the factor that undoes that,
@@ -77,7 +74,7 @@ __device__ inline void form_basis(Shared& s, int lane) {
 }
 
 // Sweeps the last block up to `last` that is not diagonal yet, and returns it. At the end that is row 0.
-__device__ inline Block sweep(Shared& s, int last, double negligible) {
+__device__ inline Range sweep(Shared& s, int last, double negligible) {
   double *const d = s.d, *const e = s.e;
   while (last > 0 && fabs(e[last - 1]) <= negligible) --last;
   if (last == 0) return {0, 0};
@@ -102,7 +99,7 @@ __device__ inline Block sweep(Shared& s, int last, double negligible) {
 // Returns whether it converged.
 __device__ inline bool diagonalise(Shared& s, int lane) {
   const double norm = team_largest(lane < N ? fmax(fabs(s.d[lane]), s.e[lane]) : 0, s.numbers);
-  Block block{0, N - 1};
+  Range block{0, N - 1};
   for (int sweeps = 0; sweeps < MOST_SWEEPS; ++sweeps) {
     if (lane == 0) s.block = sweep(s, block.last, EPSILON / 2 * norm);
     team_sync();
@@ -114,7 +111,9 @@ __device__ inline bool diagonalise(Shared& s, int lane) {
   return false;
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK)
+extern "C" __device__ MemoryNeeds memory_needs = TEAM_NEEDS<Shared>;
+
+extern "C" __global__ void __launch_bounds__(THREADS)
     eigh(long long count, const Number* __restrict__ matrices, double* values, Number* vectors) {
   const long long index = team_number();
   if (index >= count) return;

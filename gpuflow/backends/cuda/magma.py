@@ -14,6 +14,7 @@ from gpuflow.backends.base import (
     Factors,
     falling_roots,
     in_double,
+    on_device,
     without_bad_matrices,
 )
 from gpuflow.backends.cpu import geev
@@ -27,19 +28,19 @@ _NO_VECTORS, _VECTORS, _LOWER = 301, 302, 122
 
 class MagmaBackend(CupyBackend):
     name = "magma"
-    small_svd_rows = 0
 
     def __init__(self) -> None:
         super().__init__()
+        self.dense_launcher = None
         self._path = find_magma()
         self._magma = ctypes.CDLL(self._path)
         if status := self._routine("init")():
             raise RuntimeError(f"magma_init gave {status}")
         version = [c_int64() for _ in range(3)]
         self._routine("version")(*map(byref, version))
-        self._label = "MAGMA " + ".".join(str(part.value) for part in version)
+        self.library = "MAGMA " + ".".join(str(part.value) for part in version)
         # 64-bit integers serve a library built for either width.
-        self._library = geev.Library(
+        self._geev = geev.Library(
             self._routine, lambda wanted: _VECTORS if wanted else _NO_VECTORS, c_int64
         )
 
@@ -50,23 +51,15 @@ class MagmaBackend(CupyBackend):
             raise RuntimeError(f"{self._path} has no magma_{name}") from None
 
     def eigensolver(self, size: int) -> str:
-        return self._label
-
-    def general_eigensolver(self, count: int, size: int, left: bool) -> str:
-        return self._label
+        return self.library
 
     def eig(self, matrices: Array, left: bool, right: bool) -> Eigensystem:
-        return self.on_device(geev.eig(self._library, self.to_host(matrices), left, right, cores=1))
-
-    def svd_solver(self, count: int, rows: int, size: int, vectors: bool) -> str:
-        return self._label
+        found = geev.eig(self._geev, self.to_host(matrices), left, right, cores=1)
+        return Eigensystem(*on_device(found, cupy))
 
     def svd(self, matrices: Array, vectors: bool) -> Factors:
         """PyTorch's copy of MAGMA has no SVD routine."""
         return augmented.svd(matrices, vectors, self.eigh, cupy)
-
-    def gram_solver(self, count: int, size: int, dtype: np.dtype) -> str:
-        return self._label
 
     def gram_values(self, matrices: Array) -> Array:
         return falling_roots(self.eigh(self.gram(in_double(matrices)))[0], cupy)

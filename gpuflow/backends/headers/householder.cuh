@@ -2,11 +2,7 @@
 //
 // Macros: N, its size; COMPLEX, 0 or 1.
 
-#if COMPLEX
-using Number = Complex;
-#else
-using Number = double;
-#endif
+#include "complex.cuh"
 
 // A row of the tridiagonal matrix.
 struct alignas(16) Link {

@@ -53,6 +53,14 @@ __device__ inline void mma_f64_m8n8k4(double& first, double& second, double a, d
       : "d"(a), "d"(b));
 }
 
+// This one needs compute capability 9.0. It is two of the one above, with the same b.
+__device__ inline void mma_f64_m16n8k4(double& c0, double& c1, double& c2, double& c3, double a0,
+                                       double a1, double b) {
+  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+d"(c0), "+d"(c1), "+d"(c2), "+d"(c3)
+      : "d"(a0), "d"(a1), "d"(b));
+}
+
 __device__ inline unsigned short half_bits(float x) {
   unsigned short bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));

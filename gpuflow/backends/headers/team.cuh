@@ -1,24 +1,29 @@
 // A team is the threads that work on one matrix: a part of a warp, or else a whole block. They talk
 // only through the team's own stretch of shared memory.
 //
-// Macros: TEAM, its size, which is a power of two up to 32 or a multiple of 32; TEAM_BYTES.
-// Include complex.cuh first.
+// Macros: TEAM, its size, which is a power of two up to 32 or a multiple of 32.
 
-constexpr int BLOCK = TEAM > 32 ? TEAM : 32, WARPS = BLOCK / 32;
+#include "complex.cuh"
+#include "memory.cuh"
 
-extern __shared__ double2 block_memory[];
+constexpr int WARPS = THREADS / WARP;
 
 __device__ inline int team_lane() { return threadIdx.x % TEAM; }
 
 __device__ inline long long team_number() {
-  return blockIdx.x * (long long)(BLOCK / TEAM) + threadIdx.x / TEAM;
+  return blockIdx.x * (long long)(THREADS / TEAM) + threadIdx.x / TEAM;
 }
 
 template <class Layout>
+constexpr int TEAM_BYTES = (sizeof(Layout) + 15) / 16 * 16;
+
+template <class Layout>
 __device__ inline Layout& team_memory() {
-  static_assert(sizeof(Layout) <= TEAM_BYTES && TEAM_BYTES % sizeof(double2) == 0);
-  return *reinterpret_cast<Layout*>(block_memory + threadIdx.x / TEAM * (TEAM_BYTES / 16));
+  return *reinterpret_cast<Layout*>(block_memory + threadIdx.x / TEAM * (TEAM_BYTES<Layout> / 16));
 }
+
+template <class Layout, long long WORKSPACE_BYTES = 0>
+constexpr MemoryNeeds TEAM_NEEDS{THREADS / TEAM * TEAM_BYTES<Layout>, WORKSPACE_BYTES};
 
 // The lanes of this warp that are in this team.
 __device__ inline unsigned team_mask() {
@@ -40,8 +45,8 @@ __device__ inline Complex exchanged(Complex z, int bits) {
 }
 
 // Over each GROUP neighbouring lanes of a warp.
-template <int GROUP, class Number>
-__device__ inline Number lanes_sum(Number value) {
+template <int GROUP, class T>
+__device__ inline T lanes_sum(T value) {
 #pragma unroll
   for (int bits = GROUP / 2; bits; bits /= 2) value = value + exchanged(value, bits);
   return value;

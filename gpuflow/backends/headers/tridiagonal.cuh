@@ -1,4 +1,7 @@
-// A team brings a Hermitian matrix in shared memory to tridiagonal form. Include householder.cuh first.
+// A team brings a Hermitian matrix in shared memory to tridiagonal form.
+
+#include "householder.cuh"
+#include "team.cuh"
 
 constexpr int STRIDE = N | 1;  // odd, so that a column's entries fall in different banks
 

@@ -78,9 +78,11 @@ def _serve(answer: TextIO, scratch: str, slurm: dict[str, Any] | None, **setting
             print(cluster.scheduler_address, file=answer, flush=True)
             return cluster
         return None
-    from gpuflow.engine.executors.slurm import Jobs
+    from gpuflow.engine.executors.slurm import SlurmWorkers
 
-    jobs = Jobs(slurm, os.path.basename(scratch), settings["workers"], settings["dashboard"])
+    jobs = SlurmWorkers(
+        slurm, os.path.basename(scratch), settings["workers"], settings["dashboard"]
+    )
     with _submitting:
         jobs.keep_up()
     print(jobs.cluster.scheduler_address, file=answer, flush=True)

@@ -26,7 +26,7 @@ from distributed.client import ClosedClientError
 
 from gpuflow.engine.code import CODE
 from gpuflow.engine.executors import workers
-from gpuflow.engine.executors.clusters import Outcome
+from gpuflow.engine.executors.base import Outcome
 from gpuflow.engine.executors.dashboard import WholeSweep, end_display
 from gpuflow.engine.executors.placement import Placement
 from gpuflow.engine.plan import Plan, Worker
@@ -139,11 +139,8 @@ class DaskGraph:
                 workers.require_same_files(self._client, url, run, inputs)
 
     def run(self, job: Job, plan: Plan) -> Generator[Outcome, None, None]:
-        client, waiting, plugin = (
-            self._client,
-            plan.tasks(),
-            f"{_PLUGIN}{job.run} {self._client.id}",
-        )
+        client, waiting = self._client, plan.tasks()
+        plugin = f"{_PLUGIN}{job.run} {client.id}"
         window = max(_LEAST_WINDOW, _WINDOW_PER_THREAD * sum(w.threads for w in self.workers))
         name = f"{job.workload.name}-{job.run}"
         running: dict[Future[TaskResult], range] = {}

@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpuflow.backends.choice import missing_for, missing_for_gpu, require
+from gpuflow.backends.choice import may_use_gpu, missing_for, missing_for_gpu, require
 from gpuflow.backends.cuda.devices import visible_gpus
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.inputs.cluster import Cluster
@@ -66,14 +66,14 @@ def place(cluster: Cluster, backend: str, client: "Client | None") -> Placement:
                 "Slurm needs gpuflow's slurm extra; in its checkout: pip install '.[slurm]'",
                 ("cluster",),
             )
-        settings = cluster.slurm() | {"has_gpu": backend != "numpy"}
+        settings = cluster.slurm() | {"has_gpu": may_use_gpu(backend)}
         return Placement(kind, backend, workers or 1, _dashboard_address(dashboard), slurm=settings)
     require(backend)
     reason = ""
     if backend == "auto" and kind != "cpu":
         reason = missing_for("cupy") or ""
     if kind == "auto":
-        kind = "cpu" if reason or backend == "numpy" else "cuda"
+        kind = "cpu" if reason or not may_use_gpu(backend) else "cuda"
         if kind == "cuda" and (reason := missing_for_gpu("dask_cuda") or ""):
             kind = "direct"
     elif kind == "cuda":
@@ -84,7 +84,7 @@ def place(cluster: Cluster, backend: str, client: "Client | None") -> Placement:
         workers = min(workers or len(visible_gpus()), len(visible_gpus()))
     if kind == "cpu" and backend == "auto":
         backend = "numpy"
-    elif kind == "cpu" and backend != "numpy":
+    elif kind == "cpu" and may_use_gpu(backend):
         workers = workers or 1  # they would all share the first GPU
     address = "" if kind == "direct" else _dashboard_address(dashboard)
     return Placement(kind, backend, workers, address, reason=reason, devices=devices)

@@ -18,7 +18,7 @@ _JOBS_LOST_IN_A_ROW = 3  # for each worker, without ever connecting
 _SECONDS_FOR_A_COMMAND = 60
 
 
-class _Job(SLURMJob):
+class _QuotingSlurmJob(SLURMJob):
     """Quotes the paths that dask-jobqueue would paste into the script as they are."""
 
     def __init__(self, *arguments: Any, security: Any = None, **options: Any) -> None:
@@ -80,10 +80,10 @@ def _job_options(settings: dict[str, Any], name: str) -> dict[str, Any]:
 def job_script(settings: dict[str, Any]) -> str:
     options = _job_options(settings, "gpuflow")
     address = f"{options.get('protocol', 'tcp://')}SCHEDULER:PORT"
-    return str(_Job(address, name="WORKER", **options).job_script())
+    return str(_QuotingSlurmJob(address, name="WORKER", **options).job_script())
 
 
-class Jobs:
+class SlurmWorkers:
     """A scheduler and its jobs. One that ends, by pre-emption or its time limit, is replaced."""
 
     def __init__(self, settings: dict[str, Any], name: str, count: int, dashboard: str) -> None:
@@ -92,7 +92,9 @@ class Jobs:
         if not interface_of(settings):
             scheduler["host"] = "127.0.0.1"
         cluster: Any = SLURMCluster(
-            job_cls=cast(Any, _Job), scheduler_options=scheduler, **_job_options(settings, name)
+            job_cls=cast(Any, _QuotingSlurmJob),
+            scheduler_options=scheduler,
+            **_job_options(settings, name),
         )
         self._connected: set[str] = set()
         self._lost = 0

@@ -8,7 +8,7 @@ from distributed import Client
 
 from gpuflow.backends.cpu.cores import host_memory_bytes
 from gpuflow.engine.code import CODE
-from gpuflow.engine.executors.clusters import describe_worker
+from gpuflow.engine.executors.base import describe_worker
 from gpuflow.engine.plan import Worker
 from gpuflow.engine.store import lease
 from gpuflow.engine.store.location import Location

@@ -10,7 +10,8 @@ import numpy as np
 
 from gpuflow.engine.plan import Layout
 from gpuflow.engine.store.location import Location
-from gpuflow.engine.workload import STATUS, Output
+from gpuflow.engine.workload import STATUS
+from gpuflow.outputs import Output
 
 _CHECKSUM_BYTES = 4
 _MOST_BYTES_VERIFIED = 2**28

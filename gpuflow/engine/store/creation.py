@@ -14,8 +14,9 @@ from gpuflow.engine.store import lease, record
 from gpuflow.engine.store.chunks import ChunkedArray, array_metadata, is_laid_out_alike
 from gpuflow.engine.store.location import PARTIAL, Location
 from gpuflow.engine.store.record import METADATA, Record, read_document
-from gpuflow.engine.workload import STATUS, Coordinate, Status, Workload
+from gpuflow.engine.workload import STATUS, Status, Workload
 from gpuflow.errors import WorkflowError, blame
+from gpuflow.outputs import Coordinate
 
 _COORDINATE_CHUNK = 2**18
 
@@ -33,7 +34,7 @@ class _Array(NamedTuple):
 
 
 def layout_of(workload: Workload, chunk: tuple[int, ...]) -> Layout:
-    return Layout(tuple(workload.sizes), tuple(workload.sizes.values()), chunk, workload.whole_axis)
+    return Layout(tuple(workload.sizes), tuple(workload.sizes.values()), chunk, workload.line_axis)
 
 
 def open_location(url: str, protected: Iterable[str]) -> Location:
@@ -81,7 +82,7 @@ def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing
     remedy = "Choose another output, or replace it with --overwrite"
     if found.has_other_copy:
         _refuse(location, f"has had the attributes of another run written over its own. {remedy}")
-    if differences := found.differences(workload):
+    if differences := found.differences(workload.provenance):
         _refuse(location, f"holds a different run: {differences}. {remedy}")
     listed = record.consolidated(read_document(location, METADATA))
     for name, array in _arrays(location, workload, layout_of(workload, found.chunk)).items():
@@ -147,7 +148,10 @@ def prepare(
         _mend_root(location, existing.record, members)
         return
     own = record.recorded(
-        arrays=list(arrays), chunk=layout.chunk, identity=workload.identity, revision=revision
+        arrays=list(arrays),
+        chunk=layout.chunk,
+        identity=workload.provenance.identity,
+        revision=revision,
     )
     attributes = record.first_attributes(workload) | own
     record.write_copy(location, attributes)
@@ -186,16 +190,12 @@ def _mend_root(location: Location, found: Record, members: dict[str, Any]) -> No
 def _arrays(location: Location, workload: Workload, layout: Layout) -> dict[str, _Array]:
     arrays = {}
     for coordinate in workload.coordinates:
-        name, own, dtype = (
-            coordinate.name,
-            _coordinate_layout(workload, coordinate),
-            coordinate.dtype,
-        )
+        name, dtype = coordinate.name, coordinate.dtype
+        own = _coordinate_layout(workload, coordinate)
         sizes = dict(zip(own.names, own.shape, strict=True))
         metadata = array_metadata(sizes, own.chunk, dtype, coordinate.attributes or {})
-        arrays[name] = _Array(
-            metadata, ChunkedArray(location, name, own, (), dtype), own, coordinate
-        )
+        chunks = ChunkedArray(location, name, own, (), dtype)
+        arrays[name] = _Array(metadata, chunks, own, coordinate)
     derived = [c for c in workload.coordinates if c.dims != (c.name,)]
     for output in (*workload.outputs, STATUS):
         attributes, sizes = output.attributes, {**workload.sizes, **output.sizes}
@@ -205,6 +205,8 @@ def _arrays(location: Location, workload: Workload, layout: Layout) -> dict[str,
             attributes["flag_values"] = [status.value for status in Status]
             attributes["flag_meanings"] = " ".join(status.name.lower() for status in Status)
         metadata = array_metadata(sizes, (*layout.chunk, *output.shape), output.dtype, attributes)
+        if np.dtype(output.dtype).kind in "iu":
+            metadata["fill_value"] = output.fill_value
         chunks = ChunkedArray(location, output.name, layout, output.shape, output.dtype)
         arrays[output.name] = _Array(metadata, chunks, layout)
     return arrays

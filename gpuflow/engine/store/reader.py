@@ -10,8 +10,9 @@ from gpuflow.engine.plan import Layout
 from gpuflow.engine.store.chunks import Results, array_metadata, is_laid_out_alike
 from gpuflow.engine.store.location import Location
 from gpuflow.engine.store.record import METADATA, Record, read_document, read_record
-from gpuflow.engine.workload import STATUS, Output
+from gpuflow.engine.workload import STATUS
 from gpuflow.errors import WorkflowError
+from gpuflow.outputs import Output
 
 
 def open_record(url: str) -> tuple[Location, Record]:
@@ -32,7 +33,9 @@ def open_record(url: str) -> tuple[Location, Record]:
 
 
 class Stored:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, line_axis: str | None = None) -> None:
+        """The line axis only decides in which order the chunks are numbered."""
+        self._line_axis = line_axis
         self.location, self.record = open_record(url)
         try:
             self._describe(
@@ -52,10 +55,9 @@ class Stored:
             for name, x in arrays.items()
         }
         axes, chunk = sizes[STATUS.name], self.record.chunk or ()
-        track = self.record.identity.decisive.get("track")
         if len(axes) != len(chunk):
             raise ValueError("the status has other axes than the record")
-        self.layout = Layout(tuple(axes), tuple(axes.values()), chunk, track)
+        self.layout = Layout(tuple(axes), tuple(axes.values()), chunk, self._line_axis)
         attributes = [x.get("attributes", {}) for x in arrays.values()]
         labels = {name for x in attributes for name in x.get("coordinates", "").split()}
         self.outputs, copied = [], []

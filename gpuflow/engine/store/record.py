@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gpuflow._version import __version__
 from gpuflow.engine.store.location import Location
 from gpuflow.engine.tally import Tally
-from gpuflow.engine.workload import STATUS, Identity, Workload
+from gpuflow.engine.workload import STATUS, Identity, Provenance, Workload
 from gpuflow.errors import WorkflowError
 
 FORMAT_VERSION = 1
@@ -31,20 +31,18 @@ class Record(NamedTuple):
     is_only_in_copy: bool = False
     has_other_copy: bool = False  # the root's attributes are those of another run
 
-    def differences(self, workload: Workload, ignored: tuple[str, ...] = ()) -> str:
+    def differences(self, run: Provenance, ignored: tuple[str, ...] = ()) -> str:
         """How its run differs from this one, apart from the keys that start so."""
         old, new = (
             {key: x for key, x in identity.decisive.items() if not key.startswith(ignored)}
-            for identity in (self.identity, workload.identity)
+            for identity in (self.identity, run.identity)
         )
-        if self.revision == 1 and old == {
-            k: x for k, x in new.items() if k not in workload.later_keys
-        }:
-            later = new.keys() & workload.later_keys.keys()
-            if all(workload.later_keys[key](self.attributes["workflow"]) for key in later):
+        if self.revision == 1 and old == {k: x for k, x in new.items() if k not in run.later_keys}:
+            later = new.keys() & run.later_keys.keys()
+            if all(run.later_keys[key](self.attributes["workflow"]) for key in later):
                 return ""
         return _differences(
-            Identity(old, self.identity.explanatory), Identity(new, workload.identity.explanatory)
+            Identity(old, self.identity.explanatory), Identity(new, run.identity.explanatory)
         )
 
 
@@ -131,7 +129,7 @@ def recorded(**record: Any) -> dict[str, Any]:
 def first_attributes(workload: Workload) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
-        "workflow": workload.resolved,
+        "workflow": workload.provenance.resolved,
         "versions": json.dumps({"gpuflow": __version__}),
         "devices": [],
         "solvers": [],

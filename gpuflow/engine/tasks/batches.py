@@ -6,8 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpuflow.backends.base import Backend
-
-Arrays = dict[str, np.ndarray]
+from gpuflow.outputs import Arrays
 
 
 def even_parts(count: int, most: int) -> list[slice]:

@@ -1,26 +1,26 @@
 """Computing chunks in order along an axis that a task owns whole, however long it is."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from gpuflow.engine.plan import Layout
-from gpuflow.engine.tasks.batches import Arrays, Batcher, even_parts, joined
-
-Follow = Callable[[np.ndarray, Any, Arrays], tuple[Arrays, Any]]
+from gpuflow.engine.tasks.batches import Batcher, even_parts, joined
+from gpuflow.engine.workload import LineSolver
+from gpuflow.outputs import Arrays
 
 
 class Lines:
     """The lines through some rows of chunks along the axis, and how far they have got."""
 
     def __init__(self, rows: list[list[int]], layout: Layout, batcher: Batcher) -> None:
-        assert layout.whole_axis is not None
+        assert layout.line_axis is not None
         self._rows, self._layout, self._batcher = rows, layout, batcher
-        self._axis = layout.names.index(layout.whole_axis)
+        self._axis = layout.names.index(layout.line_axis)
         self._count = sum(len(self._points(row[0])) for row in rows)
         self._bands = even_parts(self._count, batcher.size)
-        self._trails: list[Any] = [None] * len(self._bands)
+        self._states: list[Any] = [None] * len(self._bands)
 
     def _as_lines(self, array: np.ndarray) -> np.ndarray:
         """A chunk's array as (lines, length, ...)."""
@@ -31,34 +31,30 @@ class Lines:
     def _points(self, number: int) -> np.ndarray:
         return self._as_lines(self._layout.points(number))
 
-    def pick_up(
-        self, number: int, stored: Arrays, recover: Callable[[np.ndarray, Arrays], Any]
-    ) -> bool:
+    def pick_up(self, number: int, stored: Arrays, solver: LineSolver) -> bool:
         """For a single row, try to go on from the stored chunk that comes just before it."""
-        points, lines = (
-            self._points(number),
-            {name: self._as_lines(x) for name, x in stored.items()},
-        )
-        self._trails = [
-            recover(points[band], {name: x[band] for name, x in lines.items()})
+        points = self._points(number)
+        lines = {name: self._as_lines(x) for name, x in stored.items()}
+        self._states = [
+            solver.state_after(points[band], {name: x[band] for name, x in lines.items()})
             for band in self._bands
         ]
-        return all(trail is not None for trail in self._trails)
+        return all(state is not None for state in self._states)
 
-    def compute(self, follow: Follow) -> Iterator[dict[int, Arrays]]:
+    def compute(self, solver: LineSolver) -> Iterator[dict[int, Arrays]]:
         """Yields a few chunks of every row at a time."""
         at_once = max(1, self._batcher.size // (self._count * self._layout.chunk[self._axis]))
         for columns in even_parts(len(self._rows[0]), at_once):
             rows = [row[columns] for row in self._rows]
             points = np.block([[self._points(number) for number in row] for row in rows])
             bands = [
-                self._follow_band(k, points[band], follow) for k, band in enumerate(self._bands)
+                self._follow_band(k, points[band], solver) for k, band in enumerate(self._bands)
             ]
             yield self._as_chunks(rows, joined(bands, axis=0))
 
-    def _follow_band(self, band: int, points: np.ndarray, follow: Follow) -> Arrays:
+    def _follow_band(self, band: int, points: np.ndarray, solver: LineSolver) -> Arrays:
         def stretch(columns: slice) -> Arrays:
-            arrays, self._trails[band] = follow(points[:, columns], self._trails[band], {})
+            arrays, self._states[band] = solver.follow(points[:, columns], self._states[band])
             return {name: x.reshape(len(points), -1, *x.shape[1:]) for name, x in arrays.items()}
 
         return joined(self._batcher.run(stretch, points.shape[1], points_each=len(points)), axis=1)

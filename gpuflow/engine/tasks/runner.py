@@ -1,14 +1,8 @@
 """What a worker does with a run of chunks. The Dask graph and the direct loop both call this."""
 
 import math
-import platform
-import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, cast
 
 import numpy as np
 
@@ -18,12 +12,12 @@ from gpuflow.engine.reuse import IS_REUSED, Reuser, Source
 from gpuflow.engine.store import lease
 from gpuflow.engine.store.chunks import Results
 from gpuflow.engine.tally import Tally
-from gpuflow.engine.tasks.batches import Arrays, Batcher, even_parts, joined
+from gpuflow.engine.tasks.batches import Batcher, even_parts, joined
 from gpuflow.engine.tasks.failures import Failure, cause_of, is_fatal
-from gpuflow.engine.tasks.lines import Follow, Lines
-from gpuflow.engine.workload import STATUS, LineSolver, Solver, Status, Workload
-
-_PACKAGES = ("gpuflow", "numpy", "scipy", "zarr", "distributed", "cupy", "dask_cuda")
+from gpuflow.engine.tasks.lines import Lines
+from gpuflow.engine.tasks.solving import SharedSolver, versions
+from gpuflow.engine.workload import STATUS, Batch, LineSolver, Workload
+from gpuflow.outputs import Arrays
 
 
 @dataclass(frozen=True)
@@ -54,14 +48,13 @@ class Runner:
         self._batcher = Batcher(
             batch_points(job.workload, self._backend.batch_bytes()), self._backend
         )
-        self._solver: Solver | None = None
-        self._building = threading.Lock()
         self._location = None if job.url is None else lease.HeldLocation(job.url, job.run)
-        self._reuser = None if job.source is None else Reuser(job.source, job.workload)
+        self._shared = SharedSolver(job.workload, self._backend)
+        self._reuser = Reuser(job.source, job.workload, self._shared) if job.source else None
+        self._solver: LineSolver = self._reuser or self._shared
 
     def close(self) -> None:
-        self._solver = None
-        self._backend.release_memory()
+        self._shared.close()
 
     def run(self, chunks: range) -> TaskResult:
         """After a fault each line of chunks is tried alone, so a lasting one costs only its own."""
@@ -101,6 +94,9 @@ class Runner:
         result.tally.add(Tally(kept=kept, reused=reused))
         if reused and self._reuser is not None:
             result.tally.add(Tally(devices=self._reuser.devices, solvers=self._reuser.solvers))
+        if kept + reused < status.size:
+            result.tally.add(Tally(devices={self._backend.device}, solvers=self._solver.methods()))
+            result.tally.versions = versions()
 
     def _store(self) -> Results | None:
         """The store, once this run is seen still to hold it."""
@@ -114,23 +110,20 @@ class Runner:
     ) -> Iterator[dict[int, Arrays]]:
         """Compute the chunks that the store lacks, about a batch at a time."""
         layout, store = self._job.layout, self._store()
-        follow: Follow = partial(self._solve, result.tally)
-        if self._reuser is not None:
-            follow = self._reuser.following(follow)
         rows = []
         for first in range(0, len(chunks), layout.chunks_per_line):
             row = list(chunks[first : first + layout.chunks_per_line])
             kept, begun = self._resume(row, store, result) if store and resuming else (0, None)
             if begun is not None:
-                yield from begun.compute(follow)
+                yield from begun.compute(self._solver)
             elif not kept:
                 rows.append(row)
         fitting = max(1, self._batcher.size // (layout.chunks_per_line * math.prod(layout.chunk)))
         for part in even_parts(len(rows), fitting):
-            if layout.whole_axis is None:
-                yield self._independent([number for (number,) in rows[part]], follow)
+            if layout.line_axis is None:
+                yield self._independent([number for (number,) in rows[part]])
             else:
-                yield from Lines(rows[part], layout, self._batcher).compute(follow)
+                yield from Lines(rows[part], layout, self._batcher).compute(self._solver)
 
     def _resume(
         self, row: list[int], store: Results, result: TaskResult
@@ -144,24 +137,21 @@ class Runner:
             statuses.append(arrays[STATUS.name])
         if 0 < len(statuses) < len(row):
             begun = Lines([row[len(statuses) :]], layout, self._batcher)
-            with self._solving() as solver:
-                recover: Any = cast(LineSolver, solver).trail_after
-                recover = self._reuser.recovering(recover) if self._reuser else recover
-                if not begun.pick_up(row[len(statuses) - 1], last, recover):
-                    statuses, begun = [], None
+            if not begun.pick_up(row[len(statuses) - 1], last, self._solver):
+                statuses, begun = [], None
         for number, status in zip(row, statuses, strict=False):
             self._count(result, number, status, kept=status.size)
         for number in row[len(statuses) :]:
             store.discard(number)
         return len(statuses), begun
 
-    def _independent(self, numbers: list[int], follow: Follow) -> dict[int, Arrays]:
+    def _independent(self, numbers: list[int]) -> dict[int, Arrays]:
         points = {number: self._job.layout.points(number) for number in numbers}
         flat = np.concatenate([part.ravel() for part in points.values()])
         inputs = self._read(numbers)
 
         def batch(some: slice) -> Arrays:
-            return follow(flat[some], None, {name: x[some] for name, x in inputs.items()})[0]
+            return self._solver.compute(Batch(flat[some], {k: x[some] for k, x in inputs.items()}))
 
         arrays = joined(self._batcher.run(batch, len(flat)), 0)
         chunks, first = {}, 0
@@ -183,29 +173,3 @@ class Runner:
             for box in boxes
         ]
         return joined(flat, 0)
-
-    @contextmanager
-    def _solving(self) -> Iterator[Solver]:
-        with self._backend.exclusive(), np.errstate(all="ignore"):
-            with self._building:
-                solver = self._solver = self._solver or self._job.workload.solver(self._backend)
-            yield solver
-
-    def _solve(
-        self, tally: Tally, points: np.ndarray, trail: Any, inputs: Arrays
-    ) -> tuple[Arrays, Any]:
-        with self._solving() as solver:
-            arrays, trail = solver.compute(points, trail, inputs)
-        invalid = np.flatnonzero(arrays[STATUS.name] == Status.INVALID)
-        for output in self._job.workload.outputs:
-            is_complex = arrays[output.name].dtype.kind == "c"
-            arrays[output.name][invalid] = complex(math.nan, math.nan) if is_complex else math.nan
-        tally.devices.add(self._backend.device)
-        tally.solvers |= solver.methods()
-        tally.versions = _versions()
-        return arrays, trail
-
-
-def _versions() -> dict[str, str]:
-    loaded = {name: sys.modules[name].__version__ for name in _PACKAGES if name in sys.modules}
-    return {"python": platform.python_version(), **loaded}

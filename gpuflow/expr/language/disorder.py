@@ -18,7 +18,7 @@ from gpuflow.expr.language.values import (
     as_size,
     as_whole,
 )
-from gpuflow.expr.matrices import Matrix, Varying, recipe
+from gpuflow.expr.matrices import Varying, recipe
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.real import Real
 from gpuflow.expr.scalar import Scalar
@@ -49,7 +49,7 @@ def _affine(offset: Real, scale: Real, method: str, n: Value, seed: Value) -> Va
     return tuple(Scalar(real.add(offset, real.multiply(scale, x))) for x in entries)
 
 
-def _numbers(method: str, shape: tuple[int, ...], seed: Value) -> Matrix:
+def _numbers(method: str, shape: tuple[int, ...], seed: Value) -> Varying | Array:
     parts = (seed,) if isinstance(seed, Scalar) else as_list(seed, "a seed that is not a number")
     if not parts:
         raise WorkflowError("a seed cannot be an empty list")

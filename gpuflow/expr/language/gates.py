@@ -12,7 +12,7 @@ from gpuflow.backends.cpu.backend import CPU
 from gpuflow.expr import matrices, real
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.language.values import Value, as_list, as_operator, is_list
-from gpuflow.expr.matrices import Matrix
+from gpuflow.expr.matrices import Matrix, Varying
 from gpuflow.expr.operators import Operator, split_time
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, ZERO, Real
@@ -66,7 +66,9 @@ def _with_harmless_inputs(drive: Real, present: Real) -> Real:
     inputs = {arg for node in timed for arg in node.args if arg.axes and not arg.timed}
     grid = Grid(tuple(sorted(drive.axes | present.axes, key=lambda axis: axis.name)))
     points = Points(
-        grid, grid.sample(max(1, _SAMPLE_ENTRIES // max(drive.bulk, present.bulk))), CPU
+        grid,
+        grid.sample(max(1, _SAMPLE_ENTRIES // max(drive.peak_entries, present.peak_entries))),
+        CPU,
     )
     is_usable = points.value(present) == 1
     for node in inputs:
@@ -80,7 +82,7 @@ def _with_harmless_inputs(drive: Real, present: Real) -> Real:
 
 
 def _gated_matrix(present: Real, matrix: Matrix) -> Matrix:
-    if matrices.is_fixed(matrix):
+    if not isinstance(matrix, Varying):
         return matrix
     return matrices.recipe(_zero_where_absent, matrix.shape, present, matrix)
 

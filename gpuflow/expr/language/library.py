@@ -1,7 +1,7 @@
 """The built-in names. A function's Python signature is its signature in expressions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -23,7 +23,7 @@ from gpuflow.expr.language.values import (
     as_whole,
     from_entries,
 )
-from gpuflow.expr.operators import Operator, common_size
+from gpuflow.expr.operators import Operator, common_size, on_sites
 from gpuflow.expr.scalar import Scalar
 
 
@@ -91,20 +91,11 @@ def _site_count(length: Value, states: int) -> int:
     return count
 
 
-def _placed(run: Sequence[Operator], first: int, count: int) -> Operator:
-    """Operators on neighbouring sites from `first` on, wrapping round the end."""
-    wrapped = max(0, first + len(run) - count)
-    head, tail = run[len(run) - wrapped :], run[: len(run) - wrapped]
-    before, after = first - wrapped, count - first - len(tail)
-    gaps = [Operator.identity(run[0].size ** sites) for sites in (before, after)]
-    return operators.kron(*head, gaps[0], *tail, gaps[1])
-
-
 def _site(op: Value, i: Value, L: Value) -> Value:  # noqa: N803
     operator = as_operator(op, "the first argument of site")
     count = _site_count(L, operator.size)
     return algebra.choose(
-        as_position(i, "the site", count), lambda k: _placed([operator], k, count)
+        as_position(i, "the site", count), lambda k: on_sites([operator], k, count)
     )
 
 
@@ -115,7 +106,7 @@ def _lattice(closed: bool, L: Value, a: Value, *more: Value) -> Operator:  # noq
         raise WorkflowError(f"a ring of {count} sites has no room for {len(run)} operators")
     firsts = range(count if closed else count - len(run) + 1)
     nothing = Operator(run[0].size ** count, {})
-    return operators.add([nothing, *(_placed(run, first, count) for first in firsts)])
+    return operators.add([nothing, *(on_sites(run, first, count) for first in firsts)])
 
 
 def _reflection(L: Value) -> Operator:  # noqa: N803

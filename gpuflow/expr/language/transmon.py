@@ -37,7 +37,7 @@ def transmon(part: str, ej: Value, ec: Value, ng: Value, levels: Value) -> Opera
     if not any(arg.axes for arg in args):
         return Operator.of(_solve(CPU, part, count, *(np.array([arg.data]) for arg in args))[0])
     states = 2 * _cutoff(ratio if ratio <= _LARGEST_RATIO else 1e3, count) + 1
-    return Operator.of(recipe(_solve, (count, count), part, count, *args, bulk=states**2))
+    return Operator.of(recipe(_solve, (count, count), part, count, *args, peak_entries=states**2))
 
 
 def _solve(backend: Backend, part: str, levels: int, ej: Array, ec: Array, ng: Array) -> Array:

@@ -78,7 +78,7 @@ def as_whole(value: Value, what: str, low: int, high: int) -> Real:
     if number.constant is not None and number.whole and low <= number.constant <= high:
         return number
     grid = Grid(tuple(sorted(number.axes, key=lambda axis: axis.name)))
-    numbers = grid.sample(max(1, _SAMPLE_ENTRIES // number.bulk))
+    numbers = grid.sample(max(1, _SAMPLE_ENTRIES // number.peak_entries))
     with np.errstate(all="ignore"):
         found = Points(grid, numbers, CPU).value(number)
         bad = np.flatnonzero(np.isnan(real.compute("whole_within", (low, high), [found], np)))

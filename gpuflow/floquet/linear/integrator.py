@@ -5,14 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, any_of
+from gpuflow.backends.base import EPSILON, Array, ArrayModule, any_of
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, Real
 from gpuflow.floquet.linear.steps import RADAU_STAGES, Scaled, magnus, radau
 from gpuflow.floquet.linear.stiffness import FEWEST_STEPS, MOST_FIRST_STEPS, StiffnessSurvey
 from gpuflow.floquet.slices import cut, time_ordered_products
-from gpuflow.floquet.stepping.step_control import EPSILON
 from gpuflow.floquet.system import Segment
 
 _COPIES = 40  # of a step's matrix that exist at once, generously
@@ -21,7 +20,7 @@ _SHADOW_UNDERFLOW = 1e-280  # of a matrix's norm
 _SHADOW_PATTERNS = 1021
 
 
-class Flow:
+class SegmentIntegrator:
     """`terms` holds each drive's matrices (points, m, m), with the static ones under ONE.
 
     A proper is the leading `size` rows and columns. Any rows below only integrate over x.

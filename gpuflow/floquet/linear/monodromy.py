@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend
 from gpuflow.floquet.linear.balancing import in_units
-from gpuflow.floquet.linear.integrator import Flow
+from gpuflow.floquet.linear.integrator import SegmentIntegrator
 from gpuflow.floquet.linear.steps import ORDER, Scaled, norms
-from gpuflow.floquet.stepping.step_control import EPSILON
 from gpuflow.linalg.dense.eig import eigen
 from gpuflow.linalg.ordering import order_with_ties, reordered
 
@@ -31,7 +30,7 @@ class Monodromy(NamedTuple):
 
 
 def monodromy(
-    flows: Sequence[Flow],
+    integrators: Sequence[SegmentIntegrator],
     start: Scaled,
     size: int,
     usable: Array,
@@ -43,16 +42,20 @@ def monodromy(
 
     Both runs can lose the same mode to rounding before it grows again. The shadow shows that.
     """
-    first_steps: Array = sum(flow.first_steps for flow in flows)
-    radians: Array = sum(flow.radians for flow in flows)
+    first_steps: Array = sum(integrator.first_steps for integrator in integrators)
+    radians: Array = sum(integrator.radians for integrator in integrators)
     count, todo = len(usable), xp.flatnonzero(usable)
     refinement, error = xp.ones(count), xp.full(count, math.inf)
 
     def maps_at(rows: Array, run: int) -> tuple[Scaled, Scaled | None]:
         maps = start[rows]
-        shadow = start[rows] if run and any(flow.can_amplify for flow in flows) else None
-        for flow in flows:
-            flow.follow(maps, shadow, rows, refinement[rows], run)
+        shadow = (
+            start[rows]
+            if run and any(integrator.can_amplify for integrator in integrators)
+            else None
+        )
+        for integrator in integrators:
+            integrator.follow(maps, shadow, rows, refinement[rows], run)
         return maps, shadow
 
     best = Scaled(start.matrix * math.nan, start.log.copy())

@@ -3,17 +3,18 @@
 An average is one more row of the linear system, y' = tr(O(t) ρ)/T, so the same steps integrate it.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpuflow.backends.base import Array
+from gpuflow.backends.base import EPSILON, Array
 from gpuflow.backends.stacks import solved_or_nan
-from gpuflow.expr.operators import Operator
+from gpuflow.expr.observables import Observable
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import Real
-from gpuflow.floquet.linear.lindblad import trace_weights
+from gpuflow.floquet.linear.lindblad import density_matrices, trace_weights
 from gpuflow.floquet.linear.steps import Scaled, norms
-from gpuflow.floquet.stepping.step_control import EPSILON
+from gpuflow.floquet.means import mean_size
 
 _ROUNDINGS = 4  # in the map
 _SAFE_MARGIN = 10  # by which the distance of the next multiplier from 1 must exceed the map's error
@@ -31,25 +32,24 @@ class SteadyStates:
     def __init__(
         self,
         levels: int,
-        averaged: Sequence[Operator],
-        sizes: Sequence[Array],
+        averaged: Mapping[str, Observable],
         period: Array,
         tolerance: float,
         points: Points,
     ) -> None:
         xp = self._xp = points.backend.xp
-        self._size, self._tolerance = levels * levels, tolerance
+        self._size, self._tolerance, self._names = levels * levels, tolerance, list(averaged)
         self._trace = xp.eye(levels).ravel()
         self._state = self._trace / levels
         self.scales = xp.zeros((len(points), len(averaged)))
         self.rows: dict[Real, Array] = {}  # to go below each drive's matrix
         shape = (len(points), 2 * len(averaged), self._size)
-        for k, operator in enumerate(averaged):
+        for k, observable in enumerate(averaged.values()):
             weights = {
                 drive: trace_weights(points.matrix(matrix)) + xp.zeros((len(points), 1))
-                for drive, matrix in operator.by_drive().terms.items()
+                for drive, matrix in observable.operator.by_drive().terms.items()
             }
-            self.scales[:, k] = sizes[k] + 1e-300
+            self.scales[:, k] = mean_size(observable, 0 * period, period, points) + 1e-300
             for drive, w in weights.items():
                 rows: Array = self.rows.setdefault(drive, xp.zeros(shape))
                 w = w / self.scales[:, k, None] / period[:, None]
@@ -63,6 +63,19 @@ class SteadyStates:
         inverse = solved_or_nan(system, 0 * system + xp.eye(size), xp)
         x = inverse @ self._state
         return Steady(x, (whole[:, size:, :size] @ x[:, :, None])[:, :, 0], norms(inverse))
+
+    def results(self, maps: Scaled) -> tuple[Array, dict[str, Array], Array]:
+        """Solve M ρ = ρ with tr ρ = 1, for one-period maps M.
+
+        Returns ρ at t = 0 (points, n, n), the averages (points,) by name, and where ρ is unique.
+        Elsewhere they are NaN.
+        """
+        steady = self.of(maps)
+        is_unique = self.is_unique(steady)
+        mask = self._xp.where(is_unique, 1.0, math.nan)[:, None]
+        averages = (steady.averages[:, ::2] + 1j * steady.averages[:, 1::2]) * self.scales * mask
+        named = dict(zip(self._names, averages.T, strict=True))
+        return density_matrices(steady.x * mask), named, is_unique
 
     def is_unique(self, steady: Steady) -> Array:
         """Whether rounding alone leaves it within the tolerance."""

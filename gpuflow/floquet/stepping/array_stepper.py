@@ -4,21 +4,26 @@ The columns of many slices lie side by side, so a link that all points share is 
 """
 
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.kernels import Kernel
 from gpuflow.backends.stacks import dagger
 from gpuflow.expr.drives import Drives
+from gpuflow.expr.operators import STATIC
 from gpuflow.floquet.slices import Slices
 from gpuflow.floquet.stepping import scheme
-from gpuflow.floquet.stepping.sites import merged
 from gpuflow.floquet.stepping.splitting import Split
-from gpuflow.floquet.system import STATIC
+from gpuflow.operators.kronecker import merged_for
 
-_MERGED_ON_A_CPU, _MERGED_ON_A_GPU = 16, 64  # sizes at which a product outlasts its memory traffic
 # Orders in memory of (slice, level, column).
 _STACKED, _WIDE, _INTERLEAVED = (0, 1, 2), (1, 0, 2), (1, 2, 0)
+
+
+def phase_kernel(columns: int) -> Kernel:
+    return Kernel(Path(__file__).with_name("apply_phases.cu"), {"COLUMNS": columns})
 
 
 class ArrayStepper:
@@ -26,13 +31,8 @@ class ArrayStepper:
         self.split, self.drives, self.inputs, self.backend = split, drives, inputs, backend
         self.flows = scheme.flows(len(split.links) + 1)
         self.links = {}  # each as its Kronecker factors, of which most have one
-        largest = _MERGED_ON_A_CPU if backend.launcher is None else _MERGED_ON_A_GPU
         for part, link in enumerate(split.links):
-            factors = (
-                [backend.xp.asarray(x) for x in merged(link, largest)]
-                if split.is_factored
-                else [link]
-            )
+            factors = merged_for(link, backend.xp) if split.is_factored else [link]
             self.links[part, part + 1] = [backend.xp.ascontiguousarray(x) for x in factors]
             self.links[part + 1, part] = [backend.xp.ascontiguousarray(dagger(x)) for x in factors]
 
@@ -69,9 +69,9 @@ class _Block:
     def __init__(self, stepper: ArrayStepper, slices: Slices, steps: Array, state: Array) -> None:
         xp = self._xp = stepper.backend.xp
         self._stepper = stepper
-        launcher = stepper.backend.launcher
+        launcher = self._launcher = stepper.backend.launcher
         width = state.shape[2]
-        self._turn_kernel = launcher and launcher.kernel("turn.cu", "turn", {"COLUMNS": str(width)})
+        self._phase_kernel = phase_kernel(width)
         if any(factors[0].ndim == 3 for factors in stepper.links.values()):
             self._order = _STACKED
         else:  # NumPy's loops are slow over a short last dimension
@@ -100,13 +100,13 @@ class _Block:
         f = self._stepper.drives.values(self._inputs, times, self._xp)
         for number, flow in enumerate(flows):
             if number:
-                self._cross(self._links[flows[number - 1].part, flow.part])
+                self._change_basis(self._links[flows[number - 1].part, flow.part])
             phases = self._static_phases.get(number)
             if phases is None:
                 phases = self._phases(self._angles(flow, f))
                 if all(drive == STATIC for drive, _ in self._rows[flow.part]):
                     self._static_phases[number] = phases
-            self._turn(phases)
+            self._apply_phases(phases)
 
     def _angles(self, flow: scheme.Flow, f: list[Array]) -> Array:
         """(n, slices)"""
@@ -117,8 +117,8 @@ class _Block:
         return sum(terms[1:], start=terms[0])
 
     def _phases(self, angles: Array) -> Array:
-        """What `_turn` needs to multiply by exp(-i angles)."""
-        if self._turn_kernel:
+        """What `_apply_phases` needs to multiply by exp(-i angles)."""
+        if self._launcher:
             return self._xp.ascontiguousarray(angles.T if self._order == _STACKED else angles)
         # One tangent costs less than half as much as a sine and a cosine.
         tangent = np.tan(-0.5 * angles)
@@ -128,14 +128,13 @@ class _Block:
         np.multiply(scale, tangent, out=phases.imag)
         return phases.T[:, :, None].transpose(self._order)
 
-    def _turn(self, phases: Array) -> None:
-        if self._turn_kernel:
-            size = self._state.size
-            self._turn_kernel(size, self._state, phases, np.int64(size))
+    def _apply_phases(self, phases: Array) -> None:
+        if self._launcher:
+            self._launcher.run(self._phase_kernel, self._state.size, self._state, phases)
         else:
             self._state *= phases
 
-    def _cross(self, factors: list[Array]) -> None:
+    def _change_basis(self, factors: list[Array]) -> None:
         outer = len(self._state) if self._order == _STACKED else 1
         for factor in factors:
             size = factor.shape[-1]

@@ -8,28 +8,28 @@ rounding counts in full. A gap that nothing couples across needs no steps.
 import numpy as np
 
 from gpuflow.backends.base import Backend
-from gpuflow.backends.stacks import dagger
-from gpuflow.expr.matrices import Fixed
-from gpuflow.floquet.stepping.parts import SharedPart
+from gpuflow.floquet.stepping.parts import SharedPart, changed_basis
+from gpuflow.operators.matrix import FixedMatrix
 
 _EVEN_GROUPS, _GROUPS_AT_GAPS = 64, 32
 _ROUNDING = 1e-14  # of the largest coupling
 
 
-def widest_coupled_gaps(part: SharedPart, coupling: Fixed, backend: Backend) -> np.ndarray:
+def widest_coupled_gaps(part: SharedPart, coupling: FixedMatrix, backend: Backend) -> np.ndarray:
     """For each term of a part, an upper bound on |λ_i - λ_j| wherever ⟨i|coupling|j⟩ is not 0.
 
     The coupling is applied to a random vector on each group of neighbouring levels, so a sparse
     coupling and a factored basis are never written out.
     """
-    gaps = np.zeros(len(part.levels))
+    xp, gaps = backend.xp, np.zeros(len(part.levels))
     for term, levels in enumerate(part.levels):
         floors = _group_floors(levels)
         group = np.searchsorted(floors, levels, side="right") - 1
         vectors = np.zeros((len(levels), len(floors)))
         vectors[np.arange(len(levels)), group] = np.random.default_rng(0).uniform(1, 2, len(levels))
-        images = coupling @ _changed_basis(vectors, part, backend, inverse=False)
-        images = abs(_changed_basis(images, part, backend, inverse=True))
+        images = coupling.apply(backend.to_host(changed_basis(part.basis, xp.asarray(vectors), xp)))
+        images = changed_basis(part.basis, xp.asarray(images), xp, inverse=True)
+        images = abs(backend.to_host(images))
         is_reached = images > _ROUNDING * images.max()
         gaps[term] = (levels[:, None] - floors).max(where=is_reached, initial=0)
     return gaps
@@ -41,19 +41,3 @@ def _group_floors(levels: np.ndarray) -> np.ndarray:
     evenly = np.arange(_EVEN_GROUPS) * len(ascending) // _EVEN_GROUPS
     above_gaps = np.argsort(np.diff(ascending))[-_GROUPS_AT_GAPS:] + 1
     return np.asarray(ascending[np.union1d(evenly, above_gaps)])
-
-
-def _changed_basis(
-    columns: np.ndarray, part: SharedPart, backend: Backend, inverse: bool
-) -> np.ndarray:
-    """From the part's basis to the user's, or back."""
-    if part.basis is None:
-        return columns
-    if not isinstance(part.basis, tuple):
-        basis = dagger(part.basis) if inverse else part.basis
-        return backend.to_host(basis @ backend.xp.asarray(columns))
-    shape, before = columns.shape, 1
-    for factor in part.basis:
-        columns = (dagger(factor) if inverse else factor) @ columns.reshape(before, len(factor), -1)
-        before *= len(factor)
-    return columns.reshape(shape)

@@ -1,18 +1,23 @@
 """All the splitting steps of a slice in one CUDA kernel, which keeps the columns on the chip."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from gpuflow.backends.base import BLOCK_THREADS, WARP, Array, ArrayModule, Backend, Launcher
+from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.kernels import BLOCK_THREADS, WARP, Kernel, Launcher, Struct
 from gpuflow.backends.stacks import dagger
 from gpuflow.expr.drives import Drives
+from gpuflow.expr.operators import STATIC
+from gpuflow.expr.real import REAL_WITHIN
 from gpuflow.floquet.slices import Slices
 from gpuflow.floquet.stepping import scheme
-from gpuflow.floquet.stepping.sites import merged
 from gpuflow.floquet.stepping.splitting import Split
+from gpuflow.operators.kronecker import merged
 
 _MOST_ROWS = 48  # their drives' values must fit in shared memory
 _LARGEST_FOR_A_THREAD = 4
@@ -24,11 +29,19 @@ _TILES_IN_REGISTERS = 9
 _ENTRIES_IN_A_BLOCK = 2048
 _MERGED_FACTOR, _LARGEST_FACTOR = 4, 16
 
-
-class Variant(NamedTuple):
-    file: str
-    definitions: dict[str, str]
-    threads_per_slice: int
+_ARGUMENTS = Struct(
+    points="const long long*",  # these four have an entry for each slice
+    starts="const double*",
+    widths="const double*",
+    steps="const long long*",
+    inputs="const double*",  # (points, INPUTS)
+    levels="const double*",  # (points, ROWS, N)
+    links="const Number*",  # (points, hops, ...)
+    link_stride="long long",  # between points; 0 if all share their links
+    initial="const Complex*",  # (slices, N, COLUMNS)
+    initial_stride="long long",  # between slices; 0 if all share their columns
+    results="Complex*",  # (slices, N, COLUMNS)
+)
 
 
 @dataclass(frozen=True)
@@ -58,43 +71,44 @@ class Structure:
         has_tensor_cores = capability >= 80
         return self.size <= (_LARGEST_FOR_A_WARP if has_tensor_cores else _LARGEST_FOR_A_THREAD)
 
-    def variant(self, columns: int, capability: int) -> Variant:
-        macros = {
-            "N": str(self.size),
-            "COLUMNS": str(columns),
-            "THREADS": str(BLOCK_THREADS),
-            "PARTS": str(self.rows[-1][0] + 1),
-            "ROWS": str(len(self.rows)),
-            "ROW_PARTS": _braced([part for part, _ in self.rows]),
-            "ROW_DRIVES": _braced([drive for _, drive in self.rows]),
-            "COMPLEX_LINKS": str(int(self.complex_links)),
-            "DRIVES": str(len(self.drives)),
-            "INPUTS": str(self.drives.input_count),
+    def kernel(self, columns: int, capability: int) -> Kernel:
+        parts, drives = zip(*self.rows, strict=True)
+        macros: dict[str, Any] = {
+            "ARGUMENTS": _ARGUMENTS,
+            "N": self.size,
+            "COLUMNS": columns,
+            "PARTS": parts[-1] + 1,
+            "ROWS": len(self.rows),
+            "ROW_PARTS": parts,
+            "ROW_DRIVES": drives,
+            "STATIC": STATIC,
+            "COMPLEX": self.complex_links,
+            "DRIVES": len(self.drives),
+            "INPUTS": self.drives.input_count,
             "DRIVE_CODE": self.drives.cuda(),
-            "STAGE_NODES": _braced(scheme.NODES),
-            "STAGE_OUTWARD": _braced(scheme.OUTWARD),
-            "STAGE_INWARD": _braced(scheme.INWARD),
+            "REAL_WITHIN": REAL_WITHIN,
+            "STAGES": scheme.STAGES,
+            "STAGE_NODES": tuple(scheme.NODES),
+            "STAGE_OUTWARD": tuple(scheme.OUTWARD),
+            "STAGE_INWARD": tuple(scheme.INWARD),
         }
+        folder = Path(__file__).parent
         if self.factor_sizes:
             width = next(w for w in (8, 4, 2, 1) if w * self.size <= _ENTRIES_IN_A_BLOCK)
-            macros |= {
-                "BLOCK_COLUMNS": str(width),
-                "FACTOR_SIZES": _braced(self.factor_sizes)[1:-1],
-            }
-            return Variant("splitting_block.cu", macros, _parts(columns, width) * BLOCK_THREADS)
+            macros |= {"BLOCK_COLUMNS": width, "FACTOR_SIZES": tuple(self.factor_sizes)}
+            macros["BLOCKS_PER_SLICE"] = blocks = math.ceil(columns / width)
+            return Kernel(folder / "splitting_block.cu", macros, blocks * BLOCK_THREADS)
         if self.size <= _LARGEST_FOR_A_THREAD:
-            return Variant("splitting_thread.cu", macros, 1)
-        tiles = min(_parts(columns, _TILE), max(1, _TILES_IN_REGISTERS // _parts(self.size, _TILE)))
-        macros |= {"COLUMN_TILES": str(tiles), "WIDE_TILES": str(int(capability >= 90))}
-        return Variant("splitting_warp.cu", macros, _parts(columns, tiles * _TILE) * WARP)
-
-
-def _braced(numbers: Sequence[float]) -> str:
-    return "{" + ", ".join(map(repr, numbers)) + "}"
-
-
-def _parts(count: int, length: int) -> int:
-    return -(-count // length)
+            return Kernel(folder / "splitting_thread.cu", macros)
+        level_tiles = math.ceil(self.size / _TILE)
+        tiles = min(math.ceil(columns / _TILE), max(1, _TILES_IN_REGISTERS // level_tiles))
+        macros |= {
+            "LEVEL_TILES": level_tiles,
+            "COLUMN_TILES": tiles,
+            "WIDE_TILES": capability >= 90,
+        }
+        macros["WARPS_PER_SLICE"] = warps = math.ceil(columns / (tiles * _TILE))
+        return Kernel(folder / "splitting_warp.cu", macros, warps * WARP)
 
 
 class FusedStepper:
@@ -115,19 +129,21 @@ class FusedStepper:
 
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
         xp, count = self._xp, len(steps)
-        variant = self._structure.variant(columns.shape[-1], self._launcher.capability)
         result = xp.empty((count, *columns.shape[-2:]), complex)
-        self._launcher.kernel(variant.file, "advance", variant.definitions)(
-            count * variant.threads_per_slice,
-            np.int64(count),
-            *map(xp.ascontiguousarray, (*slices, steps)),
-            self._inputs,
-            self._levels,
-            self._links,
-            np.int64(self._link_stride),
-            xp.ascontiguousarray(columns),
-            np.int64(result[0].size if columns.ndim == 3 else 0),
-            result,
+        self._launcher.run(
+            self._structure.kernel(columns.shape[-1], self._launcher.capability),
+            count,
+            points=xp.ascontiguousarray(slices.point),
+            starts=xp.ascontiguousarray(slices.start),
+            widths=xp.ascontiguousarray(slices.width),
+            steps=xp.ascontiguousarray(steps),
+            inputs=self._inputs,
+            levels=self._levels,
+            links=self._links,
+            link_stride=self._link_stride,
+            initial=xp.ascontiguousarray(columns),
+            initial_stride=result[0].size if columns.ndim == 3 else 0,
+            results=result,
         )
         return result
 
@@ -142,7 +158,7 @@ def _packed_links(split: Split, dtype: type, xp: ArrayModule) -> Array:
     size = split.size
     hops = [*split.links, *map(dagger, reversed(split.links))] or [xp.eye(size)]
     owners = max(len(link) if link.ndim == 3 else 1 for link in hops)
-    padded = size if size <= _LARGEST_FOR_A_THREAD else _parts(size, _TILE) * _TILE
+    padded = size if size <= _LARGEST_FOR_A_THREAD else math.ceil(size / _TILE) * _TILE
     links = xp.zeros((owners, len(hops), padded, padded), dtype)
     for hop, link in enumerate(hops):
         links[:, hop, :size, :size] = link

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from scipy.linalg import norm
 
-from gpuflow.backends.base import Array, Backend
-from gpuflow.backends.stacks import dagger, frobenius, reorthogonalised, squared_modulus
+from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.stacks import dagger, frobenius, matmul, reorthogonalised, squared_modulus
 from gpuflow.expr import matrices
-from gpuflow.expr.matrices import Fixed
+from gpuflow.expr.operators import STATIC, Term
 from gpuflow.expr.points import Points
-from gpuflow.floquet.system import STATIC, Term
+from gpuflow.operators.kronecker import apply_product
+from gpuflow.operators.local_sum import LocalSum
+from gpuflow.operators.matrix import FixedMatrix, length
 
 # (n, n), (points, n, n), a tuple of Kronecker factors, or None for the user's own basis.
 Basis: TypeAlias = Array | tuple[np.ndarray, ...] | None
@@ -31,47 +32,51 @@ class Row(NamedTuple):
     slack: Array  # (points,): the norm of what the basis leaves off the diagonal
 
 
+def changed_basis(basis: Basis, columns: Array, xp: ArrayModule, inverse: bool = False) -> Array:
+    """B x for columns x (..., n, k), which takes them to the user's basis; or B† x."""
+    if basis is None:
+        return columns
+    if isinstance(basis, tuple):
+        return apply_product([dagger(x) if inverse else x for x in basis], columns, xp)
+    return matmul(dagger(basis) if inverse else basis, columns, xp)
+
+
 class FixedTerm:
     """A term with a fixed matrix: its Hermitian part, with the trace taken out."""
 
-    def __init__(self, term: Term) -> None:
-        size = term.matrix.shape[0]
-        hermitian = term.matrix / 2 + matrices.rearranged(term.matrix, "dag") / 2
+    def __init__(self, term: Term, matrix: FixedMatrix) -> None:
+        size = matrix.shape[0]
+        hermitian = matrix * 0.5 + matrix.adjoint() * 0.5
         self.term = term
         self.mean = float((hermitian.diagonal().real / size).sum())
-        self.matrix = matrices.tidy(hermitian - self.mean * matrices.identity(size))
-        self.diagonal = matrices.is_diagonal(self.matrix)
-        self._probe = np.random.default_rng(0).standard_normal(size)
+        self.matrix = hermitian + LocalSum.identity(size) * -self.mean
+        self._probe = np.random.default_rng(0).standard_normal((size, 1))
         self._probe /= np.linalg.norm(self._probe)
-        self._image = self.matrix @ self._probe
-        self.norm = _length(self._image) or 1.0
+        self._image = self.matrix.apply(self._probe)
+        self.norm = length(self._image.ravel()) or 1.0
 
-    def commutator(self, other: Fixed) -> float:
+    def commutator(self, other: FixedMatrix) -> float:
         """‖[M, B]‖ / ‖B‖, as a random vector sees it."""
-        image = other @ self._probe
-        difference = self.matrix @ image - other @ self._image
-        return _length(difference) / (_length(image) or 1.0)
+        image = other.apply(self._probe)
+        difference = self.matrix.apply(image) - other.apply(self._image)
+        return length(difference.ravel()) / (length(image.ravel()) or 1.0)
 
 
-def _length(vector: np.ndarray) -> float:
-    """SciPy's norm does not square the entries, so it holds in any units."""
-    return float(norm(vector, check_finite=False))
-
-
-def _shares(terms: Sequence[FixedTerm]) -> list[Fixed]:
+def _shares(terms: Sequence[FixedTerm]) -> list[FixedMatrix]:
     """With generic weights: their sum commutes with a matrix only if every term does."""
     weights = np.random.default_rng(1).uniform(1, 2, len(terms))
     return [term.matrix * (w / term.norm) for w, term in zip(weights, terms, strict=True)]
 
 
-def mixture(terms: Sequence[FixedTerm]) -> Fixed:
+def mixture(terms: Sequence[FixedTerm]) -> FixedMatrix:
+    """Σ w_k M_k / ‖M_k‖ with generic weights w_k."""
     first, *rest = _shares(terms)
     return sum(rest, start=first)
 
 
 def commuting_sets(terms: Sequence[FixedTerm]) -> list[list[FixedTerm]]:
     sets: list[list[FixedTerm]] = []
-    mixtures: list[Fixed] = []
+    mixtures: list[FixedMatrix] = []
     for term, share in zip(terms, _shares(terms), strict=True):
         for k, others in enumerate(mixtures):
             if term.commutator(others) <= _COMMUTE_WITHIN * term.norm:
@@ -95,7 +100,7 @@ class SharedPart:
 
     @classmethod
     def diagonalising(cls, terms: list[FixedTerm], backend: Backend) -> "SharedPart":
-        if all(term.diagonal for term in terms):
+        if all(term.matrix.is_diagonal for term in terms):
             levels = np.array([term.matrix.diagonal().real for term in terms])
             return cls(terms, levels, None, np.zeros(len(terms)))
         if len(terms) == 1:
@@ -111,7 +116,7 @@ class SharedPart:
     @property
     def is_diagonal(self) -> bool:
         """False if the terms only nearly commute, and have levels too close to share a basis."""
-        sizes = np.array([_length(levels) for levels in self.levels])
+        sizes = np.array([length(levels) for levels in self.levels])
         return bool(np.all(self.slack <= _DIAGONAL_WITHIN * sizes))
 
     def at(self, part: int, points: Points) -> tuple[list[Row], Array, Basis]:
@@ -163,7 +168,9 @@ class PointPart:
 
     def __init__(self, terms: Sequence[Term]) -> None:
         self._drive = terms[0].drive
-        self._matrix = matrices.combination([(term.amplitude, term.matrix) for term in terms])
+        matrix = matrices.combination([(term.amplitude, term.matrix) for term in terms])
+        assert isinstance(matrix, matrices.Varying)
+        self._matrix = matrix
 
     def at(self, part: int, points: Points) -> tuple[list[Row], Array, Basis]:
         xp = points.backend.xp

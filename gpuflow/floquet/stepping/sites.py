@@ -6,46 +6,41 @@ are Kronecker products, which cost the sum of the sites' sizes to apply, and not
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
 
 from gpuflow.backends.base import Array
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.expr import matrices
-from gpuflow.expr.matrices import Fixed
 from gpuflow.floquet.stepping.parts import FixedTerm, SharedPart, commuting_sets
-
-_ROUNDING = 4e-16
+from gpuflow.operators.matrix import FixedMatrix, WrittenOut
 
 
 def site_parts(terms: Sequence[FixedTerm]) -> list[SharedPart] | None:
-    """The diagonal part, then parts with factored bases; None if H has no such form."""
-    size = terms[0].matrix.shape[0]
-    if any(
-        not sparse.issparse(t.matrix) and np.count_nonzero(t.matrix) > size**2 / 4 for t in terms
-    ):
+    """Split H into D + Σ_i h_i: any diagonal part, then parts with factored bases; or None."""
+    size, hopping = terms[0].matrix.shape[0], [x for x in terms if not x.matrix.is_diagonal]
+    cuts = [1]
+    for cut in range(2, size // 2 + 1 if hopping else 0):
+        is_possible = size % cut == 0 and cut % cuts[-1] == 0
+        if is_possible and all(term.matrix.separates_after(cut) for term in hopping):
+            cuts.append(cut)
+    sites = list(pairwise([*cuts, size]))
+    if sum(after // before for before, after in sites) > size / 4:
         return None
-    diagonal, rest = [], []
+    diagonal, rest = [], {}
     for term in terms:
         levels = term.matrix.diagonal().real
         if levels.any() or term.mean:
-            diagonal.append(_with_matrix(term, sparse.diags_array(levels + term.mean)))
-        if not term.diagonal:
-            rest.append(
-                _with_matrix(term, sparse.csr_array(term.matrix) - sparse.diags_array(levels))
-            )
-    if not diagonal or not rest:
-        return None
-    sites = _sites([term.matrix for term in rest])
-    if sum(site[0].shape[0] for site in sites) > size / 4:
-        return None
-    parts = [SharedPart.diagonalising(diagonal, CPU)]
-    for commuting in commuting_sets(rest):
-        local = [
-            SharedPart.diagonalising([_with_matrix(t, site[rest.index(t)]) for t in commuting], CPU)
-            for site in sites
-        ]
+            diagonal.append(FixedTerm(term.term, _diagonal_matrix(levels + term.mean)))
+        if term in hopping:
+            rest[FixedTerm(term.term, term.matrix + _diagonal_matrix(-levels))] = term.matrix
+    parts = [SharedPart.diagonalising(diagonal, CPU)] if diagonal else []
+    for commuting in commuting_sets(list(rest)):
+        summands = (
+            [FixedTerm(x.term, rest[x].summand(*site)) for x in commuting] for site in sites
+        )
+        local = [SharedPart.diagonalising(on_site, CPU) for on_site in summands]
         if not all(part.is_diagonal for part in local):
             return None
         levels = reduce(_all_sums, (part.levels for part in local))
@@ -54,36 +49,9 @@ def site_parts(terms: Sequence[FixedTerm]) -> list[SharedPart] | None:
     return parts
 
 
-def _with_matrix(term: FixedTerm, matrix: Fixed) -> FixedTerm:
-    return FixedTerm(term.term._replace(matrix=matrices.tidy(matrix)))
+def _diagonal_matrix(levels: np.ndarray) -> FixedMatrix:
+    return WrittenOut(sparse.diags_array(levels))
 
 
 def _all_sums(a: Array, b: Array) -> Array:
     return (a[:, :, None] + b[:, None, :]).reshape(len(a), -1)
-
-
-def _sites(hops: Sequence[Fixed]) -> list[list[Fixed]]:
-    """For matrices with no diagonal: their summands on each site, as finely as all can be split."""
-    hops = [sparse.csr_array(hop) for hop in hops]
-    size = hops[0].shape[0]
-    for first in (d for d in range(2, size // 2 + 1) if size % d == 0):
-        rest = size // first
-        if all(_is_sum(hop, hop[::rest, ::rest], hop[:rest, :rest]) for hop in hops):
-            return [[hop[::rest, ::rest] for hop in hops], *_sites([h[:rest, :rest] for h in hops])]
-    return [list(hops)]
-
-
-def _is_sum(whole: Fixed, left: Fixed, right: Fixed) -> bool:
-    """Whether it is left ⊗ 1 + 1 ⊗ right."""
-    return bool(abs(sparse.kronsum(right, left) - whole).max() <= _ROUNDING * abs(whole).max())
-
-
-def merged(factors: Sequence[np.ndarray], largest: int) -> list[np.ndarray]:
-    """The same Kronecker product, in fewer factors of up to this size."""
-    result = [factors[0]]
-    for factor in factors[1:]:
-        if len(result[-1]) * len(factor) <= largest:
-            result[-1] = np.kron(result[-1], factor)
-        else:
-            result.append(factor)
-    return result

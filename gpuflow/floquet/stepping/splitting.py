@@ -14,7 +14,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.backends.stacks import dagger, reorthogonalised
-from gpuflow.expr import matrices
+from gpuflow.expr.operators import STATIC, Term
 from gpuflow.expr.points import Points
 from gpuflow.floquet.stepping.coupled_gaps import widest_coupled_gaps
 from gpuflow.floquet.stepping.parts import (
@@ -27,7 +27,8 @@ from gpuflow.floquet.stepping.parts import (
     mixture,
 )
 from gpuflow.floquet.stepping.sites import site_parts
-from gpuflow.floquet.system import STATIC, Segment, Term
+from gpuflow.floquet.system import Segment
+from gpuflow.operators.matrix import FixedMatrix
 
 _LARGEST_NEVER_FACTORED = 64
 
@@ -35,7 +36,7 @@ _LARGEST_NEVER_FACTORED = 64
 class Split(NamedTuple):
     rows: list[Row]  # sorted by part
     offset: Array  # (points,): the static trace, kept apart so that it costs no digits
-    basis: Array | None  # of part 0
+    basis: Basis  # of part 0
     links: list[Any]  # to each next part's basis: all arrays, or all tuples of Kronecker factors
 
     @property
@@ -91,32 +92,29 @@ def _choose_parts(segment: Segment, backend: Backend) -> Sequence[SharedPart | P
     by_drive: dict[int, list[Term]] = defaultdict(list)
     for term in segment.terms:
         by_drive[term.drive].append(term)
-    fixed = {
-        drive: [FixedTerm(term) for term in terms]
-        for drive, terms in by_drive.items()
-        if all(matrices.is_fixed(term.matrix) for term in terms)
-    }
+    fixed = {}
+    for drive, terms in by_drive.items():
+        found = [(term, term.matrix) for term in terms if isinstance(term.matrix, FixedMatrix)]
+        if len(found) == len(terms):
+            fixed[drive] = [FixedTerm(*pair) for pair in found]
     drives, sets = _fewest_sets(fixed)
     own = [terms for drive, terms in by_drive.items() if drive not in drives]
 
     count = len(sets) + len(own)
-    if (
-        count > 1
-        and len(fixed) == len(by_drive)
-        and segment.hamiltonian.size > _LARGEST_NEVER_FACTORED
-    ):
+    if count and len(fixed) == len(by_drive) and segment.hamiltonian.size > _LARGEST_NEVER_FACTORED:
         factored = site_parts([term for terms in fixed.values() for term in terms])
-        if factored is not None and len(factored) <= count + 1:
+        # A single part is exact, and must stay one. Otherwise cheap links are worth one more.
+        if factored is not None and len(factored) <= (1 if count == 1 else count + 1):
             return _with_reach(factored, backend)
 
     shared = []
-    for terms in sets:
-        part = SharedPart.diagonalising(terms, backend)
+    for commuting in sets:
+        part = SharedPart.diagonalising(commuting, backend)
         if part.is_diagonal:
             shared.append(part)
             continue
-        for drive in dict.fromkeys(term.term.drive for term in terms):
-            same = [term for term in terms if term.term.drive == drive]
+        for drive in dict.fromkeys(term.term.drive for term in commuting):
+            same = [term for term in commuting if term.term.drive == drive]
             if len(same) == 1:
                 shared.append(SharedPart.diagonalising(same, backend))
             else:

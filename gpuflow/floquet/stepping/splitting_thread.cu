@@ -6,64 +6,60 @@
 #include "splitting.cuh"
 
 struct ThreadColumns {
-  double2 x[N][COLUMNS];
+  Complex x[N][COLUMNS];
   double pending[N];  // angles not yet applied, in half turns
   const double* levels;
-  const LinkEntry* links;
+  const Number* links;
 
-  __device__ void gather(int part, double weight, const double* f) {
+  __device__ void add_angles(int part, double weight, const double* f) {
 #pragma unroll
     for (int i = 0; i < N; ++i) pending[i] += weight * part_level(part, i, levels, f);
   }
 
-  __device__ void turn() {
+  __device__ void apply_phases() {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const double2 phase = phase_of(pending[i]);
+      const Complex phase = phase_of(pending[i]);
       pending[i] = 0;
 #pragma unroll
-      for (int c = 0; c < COLUMNS; ++c) x[i][c] = times(phase, x[i][c]);
+      for (int c = 0; c < COLUMNS; ++c) x[i][c] = phase * x[i][c];
     }
   }
 
-  __device__ void cross(int hop) {
-    const LinkEntry* link = links + hop * N * N;
+  __device__ void change_basis(int hop) {
+    const Number* link = links + hop * N * N;
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c) {
-      double2 column[N] = {};
+      Complex column[N] = {};
 #pragma unroll
       for (int i = 0; i < N; ++i)
 #pragma unroll
-        for (int j = 0; j < N; ++j) add_product(column[i], link[i * N + j], x[j][c]);
+        for (int j = 0; j < N; ++j) column[i] = plus_product(column[i], link[i * N + j], x[j][c]);
 #pragma unroll
       for (int i = 0; i < N; ++i) x[i][c] = column[i];
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) advance(ADVANCE_ARGUMENTS) {
-  const long long slice = blockIdx.x * (long long)THREADS + threadIdx.x;
-  if (slice >= slice_count) return;
-  const long long point = points[slice];
-  initial += slice * initial_stride;
-  const int step_count = steps[slice];
-  const double start = starts[slice], h = widths[slice] / step_count;
+extern "C" __global__ void __launch_bounds__(THREADS) splitting_thread(long long count, Arguments all) {
+  const long long index = blockIdx.x * (long long)THREADS + threadIdx.x;
+  if (index >= count) return;
+  const Slice slice(all, index);
 
-  ThreadColumns columns = {{}, {}, levels + point * ROWS * N, links + point * link_stride};
+  ThreadColumns columns = {{}, {}, slice.levels, slice.links};
 #pragma unroll
-  for (int k = 0; k < N * COLUMNS; ++k) columns.x[k / COLUMNS][k % COLUMNS] = initial[k];
+  for (int k = 0; k < N * COLUMNS; ++k) columns.x[k / COLUMNS][k % COLUMNS] = slice.initial[k];
 
-  for (int step = 0; step < step_count; ++step) {
+  for (int step = 0; step < slice.steps; ++step) {
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; ++stage) {
       double f[DRIVES];
-      evaluate_drives(start + (step + NODE[stage]) * h, inputs + point * INPUTS, f);
-      run_stage(columns, stage, h, f);
+      evaluate_drives(slice, step, stage, f);
+      run_stage(columns, stage, slice.h, f);
     }
   }
-  columns.turn();
+  columns.apply_phases();
 
 #pragma unroll
-  for (int k = 0; k < N * COLUMNS; ++k)
-    results[slice * N * COLUMNS + k] = columns.x[k / COLUMNS][k % COLUMNS];
+  for (int k = 0; k < N * COLUMNS; ++k) slice.result[k] = columns.x[k / COLUMNS][k % COLUMNS];
 }

@@ -9,23 +9,22 @@
 // product's result lands in the slots where the next product needs it: no data moves between lanes.
 // Links are [row tile][slot][lane], padded with zeros; see _as_fragments in fused_stepper.py.
 //
-// More macros: COLUMN_TILES, and WIDE_TILES, which is 1 from compute capability 9.0 on.
+// More macros: LEVEL_TILES, COLUMN_TILES, WARPS_PER_SLICE, and WIDE_TILES, which is 1 from compute
+// capability 9.0 on.
 
+#include "intrinsics.cuh"
 #include "splitting.cuh"
 
-constexpr int WARP = 32;
 constexpr int SLOTS = (N + 3) / 4;
-constexpr int LEVEL_TILES = (N + 7) / 8;
 constexpr int PADDED_SLOTS = 2 * LEVEL_TILES;
 constexpr int LEVELS_PER_LANE = (N + WARP - 1) / WARP;  // of the phases, which all lanes share
 constexpr int WARP_COLUMNS = 8 * COLUMN_TILES;
-constexpr int WARPS_PER_SLICE = (COLUMNS + WARP_COLUMNS - 1) / WARP_COLUMNS;
 
 __device__ constexpr bool has_drives(int part) {
-  constexpr int row_part[ROWS] = ROW_PARTS;
-  constexpr int row_drive[ROWS] = ROW_DRIVES;
+  constexpr int row_part[ROWS] = {ROW_PARTS};
+  constexpr int row_drive[ROWS] = {ROW_DRIVES};
   for (int row = 0; row < ROWS; ++row)
-    if (row_part[row] == part && row_drive[row] >= 0) return true;
+    if (row_part[row] == part && row_drive[row] != STATIC) return true;
   return false;
 }
 
@@ -33,41 +32,34 @@ __device__ constexpr bool has_drives(int part) {
 // a row for the start of each stage, and two for the slice's own ends, which join no other stage.
 constexpr bool KEEPS_PHASES = PARTS > 1 && N <= WARP && !has_drives(0);
 constexpr int OPENING = STAGES, CLOSING = STAGES + 1, KEPT_ROWS = KEEPS_PHASES ? STAGES + 2 : 1;
-using Phases = double2[4 * SLOTS];
+using Phases = Complex[4 * SLOTS];
 
 // Adds (8 complex rows x 4) times (4 x 8 real) to two neighbouring slots.
-__device__ inline void multiply_add(double2& even, double2& odd, double2 a, double b) {
+__device__ inline void multiply_add(Complex& even, Complex& odd, Complex a, double b) {
 #if WIDE_TILES
-  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
-      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-      : "+d"(even.x), "+d"(odd.x), "+d"(even.y), "+d"(odd.y)
-      : "d"(a.x), "d"(a.y), "d"(b));
+  mma_f64_m16n8k4(even.re, odd.re, even.im, odd.im, a.re, a.im, b);
 #else
-  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-      : "+d"(even.x), "+d"(odd.x)
-      : "d"(a.x), "d"(b));
-  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-      : "+d"(even.y), "+d"(odd.y)
-      : "d"(a.y), "d"(b));
+  mma_f64_m8n8k4(even.re, odd.re, a.re, b);
+  mma_f64_m8n8k4(even.im, odd.im, a.im, b);
 #endif
 }
 
-__device__ inline void multiply_add(double2& even, double2& odd, double2 a, double2 b) {
-  multiply_add(even, odd, a, b.x);
-  multiply_add(even, odd, make_double2(-a.y, a.x), b.y);
+__device__ inline void multiply_add(Complex& even, Complex& odd, Complex a, Complex b) {
+  multiply_add(even, odd, a, b.re);
+  multiply_add(even, odd, Complex(-a.im, a.re), b.im);
 }
 
 struct WarpColumns {
-  double2 x[COLUMN_TILES][SLOTS];
+  Complex x[COLUMN_TILES][SLOTS];
   double pending[LEVELS_PER_LANE];  // angles not yet applied, in half turns
   const double* levels;
-  const LinkEntry* links;
-  double2* fresh;  // shared, [LEVELS_PER_LANE * WARP]
+  const Number* links;
+  Complex* fresh;  // shared, [LEVELS_PER_LANE * WARP]
   int lane;
-  const double2* kept;  // the row of the table for this stage
-  bool is_kept;         // whether the next turn is by that row
+  const Complex* kept;  // the row of the table for this stage
+  bool is_kept;         // whether the next phases are that row
 
-  __device__ void gather(int part, double weight, const double* f) {
+  __device__ void add_angles(int part, double weight, const double* f) {
     is_kept = KEEPS_PHASES && part == 0;
     if (is_kept) return;
 #pragma unroll
@@ -75,7 +67,7 @@ struct WarpColumns {
       pending[k] += weight * part_level(part, min(lane + k * WARP, N - 1), levels, f);
   }
 
-  __device__ void turn() {
+  __device__ void apply_phases() {
     if (!is_kept) {
       __syncwarp();
 #pragma unroll
@@ -87,20 +79,20 @@ struct WarpColumns {
     }
 #pragma unroll
     for (int slot = 0; slot < SLOTS; ++slot) {
-      const double2 phase = (is_kept ? kept : fresh)[4 * slot + lane % 4];
+      const Complex phase = (is_kept ? kept : fresh)[4 * slot + lane % 4];
 #pragma unroll
-      for (int c = 0; c < COLUMN_TILES; ++c) x[c][slot] = times(phase, x[c][slot]);
+      for (int c = 0; c < COLUMN_TILES; ++c) x[c][slot] = phase * x[c][slot];
     }
   }
 
-  __device__ void cross(int hop) {
-    const LinkEntry* link = links + hop * LEVEL_TILES * PADDED_SLOTS * WARP + lane;
-    double2 y[COLUMN_TILES][PADDED_SLOTS] = {};
+  __device__ void change_basis(int hop) {
+    const Number* link = links + hop * LEVEL_TILES * PADDED_SLOTS * WARP + lane;
+    Complex y[COLUMN_TILES][PADDED_SLOTS] = {};
 #pragma unroll
     for (int slot = 0; slot < SLOTS; ++slot)
 #pragma unroll
       for (int tile = 0; tile < LEVEL_TILES; ++tile) {
-        const LinkEntry entry = link[(tile * PADDED_SLOTS + slot) * WARP];
+        const Number entry = link[(tile * PADDED_SLOTS + slot) * WARP];
 #pragma unroll
         for (int c = 0; c < COLUMN_TILES; ++c)
           multiply_add(y[c][2 * tile], y[c][2 * tile + 1], x[c][slot], entry);
@@ -135,40 +127,33 @@ __device__ inline void keep_phases(Phases* table, const double* levels, double h
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) advance(ADVANCE_ARGUMENTS) {
-  __shared__ double2 fresh[THREADS / WARP][LEVELS_PER_LANE * WARP];
+extern "C" __global__ void __launch_bounds__(THREADS) splitting_warp(long long count, Arguments all) {
+  __shared__ Complex fresh[THREADS / WARP][LEVELS_PER_LANE * WARP];
   __shared__ Phases kept[THREADS / WARP][KEPT_ROWS];
   __shared__ double drives[THREADS / WARP][STAGES][DRIVES];
 
   const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-  const long long job = blockIdx.x * (long long)(THREADS / WARP) + warp;
-  const long long slice = job / WARPS_PER_SLICE;
-  if (slice >= slice_count) return;
-  const int first_column = job % WARPS_PER_SLICE * WARP_COLUMNS;
-  const long long point = points[slice];
-  initial += slice * initial_stride;
-  const int step_count = steps[slice];
-  const double start = starts[slice], h = widths[slice] / step_count;
+  const long long index = blockIdx.x * (long long)(THREADS / WARP) + warp;
+  if (index / WARPS_PER_SLICE >= count) return;
+  const int first_column = index % WARPS_PER_SLICE * WARP_COLUMNS;
+  const Slice slice(all, index / WARPS_PER_SLICE);
 
-  WarpColumns columns = {
-      {}, {}, levels + point * ROWS * N, links + point * link_stride, fresh[warp], lane};
-  if (KEEPS_PHASES) keep_phases(kept[warp], columns.levels, h, lane);
-  columns.for_each_entry(first_column, [&](double2& z, int index) { z = initial[index]; });
+  WarpColumns columns = {{}, {}, slice.levels, slice.links, fresh[warp], lane};
+  if (KEEPS_PHASES) keep_phases(kept[warp], slice.levels, slice.h, lane);
+  columns.for_each_entry(first_column, [&](Complex& z, int k) { z = slice.initial[k]; });
 
-  for (int step = 0; step < step_count; ++step) {
+  for (int step = 0; step < slice.steps; ++step) {
     __syncwarp();
-    if (lane < STAGES)
-      evaluate_drives(start + (step + NODE[lane]) * h, inputs + point * INPUTS, drives[warp][lane]);
+    if (lane < STAGES) evaluate_drives(slice, step, lane, drives[warp][lane]);
     __syncwarp();
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; ++stage) {
       if (KEEPS_PHASES) columns.kept = kept[warp][step || stage ? stage : OPENING];
-      run_stage(columns, stage, h, drives[warp][stage]);
+      run_stage(columns, stage, slice.h, drives[warp][stage]);
     }
   }
   if (KEEPS_PHASES) columns.kept = kept[warp][CLOSING];
-  columns.turn();
+  columns.apply_phases();
 
-  double2* result = results + slice * N * COLUMNS;
-  columns.for_each_entry(first_column, [&](double2& z, int index) { result[index] = z; });
+  columns.for_each_entry(first_column, [&](Complex& z, int k) { slice.result[k] = z; });
 }

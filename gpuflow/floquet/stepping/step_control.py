@@ -8,16 +8,16 @@ Every decision uses one point's own numbers, so a result does not depend on its 
 """
 
 import math
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend
 from gpuflow.backends.stacks import dagger, frobenius, matmul, reorthogonalised
 from gpuflow.floquet.slices import Slices
 from gpuflow.floquet.stepping.scheme import ORDER, flows
 
-EPSILON = float(np.finfo(float).eps)
 PROBES = 8
 
 _FINER = 1.5
@@ -40,7 +40,7 @@ class Stepper(Protocol):
         """Apply each slice's propagator, in so many steps, to columns (n, k) or (slices, n, k)."""
 
 
-class Demands(NamedTuple):
+class StepRequirements(NamedTuple):
     """One entry for each slice."""
 
     first_steps: Array
@@ -54,13 +54,16 @@ class StepControl:
     def __init__(self, size: int, parts: int, backend: Backend) -> None:
         self._xp, self._flows = backend.xp, len(flows(parts))
         self._flow_rounding = EPSILON * (0.6 + 0.3 * math.sqrt(size))
-        self._identity = backend.xp.eye(size, dtype=complex)
-        self._probes = self._identity
-        if size > PROBES:
-            phases = np.exp(1j * np.random.default_rng(0).uniform(0, math.tau, (size, PROBES)))
-            self._probes = backend.xp.asarray(np.linalg.qr(phases)[0] * math.sqrt(size / PROBES))
+        self._size = size
         self._probes_all = size <= PROBES
         self._error_per_gap = _FINER_ERROR if self._probes_all else _PROBED_ERROR
+
+    @cached_property
+    def _probes(self) -> Array:
+        if self._probes_all:
+            return self._xp.eye(self._size, dtype=complex)
+        phases = np.exp(1j * np.random.default_rng(0).uniform(0, math.tau, (self._size, PROBES)))
+        return self._xp.asarray(np.linalg.qr(phases)[0] * math.sqrt(self._size / PROBES))
 
     def drift(self, steps: Array) -> Array:
         """A bound on the loss of unitarity. Links and phases are rounded alike in every step."""
@@ -69,27 +72,31 @@ class StepControl:
     def is_drifting(self, steps: Array, tolerance: Array) -> Array:
         return self.drift(steps) > _NEGLIGIBLE_DRIFT * tolerance
 
-    def propagators(
-        self, stepper: Stepper, slices: Slices, demands: Demands
+    def settle(
+        self, stepper: Stepper, slices: Slices, required: StepRequirements, whole: bool
     ) -> tuple[Array, Array, Array]:
-        """Each slice's propagator (slices, n, n), the steps' estimated error, and their count."""
+        """Find step counts with ‖U_steps - U‖ within each slice's tolerance.
+
+        Returns the propagators (slices, n, n), or empty ones unless `whole` ones are asked for;
+        their estimated errors (slices,); and the counts (slices,).
+        """
         xp = self._xp
-        first_steps, first_error = self._pilot(stepper, slices, demands)
+        first_steps, first_error = self._pilot(stepper, slices, required)
         # At least doubling makes the check an independent witness.
-        steps = self._enough_steps(first_steps, first_error, demands, least_growth=2)
-        result, error = self._checked(stepper, slices, steps, demands.tolerance)
+        steps = self._enough_steps(first_steps, first_error, required, least_growth=2)
+        result, error = self._checked(stepper, slices, steps, required.tolerance, whole)
         error = xp.maximum(error, first_error * (first_steps / steps) ** ORDER)
         least_growth = 1.1
         while True:
-            missed = error > self._target(demands, steps)
-            todo = xp.flatnonzero(missed & (steps < demands.most_steps))
+            missed = error > self._target(required, steps)
+            todo = xp.flatnonzero(missed & (steps < required.most_steps))
             if not len(todo):
-                error += self._rounding(steps, demands.tolerance)
+                error += self._rounding(steps, required.tolerance)
                 return result, error, self._kept_steps(steps)
-            more = self._enough_steps(steps, error, demands, least_growth)[todo]
+            more = self._enough_steps(steps, error, required, least_growth)[todo]
             predicted = error[todo] * (steps[todo] / more) ** ORDER
             result[todo], measured = self._checked(
-                stepper, slices.take(todo), more, demands.tolerance[todo]
+                stepper, slices.take(todo), more, required.tolerance[todo], whole
             )
             steps[todo], error[todo] = more, xp.maximum(measured, predicted)
             least_growth = 2
@@ -109,18 +116,20 @@ class StepControl:
             needed = xp.fmax(needed, coarse / fraction * (3 * excess) ** (1 / ORDER))
         return _ceil(xp.clip(needed, steps, _MOST_INNER_GROWTH * steps), xp)
 
-    def _pilot(self, stepper: Stepper, slices: Slices, demands: Demands) -> tuple[Array, Array]:
+    def _pilot(
+        self, stepper: Stepper, slices: Slices, required: StepRequirements
+    ) -> tuple[Array, Array]:
         """The first step counts at which the error falls with the sixth power, and that error."""
         xp = self._xp
-        steps = demands.first_steps.copy()
-        resolved = _RESOLVED_GAP * xp.minimum(demands.coupling, 1.0)
-        negligible = 0.01 * demands.tolerance + demands.phase_rounding
+        steps = required.first_steps.copy()
+        resolved = _RESOLVED_GAP * xp.minimum(required.coupling, 1.0)
+        negligible = 0.01 * required.tolerance + required.phase_rounding
         gap = xp.empty(len(steps))
         todo = xp.arange(len(steps))
         while len(todo):
             gap[todo] = self._gap(stepper, slices.take(todo), steps[todo])
             is_coarse = gap > xp.maximum(resolved, negligible + self.drift(steps))
-            todo = xp.flatnonzero(is_coarse & (4 * steps <= demands.most_steps))
+            todo = xp.flatnonzero(is_coarse & (4 * steps <= required.most_steps))
             steps[todo] *= 2
         return steps, gap * self._error_per_gap
 
@@ -130,10 +139,13 @@ class StepControl:
         return self._norm(difference)
 
     def _checked(
-        self, stepper: Stepper, slices: Slices, steps: Array, tolerance: Array
+        self, stepper: Stepper, slices: Slices, steps: Array, tolerance: Array, whole: bool
     ) -> tuple[Array, Array]:
         xp = self._xp
-        whole = stepper.advance(slices, steps, self._identity)
+        if not whole:
+            gap = self._gap(stepper, slices, steps)
+            return xp.empty((len(steps), 0, 0), complex), self._error_per_gap * gap
+        coarse = stepper.advance(slices, steps, xp.eye(self._size, dtype=complex))
         finer = stepper.advance(slices, _ceil(steps * _FINER, xp), self._probes)
         drifting = xp.flatnonzero(self.is_drifting(self._kept_steps(steps), tolerance))
 
@@ -143,11 +155,11 @@ class StepControl:
             return matrices
 
         if self._probes_all:
-            gap = self._norm(made_unitary(whole) - made_unitary(finer))
+            gap = self._norm(made_unitary(coarse) - made_unitary(finer))
             return finer, self._error_per_gap * gap
         # The probes keep their drift, so they are compared with a matrix that still has its own.
-        finer -= matmul(whole, self._probes, xp)
-        return made_unitary(whole), self._error_per_gap * self._norm(finer)
+        finer -= matmul(coarse, self._probes, xp)
+        return made_unitary(coarse), self._error_per_gap * self._norm(finer)
 
     def _rounding(self, steps: Array, tolerance: Array) -> Array:
         """What the steps' rounding leaves. Once the drift is taken out, that is a random walk."""
@@ -165,19 +177,19 @@ class StepControl:
     def _kept_steps(self, steps: Array) -> Array:
         return _ceil(steps * _FINER, self._xp) if self._probes_all else steps
 
-    def _target(self, demands: Demands, steps: Array) -> Array:
+    def _target(self, required: StepRequirements, steps: Array) -> Array:
         """What rounding leaves of the tolerance, or the noise if more steps cannot get below it."""
-        rounding = self._rounding(steps, demands.tolerance)
+        rounding = self._rounding(steps, required.tolerance)
         seen = rounding if self._probes_all else self.drift(steps) / 4
-        noise = self._error_per_gap * (demands.phase_rounding / 4 + seen)
-        return self._xp.maximum(demands.tolerance - rounding, noise)
+        noise = self._error_per_gap * (required.phase_rounding / 4 + seen)
+        return self._xp.maximum(required.tolerance - rounding, noise)
 
     def _enough_steps(
-        self, steps: Array, error: Array, demands: Demands, least_growth: float
+        self, steps: Array, error: Array, required: StepRequirements, least_growth: float
     ) -> Array:
-        growth = (error / (_AIM * self._target(demands, steps))) ** (1 / ORDER)
+        growth = (error / (_AIM * self._target(required, steps))) ** (1 / ORDER)
         wanted = steps * self._xp.fmax(growth, least_growth)
-        return _ceil(self._xp.minimum(wanted, demands.most_steps), self._xp)
+        return _ceil(self._xp.minimum(wanted, required.most_steps), self._xp)
 
 
 def _ceil(x: Array, xp: ArrayModule) -> Array:

@@ -5,25 +5,14 @@
 // for column w, to shared memory, several terms ahead. Hidden entries arrive there as 0. Lane l supplies
 // columns 2 (l / 4) and the next of b to one product each, and so ends up with a quad of the result.
 //
-// Macros: those of tiles.cuh; OUT_BITS; and, each 0 or 1, TRANSPOSED, whether b is held as (n, k), and
+// Macros: those of tiles.cuh; SIDE; STAGES; OUT_BITS; and, each 0 or 1, TRANSPOSED, whether b is held as (n, k), and
 // A_IS_MASKED and B_IS_MASKED, whether their patterns are needed.
 
-#include "intrinsics.cuh"
-#include "tiles.cuh"
+#include "memory.cuh"
 #include "tile_product.cuh"
 
-constexpr int SIDE = 4, STAGES = 4, WHOLE_PATTERN = 1;
-
-struct alignas(16) Patch {
-  int first_term, end_term, row, kept;  // only its first `kept` columns have tiles to compute
-  int column[SIDE];
-  Pack<int, SIDE> offset[SIDE], pattern[SIDE];  // the offset in the result is -1 for no tile
-};
-
-// A tile of a. Each term has one for each of a patch's rows.
-struct alignas(16) Term {
-  int offset, pattern, inner, unused;
-};
+struct alignas(16) Patch { PATCH };
+struct alignas(16) Term { TERM };
 
 // Quad l of each half is lane l's.
 struct Tile {
@@ -34,7 +23,7 @@ struct Stage {
   Tile a[SIDE], b[SIDE];
 };
 
-extern __shared__ double2 block_memory[];
+extern "C" __device__ MemoryNeeds memory_needs = {STAGES * sizeof(Stage), 0};
 
 #if OUT_BITS == 16
 using Out = Half;
@@ -111,35 +100,35 @@ __device__ inline bool write_tile(Out* tile, int stride, int height, int width, 
   return is_finite;
 }
 
-extern "C" __global__ void __launch_bounds__(SIDE * 32)
-    masked_product(int patches_each, int a_size, int b_size, int out_size, int b_tiles, int tile_columns,
-                   int a_stride, int b_stride, int out_stride, int out_rows, int out_columns, double scale,
-                   const Pick* __restrict__ picks, const Patch* __restrict__ patches,
-                   const Term* __restrict__ terms, const int* __restrict__ b_table,
-                   const Pattern* __restrict__ patterns, const Pattern* __restrict__ a_patterns,
-                   const Pattern* __restrict__ b_patterns, const Entry* __restrict__ a,
-                   const Entry* __restrict__ b, Out* __restrict__ out, bool* __restrict__ invalid) {
+struct Arguments { ARGUMENTS };
+
+// One load fetches a warp's row of a patch's table.
+__device__ inline Pack<int, SIDE> own_row(const int (&table)[SIDE][SIDE]) {
+  return *reinterpret_cast<const Pack<int, SIDE>*>(table[threadIdx.x / WARP]);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) masked_product(long long, Arguments all) {
   Stage* stages = reinterpret_cast<Stage*>(block_memory);
-  const int warp = threadIdx.x / 32, matrix = blockIdx.x / patches_each;
-  const Pick pick = picks[matrix];
-  const Patch& patch = patches[(long long)pick.variant * patches_each + blockIdx.x % patches_each];
-  const Pack<int, SIDE> own = patch.pattern[warp];
+  const int warp = threadIdx.x / WARP, matrix = blockIdx.x / all.patches_each;
+  const Pick pick = all.picks[matrix];
+  const Patch& patch = all.patches[(long long)pick.variant * all.patches_each + blockIdx.x % all.patches_each];
+  const Pack<int, SIDE> own = own_row(patch.pattern);
   const int count = patch.end_term - patch.first_term, own_column = patch.column[warp];
   const bool needs_a = own.x[0] | own.x[1] | own.x[2] | own.x[3], brings_b = warp < patch.kept;
-  a += (long long)pick.a * a_size;
-  b += (long long)pick.b * b_size + TILE * own_column * (TRANSPOSED ? b_stride : 1);
-  terms += (long long)patch.first_term * SIDE + warp;
-  b_table += (long long)pick.variant * b_tiles;
+  const Entry* a = all.a + (long long)pick.a * all.a_size;
+  const Entry* b = all.b + (long long)pick.b * all.b_size + TILE * own_column * (TRANSPOSED ? all.b_stride : 1);
+  const Term* terms = all.terms + (long long)patch.first_term * SIDE + warp;
+  const int* b_table = all.b_table + (long long)pick.variant * all.b_tiles;
   const auto b_pattern = [&](int inner, int column) {
-    return B_IS_MASKED ? b_table[inner * tile_columns + column] : WHOLE_PATTERN;
+    return B_IS_MASKED ? b_table[inner * all.tile_columns + column] : WHOLE_PATTERN;
   };
   const auto bring = [&](int number, Term term) {
     Stage& stage = stages[number % STAGES];
     if (number < count && needs_a && term.pattern != NO_PATTERN)
-      stage_a(stage.a[warp], a + term.offset, a_stride, a_patterns[term.pattern]);
+      stage_a(stage.a[warp], a + term.offset, all.a_stride, all.a_patterns[term.pattern]);
     if (number < count && brings_b)
-      stage_b(stage.b[warp], b + TILE * term.inner * (TRANSPOSED ? 1 : b_stride), b_stride,
-              b_patterns[b_pattern(term.inner, own_column)]);
+      stage_b(stage.b[warp], b + TILE * term.inner * (TRANSPOSED ? 1 : all.b_stride), all.b_stride,
+              all.b_patterns[b_pattern(term.inner, own_column)]);
     close_copy_group();
   };
 
@@ -171,18 +160,18 @@ extern "C" __global__ void __launch_bounds__(SIDE * 32)
     bring(number + STAGES, later);
   }
 
-  const Pack<int, SIDE> offset = patch.offset[warp];
-  const int height = out_rows - TILE * (patch.row + warp);
+  const Pack<int, SIDE> offset = own_row(patch.offset);
+  const int height = all.out_rows - TILE * (patch.row + warp);
   bool is_finite = true;
 #pragma unroll
   for (int t = 0; t < SIDE; ++t) {
     if (offset.x[t] < 0) continue;
-    Out* tile = out + (long long)matrix * out_size + offset.x[t];
-    const Pattern& kept = patterns[own.x[t]];
+    Out* tile = all.out + (long long)matrix * all.out_size + offset.x[t];
+    const Pattern& kept = all.patterns[own.x[t]];
     is_finite &= own.x[t] == WHOLE_PATTERN
-                     ? write_tile<true>(tile, out_stride, TILE, TILE, sums[t], scale, kept)
-                     : write_tile<false>(tile, out_stride, height, out_columns - TILE * patch.column[t],
-                                         sums[t], scale, kept);
+                     ? write_tile<true>(tile, all.out_stride, TILE, TILE, sums[t], all.scale, kept)
+                     : write_tile<false>(tile, all.out_stride, height, all.out_columns - TILE * patch.column[t],
+                                         sums[t], all.scale, kept);
   }
-  if (!is_finite) invalid[matrix] = true;
+  if (!is_finite) all.invalid[matrix] = true;
 }

@@ -4,13 +4,10 @@
 //
 // Macros: those of tiles.cuh, with BITS 32 or 64.
 
-#include "intrinsics.cuh"
 #include "tiles.cuh"
 
-// A row's list of them ends with one that has no pattern.
-struct alignas(8) KeptTile {
-  int offset, pattern;
-};
+struct alignas(8) KeptTile { KEPT_TILE };
+struct Arguments { ARGUMENTS };
 
 // The sum of exp(x - largest) over some entries.
 struct Total {
@@ -21,19 +18,16 @@ struct Total {
   }
 };
 
-extern "C" __global__ void masked_softmax(int count, int tile_rows, int row_length, int size, int stride,
-                                          const Pick* __restrict__ picks,
-                                          const KeptTile* __restrict__ tiles,
-                                          const Pattern* __restrict__ patterns, Entry* scores) {
-  const long long warp = blockIdx.x * (long long)(blockDim.x / 32) + threadIdx.x / 32;
-  const long long matrix = warp / tile_rows;
-  if (matrix >= count) return;
-  tiles += ((long long)picks[matrix].variant * tile_rows + warp % tile_rows) * row_length;
+extern "C" __global__ void masked_softmax(long long count, Arguments all) {
+  const long long warp = blockIdx.x * (long long)(THREADS / WARP) + threadIdx.x / WARP;
+  if (warp >= count) return;
+  const long long matrix = warp / all.tile_rows, variant = all.picks[matrix].variant;
+  const KeptTile* tiles = all.tiles + (variant * all.tile_rows + warp % all.tile_rows) * all.row_length;
   for (int row = lane_row(); row < TILE; row += TILE / 2) {
-    Entry* own = scores + matrix * size + row * stride + lane_column();
+    Entry* own = all.scores + matrix * all.size + row * all.stride + lane_column();
     Total total;
     for (const KeptTile* tile = tiles; tile->pattern != NO_PATTERN; ++tile) {
-      const unsigned kept = patterns[tile->pattern].rows[row] >> lane_column();
+      const unsigned kept = all.patterns[tile->pattern].rows[row] >> lane_column();
       const Quad quad = load<4>(own + tile->offset, kept);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
@@ -43,7 +37,7 @@ extern "C" __global__ void masked_softmax(int count, int tile_rows, int row_leng
     for (int bits = 1; bits < 4; bits *= 2) total.sum += __shfl_xor_sync(~0u, total.sum, bits);
     const Sum factor = 1 / total.sum;
     for (const KeptTile* tile = tiles; tile->pattern != NO_PATTERN; ++tile) {
-      const unsigned kept = patterns[tile->pattern].rows[row] >> lane_column();
+      const unsigned kept = all.patterns[tile->pattern].rows[row] >> lane_column();
       Quad quad = load<4>(own + tile->offset, kept);
 #pragma unroll
       for (int i = 0; i < 4; ++i) quad.x[i] = kept >> i & 1 ? factor * exp(quad.x[i] - total.largest) : 0;

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.backends.cpu.cores import blas_threads, on_cores
-from gpuflow.linalg.masked.job import Job, accumulated_in
+from gpuflow.linalg.masked.operands import Operands, accumulated_in
 from gpuflow.linalg.masked.storage import Dense, cropped, entry_count
 from gpuflow.linalg.masked.tiles import NONE, WHOLE, Tiles
 from gpuflow.linalg.masked.work import Work
@@ -83,17 +83,17 @@ def _used(
     return a * (kept @ b.T) > 0, b * (a.T @ kept) > 0
 
 
-def multiply(job: Job, cut: Cut, backend: Backend) -> None:
-    """Fills the job's `out` and `invalid`."""
-    work, xp, variants = job.work, backend.xp, job.picks[:, 2]
+def multiply(operands: Operands, cut: Cut, backend: Backend) -> None:
+    """Fill `out` with scale * (a @ b) where it is kept, or with its softmax, and set `invalid`."""
+    work, xp, variants = operands.work, backend.xp, operands.picks[:, 2]
     order = np.argsort(variants, kind="stable")
     for numbers in np.split(order, np.flatnonzero(np.diff(variants[order])) + 1):
-        variant, device = int(variants[numbers[0]]), str(job.out.device)
+        variant, device = int(variants[numbers[0]]), str(operands.out.device)
         panels = work.derived((variant, cut, device), partial(panels_of, work, variant, cut, xp))
         entries = max((_largest_matrix(work, panel) for panel in panels), default=1)
         room = _CPU_BYTES if xp is np else backend.block_bytes // 4
-        length = max(1, room // (entries * accumulated_in(job.out.dtype).itemsize))
-        run = partial(_run, job, panels, numbers, length, xp)
+        length = max(1, room // (entries * accumulated_in(operands.out.dtype).itemsize))
+        run = partial(_run, operands, panels, numbers, length, xp)
         on_cores(run, (len(numbers), *work.sizes[::2]), blas_threads() if xp is np else 1)
 
 
@@ -103,31 +103,42 @@ def _largest_matrix(work: Work, panel: Panel) -> int:
 
 
 def _run(
-    job: Job, panels: list[Panel], numbers: np.ndarray, length: int, xp: ArrayModule, part: slice
+    operands: Operands,
+    panels: list[Panel],
+    numbers: np.ndarray,
+    length: int,
+    xp: ArrayModule,
+    part: slice,
 ) -> None:
-    work, sizes = job.work, [tuple(map(entry_count, x[:3], job.work.sizes)) for x in panels]
+    work, sizes = (
+        operands.work,
+        [tuple(map(entry_count, x[:3], operands.work.sizes)) for x in panels],
+    )
     is_whole = isinstance(work.out, Dense) and sizes == [work.sizes]
     # Only the dense product's panel may have tiles that the result does not hold.
     is_covered = is_whole or (
-        work.sizes not in sizes and sum(m * n for m, _, n in sizes) == job.out[0].size
+        work.sizes not in sizes and sum(m * n for m, _, n in sizes) == operands.out[0].size
     )
     for first in range(part.start, part.stop, length):
         some = numbers[first : min(first + length, part.stop)]
-        a, b = (stack[_index(job.picks[some, k], xp)] for k, stack in enumerate((job.a, job.b)))
+        a, b = (
+            stack[_index(operands.picks[some, k], xp)]
+            for k, stack in enumerate((operands.a, operands.b))
+        )
         index, invalid = _index(some, xp), xp.zeros(len(some), bool)
-        out = job.out[index]
+        out = operands.out[index]
         if not is_covered:
             out[...] = 0
         with np.errstate(all="ignore"):
             for panel in panels:
                 in_place = is_whole and out.dtype == accumulated_in(out.dtype)
-                found = _product(job, panel, a, b, out if in_place else None, xp)
-                found = _finished(job, panel, found, invalid, xp)
+                found = _product(operands, panel, a, b, out if in_place else None, xp)
+                found = _finished(operands, panel, found, invalid, xp)
                 if found is not out:
                     work.out.scatter(found, out, panel.rows, panel.columns, xp)
-        job.invalid[index] = invalid
+        operands.invalid[index] = invalid
         if not isinstance(index, slice):
-            job.out[index] = out
+            operands.out[index] = out
 
 
 def _index(numbers: np.ndarray, xp: ArrayModule) -> Array:
@@ -138,8 +149,10 @@ def _index(numbers: np.ndarray, xp: ArrayModule) -> Array:
     return xp.asarray(numbers)
 
 
-def _product(job: Job, panel: Panel, a: Array, b: Array, out: Array, xp: ArrayModule) -> Array:
-    work, dtype = job.work, accumulated_in(job.out.dtype)
+def _product(
+    operands: Operands, panel: Panel, a: Array, b: Array, out: Array, xp: ArrayModule
+) -> Array:
+    work, dtype = operands.work, accumulated_in(operands.out.dtype)
     if not len(panel.inner):
         return xp.zeros((len(a), *map(entry_count, panel[:3:2], work.sizes[::2])), dtype)
     a = work.a.gather(a, panel.rows, panel.inner, xp)
@@ -158,16 +171,18 @@ def _product(job: Job, panel: Panel, a: Array, b: Array, out: Array, xp: ArrayMo
     return found.astype(dtype, copy=False)
 
 
-def _finished(job: Job, panel: Panel, found: Array, invalid: Array, xp: ArrayModule) -> Array:
-    if job.scale != 1:
-        found *= job.scale
+def _finished(
+    operands: Operands, panel: Panel, found: Array, invalid: Array, xp: ArrayModule
+) -> Array:
+    if operands.scale != 1:
+        found *= operands.scale
     hidden = None if panel.kept is None else ~panel.kept
     if hidden is not None:
         xp.copyto(found, 0, where=hidden)
-    if not job.softmax:
-        found = found.astype(job.out.dtype, copy=False)
+    if not operands.softmax:
+        found = found.astype(operands.out.dtype, copy=False)
     invalid |= ~xp.isfinite(largest_entries(found, xp))
-    if job.softmax:
+    if operands.softmax:
         if hidden is not None:
             xp.copyto(found, -math.inf, where=hidden)
         found -= xp.maximum(found.max(axis=2, keepdims=True), float(np.finfo(found.dtype).min))

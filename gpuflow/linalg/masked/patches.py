@@ -1,33 +1,71 @@
-"""Running a work list with the package's CUDA kernels (`kernels/masked_*.cu`).
+"""Running a work list with the package's CUDA kernels.
 
 A patch is where four neighbouring rows of tiles cross up to four columns that any of them keeps.
 """
 
+import math
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from gpuflow.backends.base import WARP, Array, ArrayModule, Launch, Launcher
-from gpuflow.linalg.masked.job import Job, accumulated_in
+from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.kernels import WARP, Kernel, Launcher, Struct
+from gpuflow.linalg.masked.operands import PICK, Operands, accumulated_in
 from gpuflow.linalg.masked.tiles import NONE, TILE, WHOLE
 from gpuflow.linalg.masked.work import Work
 
-BITS = {"e": "16", "f": "32", "d": "64"}
+TYPES = "efd"
 LEAST_CAPABILITY = 80  # for tensor cores of all three types
 _SIDE, _STAGES = 4, 4
 _KEPT, _ZERO, _ABSENT = range(3)
 
+_PATCH = Struct(
+    **dict.fromkeys(("first_term", "end_term", "row"), "int"),
+    kept="int",  # only so many of its columns, the first, have tiles to compute
+    column=f"int[{_SIDE}]",
+    offset=f"int[{_SIDE}][{_SIDE}]",  # of each tile in the result, or -1 for no tile
+    pattern=f"int[{_SIDE}][{_SIDE}]",
+)
+# A tile of a. Each term of the product has one for each of a patch's rows.
+_TERM = Struct(offset="int", pattern="int", inner="int", padding="int")
+# A row's list of them ends with one that has no pattern.
+_KEPT_TILE = Struct(offset="int", pattern="int")
+_PRODUCT_ARGUMENTS = Struct(
+    **dict.fromkeys(("a_size", "b_size", "out_size", "a_stride", "b_stride", "out_stride"), "int"),
+    **dict.fromkeys(("out_rows", "out_columns", "patches_each", "b_tiles", "tile_columns"), "int"),
+    **dict.fromkeys(("patterns", "a_patterns", "b_patterns"), "const Pattern*"),
+    **dict.fromkeys(("a", "b"), "const Entry*"),
+    scale="double",
+    picks="const Pick*",
+    patches="const Patch*",  # (variants, patches_each)
+    terms="const Term*",  # (terms, rows of a patch)
+    b_table="const int*",  # (variants, inner tiles, tile_columns): each tile's pattern
+    out="Out*",
+    invalid="bool*",
+)
+_SOFTMAX_ARGUMENTS = Struct(
+    **dict.fromkeys(("tile_rows", "row_length", "size", "stride"), "int"),
+    picks="const Pick*",
+    tiles="const KeptTile*",  # (variants, tile_rows, row_length)
+    patterns="const Pattern*",
+    scores="Entry*",
+)
+_TILE_MACROS = {"TILE": TILE, "NO_PATTERN": NONE, "WHOLE_PATTERN": WHOLE, "PICK": PICK}
 
-class Tables(NamedTuple):
-    """In the order of the kernel's arguments. All but the patterns are int32."""
 
-    patches: Array  # (variants, patches, 40)
-    terms: Array  # (terms, 4 rows, 4)
-    b_table: Array  # (variants, inner tiles, tile columns)
-    patterns: Array
-    a_patterns: Array
-    b_patterns: Array
+def product_kernel(dtype: np.dtype, out: np.dtype, **switches: Any) -> Kernel:
+    macros = {"BITS": 8 * dtype.itemsize, "OUT_BITS": 8 * out.itemsize, **switches, **_TILE_MACROS}
+    macros |= {"SIDE": _SIDE, "STAGES": _STAGES, "PATCH": _PATCH, "TERM": _TERM}
+    macros["ARGUMENTS"] = _PRODUCT_ARGUMENTS
+    return Kernel(Path(__file__).with_name("masked_product.cu"), macros, _SIDE * WARP, _SIDE * WARP)
+
+
+def softmax_kernel(dtype: np.dtype, is_aligned: bool) -> Kernel:
+    macros = {"BITS": 8 * dtype.itemsize, "ALIGNED": is_aligned, **_TILE_MACROS}
+    macros |= {"KEPT_TILE": _KEPT_TILE, "ARGUMENTS": _SOFTMAX_ARGUMENTS}
+    return Kernel(Path(__file__).with_name("masked_softmax.cu"), macros, WARP)
 
 
 def _grouped(table: np.ndarray, shape: tuple[int, int], value: int) -> np.ndarray:
@@ -43,9 +81,10 @@ def _terms(work: Work, rows: int) -> tuple[np.ndarray, np.ndarray]:
     pattern = _grouped(table, (rows, table.shape[2]), NONE)
     offset = _grouped(work.a.tile_offsets()[:rows, : table.shape[2]], (rows, table.shape[2]), 0)
     variant, group, inner = np.nonzero(is_kept := pattern.any(axis=3))
-    terms = np.zeros((len(inner) + _STAGES, _SIDE, 4), np.int32)
-    fields = offset[group, inner], pattern[variant, group, inner], inner[:, None]
-    terms[: len(inner), :, :3] = np.stack(np.broadcast_arrays(*fields), axis=2)
+    terms = np.zeros((len(inner) + _STAGES, _SIDE), _TERM.dtype)  # the kernel reads ahead
+    used = terms[: len(inner)]
+    used["offset"], used["pattern"] = offset[group, inner], pattern[variant, group, inner]
+    used["inner"] = inner[:, None]
     return terms, is_kept.sum(axis=2)
 
 
@@ -58,63 +97,60 @@ def _patches(offset: np.ndarray, pattern: np.ndarray, term_counts: np.ndarray) -
     own = variant[:, None], group[:, None], column
     kept = (kinds[own] == _KEPT).sum(axis=1)
     first = (np.cumsum(term_counts).reshape(term_counts.shape) - term_counts)[variant, group]
-    head = first, first + term_counts[variant, group] * (kept > 0), group * _SIDE, kept
-    tiles = (x.swapaxes(1, 2).reshape(-1, _SIDE**2) for x in (offset[own[1:]], pattern[own]))
     counts = np.bincount(variant, minlength=len(pattern))
-    patches = np.zeros((len(pattern), counts.max(), 4 + _SIDE + 2 * _SIDE**2), np.int32)
-    patches[..., 4 + _SIDE : -(_SIDE**2)] = -1
-    place = np.arange(len(variant)) - (np.cumsum(counts) - counts)[variant]
-    patches[variant, place] = np.column_stack([*head, column, *tiles])
+    patches = np.zeros((len(pattern), counts.max()), _PATCH.dtype)
+    patches["offset"] = -1
+    place = variant, np.arange(len(variant)) - (np.cumsum(counts) - counts)[variant]
+    patches["first_term"][place], patches["row"][place] = first, group * _SIDE
+    patches["end_term"][place] = first + np.where(kept > 0, term_counts[variant, group], 0)
+    patches["kept"][place], patches["column"][place] = kept, column
+    patches["offset"][place] = offset[own[1:]].swapaxes(1, 2)
+    patches["pattern"][place] = pattern[own].swapaxes(1, 2)
     return patches
 
 
-def _tables(work: Work, xp: ArrayModule) -> Tables:
+def _as_bytes(table: np.ndarray, xp: ArrayModule) -> Array:
+    return xp.asarray(np.ascontiguousarray(table).view(np.uint8))
+
+
+def _product_tables(work: Work, xp: ArrayModule) -> dict[str, Any]:
+    """The arguments that do not change from call to call, which takes well under a millisecond."""
     offset, b = work.out.tile_offsets(), work.table(work.b_kept)
+    b = b.swapaxes(1, 2) if work.transpose_b else b
     rows, columns = (size + -size % _SIDE for size in offset.shape)
     terms, counts = _terms(work, rows)
     pattern = _grouped(work.table(work.kept), (rows, columns), NONE)
     patches = _patches(_grouped(offset, (rows, columns), -1), pattern, counts)
-    patterns = (tiles.patterns for tiles in (work.kept, work.a_kept, work.b_kept))
-    tables = (patches, terms, b.swapaxes(1, 2) if work.transpose_b else b, *patterns)
-    return Tables(*(xp.asarray(np.ascontiguousarray(x)) for x in tables))
+    tables = {"patches": patches, "terms": terms, "b_table": b, "patterns": work.kept.patterns}
+    tables |= {"a_patterns": work.a_kept.patterns, "b_patterns": work.b_kept.patterns}
+    sizes = {"patches_each": patches.shape[1], "b_tiles": b[0].size, "tile_columns": b.shape[2]}
+    sizes["out_rows"], sizes["out_columns"] = work.out.extent
+    for name, held in (("a", work.a), ("b", work.b), ("out", work.out)):
+        sizes[f"{name}_size"] = math.prod(held.array_shape)
+        sizes[f"{name}_stride"] = held.array_shape[-1]
+    return sizes | {name: _as_bytes(table, xp) for name, table in tables.items()}
 
 
-def _row_tiles(work: Work, xp: ArrayModule) -> Array:
-    """(variants, tile rows, most kept + 1, 2): each kept tile's offset and pattern."""
+def _softmax_tables(work: Work, xp: ArrayModule) -> dict[str, Any]:
     pattern = work.table(work.kept)
+    offset = work.out.tile_offsets()[None, : pattern.shape[1]]
     most = int((pattern > NONE).sum(axis=2).max())
     column = np.argsort(pattern == NONE, axis=2, kind="stable")[..., :most]
-    offset = work.out.tile_offsets()[None, : pattern.shape[1]]
-    tiles = np.stack([np.take_along_axis(x, column, axis=2) for x in (offset, pattern)], axis=3)
-    return xp.asarray(np.pad(tiles, ((0, 0), (0, 0), (0, 1), (0, 0))).astype(np.int32, order="C"))
+    tiles = np.zeros((*pattern.shape[:2], most + 1), _KEPT_TILE.dtype)
+    for field, table in (("offset", offset), ("pattern", pattern)):
+        tiles[field][..., :most] = np.take_along_axis(table, column, axis=2)
+    return {"tiles": _as_bytes(tiles, xp), "tile_rows": tiles.shape[1], "row_length": most + 1}
 
 
-class _Prepared(NamedTuple):
-    """All that does not change from call to call, since a call takes well under a millisecond."""
-
-    launch: Launch
-    sizes: tuple[Any, ...]
-    tables: Tables
-    definitions: dict[str, str]
-
-
-def _prepared(work: Work, types: tuple[str, str], launcher: Launcher, xp: ArrayModule) -> _Prepared:
-    tables, held = _tables(work, xp), [x.array_shape for x in (work.a, work.b, work.out)]
-    macros = {
+def _kernels(work: Work, dtype: np.dtype, out: np.dtype) -> tuple[Kernel, Kernel]:
+    is_aligned = all(held.array_shape[-1] % 4 == 0 for held in (work.a, work.b, work.out))
+    switches = {
         "TRANSPOSED": work.transpose_b,
         "A_IS_MASKED": (work.a_kept.table > WHOLE).any(),
         "B_IS_MASKED": (work.b_kept.table != WHOLE).any(),
-        "ALIGNED": all(shape[-1] % 4 == 0 for shape in held),
     }
-    definitions = {name: str(int(value)) for name, value in macros.items()}
-    definitions |= {"BITS": BITS[types[0]], "OUT_BITS": BITS[types[1]]}
-    shared = _STAGES * 2 * _SIDE * TILE**2 * np.dtype(types[0]).itemsize
-    launch = launcher.kernel(
-        "masked_product.cu", "masked_product", definitions, _SIDE * WARP, shared
-    )
-    sizes = (tables.patches.shape[1], *map(np.prod, held), tables.b_table[0].size)
-    strides = (tables.b_table.shape[2], *(shape[-1] for shape in held), *work.out.extent)
-    return _Prepared(launch, tuple(map(np.int32, sizes + strides)), tables, definitions)
+    product = product_kernel(dtype, out, ALIGNED=is_aligned, **switches)
+    return product, softmax_kernel(out, is_aligned)
 
 
 @lru_cache(4)
@@ -123,33 +159,22 @@ def _on_device(picks: bytes, launcher: Launcher, xp: ArrayModule) -> Array:
     return xp.asarray(np.frombuffer(picks, np.int32))
 
 
-def multiply(job: Job, launcher: Launcher, xp: ArrayModule) -> None:
-    """Fills the job's `out` and `invalid`."""
-    work, count, dtype = job.work, len(job.out), job.out.dtype
+def multiply(operands: Operands, launcher: Launcher, xp: ArrayModule) -> None:
+    """Fill `out` with scale * (a @ b) where it is kept, or with its softmax, and set `invalid`."""
+    work, count, dtype = operands.work, len(operands.out), operands.out.dtype
     # Scores that are to be normalised keep the accumulator's precision until then.
-    wanted = accumulated_in(dtype) if job.softmax else dtype
-    out = job.out if wanted == dtype else xp.empty(job.out.shape, wanted)
-    types = dtype.char, wanted.char
-    launch, sizes, tables, definitions = work.derived(
-        (types, launcher), partial(_prepared, work, types, launcher, xp)
-    )
-    picks, threads = _on_device(job.picks.tobytes(), launcher, xp), int(sizes[0]) * _SIDE * WARP
-    launch(
-        count * threads,
-        *sizes,
-        np.float64(job.scale),
-        picks,
-        *tables,
-        job.a,
-        job.b,
-        out,
-        job.invalid,
-    )
-    if job.softmax:
-        tiles = work.derived(("softmax", launcher), partial(_row_tiles, work, xp))
-        definitions = {"BITS": definitions["OUT_BITS"], "ALIGNED": definitions["ALIGNED"]}
-        sizes = tuple(map(np.int32, (count, *tiles.shape[1:3], out.size // count, out.shape[-1])))
-        launch = launcher.kernel("masked_softmax.cu", "masked_softmax", definitions)
-        launch(count * tiles.shape[1] * WARP, *sizes, picks, tiles, tables.patterns, out)
-    if out is not job.out:
-        job.out[...] = out
+    wanted = accumulated_in(dtype) if operands.softmax else dtype
+    out = operands.out if wanted == dtype else xp.empty(operands.out.shape, wanted)
+    product, softmax = work.derived((dtype, wanted), partial(_kernels, work, dtype, wanted))
+    tables = work.derived(("product", launcher), partial(_product_tables, work, xp))
+    picks = _on_device(operands.picks.tobytes(), launcher, xp)
+    arrays = {"a": operands.a, "b": operands.b, "out": out, "invalid": operands.invalid}
+    patches = count * tables["patches_each"]
+    launcher.run(product, patches, scale=operands.scale, picks=picks, **arrays, **tables)
+    if operands.softmax:
+        rows = work.derived(("softmax", launcher), partial(_softmax_tables, work, xp))
+        arrays = {"picks": picks, "patterns": tables["patterns"], "scores": out}
+        sizes = {"size": tables["out_size"], "stride": tables["out_stride"]}
+        launcher.run(softmax, count * rows["tile_rows"], **arrays, **sizes, **rows)
+    if out is not operands.out:
+        operands.out[...] = out

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.linalg.masked import panels, patches
-from gpuflow.linalg.masked.job import Job, accumulated_in
+from gpuflow.linalg.masked.operands import Operands, accumulated_in
 from gpuflow.linalg.masked.storage import Blocked
 from gpuflow.linalg.masked.work import Work
 
@@ -41,7 +41,7 @@ def working_bytes(work: Work, dtype: np.dtype) -> int:
 
 def method(work: Work, dtype: np.dtype, backend: Backend) -> str:
     launcher = backend.launcher
-    if launcher and launcher.capability >= patches.LEAST_CAPABILITY and dtype.char in patches.BITS:
+    if launcher and launcher.capability >= patches.LEAST_CAPABILITY and dtype.char in patches.TYPES:
         dense = 1 + _FINISHING_AS_INNER / work.sizes[1]
         return KERNEL if work.kept_share * _KERNEL_SLOWNESS[dtype.char] <= dense else DENSE
     return PANELS if work.kept_share <= _PANELS_UP_TO else DENSE
@@ -58,21 +58,23 @@ def multiply(
     softmax: bool,
     check_finite: bool = True,
 ) -> Product:
-    """`a` and `b` are stacks of one type. `picks` is as in a `Job`."""
+    """`a` and `b` are stacks of one type. `picks` is as in `Operands`."""
     xp, count = backend.xp, len(picks)
     if work.a is not work.given:
         assert isinstance(work.given, Blocked)
         a = work.given.expanded(a, xp)
     out = xp.empty((count, *work.out.array_shape), a.dtype)
     a, b = (_aligned(x, backend) for x in (a, b))
-    job = Job(work, a, b, picks, scale, softmax, out, xp.zeros(count, bool))
+    operands = Operands(work, a, b, picks, scale, softmax, out, xp.zeros(count, bool))
     if out.size:
-        run(job, method(work, a.dtype, backend), backend)
-    invalid = backend.to_host(job.invalid) if check_finite else np.zeros(0, bool)
+        run(operands, method(work, a.dtype, backend), backend)
+    invalid = backend.to_host(operands.invalid) if check_finite else np.zeros(0, bool)
     if work.hides_inputs and invalid.any():
         # The fast ways multiply a hidden entry as 0, which makes NaN of a NaN that it meets.
-        rows = xp.flatnonzero(job.invalid)
-        again = job._replace(picks=picks[invalid], out=out[rows], invalid=job.invalid[rows])
+        rows = xp.flatnonzero(operands.invalid)
+        again = operands._replace(
+            picks=picks[invalid], out=out[rows], invalid=operands.invalid[rows]
+        )
         panels.multiply(again, "careful", backend)
         out[rows], invalid[np.flatnonzero(invalid)] = again.out, backend.to_host(again.invalid)
     if work.out is not work.result:
@@ -81,12 +83,14 @@ def multiply(
     return Product(out, invalid)
 
 
-def run(job: Job, way: str, backend: Backend) -> None:
+def run(operands: Operands, way: str, backend: Backend) -> None:
     if way == KERNEL:
         assert backend.launcher is not None
-        patches.multiply(job, backend.launcher, backend.xp)
+        patches.multiply(operands, backend.launcher, backend.xp)
     else:
-        panels.multiply(job, "whole" if way == DENSE and job.a.size else "sparse", backend)
+        panels.multiply(
+            operands, "whole" if way == DENSE and operands.a.size else "sparse", backend
+        )
 
 
 def _aligned(stack: Array, backend: Backend) -> Array:

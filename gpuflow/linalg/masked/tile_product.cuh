@@ -2,6 +2,8 @@
 // of terms from its top row, from its bottom row, and from its column. The order of a sum's terms is
 // free, so a quad serves as whichever four the instruction wants from that lane.
 
+#include "tiles.cuh"
+
 #if BITS == 32
 
 // The tensor cores read 11 bits of a float. With the rest as a second operand, three products keep

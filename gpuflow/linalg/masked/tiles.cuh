@@ -1,10 +1,10 @@
 // Tiles of 16 x 16 entries, as a warp holds them. Lane l has a quad, four neighbouring entries from
 // column 4 (l % 4), in each of the rows l / 4 and l / 4 + 8.
 //
-// Macros: BITS, of the floating-point type; ALIGNED, whether every row's length is a multiple of 4.
-// Include intrinsics.cuh first.
+// Macros: BITS, of the floating-point type; ALIGNED, whether every row's length is a multiple of 4;
+// TILE, NO_PATTERN and WHOLE_PATTERN. patches.py describes the fields of the structs.
 
-constexpr int TILE = 16, NO_PATTERN = 0;
+#include "intrinsics.cuh"
 
 using Half = unsigned short;  // only its bits
 
@@ -31,9 +31,7 @@ struct Pattern {
   unsigned short rows[TILE];
 };
 
-struct Pick {
-  int a, b, variant;
-};
+struct Pick { PICK };
 
 __device__ inline int lane_row() { return threadIdx.x % 32 / 4; }
 __device__ inline int lane_column() { return threadIdx.x % 4 * 4; }

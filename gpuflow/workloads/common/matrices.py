@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.engine.tasks.batches import Arrays
-from gpuflow.engine.workload import Identity, Output, Reader, Solver, Workload
+from gpuflow.engine.workload import Batch, Reader, Workload
 from gpuflow.errors import Key, WorkflowError, blame
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.language.values import Value, as_list, as_operator, is_list
@@ -23,11 +22,13 @@ from gpuflow.expr.scalar import Scalar
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files, reading
 from gpuflow.inputs.names import Definition, Namespace, to_syntax, written_definitions
-from gpuflow.inputs.settings import Expression, SweepSettings
+from gpuflow.inputs.settings import SweepSettings
 from gpuflow.inputs.stacks import Stack, StackInput, open_stack
+from gpuflow.keys import Expression
 from gpuflow.linalg.dispatch import working_type
+from gpuflow.outputs import Arrays
 from gpuflow.workloads.common import stacked, swept
-from gpuflow.workloads.common.swept import name_of
+from gpuflow.workloads.common.swept import Computation, name_of
 
 _SAMPLE_ENTRIES = 2**21
 _SAMPLE_MATRICES = 4096
@@ -47,26 +48,14 @@ class Matrices:
     shape: tuple[int, int]
     dtype: np.dtype  # one of the four
     grid: Grid | None = None
-    expression: Matrix = None
+    expression: Matrix | None = None
 
-    def at(self, numbers: np.ndarray, inputs: Arrays, backend: Backend) -> Array:
-        if self.grid is None:
-            return backend.xp.asarray(inputs["matrices"]).astype(self.dtype, copy=False)
-        found = Points(self.grid, numbers.ravel(), backend).matrix(self.expression)
+    def at(self, batch: Batch, backend: Backend) -> Array:
+        if self.grid is None or self.expression is None:
+            return backend.xp.asarray(batch.inputs["matrices"]).astype(self.dtype, copy=False)
+        found = Points(self.grid, batch.points, backend).matrix(self.expression)
         found = found[..., : self.shape[0], : self.shape[1]].astype(self.dtype, copy=False)
-        return backend.xp.broadcast_to(found, (numbers.size, *self.shape))
-
-
-class Needs(NamedTuple):
-    """What a workload adds to its source's part of a `Workload`."""
-
-    detail: str  # for the summary
-    outputs: tuple[Output, ...]
-    solver: Callable[[Backend], Solver]
-    core_seconds: float
-    working_bytes: int
-    decisive: dict[str, str]
-    whole_axis: str | None = None
+        return backend.xp.broadcast_to(found, (len(batch.points), *self.shape))
 
 
 def source_of(
@@ -84,8 +73,10 @@ def source_of(
     return StackSource(settings, document)
 
 
-def _summary(matrices: Matrices, needs: Needs) -> str:
-    return "{} x {} matrices of {}, {}".format(*matrices.shape, matrices.dtype.name, needs.detail)
+def _with_matrices(computation: Computation, matrices: Matrices, more_bytes: int) -> Computation:
+    summary = "{} x {} matrices of {}, ".format(*matrices.shape, matrices.dtype.name)
+    cost = computation.cost._replace(working_bytes=computation.cost.working_bytes + more_bytes)
+    return computation._replace(summary=summary + computation.summary, cost=cost)
 
 
 def _sample_size(entries: int) -> int:
@@ -107,39 +98,24 @@ class SweptSource:
         with blame(*self.key):
             operator, shape = _padded(self.names.values[name_of(self.key)])
             expression, grid = operator.as_matrix("a sweep of matrices"), self.names.grid
-        self._entries = max(operator.size**2, getattr(expression, "bulk", 0))
+        self._entries = max(operator.size**2, getattr(expression, "peak_entries", 0))
         with np.errstate(all="ignore"):
             dtype = Points(grid, np.zeros(1, int), CPU).matrix(expression).dtype
         self.matrices = Matrices(shape, dtype, grid, expression)
+        self._revision = 2 if holds_inverse(expression) else 1
 
     def sample(self) -> tuple[np.ndarray, Callable[[int], str]]:
         """Some of the matrices, and how to say where one of them is."""
         grid = self.names.grid
         numbers = grid.sample(max(2, _sample_size(self._entries)))
         with np.errstate(all="ignore"):
-            found = self.matrices.at(numbers, {}, CPU)
+            found = self.matrices.at(Batch(numbers, {}), CPU)
         return found, lambda row: f" at {grid.describe(numbers[row])}" if grid.axes else ""
 
-    def workload(self, needs: Needs) -> Workload:
-        names, settings = self.names, self._settings
-        plain = {"workflow": settings.workflow, **needs.decisive}
-        identity, later_keys = swept.identity(settings, names, plain, self._keys)
-        return Workload(
-            name=settings.workflow,
-            summary=_summary(self.matrices, needs),
-            sizes=dict(zip(names.grid.names, names.grid.shape, strict=True)),
-            outputs=needs.outputs,
-            coordinates=swept.coordinates(names, needs.outputs),
-            solver=needs.solver,
-            core_seconds=needs.core_seconds,
-            working_bytes=needs.working_bytes + 48 * self._entries,
-            identity=identity,
-            later_keys=later_keys,
-            revision=2 if holds_inverse(self.matrices.expression) else 1,
-            resolved=swept.resolved(settings, names),
-            input_paths=(*names.files.paths, *self._document.own_path),
-            whole_axis=needs.whole_axis,
-        )
+    def workload(self, computation: Computation) -> Workload:
+        computation = _with_matrices(computation, self.matrices, 48 * self._entries)
+        computation = computation._replace(revision=self._revision)
+        return swept.workload(self._settings, self._document, self.names, self._keys, computation)
 
 
 def _padded(value: Value) -> tuple[Operator, tuple[int, int]]:
@@ -191,25 +167,22 @@ class StackSource:
 
         return found.reshape(-1, *stack.shape).astype(self.matrices.dtype), where
 
-    def workload(self, needs: Needs) -> Workload:
+    def workload(self, computation: Computation) -> Workload:
         stack, settings = self._stack, self._settings
-        decisive = {"workflow": settings.workflow, "input": stack.identity, **needs.decisive}
-        unpacking = stacked.unpacking_keys({"input": stack})
+        computation = _with_matrices(computation, self.matrices, 2 * stack.matrix_bytes)
+        decisive = {"input": stack.identity, **computation.decisive}
+        paths = (*stack.paths, *self._document.own_path)
         with blame(*self.key):
-            coordinates = stacked.coordinates(stack.sizes, stack.labels, needs.outputs)
+            coordinates = stacked.coordinates(stack.sizes, stack.labels, computation.outputs)
         return Workload(
             name=settings.workflow,
-            summary=_summary(self.matrices, needs),
+            summary=computation.summary,
             sizes=stack.sizes,
-            outputs=needs.outputs,
+            outputs=computation.outputs,
             coordinates=coordinates,
-            solver=needs.solver,
-            core_seconds=needs.core_seconds,
-            working_bytes=needs.working_bytes + 2 * stack.matrix_bytes,
-            identity=Identity(decisive | dict.fromkeys(unpacking, "applied"), {}),
-            later_keys=unpacking,
-            resolved=stacked.resolved(settings),
-            input_paths=(*stack.paths, *self._document.own_path),
+            solver=computation.solver,
+            cost=computation.cost,
+            provenance=stacked.provenance(settings, decisive, {"input": stack}, paths),
             reader=Reader(partial(_read, stack), stack.matrix_bytes, stack.chunks, stack.paths),
         )
 

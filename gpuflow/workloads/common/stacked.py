@@ -6,11 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from gpuflow.engine.workload import Coordinate, LaterKey, Output, names_taken
+from gpuflow.engine.workload import Identity, Provenance, names_taken
 from gpuflow.errors import WorkflowError
 from gpuflow.inputs.settings import Settings
 from gpuflow.inputs.stacks import Labels, Stack
 from gpuflow.linalg.dispatch import working_type
+from gpuflow.outputs import Coordinate, Output
 
 
 def coordinates(
@@ -37,22 +38,23 @@ def coordinates(
     )
 
 
-def unpacking_keys(stacks: Mapping[str, Stack]) -> dict[str, LaterKey]:
-    """Stores of the first revision took these arrays as they are stored."""
-    return {
+def provenance(
+    settings: Settings, decisive: dict[str, str], stacks: Mapping[str, Stack], paths: Iterable[str]
+) -> Provenance:
+    # Stores of the first revision took packed arrays as they are stored.
+    unpacking = {
         f"the unpacking of {key}": partial(_is_as_stored, stack)
         for key, stack in stacks.items()
         if stack.unpacked is not None
     }
+    decisive = {"workflow": settings.workflow, **decisive, **dict.fromkeys(unpacking, "applied")}
+    resolved = json.dumps(
+        settings.recorded(), default=lambda x: f"<array of shape {np.shape(x)}>", ensure_ascii=False
+    )
+    return Provenance(Identity(decisive, {}), resolved, tuple(paths), later_keys=unpacking)
 
 
 def _is_as_stored(stack: Stack, recorded_workflow: str) -> bool:
     assert stack.unpacked is not None
     is_same_type = working_type(stack.dtype) == working_type(stack.unpacked.array.dtype)
     return is_same_type and stack.unpacked.changes_nothing()
-
-
-def resolved(settings: Settings) -> str:
-    """The workflow as JSON, with defaults filled in."""
-    data = settings.recorded()
-    return json.dumps(data, default=lambda x: f"<array of shape {np.shape(x)}>", ensure_ascii=False)

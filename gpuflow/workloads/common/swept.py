@@ -1,36 +1,78 @@
 """What workloads over a `sweep` share: names, coordinates, observables and their record."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.base import Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.engine.workload import (
     STATUS,
-    Coordinate,
+    Cost,
     Identity,
-    LaterKey,
-    Output,
-    Status,
+    Provenance,
+    Solver,
+    Workload,
     names_taken,
 )
-from gpuflow.errors import Key, WorkflowError, blame, dotted, suggestion
+from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.language.values import as_operator
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ZERO
 from gpuflow.expr.scalar import Scalar
-from gpuflow.inputs.identity import Fingerprints, recorded
+from gpuflow.inputs.document import Document
+from gpuflow.inputs.identity import GRID_KEYS, Fingerprints, recorded
 from gpuflow.inputs.names import Namespace
 from gpuflow.inputs.settings import SweepSettings
+from gpuflow.outputs import Coordinate, Output
 
 _ENTRIES_AT_ONCE = 2**19
 _NO_PART_OF_IDENTITY = ("output", "backend", "cluster", "chunks")
-_IMAGINARY_WITHIN = 1e-9
+
+
+class Computation(NamedTuple):
+    """What is done at each point, whatever the points' matrices come from."""
+
+    summary: str
+    outputs: tuple[Output, ...]
+    solver: Callable[[Backend], Solver]
+    cost: Cost
+    decisive: dict[str, str]  # the plain settings that change the numbers
+    line_axis: str | None = None
+    coordinates: tuple[Coordinate, ...] = ()  # along the outputs' own dimensions
+    revision: int = 1
+
+
+def workload(
+    settings: SweepSettings,
+    document: Document,
+    names: Namespace,
+    keys: Iterable[Key],
+    computation: Computation,
+) -> Workload:
+    """The computation over the sweep's grid. `keys` are those of its own expressions."""
+    resolved, decisive = _resolved(settings, names), {"workflow": settings.workflow}
+    identity, long_numbers = _identity(names, decisive | computation.decisive, keys)
+    later_keys = dict.fromkeys(long_numbers, partial(_is_written_alike, resolved))
+    paths = (*names.files.paths, *document.own_path)
+    return Workload(
+        name=settings.workflow,
+        summary=computation.summary,
+        sizes=dict(zip(names.grid.names, names.grid.shape, strict=True)),
+        outputs=computation.outputs,
+        coordinates=_coordinates(names, computation.outputs) + computation.coordinates,
+        solver=computation.solver,
+        cost=computation.cost,
+        provenance=Provenance(
+            identity, resolved, paths, GRID_KEYS, computation.revision, later_keys
+        ),
+        line_axis=computation.line_axis,
+    )
 
 
 def name_of(key: Key) -> str:
@@ -65,51 +107,7 @@ def require_free(section: str, name: str, outputs: list[Output], axes: Collectio
         )
 
 
-def require_axis(track: str | None, grid: Grid) -> None:
-    if track is not None and track not in grid.names:
-        hint = suggestion(track, grid.names)
-        raise WorkflowError(f"must name an axis, but is '{track}'{hint}", ("track",))
-
-
-def overlap_output(levels: int, axis: str) -> Output:
-    description = "squared overlap with the point before"
-    return Output("overlap", {"level": levels}, "float64", description, (("along", axis),))
-
-
-def last_good(status: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """The index of each line's last good point, if every line has one."""
-    good = status == Status.GOOD
-    if not good.any(axis=1).all():
-        return None
-    return np.arange(len(good)), good.shape[1] - 1 - good[:, ::-1].argmax(axis=1)
-
-
-def make_real(
-    measured: dict[str, Array],
-    outputs: Sequence[Output],
-    doubtful: Mapping[str, Array],
-    count: int,
-    xp: ArrayModule,
-) -> Array:
-    """Drop imaginary parts for real outputs. Returns where one was large, or any value NaN.
-
-    `doubtful` has the size, at each point, of each operator that may not be Hermitian.
-    """
-    wrong = xp.zeros(count, bool)
-    for output in outputs:
-        if set(output.sizes) <= {"level"} and output.name in measured:
-            values = measured[output.name].reshape(count, -1)
-            size = abs(values).sum(axis=1)
-            wrong |= ~xp.isfinite(size)
-            if output.dtype == "float64":
-                if output.name in doubtful:
-                    allowed = _IMAGINARY_WITHIN * (doubtful[output.name] + size)
-                    wrong |= abs(values.imag).sum(axis=1) > allowed
-                measured[output.name] = measured[output.name].real
-    return wrong
-
-
-def coordinates(names: Namespace, outputs: Sequence[Output]) -> tuple[Coordinate, ...]:
+def _coordinates(names: Namespace, outputs: Sequence[Output]) -> tuple[Coordinate, ...]:
     """The axes, and the named numbers that vary along them."""
     found = [Coordinate(axis.name, (axis.name,), "float64", axis.at) for axis in names.grid.axes]
     for name, value in names.varying_scalars().items():
@@ -127,7 +125,7 @@ def coordinates(names: Namespace, outputs: Sequence[Output]) -> tuple[Coordinate
 
 
 def _values(value: Scalar, grid: Grid, numbers: np.ndarray) -> np.ndarray:
-    length = max(1, _ENTRIES_AT_ONCE // max(value.re.bulk, value.im.bulk))
+    length = max(1, _ENTRIES_AT_ONCE // max(value.re.peak_entries, value.im.peak_entries))
     parts = []
     for first in range(0, len(numbers), length):
         points = Points(grid, numbers[first : first + length], CPU)
@@ -137,10 +135,10 @@ def _values(value: Scalar, grid: Grid, numbers: np.ndarray) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def identity(
-    settings: SweepSettings, names: Namespace, plain: Mapping[str, str], keys: Iterable[Key]
-) -> tuple[Identity, dict[str, LaterKey]]:
-    """From settings that are plain text, and the keys of the workload's own expressions."""
+def _identity(
+    names: Namespace, plain: Mapping[str, str], keys: Iterable[Key]
+) -> tuple[Identity, list[str]]:
+    """The identity, and those of its keys that only tell long whole numbers apart."""
     own = {dotted(key): name_of(key) for key in keys}
 
     def fingerprints(marks: Fingerprints) -> dict[str, str]:
@@ -153,8 +151,7 @@ def identity(
         long_numbers = {
             f"{key} in all its digits": x for key, x in exact.items() if x != rounded[key]
         }
-    later_keys = dict.fromkeys(long_numbers, partial(_is_written_alike, resolved(settings, names)))
-    return Identity({**plain, **rounded, **long_numbers}, marks.explanations()), dict(later_keys)
+    return Identity({**plain, **rounded, **long_numbers}, marks.explanations()), list(long_numbers)
 
 
 def _is_written_alike(workflow: str, recorded_workflow: str) -> bool:
@@ -162,7 +159,7 @@ def _is_written_alike(workflow: str, recorded_workflow: str) -> bool:
     return all(new.get(key) == x for key, x in old.items() if key not in _NO_PART_OF_IDENTITY)
 
 
-def resolved(settings: SweepSettings, names: Namespace) -> str:
+def _resolved(settings: SweepSettings, names: Namespace) -> str:
     """The workflow as JSON, with defaults filled in and constant parameters worked out."""
     data = settings.recorded()
     for name in settings.parameters:

@@ -5,16 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuflow.backends.base import Backend
-from gpuflow.engine.tasks.batches import Arrays
-from gpuflow.engine.workload import Output, Status, statuses
-from gpuflow.expr.operators import Operator
+from gpuflow.backends.base import Array, Backend
+from gpuflow.engine.workload import Batch, statuses
+from gpuflow.expr.observables import Expectation, Observable
 from gpuflow.expr.points import Points
-from gpuflow.floquet.results.quantities import Expectation, Observable, doubtful_sizes
 from gpuflow.linalg.dense.eig import eigen
 from gpuflow.linalg.ordering import reordered
-from gpuflow.linalg.tracking import Trail, track
-from gpuflow.workloads.common import swept
+from gpuflow.outputs import Arrays, Output
+from gpuflow.workloads.common.levels import Levels, LevelSolver, make_real
 from gpuflow.workloads.common.matrices import Matrices
 
 _DISTINCT = 1e-9  # of the largest eigenvalue: closer levels cannot be told apart on resuming
@@ -24,70 +22,52 @@ _DISTINCT = 1e-9  # of the largest eigenvalue: closer levels cannot be told apar
 class Problem:
     matrices: Matrices
     structure: eigen.Structure
-    save: frozenset[str]
-    expect: Mapping[str, Operator]
-    tracked: bool
+    left: bool  # whether those vectors are needed
+    right: bool
+    expect: Mapping[str, Observable]
     outputs: Sequence[Output]
 
 
-class Solver:
+class Solver(LevelSolver):
     def __init__(self, problem: Problem, backend: Backend) -> None:
-        self._problem, self._backend = problem, backend
-        self._expect = {name: Observable(x, backend) for name, x in problem.expect.items()}
+        super().__init__(problem.outputs, backend)
+        self._problem = problem
         self._methods: set[str] = set()
 
     def methods(self) -> set[str]:
         return self._methods
 
-    def _solve(self, numbers: np.ndarray, inputs: Arrays) -> eigen.Solved:
-        problem, backend = self._problem, self._backend
-        left = "left_vectors" in problem.save
-        right = "vectors" in problem.save or problem.tracked or bool(problem.expect)
-        matrices = problem.matrices.at(numbers, inputs, backend)
-        count, size, _ = matrices.shape
-        self._methods = self._methods | {
-            eigen.method(count, size, problem.structure, left, backend)
-        }
-        return eigen.solve(matrices, backend, problem.structure, left, right)
+    def solve(self, batch: Batch) -> Levels:
+        problem, backend = self._problem, self.backend
+        matrices, (size, _) = problem.matrices.at(batch, backend), problem.matrices.shape
+        method = eigen.method(len(matrices), size, problem.structure, problem.left, backend)
+        self._methods = self._methods | {method}
+        values, left, right, invalid, failed = eigen.solve(
+            matrices, backend, problem.structure, problem.left, problem.right
+        )
+        arrays = {"eigenvalue": values, "eigenvector": right, "left_eigenvector": left}
+        if problem.expect:
+            assert problem.matrices.grid is not None
+            points, named = (
+                Points(problem.matrices.grid, batch.points, backend),
+                problem.expect.items(),
+            )
+            measured = {name: Expectation(x, points).initial(right) for name, x in named}
+            doubtful = {
+                name: x.initial_size(points) for name, x in named if not x.is_surely_hermitian
+            }
+            wrong = make_real(measured, self.outputs, doubtful, points)
+            arrays, invalid = arrays | measured, invalid | (wrong & ~failed)
+        return Levels(arrays, statuses(invalid, failed, backend), right)
 
-    def trail_after(self, numbers: np.ndarray, stored: Mapping[str, np.ndarray]) -> Trail | None:
-        """Solve each line's last good point again, and order its vectors by the stored values."""
-        if (last := swept.last_good(stored["status"])) is None:
-            return None
-        solved, tracked = self._solve(numbers[last], {}), stored["eigenvalue"][last]
-        distances = abs(tracked[:, :, None] - self._backend.to_host(solved.values)[:, None, :])
+    def first_vectors(self, points: np.ndarray, vectors: Array, rows: Array) -> Array:
+        return vectors[rows]
+
+    def vectors_in_order(self, points: np.ndarray, stored: Arrays) -> Array | None:
+        found, tracked, xp = self.solve(Batch(points, {})), stored["eigenvalue"], self.backend.xp
+        values = self.backend.to_host(found.arrays["eigenvalue"])
+        distances = abs(tracked[:, :, None] - values[:, None, :])
         is_near = distances <= _DISTINCT * abs(tracked).max(axis=1)[:, None, None]
         if not (is_near.sum(axis=2) == 1).all():
             return None
-        order = self._backend.xp.asarray(is_near.argmax(axis=2))
-        return Trail(reordered(solved.right, order, self._backend.xp), np.ones(len(tracked), bool))
-
-    def compute(
-        self, numbers: np.ndarray, trail: Trail | None, inputs: Arrays
-    ) -> tuple[Arrays, Trail | None]:
-        problem, backend, xp = self._problem, self._backend, self._backend.xp
-        solved = self._solve(numbers, inputs)
-        arrays = {
-            "eigenvalue": solved.values,
-            "eigenvector": solved.right,
-            "left_eigenvector": solved.left,
-        }
-        invalid = solved.invalid
-        if self._expect:
-            assert problem.matrices.grid is not None
-            points = Points(problem.matrices.grid, numbers.ravel(), backend)
-            where = xp.zeros(len(points)), xp.arange(len(points))
-            vectors = solved.right.astype(complex, copy=False)
-            measured = {k: Expectation(x, points)(vectors, *where) for k, x in self._expect.items()}
-            doubtful = doubtful_sizes(self._expect, {}, None, points)
-            wrong = swept.make_real(measured, problem.outputs, doubtful, len(points), xp)
-            arrays, invalid = arrays | measured, invalid | (wrong & ~solved.failed)
-        arrays = {o.name: arrays[o.name] for o in problem.outputs if o.name in arrays}
-        status = statuses(invalid, solved.failed, backend)
-        if problem.tracked:
-            good = (status == Status.GOOD).reshape(numbers.shape)
-            vectors = solved.right
-            order, overlap, trail = track(vectors, good, trail, vectors.__getitem__, backend)
-            arrays = {name: reordered(x, order, xp) for name, x in arrays.items()}
-            arrays["overlap"] = overlap
-        return {name: backend.to_host(x) for name, x in arrays.items()} | {"status": status}, trail
+        return reordered(found.vectors, xp.asarray(is_near.argmax(axis=2)), xp)

@@ -3,34 +3,32 @@
 from dataclasses import replace
 
 from gpuflow import limits
-from gpuflow.engine.workload import Output
 from gpuflow.errors import WorkflowError, blame
-from gpuflow.expr.grid import Grid
 from gpuflow.floquet.linear.lindblad import liouvillian
-from gpuflow.floquet.results.measurements import Wanted
+from gpuflow.floquet.results.base import Equation, Problem
 from gpuflow.floquet.system import System
 from gpuflow.inputs.names import Namespace
+from gpuflow.outputs import Output, per_level
 from gpuflow.workloads.common.swept import operator_at
-from gpuflow.workloads.floquet.outputs import with_observables
 from gpuflow.workloads.floquet.settings import FloquetSettings
 
 
-def refuse_unsupported(settings: FloquetSettings) -> None:
-    kind = "collapse" if settings.generator is None else "generator"
+def refuse_unsupported(settings: FloquetSettings, equation: Equation) -> None:
     unsupported = {
         "collapse": settings.generator is not None and settings.collapse is not None,
         "track": settings.track is not None,
         "sector": bool(settings.sector),
         "method": settings.method != "propagator",
-        "average": kind == "generator" and bool(settings.average),
     }
+    others = [result for result in settings.results() if equation not in result.equations]
+    unsupported |= {result.name: True for result in others if not result.is_saved}
     for key, is_given in unsupported.items():
         if is_given:
             what = "sambe" if key == "method" else "this key"
-            raise WorkflowError(f"{what} cannot be used with {kind}", (key,))
-    allowed = {"modes", "propagator"} if kind == "generator" else set()
-    if others := sorted(set(settings.save) - allowed):
-        raise WorkflowError(f"{others[0]} cannot be saved with {kind}", ("save",))
+            raise WorkflowError(f"{what} cannot be used with {equation}", (key,))
+    if others:
+        name = min(result.name for result in others)
+        raise WorkflowError(f"{name} cannot be saved with {equation}", ("save",))
 
 
 def general(system: System) -> System:
@@ -54,20 +52,13 @@ def damped(closed: System, names: Namespace, count: int) -> System:
     return general(replace(closed, size=closed.size**2, segments=segments))
 
 
-def outputs_of(
-    system: System, closed: System | None, grid: Grid, wanted: Wanted
-) -> tuple[Output, ...]:
-    n, levels = (closed or system).size, {"level": system.size}
-    square = {"row": n, "column": n}
+def own_outputs(levels: int, problem: Problem) -> list[Output]:
     outputs = [
-        Output("multiplier", levels, "complex128", "Floquet multiplier"),
-        Output("exponent", levels, "complex128", "Floquet exponent"),
+        per_level("multiplier", {"level": levels}, "complex128", "Floquet multiplier"),
+        per_level("exponent", {"level": levels}, "complex128", "Floquet exponent"),
         Output("error", {}, "float64", "estimated relative error of the one-period map"),
     ]
-    if closed is not None:
+    if problem.equation == "collapse":
+        square = dict.fromkeys(("row", "column"), problem.system.size)
         outputs.append(Output("steady_state", square, "complex128", "steady state at t = 0"))
-    if "modes" in wanted.save:
-        outputs.append(Output("modes", {"basis": n, **levels}, "complex128", "modes at t = 0"))
-    if "propagator" in wanted.save:
-        outputs.append(Output("propagator", square, "complex128", "one-period map"))
-    return with_observables(outputs, {} if closed else levels, system, grid, wanted)
+    return outputs

@@ -1,7 +1,6 @@
 """Refusing a system that is wrong at a sample of the grid, before the run."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -9,22 +8,19 @@ from gpuflow.backends.cpu.backend import CPU
 from gpuflow.errors import Key, WorkflowError, dotted
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
-from gpuflow.expr.real import ONE
 from gpuflow.floquet.spectrum import segment_tolerance
-from gpuflow.floquet.survey import Fault, Surveyor, period_faults
-from gpuflow.floquet.system import Segment, System
-from gpuflow.workloads.floquet.system import Part
+from gpuflow.floquet.survey import Fault, Surveyor, is_hermitian, period_faults
+from gpuflow.floquet.system import System
+from gpuflow.workloads.floquet.system import SegmentKeys
 
 _MOST_POINTS = 4096
 _MOST_ENTRIES = 2**24  # of matrices that must be built for each point
 _MOST_SLICES = 2**19
 _FIRST_BATCH = 8
-_FEW_POINTS = 64
-_NOISE = 1e-12
 
 
 def precheck(
-    system: System, grid: Grid, tolerance: float, parts: list[Part], period_key: Key
+    system: System, grid: Grid, tolerance: float, parts: list[SegmentKeys], period_key: Key
 ) -> float:
     """Returns a rough count of the steps that a point needs, for planning."""
     count = min(_MOST_POINTS, max(_FIRST_BATCH, _MOST_ENTRIES // system.varying_entries))
@@ -43,16 +39,6 @@ def precheck(
                     ("sector",),
                 )
     return steps
-
-
-def is_hermitian(segment: Segment, grid: Grid, tolerance: float) -> bool:
-    """At a sample of the grid."""
-    surveyor = Surveyor(replace(segment, must_be_periodic=False), tolerance, _NOISE)
-    entries = System(segment.hamiltonian.size, (segment,), ONE, ONE).varying_entries
-    sample = grid.sample(min(_FEW_POINTS, max(_FIRST_BATCH, _MOST_ENTRIES // entries)))
-    with np.errstate(all="ignore"):
-        faults = (surveyor.survey(Points(grid, point[None], CPU)).fault for point in sample)
-        return all(fault[0] != Fault.NOT_HERMITIAN for fault in faults)
 
 
 def _batches(system: System, grid: Grid, sample: np.ndarray) -> Iterator[Points]:
@@ -84,7 +70,7 @@ def _check_period(system: System, points: Points, key: Key) -> None:
 
 
 def _check_segment(
-    surveyor: Surveyor, system: System, grid: Grid, sample: np.ndarray, part: Part
+    surveyor: Surveyor, system: System, grid: Grid, sample: np.ndarray, part: SegmentKeys
 ) -> float:
     # In a random order, so that what fits in the budget of slices is spread over the grid.
     waiting = list(_batches(system, grid, np.random.default_rng(0).permutation(sample)))[::-1]
@@ -109,7 +95,7 @@ def _check_segment(
     return float(np.concatenate(steps).mean())
 
 
-def _refuse(fault: np.ndarray, points: Points, part: Part) -> None:
+def _refuse(fault: np.ndarray, points: Points, part: SegmentKeys) -> None:
     rows = np.flatnonzero(fault == fault.max())
     where = _where(points, rows[points.numbers[rows].argmin()])
     match fault.max():

@@ -1,16 +1,16 @@
 """The keys of a Floquet workflow."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from gpuflow import limits
-from gpuflow.inputs.model import Model
-from gpuflow.inputs.settings import EmptyIfNull, Expression, SweepSettings, one_or_list
+from gpuflow.floquet.results import RESULTS
+from gpuflow.floquet.results.base import Result
+from gpuflow.inputs.settings import SweepSettings, one_or_list
+from gpuflow.keys import Expression, Model
 
-Saved = Literal[
-    "modes", "propagator", "micromotion", "average_energy", "transition_probability", "gap_ratio"
-]
+Saved: Any = Literal[*(result.name for result in RESULTS if result.is_saved)]
+_ResultKeys: Any = type("ResultKeys", tuple(x.Keys for x in reversed(RESULTS) if x.Keys), {})
 
 
 class Step(Model):
@@ -30,7 +30,7 @@ class Symmetry(Model):
     """One of its eigenvalues."""
 
 
-class FloquetSettings(SweepSettings):
+class FloquetSettings(_ResultKeys, SweepSettings):  # type: ignore[misc]
     """The spectrum of a periodically driven system. Give hamiltonian, steps or generator."""
 
     workflow: Literal["floquet"]
@@ -50,11 +50,9 @@ class FloquetSettings(SweepSettings):
     """An axis along which levels follow their modes."""
     sector: list[Symmetry] | None = None
     """Solve only in this joint eigenspace of symmetries."""
-    expect: Annotated[dict[str, Expression], EmptyIfNull] = Field(default_factory=dict)
-    """Named operators, to be measured in each mode at t = 0."""
-    average: Annotated[dict[str, Expression], EmptyIfNull] = Field(default_factory=dict)
-    """Named operators, to be averaged over a period in each mode. They may use t."""
-    times: Annotated[int, Field(gt=0, le=limits.TIMES)] = 32
-    """How many evenly spaced times micromotion holds."""
     save: Annotated[list[Saved], *one_or_list(Saved)] = Field(default_factory=list)
     """Optional outputs."""
+
+    def results(self) -> list[type[Result]]:
+        """Those that it asks for."""
+        return [result for result in RESULTS if result.names(dict(self))]

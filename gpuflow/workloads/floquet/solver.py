@@ -1,87 +1,78 @@
-"""Computing a batch of points of a Floquet sweep."""
-
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+"""Computing a batch of points of a sweep with a Hamiltonian."""
 
 import numpy as np
 
-from gpuflow.backends.base import Backend
-from gpuflow.engine.tasks.batches import Arrays
-from gpuflow.engine.workload import Output, Status, statuses
-from gpuflow.expr.grid import Grid
+from gpuflow.backends.base import Array, Backend
+from gpuflow.engine.workload import Batch, statuses
 from gpuflow.expr.points import Points
-from gpuflow.floquet.results.measurements import Measurer, Wanted
-from gpuflow.floquet.spectrum import FloquetSolver, Spectrum
-from gpuflow.floquet.system import System
-from gpuflow.floquet.tracking import mean_eigenstates, recovered_trail
+from gpuflow.floquet.averages import PeriodAverage
+from gpuflow.floquet.means import mean_hamiltonian
+from gpuflow.floquet.results.base import Needs, Solution
+from gpuflow.floquet.spectrum import FloquetSolver
 from gpuflow.linalg.ordering import reordered
-from gpuflow.linalg.tracking import Trail, track
-from gpuflow.workloads.common import swept
+from gpuflow.outputs import Arrays
+from gpuflow.workloads.common.levels import Levels, LevelSolver
+from gpuflow.workloads.floquet.sweep import Sweep
 
 
-@dataclass(frozen=True)
-class Problem:
-    system: System
-    grid: Grid
-    tolerance: float
-    sambe: bool
-    tracked: bool
-    wanted: Wanted
-    outputs: tuple[Output, ...]
-
-
-class Solver:
-    def __init__(self, problem: Problem, backend: Backend) -> None:
-        self._problem, self._backend = problem, backend
-        self._solver = FloquetSolver(problem.system, problem.tolerance, problem.sambe, backend)
-        self._measurer = Measurer(problem.system, problem.wanted, problem.tolerance, backend)
+class Solver(LevelSolver):
+    def __init__(self, sweep: Sweep, is_sambe: bool, is_tracked: bool, backend: Backend) -> None:
+        super().__init__(sweep.outputs, backend)
+        self._sweep, self._is_tracked = sweep, is_tracked
+        _, self._system, self._grid, self._tolerance = sweep.problem
+        self._solver = FloquetSolver(self._system, self._tolerance, is_sambe, backend)
 
     def methods(self) -> set[str]:
         return self._solver.methods()
 
-    def _spectrum(self, points: Points) -> Spectrum:
-        problem = self._problem
-        return self._solver.solve(
+    def solve(self, batch: Batch) -> Levels:
+        sweep, points = self._sweep, Points(self._grid, batch.points, self.backend)
+        quasienergy, error, invalid, modes, propagator, paths = self._solver.solve(
             points,
-            modes=problem.tracked or problem.wanted.needs_modes,
-            propagator="propagator" in problem.wanted.save,
-            paths=problem.wanted.needs_paths,
+            modes=self._is_tracked or sweep.needs(Needs.MODES),
+            propagator=sweep.needs(Needs.PROPAGATOR),
+            paths=sweep.needs(Needs.PATHS),
         )
+        converged = error <= self._tolerance
+        solution = Solution(
+            self._system, points, error, converged, quasienergy, modes, propagator, paths
+        )
+        self._average(solution)
+        arrays, wrong = sweep.measure(solution)
+        status = statuses(invalid | (wrong & (error < 1)), ~solution.converged, self.backend)
+        return Levels(arrays | {"quasienergy": quasienergy, "error": error}, status, modes)
 
-    def trail_after(self, numbers: np.ndarray, stored: Mapping[str, np.ndarray]) -> Trail | None:
-        """Solve each line's last good point again, and order its modes by the stored levels."""
-        if (last := swept.last_good(stored["status"])) is None:
+    def _average(self, solution: Solution) -> None:
+        """One pass through the period integrates what all the results ask for."""
+        integrands = [
+            dict(
+                x for r in self._sweep.results for x in r.integrands(solution, path.segment).items()
+            )
+            for path in solution.paths
+        ]
+        if any(integrands):
+            average = PeriodAverage(
+                solution.modes, solution.period, self._tolerance, solution.points
+            )
+            for path, quantities in zip(solution.paths, integrands, strict=True):
+                average.add(path, quantities, len(integrands))
+            solution.averages, converged = average.results()
+            solution.converged &= converged
+
+    def first_vectors(self, points: np.ndarray, vectors: Array, rows: Array) -> Array:
+        """The eigenstates of the period-averaged H, lowest first."""
+        starts = Points(self._grid, self.backend.xp.asarray(points)[rows], self.backend)
+        return self.backend.eigh(mean_hamiltonian(self._system, starts))[1]
+
+    def vectors_in_order(self, points: np.ndarray, stored: Arrays) -> Array | None:
+        to_host, xp, tracked = self.backend.to_host, self.backend.xp, stored["quasienergy"]
+        again = Points(self._grid, points, self.backend)
+        spectrum = self._solver.solve(again, modes=True, propagator=False, paths=False)
+        period = to_host(again.value(self._system.period))[:, None]
+        phases, ranks = to_host(spectrum.quasienergy) * period, tracked.argsort(1).argsort(1)
+        is_same = (
+            abs(np.take_along_axis(phases, ranks, 1) - tracked * period) <= 2 * self._tolerance
+        )
+        if not (is_same.all() and (np.diff(phases, axis=1) > 4 * self._tolerance).all()):
             return None
-        points = Points(self._problem.grid, numbers[last], self._backend)
-        spectrum = self._spectrum(points)
-        return recovered_trail(
-            self._problem.system,
-            spectrum,
-            stored["quasienergy"][last],
-            self._problem.tolerance,
-            points,
-        )
-
-    def compute(
-        self, numbers: np.ndarray, trail: Trail | None, inputs: Arrays
-    ) -> tuple[Arrays, Trail | None]:
-        problem, to_host, xp = self._problem, self._backend.to_host, self._backend.xp
-        points = Points(problem.grid, numbers.ravel(), self._backend)
-        spectrum = self._spectrum(points)
-        arrays, converged = self._measurer.measure(spectrum, points)
-        doubtful = self._measurer.doubtful_sizes(points)
-        wrong = swept.make_real(arrays, problem.outputs, doubtful, len(points), xp)
-        invalid = spectrum.invalid | (wrong & (spectrum.error < 1))
-        arrays |= {"quasienergy": spectrum.quasienergy, "error": spectrum.error}
-        failed = ~(converged & (spectrum.error <= problem.tolerance))
-        status = statuses(invalid, failed, self._backend)
-        if problem.tracked:
-            good = (status == Status.GOOD).reshape(numbers.shape)
-            start = partial(mean_eigenstates, problem.system, points)
-            order, overlap, trail = track(spectrum.modes, good, trail, start, self._backend)
-            for output in problem.outputs:
-                if "level" in output.sizes and output.name in arrays:
-                    arrays[output.name] = reordered(arrays[output.name], order, xp)
-            arrays["overlap"] = overlap
-        return {name: to_host(x) for name, x in arrays.items()} | {"status": status}, trail
+        return reordered(spectrum.modes, xp.asarray(ranks), xp)

@@ -7,13 +7,14 @@ from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr import real
 from gpuflow.expr.language.syntax import Syntax, parse
 from gpuflow.expr.language.values import as_operator, as_real, as_scalar
-from gpuflow.expr.matrices import is_fixed
+from gpuflow.expr.matrices import Varying
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
-from gpuflow.floquet.sector import eigenspace, within
+from gpuflow.floquet.sector import within
 from gpuflow.floquet.system import Segment, System
 from gpuflow.inputs.names import Definition, Namespace, to_syntax, written_definitions
+from gpuflow.operators.sectors import eigenspace
 from gpuflow.workloads.common.swept import name_of, operator_at
 from gpuflow.workloads.floquet.settings import FloquetSettings
 
@@ -21,30 +22,30 @@ _SYSTEMS = ("hamiltonian", "steps", "generator")
 _TAU = real.constant(math.tau)
 
 
-class Part(NamedTuple):
+class SegmentKeys(NamedTuple):
     """Where a segment is written."""
 
     operator: Key
     duration: Key | None  # None for a kick
 
 
-def parts_of(settings: FloquetSettings) -> list[Part]:
+def parts_of(settings: FloquetSettings) -> list[SegmentKeys]:
     given = [key for key in _SYSTEMS if getattr(settings, key) is not None]
     if len(given) != 1:
         raise WorkflowError(
             "a floquet workflow needs one of hamiltonian, steps and generator", tuple(given[1:2])
         )
     if settings.steps is None:
-        return [Part((given[0],), ("T",))]
+        return [SegmentKeys((given[0],), ("T",))]
     if not settings.steps:
         raise WorkflowError("at least one step is needed", ("steps",))
     parts = []
     for i, step in enumerate(settings.steps):
         given = [name for name, value in step if value is not None]
         if given == ["kick"]:
-            parts.append(Part(("steps", i, "kick"), None))
+            parts.append(SegmentKeys(("steps", i, "kick"), None))
         elif given == ["hamiltonian", "duration"]:
-            parts.append(Part(("steps", i, "hamiltonian"), ("steps", i, "duration")))
+            parts.append(SegmentKeys(("steps", i, "hamiltonian"), ("steps", i, "duration")))
         else:
             raise WorkflowError(
                 "a step must be {hamiltonian, duration} or {kick}, but has "
@@ -65,12 +66,12 @@ def expressions(settings: FloquetSettings) -> dict[Key, Any]:
         found |= {("steps", i, key): x for key, x in step if x is not None}
     for i, symmetry in enumerate(settings.sector or []):
         found |= {("sector", i, key): x for key, x in symmetry}
-    for section, named in (("expect", settings.expect), ("average", settings.average)):
-        found |= {(section, name): x for name, x in named.items()}
+    for result in settings.results():
+        found |= result.expressions(settings)
     return found
 
 
-def definitions(settings: FloquetSettings, parts: list[Part]) -> dict[str, Definition]:
+def definitions(settings: FloquetSettings, parts: list[SegmentKeys]) -> dict[str, Definition]:
     """The written names, the expressions under the other keys, and T and omega if they follow."""
     found = written_definitions(settings)
     for key, expression in expressions(settings).items():
@@ -90,7 +91,7 @@ def definitions(settings: FloquetSettings, parts: list[Part]) -> dict[str, Defin
     return found
 
 
-def system_of(names: Namespace, parts: list[Part], periodic: bool, idle: bool) -> System:
+def system_of(names: Namespace, parts: list[SegmentKeys], periodic: bool, idle: bool) -> System:
     """With `idle`, kicks alone are followed by a period in which nothing happens."""
     segments, time = [], ZERO
     for part, hamiltonian in zip(parts, _operators(names, parts), strict=True):
@@ -117,7 +118,7 @@ def in_sector(system: System, names: Namespace, count: int) -> System:
     for i in range(count):
         operator = operator_at(names, system.size, "sector", i, "operator")
         with blame("sector", i, "operator"):
-            if not is_fixed(matrix := operator.as_matrix("a symmetry")):
+            if isinstance(matrix := operator.as_matrix("a symmetry"), Varying):
                 raise WorkflowError("a symmetry cannot depend on an axis")
         with blame("sector", i, "value"):
             value = as_scalar(names.values[name_of(("sector", i, "value"))], "it").constant
@@ -139,7 +140,7 @@ def _real(names: Namespace, name: str, what: str) -> Real:
         return as_real(names.values[name], what)
 
 
-def _operators(names: Namespace, parts: list[Part]) -> list[Operator]:
+def _operators(names: Namespace, parts: list[SegmentKeys]) -> list[Operator]:
     """A number stands for that multiple of the identity."""
     found: list[Scalar | Operator] = []
     first: tuple[Key, int] | None = None

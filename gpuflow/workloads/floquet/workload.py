@@ -1,30 +1,28 @@
 """A Floquet sweep as the engine sees it."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from gpuflow.backends.base import Backend
-from gpuflow.engine.workload import Coordinate, Output, Workload
+from gpuflow.engine.workload import Cost, Workload
 from gpuflow.errors import WorkflowError, blame
 from gpuflow.expr.language.values import as_constant
 from gpuflow.floquet import sambe
-from gpuflow.floquet.results.measurements import Wanted
+from gpuflow.floquet.results.base import Needs, Problem, Result
 from gpuflow.floquet.system import System
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files
 from gpuflow.inputs.names import TOLERANCE, Namespace
+from gpuflow.outputs import Output, per_level
 from gpuflow.workloads.common import swept
+from gpuflow.workloads.common.levels import overlap_output, require_axis
 from gpuflow.workloads.floquet import linear
-from gpuflow.workloads.floquet.linear_solver import LinearProblem, LinearSolver
-from gpuflow.workloads.floquet.outputs import in_the_sector, outputs_of, wanted_of
+from gpuflow.workloads.floquet.linear_solver import LinearSolver
 from gpuflow.workloads.floquet.precheck import precheck
 from gpuflow.workloads.floquet.settings import FloquetSettings
-from gpuflow.workloads.floquet.solver import Problem, Solver
+from gpuflow.workloads.floquet.solver import Solver
+from gpuflow.workloads.floquet.sweep import Sweep
 from gpuflow.workloads.floquet.system import (
-    Part,
+    SegmentKeys,
     definitions,
     expressions,
     in_sector,
@@ -44,80 +42,90 @@ def build(settings: FloquetSettings, document: Document) -> Workload:
     names = Namespace(settings, definitions(settings, parts), Files(document.folder))
     names.refuse_unused(document.added - _ALWAYS_USED)
     tolerance = as_constant(names.values[TOLERANCE], "it")
-    swept.require_axis(settings.track, names.grid)
-    idle = bool(settings.average or settings.save or settings.collapse)
+    require_axis(settings.track, names.grid)
+    needs_paths = any(Needs.PATHS in result.needs for result in settings.results())
+    idle = needs_paths or bool(settings.save or settings.collapse)
     system = system_of(names, parts, periodic=settings.steps is None, idle=idle)
+    problem = Problem("hamiltonian", system, names.grid, tolerance)
     is_unitary = settings.generator is None and settings.collapse is None
-    job = (_unitary if is_unitary else _linear)(settings, names, system, parts, tolerance)
-    coordinates = swept.coordinates(names, job.outputs)
-    if "micromotion" in settings.save:
-        coordinates += (
-            Coordinate("time", ("time",), "float64", partial(_fractions, settings.times)),
-        )
-    keys = [("T",), *expressions(settings)]
-    identity, later_keys = swept.identity(settings, names, _plain_identity(settings), keys)
-    return Workload(
-        name="floquet",
-        summary=f"{job.size} x {job.size} matrices, tolerance {tolerance:g}",
-        sizes=dict(zip(names.grid.names, names.grid.shape, strict=True)),
-        outputs=job.outputs,
-        coordinates=coordinates,
-        solver=job.solver,
-        core_seconds=job.core_seconds,
-        working_bytes=job.working_bytes,
-        identity=identity,
-        later_keys=later_keys,
-        revision=2,
-        resolved=swept.resolved(settings, names),
-        input_paths=(*names.files.paths, *document.own_path),
-        whole_axis=settings.track,
-    )
-
-
-class _Job(NamedTuple):
-    size: int
-    outputs: tuple[Output, ...]
-    solver: Callable[[Backend], Any]
-    core_seconds: float
-    working_bytes: int
+    computation = (_unitary if is_unitary else _linear)(settings, names, problem, parts)
+    return swept.workload(settings, document, names, [("T",), *expressions(settings)], computation)
 
 
 def _unitary(
-    settings: FloquetSettings, names: Namespace, system: System, parts: list[Part], tolerance: float
-) -> _Job:
-    grid, is_sambe, tracked = names.grid, settings.method == "sambe", settings.track is not None
-    system = in_sector(system, names, len(settings.sector or []))
-    if is_sambe:
+    settings: FloquetSettings, names: Namespace, problem: Problem, parts: list[SegmentKeys]
+) -> swept.Computation:
+    system = in_sector(problem.system, names, len(settings.sector or []))
+    if is_sambe := settings.method == "sambe":
         _check_sambe(settings, system)
-    steps = precheck(system, grid, tolerance, parts, names.definitions["T"].key)
-    wanted = wanted_of(settings, names, system)
-    outputs = outputs_of(system, grid, wanted, settings.track)
-    problem = Problem(
-        system, grid, tolerance, is_sambe, tracked, in_the_sector(wanted, system), outputs
+    steps = precheck(system, names.grid, problem.tolerance, parts, names.definitions["T"].key)
+    n, zone = (
+        system.size,
+        () if system.omega.constant is None else (("omega", system.omega.constant),),
     )
-    seconds = _core_seconds(system, steps, wanted, is_sambe)
-    return _Job(
-        system.size, outputs, partial(Solver, problem), seconds, _working_bytes(system, outputs)
-    )
+    levels = per_level("quasienergy", {"level": n}, "float64", "quasienergy, in [-ω/2, ω/2)")
+    outputs = [
+        levels._replace(details=zone),
+        Output("error", {}, "float64", "estimated error of the eigenphases"),
+        *([] if settings.track is None else [overlap_output(n, settings.track)]),
+    ]
+    sweep = _sweep(settings, names, problem._replace(system=system), outputs)
+    # A step is 20 products and 20 rows of phases; the eigenproblem is worth about 10 products.
+    products = 20 * steps + 10 + len(system.segments)
+    products += max((result.cost(steps) for result in sweep.results), default=0)
+    seconds = _product_seconds(n) * products + (1e-9 * (40 * n) ** 3 if is_sambe else 0)
+    solver = partial(Solver, sweep, is_sambe, settings.track is not None)
+    return _computation(settings, sweep, system, solver, seconds)
 
 
 def _linear(
-    settings: FloquetSettings, names: Namespace, system: System, parts: list[Part], tolerance: float
-) -> _Job:
-    linear.refuse_unsupported(settings)
-    grid, period_key, closed = names.grid, names.definitions["T"].key, None
-    wanted = wanted_of(settings, names, system)
+    settings: FloquetSettings, names: Namespace, problem: Problem, parts: list[SegmentKeys]
+) -> swept.Computation:
+    problem = problem._replace(equation="collapse" if settings.generator is None else "generator")
+    linear.refuse_unsupported(settings, problem.equation)
+    _, given, grid, tolerance = problem
+    period_key = names.definitions["T"].key
     if settings.collapse is None:
-        system = linear.general(system)
+        system = linear.general(given)
     else:
-        closed, system = system, linear.damped(system, names, len(settings.collapse))
-        precheck(closed, grid, tolerance, parts, period_key)
+        system = linear.damped(given, names, len(settings.collapse))
+        precheck(given, grid, tolerance, parts, period_key)
         parts = [part._replace(operator=("collapse",)) for part in parts]
     steps = precheck(system, grid, tolerance, parts, period_key) + len(system.segments)
-    outputs = linear.outputs_of(system, closed, grid, wanted)
-    solver = partial(LinearSolver, LinearProblem(system, closed, grid, tolerance, wanted, outputs))
+    sweep = _sweep(settings, names, problem, linear.own_outputs(system.size, problem))
     seconds = _PRODUCTS_PER_ROUGH_STEP * steps * _product_seconds(system.size)
-    return _Job(system.size, outputs, solver, seconds, _working_bytes(system, outputs))
+    return _computation(settings, sweep, system, partial(LinearSolver, sweep, system), seconds)
+
+
+def _sweep(
+    settings: FloquetSettings, names: Namespace, problem: Problem, outputs: list[Output]
+) -> Sweep:
+    """With the results that are asked for, and their outputs after the solver's own."""
+    operator = partial(swept.operator_at, names, problem.system.users_size)
+    results = [result(problem, settings, operator) for result in settings.results()]
+    for result in results:
+        for output in result.outputs():
+            if not result.is_saved:  # then the user has chosen its name
+                swept.require_free(result.name, output.name, outputs, names.grid.names)
+            outputs.append(output)
+    return Sweep(problem, results, tuple(outputs))
+
+
+def _computation(
+    settings: FloquetSettings, sweep: Sweep, system: System, solver: partial[Any], seconds: float
+) -> swept.Computation:
+    working_bytes = 16 * _MATRICES_PER_POINT * system.entries_per_point + _BYTES_OF_SMALL_THINGS
+    working_bytes += _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in sweep.outputs)
+    return swept.Computation(
+        f"{system.size} x {system.size} matrices, tolerance {sweep.problem.tolerance:g}",
+        sweep.outputs,
+        solver,
+        Cost(seconds, working_bytes),
+        _plain_identity(settings, sweep.results),
+        line_axis=settings.track,
+        coordinates=tuple(x for result in sweep.results for x in result.coordinates),
+        revision=2,
+    )
 
 
 def _check_sambe(settings: FloquetSettings, system: System) -> None:
@@ -133,40 +141,19 @@ def _check_sambe(settings: FloquetSettings, system: System) -> None:
             )
 
 
-def _fractions(count: int, positions: np.ndarray) -> np.ndarray:
-    return np.asarray(positions / count)
-
-
 def _product_seconds(size: int) -> float:
     return 1.3e-10 * size**3 + 1e-7 * size
 
 
-def _core_seconds(system: System, steps: float, wanted: Wanted, is_sambe: bool) -> float:
-    """A step is 20 products and 20 rows of phases; the eigenproblem is worth about 10 products."""
-    n = system.size
-    products = 20 * steps + 10 + len(system.segments)
-    if wanted.needs_paths:
-        products += 40 * steps + 100 * len(system.segments)
-    return _product_seconds(n) * products + is_sambe * 1e-9 * (40 * n) ** 3
-
-
-def _working_bytes(system: System, outputs: tuple[Output, ...]) -> int:
-    results = _COPIES_OF_AN_OUTPUT * sum(output.bytes_per_point for output in outputs)
-    return 16 * _MATRICES_PER_POINT * system.entries_per_point + results + _BYTES_OF_SMALL_THINGS
-
-
-def _plain_identity(settings: FloquetSettings) -> dict[str, str]:
+def _plain_identity(settings: FloquetSettings, results: list[Result]) -> dict[str, str]:
     """A key at its default is left out, so that adding one strands no store."""
-    decisive = {
-        "workflow": "floquet",
-        "save": ", ".join(sorted(set(settings.save))),
-    }
+    decisive = {"save": ", ".join(sorted(set(settings.save)))}
     if settings.method != "propagator":
         decisive["method"] = settings.method
     if settings.collapse == []:
         decisive["collapse"] = ""
     if settings.track is not None:
         decisive["track"] = settings.track
-    if "micromotion" in settings.save:
-        decisive["times"] = str(settings.times)
+    for result in results:
+        decisive |= result.identity
     return decisive

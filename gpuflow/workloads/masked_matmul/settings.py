@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, Tag, WithJsonSchema
 
-from gpuflow.inputs.model import Model
-from gpuflow.inputs.settings import IS_MAPPING, Expression, Settings
+from gpuflow.inputs.settings import IS_MAPPING, Settings
 from gpuflow.inputs.stacks import StackInput
+from gpuflow.keys import Expression, Model
 
 
 class MaskSettings(Model):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuflow.backends.base import Backend
-from gpuflow.engine.tasks.batches import Arrays
-from gpuflow.engine.workload import Output, Status
+from gpuflow.engine.workload import Batch, Status
 from gpuflow.linalg.masked import product
 from gpuflow.linalg.masked.work import Work
+from gpuflow.outputs import Arrays, Output
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class Solver:
             f"masked product by {product.method(self._problem.work, self._dtype, self._backend)}"
         }
 
-    def compute(self, points: np.ndarray, trail: None, inputs: Arrays) -> tuple[Arrays, None]:
+    def compute(self, batch: Batch) -> Arrays:
+        points, inputs = batch
         problem, backend, own = self._problem, self._backend, np.arange(len(points))
         a, b = (backend.xp.asarray(inputs[name]).astype(self._dtype, copy=False) for name in "ab")
         picks = np.stack([own, own, problem.work.variants(points, problem.leading)], 1, dtype="i")
@@ -37,4 +38,4 @@ class Solver:
             problem.work, a, b, picks, backend, scale=problem.scale, softmax=problem.softmax
         )
         status = np.where(invalid, Status.INVALID, Status.GOOD).astype(np.uint8)
-        return {problem.output.name: backend.to_host(found), "status": status}, None
+        return {problem.output.name: backend.to_host(found), "status": status}

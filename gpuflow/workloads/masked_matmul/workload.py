@@ -8,8 +8,7 @@ from functools import partial
 import numpy as np
 
 from gpuflow import limits
-from gpuflow.engine.tasks.batches import Arrays
-from gpuflow.engine.workload import Coordinate, Identity, Output, Reader, Workload
+from gpuflow.engine.workload import Cost, Reader, Workload
 from gpuflow.errors import WorkflowError, blame
 from gpuflow.expr.language.interpreter import interpret
 from gpuflow.expr.language.values import as_constant
@@ -22,6 +21,7 @@ from gpuflow.linalg.masked.descriptions import MASK_NAMES, mask_shapes
 from gpuflow.linalg.masked.storage import Blocked, Dense
 from gpuflow.linalg.masked.tiles import Tiles
 from gpuflow.linalg.masked.work import Work, product_shape, with_masks
+from gpuflow.outputs import Arrays, Coordinate, Output
 from gpuflow.workloads.common import stacked
 from gpuflow.workloads.masked_matmul.operands import Operand, leading_axes, open_mask, open_operand
 from gpuflow.workloads.masked_matmul.pairing import Input, require_agreeing_coordinates
@@ -86,7 +86,6 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
             raise WorkflowError(f"the result has its own '{clash.pop()}'; rename the input's")
     (m, k, n), read_bytes = work.sizes, a.bytes_each + b.bytes_each
     decisive = {
-        "workflow": settings.workflow,
         "a": a.stack.identity,
         "b": b.stack.identity,
         **dict(zip(MASK_NAMES, map(_mark, (work.kept, work.a_kept, work.b_kept)), strict=True)),
@@ -95,8 +94,12 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         "softmax": str(settings.softmax).lower(),
         "layout": f"blocks of {work.block}" if isinstance(work.result, Blocked) else "dense",
     }
-    unpacking = stacked.unpacking_keys({"a": a.stack, "b": b.stack})
-    paths = [path for stack, _ in stacks for path in stack.paths]
+    paths = [
+        *(path for stack, _ in stacks for path in stack.paths),
+        *files.paths,
+        *document.own_path,
+    ]
+    seconds = 1e-6 + 5e-11 * m * k * n * work.kept_share + 1e-9 * output.bytes_per_point
     return Workload(
         name=settings.workflow,
         summary=f"({m} x {k}) @ ({k} x {n}) in {dtype.name}; {_savings(work)}",
@@ -104,12 +107,8 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         outputs=(output,),
         coordinates=coordinates + added,
         solver=partial(Solver, Problem(work, leading, output, scale, settings.softmax)),
-        core_seconds=1e-6 + 5e-11 * m * k * n * work.kept_share + 1e-9 * output.bytes_per_point,
-        working_bytes=product.working_bytes(work, dtype) + read_bytes,
-        identity=Identity(decisive | dict.fromkeys(unpacking, "applied"), {}),
-        later_keys=unpacking,
-        resolved=stacked.resolved(settings),
-        input_paths=(*paths, *files.paths, *document.own_path),
+        cost=Cost(seconds, product.working_bytes(work, dtype) + read_bytes),
+        provenance=stacked.provenance(settings, decisive, {"a": a.stack, "b": b.stack}, paths),
         reader=Reader(partial(_read, a, b), read_bytes, axes.chunks, a.stack.paths + b.stack.paths),
     )
 

@@ -26,15 +26,15 @@ def computed(monkeypatch):
     class Log(list):
         failing = ()
 
-    log, compute = Log(), Solver.compute
+    log, compute = Log(), Solver.solve
 
-    def spy(self, points, trail, inputs):
-        if set(points.ravel()) & set(log.failing):
+    def spy(self, batch):
+        if set(batch.points) & set(log.failing):
             raise RuntimeError("scripted fault")
-        log.extend(points.ravel())
-        return compute(self, points, trail, inputs)
+        log.extend(batch.points)
+        return compute(self, batch)
 
-    monkeypatch.setattr(Solver, "compute", spy)
+    monkeypatch.setattr(Solver, "solve", spy)
     return log
 
 
@@ -268,13 +268,13 @@ def test_a_lock_from_another_machine_expires(age, status):
 
 
 def test_a_run_that_loses_its_lock_writes_nothing(monkeypatch):
-    compute = Solver.compute
+    compute = Solver.solve
 
-    def taken_over(self, points, trail, inputs):
+    def taken_over(self, batch):
         Path("case.zarr", lease.FOLDER, "2").write_text('{"run": "another"}')
-        return compute(self, points, trail, inputs)
+        return compute(self, batch)
 
-    monkeypatch.setattr(Solver, "compute", taken_over)
+    monkeypatch.setattr(Solver, "solve", taken_over)
     result = sweep(QUBIT)
     assert result.exit_code == 1
     assert "another run took the store over" in result.output

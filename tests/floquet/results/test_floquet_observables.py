@@ -8,8 +8,8 @@ from reference import SX, SY, SZ, assert_solves, integrate, random_hermitian, si
 from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
-from gpuflow.expr.matrices import dense
-from gpuflow.floquet.sector import eigenspace
+from gpuflow.operators.matrix import WrittenOut
+from gpuflow.operators.sectors import eigenspace
 
 TAU = 2 * np.pi
 
@@ -253,7 +253,7 @@ def test_a_sector_holds_those_levels_of_the_whole(solve, symmetry, value):
 
 
 def test_a_point_that_breaks_the_symmetry_unsampled_is_invalid(solve, monkeypatch):
-    monkeypatch.setattr("gpuflow.workloads.floquet.precheck._FEW_POINTS", 2)
+    monkeypatch.setattr("gpuflow.expr.points._MOST_FEW", 2)
     result = solve(
         sweep={"k": range(9)},
         steps=[{"kick": "chain(2, sx) + max(0, 1 - abs(k - 5))*site(sz, 0, 2)"}],
@@ -304,7 +304,7 @@ def test_a_point_that_is_given_up_has_nan_everywhere(solve):
 
 
 def test_a_real_result_is_flagged_only_where_its_operator_is_not_hermitian(solve, monkeypatch):
-    monkeypatch.setattr("gpuflow.workloads.floquet.precheck._FEW_POINTS", 2)
+    monkeypatch.setattr("gpuflow.expr.points._MOST_FEW", 2)
     result = solve(
         parameters={"T": 1},
         sweep={"k": range(9)},
@@ -319,7 +319,7 @@ def test_a_real_result_is_flagged_only_where_its_operator_is_not_hermitian(solve
 def test_transitions_in_a_complex_sector_where_the_system_is_real(solve):
     symmetry = np.linalg.eigh(random_hermitian(np.random.default_rng(0), 3))[1]
     symmetry = symmetry * [1, 1, -1] @ symmetry.conj().T
-    b = dense(eigenspace([(symmetry, 1)]))
+    b = eigenspace([(WrittenOut(symmetry), 1)]).dense()
     result = solve(
         parameters={"T": 1},
         operators={"S": symmetry, "Z": b @ SZ @ b.conj().T, "X": b @ SX @ b.conj().T},

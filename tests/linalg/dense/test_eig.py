@@ -18,7 +18,7 @@ from matrices import (
 import gpuflow
 from gpuflow.backends.choice import open_backend
 from gpuflow.backends.cpu.backend import NumpyBackend
-from gpuflow.linalg.dense.eig import eig_routes, eigen
+from gpuflow.linalg.dense.eig import eigen, routes
 from gpuflow.linalg.dense.eig.unitary import eig_unitary
 
 
@@ -139,7 +139,7 @@ def test_sizes_on_a_gpu(n, dtype):
 @pytest.mark.parametrize(("left", "solver"), [(False, "cuSOLVER"), (True, "LAPACK")])
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def test_the_libraries_that_take_large_matrices(monkeypatch, left, solver, dtype):
-    monkeypatch.setattr(eig_routes, "fastest", lambda *_: solver)
+    monkeypatch.setattr(routes, "fastest", lambda *_: solver)
     a, backend = normal((2, 40, 40), dtype), open_backend("cupy")
     values = assert_solves(a, backend, left=left).values
     assert unmatched(solved(a, backend, left=False, right=False).values, values) < 1e-4
@@ -148,15 +148,15 @@ def test_the_libraries_that_take_large_matrices(monkeypatch, left, solver, dtype
 @pytest.mark.parametrize(
     ("count", "n", "left", "solver"),
     [
-        (1, 128, False, eig_routes.KERNEL),
-        (500, 1024, True, eig_routes.KERNEL),
-        (500, 1025, False, eig_routes.LAPACK),
-        (1, 1024, False, eig_routes.XGEEV),
-        (1, 1024, True, eig_routes.LAPACK),
+        (1, 128, False, routes.KERNEL),
+        (500, 1024, True, routes.KERNEL),
+        (500, 1025, False, routes.LAPACK),
+        (1, 1024, False, routes.XGEEV),
+        (1, 1024, True, routes.LAPACK),
     ],
 )
 def test_a_gpu_worker_chooses_a_solver_that_can_do_the_job(count, n, left, solver):
-    assert eig_routes.fastest(count, n, left, cores=16) == solver
+    assert routes.fastest(count, n, left, cores=16) == solver
 
 
 @pytest.mark.parametrize("dtype", TYPES)

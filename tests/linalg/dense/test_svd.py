@@ -126,7 +126,7 @@ def test_the_largest_gram_kernel(n):
 @pytest.mark.parametrize(("shape", "dtype"), [((150, 150), "float64"), ((3000, 20), "complex128")])
 def test_both_double_precision_solvers(monkeypatch, is_own, shape, dtype):
     monkeypatch.setattr(svd_kernel, "is_fastest", lambda *_: is_own)
-    monkeypatch.setattr("gpuflow.backends.cuda.backend.lapack_svd", None if is_own else lapack_svd)
+    monkeypatch.setattr(singular, "lapack_svd", None if is_own else lapack_svd)
     assert_solves(awkward(shape, dtype), open_backend("cupy"))
 
 

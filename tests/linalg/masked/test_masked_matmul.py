@@ -34,15 +34,12 @@ def multiply(request, monkeypatch):
     name, way = request.param
     if name == "emulated" and emulated_cuda.COMPILER is None:
         pytest.skip("emulating CUDA needs g++")
-    backend = emulated_cuda.EmulatedBackend() if name == "emulated" else open_backend(name)
-    if name == "emulated":
-        backend.launcher = emulated_cuda.EmulatedLauncher()
-        backend.launcher.shared_limit = 2**16
+    backend = emulated_cuda.EmulatedBackend(90, 2**16) if name == "emulated" else open_backend(name)
 
-    def run(job, _, backend, original=product.run):
-        job.out[...] = np.nan
-        is_possible = way != product.KERNEL or job.out.dtype.kind == "f"
-        original(job, way if is_possible else product.PANELS, backend)
+    def run(operands, _, backend, original=product.run):
+        operands.out[...] = np.nan
+        is_possible = way != product.KERNEL or operands.out.dtype.kind == "f"
+        original(operands, way if is_possible else product.PANELS, backend)
 
     def call(*arguments, **options):
         found = masked_matmul(*arguments, **options)

@@ -14,7 +14,8 @@ using std::abs, std::isfinite, std::max, std::min;
 
 #define __device__
 #define __global__
-#define __shared__
+#define __shared__ static
+#define __constant__ static const
 #define __launch_bounds__(...)
 
 struct alignas(16) double2 {
@@ -26,9 +27,11 @@ struct alignas(8) float2 {
 static struct {
   unsigned x;
 } threadIdx, blockIdx, blockDim;
-double2 block_memory[1 << 14];
+static double2 block_memory[1 << 14];
 
 inline double rsqrt(double x) { return 1 / sqrt(x); }
+inline double rhypot(double x, double y) { return 1 / hypot(x, y); }
+inline void sincospi(double x, double* sine, double* cosine) { sincos(M_PI * remainder(x, 2), sine, cosine); }
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 inline int __double2hiint(double x) { return __builtin_bit_cast(long long, x) >> 32; }
 
@@ -187,4 +190,10 @@ inline void mma_f64_m8n8k4(double& first, double& second, double a, double b) {
   double sums[] = {first, second};
   emulator::multiply(sums, 2, 4, [&](auto& own, int g, int t) { own.a[g][t] = a, own.b[t][g] = b; });
   first = sums[0], second = sums[1];
+}
+
+inline void mma_f64_m16n8k4(double& c0, double& c1, double& c2, double& c3, double a0, double a1, double b) {
+  double sums[] = {c0, c1, c2, c3};
+  emulator::multiply(sums, 4, 4, [&](auto& own, int g, int t) { own.a[g][t] = a0, own.a[g + 8][t] = a1, own.b[t][g] = b; });
+  c0 = sums[0], c1 = sums[1], c2 = sums[2], c3 = sums[3];
 }

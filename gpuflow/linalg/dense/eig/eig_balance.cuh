@@ -1,5 +1,7 @@
 // Exact similarity transformations that make a matrix easier: a permutation and powers of two.
 
+#include "eig_work.cuh"
+
 constexpr int MOST_BALANCING_ROUNDS = 200;
 constexpr int LARGEST_POWER = 240;  // the squares of a vector's entries then stay in range
 
@@ -7,7 +9,7 @@ enum Place { UNDECIDED, TOP, BOTTOM };
 
 // An index whose row or column is zero off the diagonal holds an eigenvalue as it stands. Moves such
 // indices to the ends, and returns the range of the others.
-__device__ inline Range load_permuted(const Work& w, const Input* a) {
+__device__ inline Range load_permuted(const Work& w, const Number* a) {
   const int lane = w.lane;
   const auto links = [&](int from, int to) {
     return int(from != to && rough_modulus(a[from * N + to]) > 0);

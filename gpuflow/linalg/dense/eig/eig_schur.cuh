@@ -1,9 +1,10 @@
 // Unitary similarity transformations to Hessenberg and then triangular form, gathered in z.
 
+#include "eig_work.cuh"
+
 constexpr int EXCEPTIONAL_EVERY = 10;  // steps without a new eigenvalue
 constexpr int PATIENCE = 25;           // after so many, negligible means against the whole matrix
 constexpr int MOST_STEPS = 30 * (N > 10 ? N : 10);
-constexpr int AHEAD = 4;  // entries loaded before any is stored, to overlap their latency
 
 // line -= weight (u^H line) u on the entries from `first` on; for a row, with u conjugated.
 template <bool IS_ROW>
@@ -45,42 +46,16 @@ __device__ inline void reduce_to_hessenberg(const Work& w) {
 }
 
 // The rotation that takes (x, y) to (length, 0). y is not negligible.
-__device__ inline Rotation rotation_of(Complex x, Complex y) {
+__device__ inline ComplexRotation rotation_of(Complex x, Complex y) {
   const double inverse = rsqrt(squared_modulus(x) + squared_modulus(y));
   return {inverse * x, inverse * y};
-}
-
-__device__ inline void rotate(Complex& x, Complex& y, Rotation g) {
-  const Complex old = x;
-  x = plus_product(conjugate(g.c) * x, conjugate(g.s), y);
-  y = plus_product(g.c * y, -g.s, old);
-}
-
-__device__ inline Rotation conjugate(Rotation g) { return {conjugate(g.c), conjugate(g.s)}; }
-
-// Multiplies a row by the adjoint of each rotation in turn. Each entry is loaded and stored once.
-__device__ inline void rotate_row(Complex* row, int stride, const Rotation* rotations, Range block) {
-  Complex carried = row[block.first * stride];
-  for (int k = block.first; k < block.last; k += AHEAD) {
-    Complex next[AHEAD];
-#pragma unroll
-    for (int i = 0; i < AHEAD; ++i) next[i] = row[min(k + i + 1, block.last) * stride];
-#pragma unroll
-    for (int i = 0; i < AHEAD; ++i) {
-      if (k + i >= block.last) break;
-      rotate(carried, next[i], conjugate(rotations[k + i]));
-      row[(k + i) * stride] = carried;
-      carried = next[i];
-    }
-  }
-  row[block.last * stride] = carried;
 }
 
 __device__ inline void rotate_columns(const Work& w, Range block) {
   // Left of the subdiagonal there are only zeros. A warp starts together, at its first row's.
   const Range nonzero{max(block.first, w.lane / 32 * 32 - 1), block.last};
-  if (w.lane <= block.last) rotate_row(&w.h(w.lane, 0), 1, w.shared.rotations, nonzero);
-  if (w.lane < N && VECTORS) rotate_row(&w.z(w.lane, 0), N, w.shared.rotations, block);
+  if (w.lane <= block.last) rotate_row<1>(&w.h(w.lane, 0), w.shared.rotations, nonzero);
+  if (w.lane < N && VECTORS) rotate_row<N>(&w.z(w.lane, 0), w.shared.rotations, block);
 }
 
 // The eigenvalues of the 2 x 2 block that ends at `last`, and the eigenvector (lead, c) of `far`.
@@ -94,7 +69,7 @@ __device__ inline Pair pair_at(const Work& w, int last) {
   const Complex root = square_root(plus_product(coupling, half, half));
   const Complex lead = (conjugate(half) * root).re >= 0 ? half + root : half - root;
   const Complex far = d + lead;
-  if (REAL && far.im != 0) return {conjugate(far), far, lead};
+  if (!COMPLEX && far.im != 0) return {conjugate(far), far, lead};
   return {rough_modulus(lead) > NEGLIGIBLE ? d - coupling * reciprocal(lead) : d, far, lead};
 }
 
@@ -102,7 +77,7 @@ __device__ inline Pair pair_at(const Work& w, int last) {
 __device__ inline void split_pair(const Work& w, Range block) {
   const int first = block.first, last = block.last;
   const Pair pair = pair_at(w, last);
-  const Rotation g = rotation_of(pair.lead, w.h(last, first));
+  const ComplexRotation g = rotation_of(pair.lead, w.h(last, first));
   team_sync();
   if (w.lane == first) w.shared.rotations[first] = g;
   if (first <= w.lane && w.lane < N) rotate(w.h(first, w.lane), w.h(last, w.lane), g);
@@ -219,7 +194,7 @@ __device__ inline bool reduce_to_triangle(const Work& w) {
     } else {
       const Complex shift = shift_for(w, block, steps);
       team_sync();
-      if (REAL) double_shift_step(w, block, shift);
+      if (!COMPLEX) double_shift_step(w, block, shift);
       else single_shift_step(w, block, shift);
     }
     team_sync();

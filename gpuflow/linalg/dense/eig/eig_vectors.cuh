@@ -1,6 +1,8 @@
 // Eigenvectors from the triangular form. Each lane finds one alone, and keeps it meanwhile in its
 // own part of the empty lower triangle.
 
+#include "eig_work.cuh"
+
 constexpr double LARGEST_ENTRY = 1e60;  // a vector that grows past this is scaled down
 
 // A left vector is a right vector of the triangle mirrored in its antidiagonal, and conjugated.
@@ -59,10 +61,10 @@ __device__ inline void write_eigenvector(const Work& w, Complex* vectors) {
     column[w.shared.origin[i] * N] = sum;
     total += squared_modulus(sum);
     // Of nearly equal entries the first, so that rounding does not choose.
-    if (0.999 * squared_modulus(sum) > squared_modulus(pivot)) pivot = sum;
+    if (NEARLY_LARGEST * squared_modulus(sum) > squared_modulus(pivot)) pivot = sum;
   }
   const Complex turn = conjugate(direction(pivot));
-  const bool is_real = REAL && w.h(w.lane, w.lane).im == 0;
+  const bool is_real = !COMPLEX && w.h(w.lane, w.lane).im == 0;
   for (int i = 0; is_real && i < N; ++i) total -= squared_modulus((turn * column[i * N]).im);
   const Complex factor = rsqrt(total) * turn;
   for (int i = 0; i < N; ++i) {

@@ -5,11 +5,20 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Backend, Eigensystem, any_of, in_double
+from gpuflow.backends.base import (
+    Array,
+    ArrayModule,
+    Backend,
+    Eigensystem,
+    any_of,
+    in_double,
+    replace_rows,
+)
 from gpuflow.backends.stacks import dagger, frobenius, reorthogonalised, with_fixed_phases
+from gpuflow.linalg.dense.eig import routes
 from gpuflow.linalg.dense.eig.unitary import eig_unitary
 from gpuflow.linalg.ordering import order_with_ties, reordered
-from gpuflow.linalg.scaling import Tamed, largest_entries, tamed
+from gpuflow.linalg.scaling import Rescaled, largest_entries, rescaled
 
 Structure = Literal["general", "hermitian", "unitary"]
 
@@ -53,7 +62,7 @@ def departure(matrices: Array, structure: Structure, xp: ArrayModule) -> tuple[A
 
 def method(count: int, size: int, structure: Structure, left: bool, backend: Backend) -> str:
     if structure == "general":
-        return f"general eigenproblems by {backend.general_eigensolver(count, size, left)}"
+        return f"general eigenproblems by {routes.solver_for(count, size, left, backend)}"
     return f"Hermitian eigenproblems by {backend.eigensolver(size)}"
 
 
@@ -61,7 +70,7 @@ def solve(
     matrices: Array, backend: Backend, structure: Structure, left: bool, right: bool
 ) -> Solved:
     """For a stack (batch, n, n) of any of the four types. The results keep its precision."""
-    xp, stack = backend.xp, tamed(matrices, backend.xp)
+    xp, stack = backend.xp, rescaled(matrices, backend.xp)
     if structure == "general":
         invalid, (found, failed) = stack.invalid, _general(stack, backend, left, right)
     else:
@@ -109,24 +118,24 @@ def _normal(
     return Eigensystem(values, None, with_fixed_phases(found, xp) if vectors else None), failed
 
 
-def _general(stack: Tamed, backend: Backend, left: bool, right: bool) -> tuple[Eigensystem, Array]:
+def _general(
+    stack: Rescaled, backend: Backend, left: bool, right: bool
+) -> tuple[Eigensystem, Array]:
     """Balancing can spoil the vectors of a graded matrix, and any solver can fail on a special one.
 
     Such a matrix is solved again in a random orthogonal basis, where it is neither.
     """
     xp, matrices = backend.xp, stack.matrices
-    found = backend.eig(matrices, left, right)
+    found = routes.eig(matrices, left, right, backend)
     failed = _is_off(matrices, _SUSPECT * stack.largest, found, xp)
     if any_of(failed):
         rows, size = xp.flatnonzero(failed), matrices.shape[1]
         basis = xp.asarray(np.linalg.qr(np.random.default_rng(0).standard_normal((size, size)))[0])
-        values, *vectors = backend.eig(basis.T @ matrices[rows] @ basis, left, right)
+        values, *vectors = routes.eig(basis.T @ matrices[rows] @ basis, left, right, backend)
         vectors = [None if x is None else with_fixed_phases(basis @ x, xp) for x in vectors]
         again = Eigensystem(values, *vectors)
         failed[rows] = _is_off(matrices[rows], _WRONG * stack.largest[rows], again, xp)
-        for kept, new in zip(found, again, strict=True):
-            if kept is not None:
-                kept[rows] = new
+        replace_rows(found, rows, again)
     return found, failed
 
 

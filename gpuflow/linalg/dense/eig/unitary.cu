@@ -1,20 +1,11 @@
 // The diagonal of V^H U V, how far the rest of it can move those values, and V with slight mixing
-// rotated out. linalg/unitary.py has the same in array operations.
+// rotated out. unitary.py has the same in array operations.
 //
 // One team owns one matrix. Lane k owns row k of V^H U V, and then column k of the new V.
 //
-// Macros: N, at most 32; COMPLEX, whether V is; VECTORS, whether the new V is wanted.
+// Macros: N, at most 32; COMPLEX, whether V is; VECTORS, whether the new V is wanted; SLIGHT_MIXING; TINY.
 
-#include "complex.cuh"
 #include "team.cuh"
-
-#if COMPLEX
-using Number = Complex;
-#else
-using Number = double;
-#endif
-
-constexpr double TINY = 1e-300;
 
 struct Shared {
   union {
@@ -54,7 +45,7 @@ __device__ inline double largest_shift(const Shared& s, int lane) {
 }
 
 // Writes the lane's column of the new V. Returns the length of the mixing that was too strong for that.
-__device__ inline double unmix(const Shared& s, int lane, double slight_mixing, Complex* vectors) {
+__device__ inline double unmix(const Shared& s, int lane, Complex* vectors) {
   Complex rotation[N];
   double left_over = 0;
 #pragma unroll
@@ -62,7 +53,7 @@ __device__ inline double unmix(const Shared& s, int lane, double slight_mixing, 
     const Complex in_row = s.mixing[k * N + lane], in_column = s.mixing[lane * N + k];
     const Complex gap = s.values[lane] - s.values[k];
     const double size = fmax(squared_modulus(in_row), squared_modulus(in_column));
-    const bool is_slight = size + TINY < slight_mixing * slight_mixing * squared_modulus(gap);
+    const bool is_slight = size + TINY < SLIGHT_MIXING * SLIGHT_MIXING * squared_modulus(gap);
     const Complex inverse = is_slight ? 0.5 * reciprocal(gap) : Complex(0);
     rotation[k] = in_column * inverse + conjugate(in_row * inverse);
     if (!is_slight && k != lane) left_over += squared_modulus(in_row);
@@ -76,9 +67,11 @@ __device__ inline double unmix(const Shared& s, int lane, double slight_mixing, 
   return sqrt(left_over);
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK)
+extern "C" __device__ MemoryNeeds memory_needs = TEAM_NEEDS<Shared>;
+
+extern "C" __global__ void __launch_bounds__(THREADS)
     unitary(long long count, const Complex* __restrict__ u, const Number* __restrict__ v,
-            double slight_mixing, Complex* values, double* errors, Complex* vectors) {
+            Complex* values, double* errors, Complex* vectors) {
   const long long index = team_number(), first = index * N * N;
   if (index >= count) return;
   Shared& s = team_memory<Shared>();
@@ -89,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK)
   change_basis(s, lane);
   values[index * N + lane] = s.values[lane];
   const double shift = largest_shift(s, lane);
-  const double residual = VECTORS ? unmix(s, lane, slight_mixing, vectors + first) : 0;
+  const double residual = VECTORS ? unmix(s, lane, vectors + first) : 0;
   const double error = team_largest(shift == shift ? fmax(shift, residual) : 1 / TINY, s.numbers);
   if (lane == 0) errors[index] = error < 1 / TINY ? error : nan("");
 }

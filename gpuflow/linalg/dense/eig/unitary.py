@@ -8,10 +8,11 @@ worse the matrix is solved again at another θ.
 
 import cmath
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 from gpuflow.backends.base import Array, Backend
-from gpuflow.backends.cuda import hermitian_kernels
+from gpuflow.backends.kernels import WARP, Kernel, team_kernel
 from gpuflow.backends.stacks import dagger, matmul, squared_modulus
 
 # No simple fraction of π, since symmetric spectra would collide there.
@@ -30,7 +31,7 @@ class UnitarySpectrum(NamedTuple):
 def eig_unitary(
     u: Array, backend: Backend, *, accuracy: float, vectors: bool, symmetric: bool = False
 ) -> UnitarySpectrum:
-    """Solve a stack (batch, n, n). If every U equals its transpose, the problem is real."""
+    """Solve U v = w v for U (batch, n, n). If every U is `symmetric`, the problem is real."""
     xp = backend.xp
     best = _attempt(u, _ANGLES[0], backend, vectors, symmetric)
     for angle in _ANGLES[1:]:
@@ -45,6 +46,12 @@ def eig_unitary(
     return best
 
 
+def kernel_for(size: int, is_complex: bool, vectors: bool) -> Kernel:
+    macros = {"N": size, "COMPLEX": is_complex, "VECTORS": vectors, "TINY": _TINY}
+    path = Path(__file__).with_name("unitary.cu")
+    return team_kernel(path, size, SLIGHT_MIXING=_SLIGHT_MIXING, **macros)
+
+
 def _attempt(
     u: Array, angle: float, backend: Backend, vectors: bool, symmetric: bool
 ) -> UnitarySpectrum:
@@ -56,9 +63,13 @@ def _attempt(
         hermitian += dagger(hermitian)
     _, v = backend.eigh(hermitian)
     del hermitian
-    if (launcher := backend.launcher) and u.shape[-1] <= hermitian_kernels.LARGEST_UNITARY:
-        found = hermitian_kernels.unitary_spectrum(u, v, _SLIGHT_MIXING, vectors, launcher, xp)
-        return UnitarySpectrum(*found)
+    if backend.launcher and u.shape[-1] <= WARP:
+        values, error = xp.empty(u.shape[:2], complex), xp.empty(len(u))
+        unmixed = xp.empty(u.shape if vectors else 1, complex)
+        given = xp.ascontiguousarray(u, complex), xp.ascontiguousarray(v)
+        kernel = kernel_for(u.shape[-1], v.dtype.kind == "c", vectors)
+        backend.launcher.run(kernel, len(u), *given, values, error, unmixed)
+        return UnitarySpectrum(values, error, unmixed if vectors else None)
     # Both products have V on the left, where a real V costs half as much.
     left = dagger(v)
     mixing = matmul(v.swapaxes(1, 2), matmul(left, u, xp).swapaxes(1, 2), xp).swapaxes(1, 2)

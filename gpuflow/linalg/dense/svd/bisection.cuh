@@ -1,5 +1,7 @@
-// The square roots of a tridiagonal matrix's eigenvalues, in single precision. Include householder.cuh
-// first.
+// The square roots of a tridiagonal matrix's eigenvalues, in single precision.
+
+#include "householder.cuh"
+#include "team.cuh"
 
 // Keeps the sequence below from vanishing for good where the matrix falls into blocks.
 constexpr double LEAST_COUPLING = 1e-60;

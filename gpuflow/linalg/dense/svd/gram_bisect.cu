@@ -4,12 +4,12 @@
 //
 // Macros: those of householder.cuh; PARTS.
 
-#include "complex.cuh"
-#include "team.cuh"
-#include "householder.cuh"
 #include "bisection.cuh"
 
-extern "C" __global__ void __launch_bounds__(BLOCK)
+// The workspace is where gram_step.cu leaves the matrices.
+extern "C" __device__ MemoryNeeds memory_needs = TEAM_NEEDS<Link[N], sizeof(Link[N])>;
+
+extern "C" __global__ void __launch_bounds__(THREADS)
     gram_bisect(long long count, const Link* __restrict__ matrices, float* values) {
   const long long index = team_number() / PARTS;
   const int rank = team_number() % PARTS * TEAM + team_lane();

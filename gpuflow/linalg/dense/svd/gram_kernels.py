@@ -1,66 +1,56 @@
-"""Singular values of single-precision matrices, from their Gram matrices (`kernels/gram*.cu`)."""
+"""Singular values of single-precision matrices, from their Gram matrices, by CUDA kernels."""
+
+import math
+from pathlib import Path
 
 import numpy as np
 
-from gpuflow.backends.base import WARP, Array, Backend, Launcher, in_double
-from gpuflow.backends.cuda.teams import TeamKernel
+from gpuflow.backends.base import Array, Backend, in_double
+from gpuflow.backends.kernels import Kernel, Launcher, team_kernel
 
 LARGEST = 2048  # above it, each team would spend too long adding up the others' parts
 _LARGEST_ALONE = 512  # above it, cuSOLVER is faster for a single matrix
 # Up to these sizes, forming the Gram matrix in the kernel is faster than cuBLAS.
 _FUSED_COLUMNS, _FUSED_ROWS = 32, 512
-_STRIP, _ROWS_FOR_A_TEAM = 8, 128
-_MOST_STEP_LANES, _BISECTION_LANES = 512, 128
-_LINK_BYTES = 16
+_ROWS_FOR_A_TEAM, _MOST_STEP_LANES, _BISECTION_LANES = 128, 512, 128
+_FOLDER = Path(__file__).parent
 
 
-def _entry_bytes(is_complex: bool) -> int:
-    return 16 if is_complex else 8
+def small_kernel(rows: int, size: int, is_complex: bool) -> Kernel:
+    rows = rows if size <= _FUSED_COLUMNS and rows <= _FUSED_ROWS else 0
+    return team_kernel(_FOLDER / "gram_small.cu", size, N=size, COMPLEX=is_complex, ROWS=rows)
 
 
-def small(rows: int, size: int, is_complex: bool) -> TeamKernel:
-    is_fused = size <= _FUSED_COLUMNS and rows <= _FUSED_ROWS
-    macros = {"N": size, "COMPLEX": is_complex, "ROWS": rows * is_fused}
-    shared = size * (((size | 1) + 3) * _entry_bytes(is_complex) + _LINK_BYTES) + 8 * -(
-        -size // WARP
-    )
-    return TeamKernel("gram_small.cu", macros, size, shared)
+def step_kernel(size: int, is_complex: bool) -> Kernel:
+    lanes, parts = min(size, _MOST_STEP_LANES), math.ceil(size / _ROWS_FOR_A_TEAM)
+    return team_kernel(_FOLDER / "gram_step.cu", lanes, N=size, COMPLEX=is_complex, PARTS=parts)
 
 
-def step(size: int, is_complex: bool) -> TeamKernel:
-    parts = -(-size // _ROWS_FOR_A_TEAM)
-    own_rows, lanes = -(-size // (_STRIP * parts)) * _STRIP, min(size, _MOST_STEP_LANES)
-    warps = -(-lanes // WARP)
-    shared = own_rows * (3 * parts + warps) * _entry_bytes(is_complex) + 8 * warps
-    macros = {"N": size, "COMPLEX": is_complex, "PARTS": parts}
-    return TeamKernel("gram_step.cu", macros, lanes, shared)
+def bisection_kernel(size: int) -> Kernel:
+    parts = math.ceil(size / _BISECTION_LANES)
+    return team_kernel(_FOLDER / "gram_bisect.cu", _BISECTION_LANES, N=size, PARTS=parts)
 
 
-def bisection(size: int) -> TeamKernel:
-    macros = {"N": size, "COMPLEX": False, "PARTS": -(-size // _BISECTION_LANES)}
-    return TeamKernel("gram_bisect.cu", macros, _BISECTION_LANES, size * _LINK_BYTES)
-
-
-def is_fastest(count: int, size: int, is_complex: bool, launcher: Launcher) -> bool:
-    largest = LARGEST if count > 1 else _LARGEST_ALONE
-    return size <= largest and step(size, is_complex).team_bytes <= launcher.shared_limit
+def is_fastest(count: int, size: int, dtype: np.dtype, launcher: Launcher) -> bool:
+    """Whether these kernels beat cuSOLVER, and a step's few vectors fit in shared memory."""
+    has_room = (4 * size + LARGEST) * 2 * dtype.itemsize <= launcher.shared_limit
+    return has_room and size <= (LARGEST if count > 1 else _LARGEST_ALONE)
 
 
 def singular_values(matrices: Array, backend: Backend, launcher: Launcher) -> Array:
+    """The falling roots (batch, n) of the eigenvalues of A†A, for A (batch, rows, n)."""
     xp, (count, rows, size) = backend.xp, matrices.shape
     is_complex = matrices.dtype.kind == "c"
-    values, kernel = xp.empty((count, size), np.float32), small(rows, size, is_complex)
-    given = xp.ascontiguousarray(
-        matrices if kernel.macros["ROWS"] else backend.gram(in_double(matrices))
-    )
-    if kernel.team_bytes <= launcher.shared_limit:
-        kernel.run(launcher, count, given, values)
+    values, small = xp.empty((count, size), np.float32), small_kernel(rows, size, is_complex)
+    given = matrices if small.macros["ROWS"] else backend.gram(in_double(matrices))
+    given = xp.ascontiguousarray(given)
+    if launcher.has_room_for(size, 2 * matrices.itemsize):
+        launcher.run(small, count, given, values)
         return values
-    kernel, links = step(size, is_complex), xp.empty((count, size, 2))
-    parts = kernel.macros["PARTS"]
-    handovers, launch = xp.zeros((count, 2, parts + 2, size), given.dtype), kernel.bound(launcher)
+    step, bisection = step_kernel(size, is_complex), bisection_kernel(size)
+    handovers, tridiagonal = (launcher.workspace(x, count, xp) for x in (step, bisection))
+    handovers.fill(0)
     for k in range(size):
-        launch(count * parts, np.int32(k), given, handovers, links)
-    kernel = bisection(size)
-    kernel.run(launcher, count * kernel.macros["PARTS"], links, values)
+        launcher.run(step, count * step.macros["PARTS"], np.int32(k), given, handovers, tridiagonal)
+    launcher.run(bisection, count * bisection.macros["PARTS"], tridiagonal, values)
     return values

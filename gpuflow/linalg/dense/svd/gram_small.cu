@@ -5,11 +5,8 @@
 // Macros: those of householder.cuh; ROWS, of the row-major single-precision input, or 0 if the input is the
 // Gram matrix itself. A matrix that is not finite gives NaN.
 
-#include "complex.cuh"
-#include "team.cuh"
-#include "householder.cuh"
-#include "tridiagonal.cuh"
 #include "bisection.cuh"
+#include "tridiagonal.cuh"
 
 #if !ROWS
 using Input = Number;
@@ -42,7 +39,9 @@ __device__ inline void form_gram(Reduction& s, const Input* a, int lane) {
     if (lane < N) s.g[k][lane] = sums[k];
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK)
+extern "C" __device__ MemoryNeeds memory_needs = TEAM_NEEDS<Reduction>;
+
+extern "C" __global__ void __launch_bounds__(THREADS)
     gram_small(long long count, const Input* __restrict__ matrices, float* values) {
   const long long index = team_number();
   if (index >= count) return;

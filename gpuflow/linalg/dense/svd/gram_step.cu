@@ -7,9 +7,8 @@
 //
 // Macros: those of householder.cuh; PARTS.
 
-#include "complex.cuh"
-#include "team.cuh"
 #include "householder.cuh"
+#include "team.cuh"
 
 constexpr int STRIP = 8;  // rows that a lane loads at once
 constexpr int OWN_ROWS = (N + STRIP * PARTS - 1) / (STRIP * PARTS) * STRIP;
@@ -101,7 +100,9 @@ __device__ inline Number pass(Shared& s, Number* gram, int k, int part, int firs
   return column_sum;
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK)
+extern "C" __device__ MemoryNeeds memory_needs = TEAM_NEEDS<Shared, 2 * sizeof(Handover)>;
+
+extern "C" __global__ void __launch_bounds__(THREADS)
     gram_step(long long count, int k, Number* matrices, Handover* handovers, Link* links) {
   const long long index = team_number() / PARTS;
   const int part = team_number() % PARTS, lane = team_lane();

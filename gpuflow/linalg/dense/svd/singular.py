@@ -9,14 +9,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend, Factors, in_double
+from gpuflow.backends.base import (
+    Array,
+    Backend,
+    Factors,
+    any_of,
+    in_double,
+    on_device,
+    replace_rows,
+)
+from gpuflow.backends.cpu.backend import lapack_svd
 from gpuflow.backends.stacks import dagger, reorthogonalised
-from gpuflow.linalg.scaling import tamed
+from gpuflow.linalg.dense.svd import gram_kernels, svd_kernel
+from gpuflow.linalg.scaling import rescaled
 
 # A single-precision matrix whose norm is outside these is solved again, scaled.
 _LEAST_NORM, _LARGEST_NORM = 2.0**-80, float(np.finfo(np.float32).max)
 # The columns of A V / s overlap by about 1e-16 times the square of the condition number.
 _ORTHONORMAL, _MENDABLE = 1e4, 1e6
+_SMALL_ROWS = 16  # up to here, the SVD kernel is faster than `eigh` of a Gram matrix
 
 
 class Solved(NamedTuple):
@@ -37,14 +48,20 @@ def method(
     count: int, shape: tuple[int, int], dtype: np.dtype, vectors: bool, backend: Backend
 ) -> str:
     rows, size = max(shape), min(shape)
+    launcher, solver = backend.dense_launcher, backend.library
     if not _goes_by_gram(rows, dtype, vectors, backend):
-        return f"SVD by {backend.svd_solver(count, rows, size, vectors)}"
-    solver = backend.eigensolver(size) if vectors else backend.gram_solver(count, size, dtype)
+        is_own = launcher and svd_kernel.is_fastest(count, rows, size, vectors)
+        return f"SVD by {'bidiagonal QR in a CUDA kernel' if is_own else solver}"
+    if vectors:
+        solver = backend.eigensolver(size)
+    elif launcher and gram_kernels.is_fastest(count, size, dtype, launcher):
+        solver = "bisection in a CUDA kernel"
     return f"SVD from a double-precision Gram matrix by {solver}"
 
 
 def _goes_by_gram(rows: int, dtype: np.dtype, vectors: bool, backend: Backend) -> bool:
-    return np.finfo(dtype).dtype == np.float32 and (not vectors or rows > backend.small_svd_rows)
+    is_small = backend.dense_launcher is not None and rows <= _SMALL_ROWS
+    return np.finfo(dtype).dtype == np.float32 and not (vectors and is_small)
 
 
 def solve(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Solved:
@@ -62,29 +79,32 @@ def solve(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Solved
     norms = backend.to_host(found.values[:, 0])
     if not _LEAST_NORM <= norms.min() <= norms.max() <= _LARGEST_NORM:
         odd = np.flatnonzero(~((norms >= _LEAST_NORM) & (norms <= _LARGEST_NORM)))
-        _replace_rows(solved, odd, _scaled(matrices[odd], backend, rank, vectors, by_gram=True))
+        replace_rows(solved, odd, _scaled(matrices[odd], backend, rank, vectors, by_gram=True))
     return solved
 
 
-def _replace_rows(arrays: tuple[Array, ...], rows: Array, new: tuple[Array, ...]) -> None:
-    for array, part in zip(arrays, new, strict=True):
-        if array is not None:
-            array[rows] = part
-
-
 def _scaled(matrices: Array, backend: Backend, rank: int, vectors: bool, by_gram: bool) -> Solved:
-    xp, stack = backend.xp, tamed(matrices, backend.xp)
+    xp, stack = backend.xp, rescaled(matrices, backend.xp)
     values, u, vh = (_by_gram if by_gram else _directly)(stack.matrices, backend, rank, vectors)
     values = stack.restored(values, values.dtype, xp)
     norms = backend.to_host(values[:, 0])
     invalid, failed = backend.to_host(stack.invalid) | np.isinf(norms), np.isnan(norms)
     if len(spoilt := np.flatnonzero(invalid | failed)):
-        _replace_rows((values, u, vh), spoilt, (math.nan,) * 3)
+        replace_rows((values, u, vh), spoilt, (math.nan,) * 3)
     return Solved(values, u, vh, invalid, failed & ~invalid)
 
 
 def _directly(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Factors:
-    values, u, vh = backend.svd(in_double(matrices), vectors)
+    doubles, launcher = in_double(matrices), backend.dense_launcher
+    if launcher and svd_kernel.is_fastest(
+        len(doubles), doubles.shape[1], doubles.shape[2], vectors
+    ):
+        values, u, vh = svd_kernel.svd(doubles, vectors, launcher, backend.xp)
+    else:
+        values, u, vh = backend.svd(doubles, vectors)
+    if launcher and any_of(failed := backend.xp.isnan(values[:, 0])):
+        again = lapack_svd(backend.to_host(doubles[failed]), vectors, backend.cores)
+        replace_rows((values, u, vh), failed, on_device(again, backend.xp))
     kept = Factors(values[:, :rank], *((u[:, :, :rank], vh[:, :rank]) if vectors else ()))
     return _rounded(kept, matrices.dtype)
 
@@ -97,7 +117,12 @@ def _rounded(found: Factors, dtype: np.dtype) -> Factors:
 def _by_gram(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Factors:
     """The values are NaN for a matrix that is not finite."""
     if not vectors:
-        return _rounded(Factors(backend.gram_values(matrices)[:, :rank]), matrices.dtype)
+        (count, _, size), launcher = matrices.shape, backend.dense_launcher
+        if launcher and gram_kernels.is_fastest(count, size, matrices.dtype, launcher):
+            values = gram_kernels.singular_values(matrices, backend, launcher)
+        else:
+            values = backend.gram_values(matrices)
+        return _rounded(Factors(values[:, :rank]), matrices.dtype)
     xp, doubles = backend.xp, in_double(matrices)
     squares, v = (x[..., ::-1][..., :rank] for x in backend.eigh(backend.gram(doubles)))
     values = xp.sqrt(xp.maximum(squares, 0))
@@ -108,5 +133,5 @@ def _by_gram(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Fac
     if len(rows := np.flatnonzero((largest >= _ORTHONORMAL * least) & ~is_lost)):
         found.u[rows] = reorthogonalised(u[rows], xp)
     if len(rows := np.flatnonzero(is_lost)):
-        _replace_rows(found, rows, _directly(matrices[rows], backend, rank, vectors))
+        replace_rows(found, rows, _directly(matrices[rows], backend, rank, vectors))
     return found

@@ -8,35 +8,33 @@
 // Matrices are row-major and finite, with no fewer rows than columns. One that does not converge gives
 // NaN values.
 //
-// Macros: ROWS; N, the columns; WIDTH, 1 or 32; and, each 0 or 1, COMPLEX, VECTORS and IS_SHARED.
-
-#include "complex.cuh"
-#include "team.cuh"
-#include "rotations.cuh"
-
-#if COMPLEX
-using Number = Complex;
-#else
-using Number = double;
-#endif
-
-constexpr int ALL_ROWS = ROWS + VECTORS * N;
-// Odd where lanes own columns, so that they use different banks.
-constexpr int STRIDE = WIDTH == 1 ? ALL_ROWS | 1 : ALL_ROWS;
+// Macros: ROWS; N, the columns; and, each 0 or 1, COMPLEX and VECTORS.
 
 #include "svd_bidiagonal.cuh"
+#include "team.cuh"
 
-struct Shared {
+struct Scratch {
   union {
     Rotations rotations;
     Number line[N];
     double numbers[TEAM];
     int order[N];
   };
-  Number weights[N], entries[IS_SHARED ? N * STRIDE : 1];
+  Number weights[N];
   Bidiagonal b, before_sweeps;
   double sums[WARPS];
-  Block block;
+  Range block;
+};
+
+constexpr int ALL_ROWS = ROWS + VECTORS * N;
+constexpr bool IS_SHARED = TEAM_BYTES<Scratch> + sizeof(Number) * N * (ALL_ROWS | 1) <= SHARED_LIMIT;
+constexpr bool IS_TALL = ROWS >= 4 * N && ROWS >= 2 * WARP;
+constexpr int WIDTH = IS_SHARED && !IS_TALL ? 1 : WARP;
+// Odd where lanes own columns, so that they use different banks.
+constexpr int STRIDE = WIDTH == 1 ? ALL_ROWS | 1 : ALL_ROWS;
+
+struct Shared : Scratch {
+  Number entries[IS_SHARED ? N * STRIDE : 1];
 };
 
 struct Work {
@@ -151,7 +149,7 @@ __device__ inline bool diagonalise(const Work& w) {
   while (true) {
     if (w.lane == 0) w.s.block = iteration.sweep(w.s.b, w.s.rotations);
     team_sync();
-    const Block block = w.s.block;
+    const Range block = w.s.block;
     if (block.first == block.last) return block.last == 0;
     for (int i = w.lane; i < VECTORS * ALL_ROWS; i += TEAM)
       rotate_row<STRIDE>(&w.a(i, 0), i < ROWS ? w.s.rotations.left : w.s.rotations.right, block);
@@ -181,7 +179,9 @@ __device__ inline void write_values(const Work& w, double scale, double* values)
   for (int k = w.lane; k < N; k += TEAM) values[k] = scale * sorted[k];
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK)
+extern "C" __device__ MemoryNeeds memory_needs = TEAM_NEEDS<Shared, IS_SHARED ? 0 : sizeof(Number) * N * STRIDE>;
+
+extern "C" __global__ void __launch_bounds__(THREADS)
     svd(long long count, const Number* __restrict__ matrices, Number* workspace, double* values,
         Number* u, Number* vh) {
   const long long index = team_number();

@@ -1,5 +1,7 @@
 // QR sweeps on a real bidiagonal matrix of size N, in one thread.
 
+#include "rotations.cuh"
+
 struct Bidiagonal {
   double diagonal[N], above[N];
 };
@@ -15,7 +17,7 @@ __device__ inline double smaller_singular_value(double a, double b, double c) {
   return 2 * a * c / (sqrt((a + c) * (a + c) + b * b) + sqrt((a - c) * (a - c) + b * b));
 }
 
-__device__ inline void shifted_sweep(Bidiagonal& b, Block block, Rotations& rotations) {
+__device__ inline void shifted_sweep(Bidiagonal& b, Range block, Rotations& rotations) {
   double *const d = b.diagonal, *const e = b.above;
   const double shift = smaller_singular_value(d[block.last - 1], e[block.last - 1], d[block.last]);
   double diagonal = d[block.first], above = e[block.first], length;
@@ -34,7 +36,7 @@ __device__ inline void shifted_sweep(Bidiagonal& b, Block block, Rotations& rota
 }
 
 // Demmel and Kahan's sweep. It moves a zero on the diagonal to the end, and splits it off.
-__device__ inline void unshifted_sweep(Bidiagonal& b, Block block, Rotations& rotations) {
+__device__ inline void unshifted_sweep(Bidiagonal& b, Range block, Rotations& rotations) {
   double *const d = b.diagonal, *const e = b.above;
   Rotation left{1, 0}, right{1, 0};
   for (int k = block.first; k < block.last; ++k) {
@@ -60,7 +62,7 @@ struct Iteration {
 
   // Sweeps the last block that is not diagonal yet, and returns it. At the end that is row 0 alone, and
   // on giving up another row.
-  __device__ Block sweep(Bidiagonal& b, Rotations& rotations) {
+  __device__ Range sweep(Bidiagonal& b, Rotations& rotations) {
     const double negligible = rounding * (1 + ++sweeps / PATIENCE);
     while (last > 0 && fabs(b.above[last - 1]) <= negligible) --last, sweeps = 0;
     if (last == 0 || sweeps > MOST_SWEEPS) return {last, last};

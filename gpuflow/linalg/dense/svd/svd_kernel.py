@@ -1,12 +1,12 @@
-"""The package's own batched SVD in double precision (`kernels/svd.cu`)."""
+"""The package's own batched SVD in double precision."""
 
-from gpuflow.backends.base import WARP, Array, ArrayModule, Factors, Launcher
-from gpuflow.backends.cuda.teams import TeamKernel
+from pathlib import Path
+
+from gpuflow.backends.base import Array, ArrayModule, Factors
+from gpuflow.backends.kernels import WARP, Kernel, Launcher, team_kernel
 
 _LARGEST = 512
 _MOST_LANES = 512
-_TALL = 4  # times as many rows as columns, from which a warp shares each column
-_ROTATION_BYTES = 16
 
 
 def is_fastest(count: int, rows: int, size: int, vectors: bool) -> bool:
@@ -16,33 +16,17 @@ def is_fastest(count: int, rows: int, size: int, vectors: bool) -> bool:
     return size <= _LARGEST and own <= count * (2e-3 + 2.2e-5 * size + 1e-11 * rows * size**2)
 
 
-def variant(
-    rows: int, size: int, is_complex: bool, vectors: bool, shared_limit: int
-) -> tuple[TeamKernel, int]:
-    """The kernel, and the entries of workspace that it needs for each matrix."""
-    entry, all_rows = 16 if is_complex else 8, rows + size * vectors
-    lanes = min(_MOST_LANES, all_rows if rows > WARP // 2 else rows)
-    # A team has fewer than twice the lanes that it needs.
-    small_things = max(2 * size * _ROTATION_BYTES, 16 * lanes) + size * (entry + 32) + 192
-    is_shared = size * (all_rows | 1) * entry + small_things <= shared_limit
-    width = WARP if not is_shared or rows >= max(_TALL * size, 2 * WARP) else 1
-    macros = {
-        "ROWS": rows,
-        "N": size,
-        "WIDTH": width,
-        "COMPLEX": is_complex,
-        "VECTORS": vectors,
-        "IS_SHARED": is_shared,
-    }
-    shared = small_things + is_shared * size * (all_rows | 1) * entry
-    return TeamKernel("svd.cu", macros, lanes, shared), (not is_shared) * size * all_rows
+def kernel_for(rows: int, size: int, is_complex: bool, vectors: bool) -> Kernel:
+    lanes = min(_MOST_LANES, rows + size if vectors and rows > WARP // 2 else rows)
+    path = Path(__file__).with_name("svd.cu")
+    return team_kernel(path, lanes, ROWS=rows, N=size, COMPLEX=is_complex, VECTORS=vectors)
 
 
 def svd(matrices: Array, vectors: bool, launcher: Launcher, xp: ArrayModule) -> Factors:
+    """Factor each A of (batch, rows, n) as U diag(s) Vh, as `Backend.svd` does."""
     (count, rows, size), dtype = matrices.shape, matrices.dtype
-    kernel, spare = variant(rows, size, dtype.kind == "c", vectors, launcher.shared_limit)
-    values = xp.empty((count, size))
-    u, vh = (xp.empty((count * vectors, length, size), dtype) for length in (rows, size))
-    workspace = xp.empty(count * spare, dtype)
-    kernel.run(launcher, count, xp.ascontiguousarray(matrices), workspace, values, u, vh)
+    kernel, values = kernel_for(rows, size, dtype.kind == "c", vectors), xp.empty((count, size))
+    u, vh = (xp.empty((count if vectors else 0, length, size), dtype) for length in (rows, size))
+    workspace = launcher.workspace(kernel, count, xp)
+    launcher.run(kernel, count, xp.ascontiguousarray(matrices), workspace, values, u, vh)
     return Factors(values, u, vh) if vectors else Factors(values)

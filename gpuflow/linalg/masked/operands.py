@@ -5,14 +5,18 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array
+from gpuflow.backends.kernels import Struct
 from gpuflow.linalg.masked.work import Work
 
+# For one result: its matrix of a, its matrix of b, and its variant of the masks.
+PICK = Struct(a="int", b="int", variant="int")
 
-class Job(NamedTuple):
+
+class Operands(NamedTuple):
     work: Work
     a: Array  # (count of a, ...), contiguous and held as `work.a`
     b: Array
-    picks: np.ndarray  # (count, 3) of int32: each result's matrix of a, matrix of b, and variant
+    picks: np.ndarray  # (count, 3) of int32, with the fields of PICK
     scale: float
     softmax: bool
     out: Array  # (count, ...), held as `work.out`; of the operands' type

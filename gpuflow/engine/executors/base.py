@@ -1,0 +1,28 @@
+"""What a run asks of the place where its tasks run."""
+
+from collections.abc import Generator, Sequence
+from typing import Protocol
+
+from gpuflow.backends.choice import open_backend
+from gpuflow.engine.plan import Plan, Worker
+from gpuflow.engine.tasks.runner import Job, TaskResult
+
+Outcome = tuple[range, TaskResult | BaseException]
+
+
+class Executor(Protocol):
+    workers: list[Worker]
+    dashboard: str | None
+
+    def require_files(self, url: str | None, run: str, inputs: Sequence[str]) -> None:
+        """Refuse workers that do not see this run's lock in its store, or its inputs."""
+
+    def run(self, job: Job, plan: Plan) -> Generator[Outcome, None, None]:
+        """Each task with its result or its error, as they finish. Closing it drops the rest."""
+
+
+def describe_worker(backend: str, threads: int = 1) -> Worker:
+    import zarr  # noqa: F401 (so that it counts as the worker's start, not as the run)
+
+    opened = open_backend(backend)
+    return Worker(opened.name, opened.device, threads, opened.batch_bytes(), opened.memory_bytes)

@@ -1,0 +1,66 @@
+"""A workload's solver on a worker whose threads share one device."""
+
+import platform
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import numpy as np
+
+from gpuflow.backends.base import Backend
+from gpuflow.engine.workload import STATUS, Batch, LineSolver, Status, Workload
+from gpuflow.outputs import Arrays
+
+_PACKAGES = ("gpuflow", "numpy", "scipy", "zarr", "distributed", "cupy", "dask_cuda")
+
+
+class SharedSolver:
+    """It builds the solver on first use, takes turns on the device, and blanks invalid points."""
+
+    def __init__(self, workload: Workload, backend: Backend) -> None:
+        self._workload, self._backend = workload, backend
+        self._solver: LineSolver | None = None
+        self._building = threading.Lock()
+
+    def close(self) -> None:
+        self._solver = None
+        self._backend.release_memory()
+
+    @contextmanager
+    def _turn(self) -> Iterator[LineSolver]:
+        with self._backend.exclusive(), np.errstate(all="ignore"):
+            with self._building:
+                solver = self._solver or cast(LineSolver, self._workload.solver(self._backend))
+                self._solver = solver
+            yield solver
+
+    def _blanked(self, arrays: Arrays) -> Arrays:
+        if len(invalid := np.flatnonzero(arrays[STATUS.name] == Status.INVALID)):
+            for output in self._workload.outputs:
+                values = arrays[output.name] = arrays[output.name].astype(output.dtype, copy=False)
+                values[invalid] = output.fill_value
+        return arrays
+
+    def methods(self) -> set[str]:
+        return self._solver.methods() if self._solver else set()
+
+    def compute(self, batch: Batch) -> Arrays:
+        with self._turn() as solver:
+            arrays = solver.compute(batch)
+        return self._blanked(arrays)
+
+    def follow(self, points: np.ndarray, state: Any) -> tuple[Arrays, Any]:
+        with self._turn() as solver:
+            arrays, state = solver.follow(points, state)
+        return self._blanked(arrays), state
+
+    def state_after(self, points: np.ndarray, stored: Arrays) -> Any:
+        with self._turn() as solver:
+            return solver.state_after(points, stored)
+
+
+def versions() -> dict[str, str]:
+    loaded = {name: sys.modules[name].__version__ for name in _PACKAGES if name in sys.modules}
+    return {"python": platform.python_version(), **loaded}

@@ -1,0 +1,130 @@
+"""What a result declares about itself, and what it is computed from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from functools import cached_property
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from gpuflow.backends.base import Array
+from gpuflow.backends.stacks import with_fixed_phases
+from gpuflow.errors import Key
+from gpuflow.expr.grid import Grid
+from gpuflow.expr.observables import Observable
+from gpuflow.expr.operators import Operator
+from gpuflow.expr.points import Points
+from gpuflow.floquet.averages import MovingExpectation, Quantity
+from gpuflow.floquet.paths import Path
+from gpuflow.floquet.system import Segment, System
+from gpuflow.keys import Model
+from gpuflow.outputs import Coordinate, Output
+
+Equation = Literal["hamiltonian", "generator", "collapse"]
+
+
+class Needs(Flag):
+    """What the solver must keep, beyond the eigenvalues."""
+
+    MODES = auto()
+    PROPAGATOR = auto()
+    PATHS = auto()  # the steps through the period, to follow the modes along
+
+
+class Picture(NamedTuple):
+    """How `gpuflow plot` shows a result, where its dimensions alone do not tell."""
+
+    rank: int | None = None  # of the results that have one, the lowest is shown by default
+    least_axes: int = 0  # that must be free for it to be the default
+    style: Literal["level statistics"] | None = None
+    default_entry: tuple[tuple[str, int], ...] = ()  # along its own dimensions, if not the first
+
+
+class Problem(NamedTuple):
+    """What is known about a sweep before any point is solved."""
+
+    equation: Equation
+    system: System  # with `collapse`, that of the Hamiltonian alone
+    grid: Grid
+    tolerance: float
+
+
+@dataclass
+class Solution:
+    """A batch of solved points. What no result needs, or the equation does not have, is None."""
+
+    system: System
+    points: Points
+    error: Array  # (points,)
+    converged: Array  # (points,): a result clears it where it misses the tolerance
+    quasienergy: Array = None  # (points, levels), ascending
+    modes: Array = None  # (points, levels, levels): columns in the sector's basis, with any phases
+    propagator: Array = None  # (points, levels, levels), in that basis
+    paths: tuple[Path, ...] = ()
+    steady_state: Array = None  # (points, n, n)
+    averages: dict[str, Array] = field(default_factory=dict)  # of the integrands, by name
+
+    @property
+    def period(self) -> Array:
+        return self.points.value(self.system.period)
+
+    @cached_property
+    def users_modes(self) -> Array:
+        """(points, n, levels): in the user's basis, with each largest entry real and positive."""
+        backend = self.points.backend
+        return with_fixed_phases(self.system.embedded(self.modes, backend), backend.xp)
+
+
+class Result(ABC):
+    """It is built once, from the workflow, and sent to the workers."""
+
+    name: ClassVar[str]  # its word under `save`, or else the key of its own that asks for it
+    is_saved: ClassVar[bool] = True
+    Keys: ClassVar[type[Model] | None] = None  # what it adds to a workflow's keys
+    equations: ClassVar[tuple[Equation, ...]] = ("hamiltonian",)
+    needs: ClassVar[Needs] = Needs(0)
+    picture: ClassVar[Picture] = Picture()
+
+    def __init__(self, problem: Problem, settings: Any, operator: Callable[..., Operator]) -> None:
+        """`operator(*key)` gives the value of one of the result's `expressions`."""
+        self.problem = problem
+        self.coordinates: list[Coordinate] = []
+        self.identity: dict[str, str] = {}  # its plain settings that change the numbers
+        self.averaged: dict[str, Observable] = {}  # operators to average over a period
+
+    @classmethod
+    def names(cls, workflow: Mapping[str, Any]) -> list[str]:
+        """Its variables in the store of this workflow; none if it is not asked for."""
+        if cls.is_saved:
+            return [cls.name] if cls.name in workflow.get("save", ()) else []
+        return list(workflow.get(cls.name, ()))
+
+    @classmethod
+    def expressions(cls, settings: Any) -> dict[Key, Any]:
+        """The expressions under its keys. They are evaluated, and enter the run's identity."""
+        return {}
+
+    @abstractmethod
+    def outputs(self) -> list[Output]: ...
+
+    def cost(self, steps: float) -> float:
+        """The matrix products that it adds to a point of so many steps. Results share a pass."""
+        return (
+            40 * steps + 100 * len(self.problem.system.segments) if Needs.PATHS in self.needs else 0
+        )
+
+    def integrands(self, solution: Solution, segment: Segment) -> dict[str, Quantity]:
+        """What to integrate over this segment, on the way to `solution.averages`."""
+        return {
+            name: MovingExpectation(observable, solution.points)
+            for name, observable in self.averaged.items()
+            if not segment.is_kick
+        }
+
+    def compute(self, solution: Solution) -> dict[str, Array]:
+        """Each output (points, ...), on the device. By default it is the average of its name."""
+        return {output.name: solution.averages[output.name] for output in self.outputs()}
+
+    def doubtful_sizes(self, solution: Solution) -> dict[str, Array]:
+        """For a real output whose operator may fail to be Hermitian, that operator's size."""
+        return {}

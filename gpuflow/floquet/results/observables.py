@@ -1,0 +1,95 @@
+"""`expect` and `average`: a user's named operators, in each mode or in the steady state."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from gpuflow.backends.base import Array
+from gpuflow.errors import Key
+from gpuflow.expr.observables import Expectation, Observable
+from gpuflow.expr.operators import Operator
+from gpuflow.expr.real import ZERO
+from gpuflow.floquet.means import mean_size
+from gpuflow.floquet.results.base import Needs, Picture, Problem, Result, Solution
+from gpuflow.floquet.sector import restricted
+from gpuflow.floquet.survey import is_hermitian
+from gpuflow.floquet.system import Segment
+from gpuflow.keys import Model, NamedExpressions
+from gpuflow.outputs import Output, per_level
+
+
+class ExpectKeys(Model):
+    expect: NamedExpressions
+    """Named operators, to be measured in each mode at t = 0."""
+
+
+class AverageKeys(Model):
+    average: NamedExpressions
+    """Named operators, to be averaged over a period in each mode. They may use t."""
+
+
+class _NamedOperators(Result):
+    is_saved = False
+    when: ClassVar[str]
+
+    def __init__(self, problem: Problem, settings: Any, operator: Callable[..., Operator]) -> None:
+        super().__init__(problem, settings, operator)
+        system, self._outputs, self.observables = problem.system, [], {}
+        sizes = {} if problem.equation == "collapse" else {"level": system.size}
+        for name in getattr(settings, self.name):
+            given = operator(self.name, name)
+            is_real = is_hermitian(Segment(given, ZERO, system.period), problem.grid, 0.0)
+            dtype = "float64" if is_real else "complex128"
+            self._outputs.append(per_level(name, sizes, dtype, f"{name}, {self.when}"))
+            inside = given if system.embedding is None else restricted(given, system.embedding)
+            self.observables[name] = Observable(inside)
+        self._doubtful = {k: x for k, x in self.observables.items() if not x.is_surely_hermitian}
+
+    @classmethod
+    def expressions(cls, settings: Any) -> dict[Key, Any]:
+        return {(cls.name, name): x for name, x in getattr(settings, cls.name).items()}
+
+    def outputs(self) -> list[Output]:
+        return self._outputs
+
+
+class Expect(_NamedOperators):
+    """⟨φ|O(0)|φ⟩ for each mode φ, or tr(O(0) ρ) for the steady state ρ."""
+
+    name, when = "expect", "at t = 0"
+    Keys = ExpectKeys
+    equations = ("hamiltonian", "generator", "collapse")
+    needs = Needs.MODES
+    picture = Picture(rank=4)
+
+    def compute(self, solution: Solution) -> dict[str, Array]:
+        points, found = solution.points, {}
+        for name, observable in self.observables.items():
+            if solution.steady_state is None:
+                found[name] = Expectation(observable, points).initial(solution.modes)
+            else:
+                matrix = points.matrix(observable.operator.at_time(ZERO).as_matrix("expect"))
+                found[name] = (matrix.swapaxes(-1, -2) * solution.steady_state).sum(axis=(1, 2))
+        return found
+
+    def doubtful_sizes(self, solution: Solution) -> dict[str, Array]:
+        return {name: x.initial_size(solution.points) for name, x in self._doubtful.items()}
+
+
+class Average(_NamedOperators):
+    """(1/T) ∫ ⟨Φ(t)|O(t)|Φ(t)⟩ dt for each mode, or (1/T) ∫ tr(O(t) ρ(t)) dt."""
+
+    name, when = "average", "averaged over a period"
+    Keys = AverageKeys
+    equations = ("hamiltonian", "collapse")
+    needs = Needs.MODES | Needs.PATHS
+    picture = Picture(rank=3)
+
+    def __init__(self, problem: Problem, settings: Any, operator: Callable[..., Operator]) -> None:
+        super().__init__(problem, settings, operator)
+        self.averaged = self.observables
+
+    def doubtful_sizes(self, solution: Solution) -> dict[str, Array]:
+        period, points = solution.period, solution.points
+        return {
+            name: mean_size(x, 0 * period, period, points) for name, x in self._doubtful.items()
+        }
