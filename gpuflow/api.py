@@ -54,28 +54,14 @@ def sweep(
         WorkflowError: For bad input, before anything is started or written.
         RunError: If the run fails. Calling again keeps the finished chunks.
     """
+    options = {name: x for name, x in locals().items() if name not in ("workflow", "set")}
     # Imported here so that `import gpuflow`, and with it `gpuflow --help`, stays instant.
     import xarray
 
     from gpuflow.inputs.paths import zarr_store
     from gpuflow.launch import Options, launch
 
-    options = Options(
-        output=output,
-        assignments=set or {},
-        backend=backend,
-        cluster=cluster,
-        workers=workers,
-        dashboard=dashboard,
-        client=client,
-        keep_open=keep_open,
-        report=report,
-        reuse=reuse,
-        dry_run=dry_run,
-        overwrite=overwrite,
-        quiet=quiet,
-    )
-    url, finished = launch(workflow, options)
+    url, finished = launch(workflow, Options(assignments=set or {}, **options))
     if finished.in_memory is not None:
         return finished.in_memory.dataset()
     if url is None or dry_run:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -67,7 +68,7 @@ def launch(
             chunks_per_task=options.chunks_per_task,
             source=_source(options.reuse, workload),
         )
-        with Reporter(options.quiet, options.on_prepared) as reporter:
+        with closing(Reporter(options.quiet, options.on_prepared)) as reporter:
             return request.url, run(request, reporter)
 
 
@@ -76,13 +77,10 @@ def _apply(options: Options, document: Document) -> None:
     for key, value in options.assignments.items():
         document.override(key, value, f"--set {key}")
     written = document.data.get("cluster")
+    written_kind = written.get("kind") if isinstance(written, dict) else None
     for key in ("output", "backend", "cluster"):
         # Naming the file's own kind of cluster keeps its settings.
-        is_same = (
-            key == "cluster"
-            and isinstance(written, dict)
-            and written.get("kind") == options.cluster
-        )
+        is_same = key == "cluster" and options.cluster == written_kind
         if (value := getattr(options, key)) is not None and not is_same:
             document.override(key, value, f"--{key}")
     for key in ("workers", "dashboard"):
@@ -100,9 +98,8 @@ def _with_report(placement: Placement, report: str | os.PathLike[str] | None) ->
     if placement.kind == "direct":
         raise WorkflowError("it is Dask's, and the direct loop does not use Dask", ("--report",))
     if path.suffix.lower() != ".html" or path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise WorkflowError(
-            f"must be a .html file that can be written, but is {report}", ("--report",)
-        )
+        cause = f"must be a .html file that can be written, but is {report}"
+        raise WorkflowError(cause, ("--report",))
     return placement._replace(report=str(path))
 
 

@@ -1,5 +1,7 @@
 """Bounds on input. Each is checked before anything of that size is allocated."""
 
+from gpuflow.errors import Key, WorkflowError
+
 FILE_BYTES = 4 * 2**20
 FILE_VALUES = 1_000_000  # after YAML aliases are expanded
 NESTING = 100  # of YAML collections, and of one expression
@@ -16,3 +18,9 @@ AXIS_LENGTH = 10**8
 GRID_POINTS = 10**10
 CHUNK_BYTES = 2**33
 IN_MEMORY_BYTES = 2**30
+
+
+def require_within(count: float, limit: int, subject: str, key: Key = ()) -> None:
+    """The subject starts the message, as in "17 axes are"."""
+    if count > limit:
+        raise WorkflowError(f"{subject} over the limit of {limit:,}", key)

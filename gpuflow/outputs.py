@@ -39,9 +39,8 @@ class Output(NamedTuple):
 
 def per_level(name: str, sizes: Mapping[str, int], dtype: str, description: str) -> Output:
     """An output whose dimension `level`, if it has one, runs over the levels."""
-    return Output(
-        name, sizes, dtype, description, level_dims=("level",) if "level" in sizes else ()
-    )
+    level_dims = ("level",) if "level" in sizes else ()
+    return Output(name, sizes, dtype, description, level_dims=level_dims)
 
 
 class Coordinate(NamedTuple):

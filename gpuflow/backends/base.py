@@ -1,6 +1,5 @@
 """What numerical code may ask of a back end."""
 
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -81,41 +80,3 @@ class Backend(Protocol):
 
         A is in single precision. They are NaN where it is not finite or the solver gave up.
         """
-
-
-def any_of(mask: Array) -> bool:
-    """The same as `mask.any()`, for which CuPy would compile kernels for seconds."""
-    return bool(mask.view(np.uint8).max())
-
-
-def all_of(mask: Array) -> bool:
-    return not any_of(~mask)
-
-
-def in_double(array: Array) -> Array:
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
-
-
-def falling_roots(eigenvalues: Array, xp: ArrayModule) -> Array:
-    """Singular values √w (batch, n), from a Gram matrix's ascending eigenvalues w."""
-    return xp.sqrt(xp.maximum(eigenvalues[:, ::-1], 0))
-
-
-def without_bad_matrices(matrices: Array, xp: ArrayModule) -> tuple[Array, Array | None]:
-    """Zero the matrices that hold NaN or Inf, which can hang a solver, and say which they were."""
-    finite = xp.isfinite(matrices)
-    if all_of(finite):
-        return matrices, None
-    bad = finite.view(np.uint8).min(axis=(1, 2)) == 0
-    return xp.where(bad[:, None, None], 0, matrices), bad
-
-
-def on_device(arrays: Iterable[Array | None], xp: ArrayModule) -> list[Array]:
-    return [None if x is None else xp.asarray(x) for x in arrays]
-
-
-def replace_rows(arrays: Iterable[Array | None], rows: Array, new: Iterable[Array]) -> None:
-    """Set `array[rows]` in each array that is not None."""
-    for array, part in zip(arrays, new, strict=True):
-        if array is not None:
-            array[rows] = part

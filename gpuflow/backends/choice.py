@@ -98,7 +98,6 @@ def _open(name: str) -> Backend:
             f"{cuda_extra()} and pycuda extras" if name == "pycuda" else f"{cuda_extra()} extra"
         )
         remedy = HOW_TO_INSTALL if name == "magma" else f"install gpuflow's {extras}"
-        raise WorkflowError(
-            f"the {name} back end does not start ({str(error).strip()}); {remedy}", ("backend",)
-        ) from None
+        cause = f"the {name} back end does not start ({str(error).strip()}); {remedy}"
+        raise WorkflowError(cause, ("backend",)) from None
     return backend

@@ -94,29 +94,13 @@ def _compare(table: Table, pool: Pool, size: int, total: int, each: int) -> None
             magma = replace(on_gpu, name="gpuflow, magma", threads=cpu_cores())
             table.time_stack(magma, partial(_own, "magma", a), total)
         table.time_stack(replace(on_gpu, name="CuPy"), lambda n: cupy.linalg.eig(a[:n]), total)
-    _on_every_core(
-        table,
-        pool,
-        replace(on_cores, name="LAPACK through NumPy"),
-        np.linalg.eig,
-        size,
-        each,
-        total,
-    )
+    lapack = partial(_on_every_core, table, pool, size=size, each=each, total=total)
+    lapack(replace(on_cores, name="LAPACK through NumPy"), np.linalg.eig)
     if is_small:
-        _on_every_core(
-            table,
-            pool,
-            replace(on_cores, name="LAPACK through SciPy"),
-            _scipy_loop,
-            size,
-            each,
-            total,
-        )
+        lapack(replace(on_cores, name="LAPACK through SciPy"), _scipy_loop)
         on_cpu = replace(on_cores, name="gpuflow, numpy")
-        table.time_stack(
-            on_cpu, partial(_own, "numpy", _stack(total, size)), total, each * cpu_cores()
-        )
+        solve = partial(_own, "numpy", _stack(total, size))
+        table.time_stack(on_cpu, solve, total, each * cpu_cores())
     if size == 32:
         jobs = [(np.linalg.eig, 1, size)] * cpu_cores()
         samples, found = a_process_for_each(_in_one_process, jobs, 1 if table.quick else 3)

@@ -26,9 +26,8 @@ def run(table: Table) -> None:
 
         device = cupy.cuda.Device()
         on_device = int(0.9 * device.mem_info[0]) // _BYTES_EACH
-        peak = (
-            250.0 * device.attributes["MemoryClockRate"] * device.attributes["GlobalMemoryBusWidth"]
-        )
+        kilohertz = device.attributes["MemoryClockRate"]
+        peak = 250.0 * kilohertz * device.attributes["GlobalMemoryBusWidth"]
     largest = (_MOST_IF_QUICK if table.quick else max(on_host, on_device)).bit_length() - 1
     for power in sorted({*range(10, largest, 2), largest}):
         if not table.begin(f"2^{power} elements"):

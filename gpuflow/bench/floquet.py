@@ -56,22 +56,15 @@ class _System:
     def error(self, points: list[peers.Point], found: Any) -> float:
         """On as many of the points as there are cores, or on more if they are small."""
         points = points[: cpu_cores() * (1 if len(found[0]) > 100 or self.table.quick else 4)]
-        costs = (
-            abs(x[:, None] - y)
-            for x, y in zip(
-                self.pool.map(partial(peers.reference, self.name), points), found, strict=False
-            )
-        )
+        references = self.pool.map(partial(peers.reference, self.name), points)
+        costs = (abs(x[:, None] - y) for x, y in zip(references, found, strict=False))
         return max(float(cost[linear_sum_assignment(cost)].max()) for cost in costs)
 
     def own_error(self, result: xarray.Dataset) -> float:
         points = _random_points(result, 4 * cpu_cores())
         phases = (peers.period_of(self.name, x) * result.quasienergy.sel(x).values for x in points)
-        return (
-            self.error(points, [np.exp(-1j * x) for x in phases])
-            if (result.status == 1).all()
-            else math.inf
-        )
+        error = self.error(points, [np.exp(-1j * x) for x in phases])
+        return error if (result.status == 1).all() else math.inf
 
     def time_own(self, name: str, threads: int, most: int, **options: Any) -> xarray.Dataset:
         """On a coarser grid over the same ranges, if the whole has more than `most` points."""
@@ -81,7 +74,7 @@ class _System:
         with threadpool_limits(threads):
             samples, result, _ = sweeps(self.path, 3, assignments=changes, **options)
         samples = [x * self.points / result.status.size for x in samples]
-        remark = f"scaled from {result.status.size:,}" * bool(coarser)
+        remark = f"scaled from {result.status.size:,}" if coarser else ""
         self.table.add(self.arm(name, self.own_error, _OURS, threads), samples, result, remark)
         return result
 
@@ -163,27 +156,18 @@ def _other_ways(system: _System, grid: xarray.Dataset, most: int) -> None:
     points = _random_points(grid, 2 * cpu_cores())
     samples, found = a_process_for_each(peers.by_scipy, [(name, x) for x in points], runs)
     values = np.array([x for _, x in found])
-    add(
-        "That, a process for each from a queue",
-        cpu_cores(),
-        points,
-        [(x * len(points), values) for x in samples],
-    )
+    solved = [(x * len(points), values) for x in samples]
+    add("That, a process for each from a queue", cpu_cores(), points, solved)
     points = _random_points(grid, 8 if table.quick else 512)
     if table.has("cupy"):
         import cupy
 
-        add(
-            "CuPy, Runge-Kutta and eigvals",
-            1,
-            points,
-            [peers.by_arrays(name, points, cupy) for _ in range(1 + runs)][1:],
-        )
+        solved = [peers.by_arrays(name, points, cupy) for _ in range(1 + runs)]
+        add("CuPy, Runge-Kutta and eigvals", 1, points, solved[1:])
     if table.has("dynamiqs"):
         with process_pool(1) as alone:
-            add(
-                "dynamiqs at 1e-10", 1, points, alone.apply(peers.by_dynamiqs, (name, points, runs))
-            )
+            by_dynamiqs = alone.apply(peers.by_dynamiqs, (name, points, runs))
+            add("dynamiqs at 1e-10", 1, points, by_dynamiqs)
 
 
 def _whole_command(system: _System) -> None:
@@ -194,6 +178,5 @@ def _whole_command(system: _System) -> None:
             caches = {name: f"{folder}/{name}" for name in empty}
             watched = [watched_sweep(system.path, f"{folder}/{k}", caches) for k in range(runs)]
             result = xarray.open_zarr(f"{folder}/0", chunks=None).load()
-        system.table.add(
-            Arm(label, system.own_error, _OURS, GPU_THREADS), [x.seconds for x in watched], result
-        )
+        whole_command = Arm(label, system.own_error, _OURS, GPU_THREADS)
+        system.table.add(whole_command, [x.seconds for x in watched], result)

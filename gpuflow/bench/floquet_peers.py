@@ -78,18 +78,16 @@ def _timed(call: Callable[[], Any]) -> Solved:
 
 
 def by_eigvals(name: str, point: Point) -> Solved:
-    """Of the kicked chain, whose U is known."""
-    u = reduce(np.kron, [expm(-1j * point["g"] * _X)] * 10) * np.exp(
-        -0.8j * _ising(10)[0].diagonal()
-    )
+    """Diagonalise the kicked chain, whose U is known."""
+    kick = reduce(np.kron, [expm(-1j * point["g"] * _X)] * 10)
+    u = kick * np.exp(-0.8j * _ising(10)[0].diagonal())
     return _timed(lambda: np.linalg.eigvals(u))
 
 
 def by_scipy(name: str, point: Point, tolerance: float = 1e-9) -> Solved:
     period, static, drives = driven(name, point)
-    terms = [
-        (sparse.csr_array(-1j * period * m), *rest) for m, *rest in [(static, 0, 0.0), *drives]
-    ]
+    matrices = [(static, 0, 0.0), *drives]
+    terms = [(sparse.csr_array(-1j * period * m), *rest) for m, *rest in matrices]
 
     def slope(t: float, y: np.ndarray) -> Any:
         parts: Any = sum(
@@ -174,9 +172,8 @@ def by_dynamiqs(name: str, points: Sequence[Point], runs: int) -> list[Solved]:
     method = dynamiqs.method.Dopri8(rtol=1e-10, atol=1e-10)
 
     def solve() -> Any:
-        energies = dynamiqs.floquet(
-            hamiltonian, 1.0, jax.numpy.zeros(1), method=method
-        ).quasienergies
+        times = jax.numpy.zeros(1)
+        energies = dynamiqs.floquet(hamiltonian, 1.0, times, method=method).quasienergies
         return np.exp(-1j * np.asarray(energies))
 
     return [_timed(solve) for _ in range(1 + runs)][1:]

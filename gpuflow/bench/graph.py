@@ -23,6 +23,7 @@ from gpuflow.bench.printing import number_text, seconds_text
 from gpuflow.bench.table import Arm, Table
 from gpuflow.engine.executors.cluster_host import GPU_THREADS
 from gpuflow.engine.executors.dask_graph import connect
+from gpuflow.report.text import counted
 
 Workflow = dict[str, Any]
 _JOB_SECONDS, _LONG_JOB_SECONDS, _QUICK_SECONDS = 1.5, 12.0, 0.1
@@ -125,13 +126,8 @@ def _compare(
             figures: dict[str, float] = {"Tasks": tasks, "Points": count}
             if wanted and workers == 1:
                 figures["Extra ms a task"] = 1000 * (graph - direct) / tasks
-            arm = Arm(
-                f"graph, {workers} worker{'s' * (workers > 1)}",
-                error,
-                1e-6,
-                threads * workers,
-                figures=_constant(**figures),
-            )
+            title = f"graph, {counted(workers, 'worker')}"
+            arm = Arm(title, error, 1e-6, threads * workers, figures=_constant(**figures))
             table.add(arm, samples, result)
             if not wanted:
                 wins = (
@@ -147,28 +143,21 @@ def _constant(**figures: float) -> Callable[[float], dict[str, float]]:
 
 
 def _scaling(table: Table, kind: str) -> None:
+    def any_flagged(result: xarray.Dataset) -> float:
+        return float((result.status != 1).any())
+
+    def error(result: xarray.Dataset) -> float:
+        return float(abs(result.singular_value[:, 0] - result.batch).max())
+
     size = 100 if table.quick else 1_000_000 if kind == "cuda" else 2000
     for name, count in (("floquet", size), ("svd", 20_000)):
         if not table.quick and table.begin(f"Ten times the points, as whole commands: {name}"):
             for points in (count, 10 * count):
-                _watch(
-                    table,
-                    f"{points:,} points",
-                    _jobs(points)[name],
-                    kind,
-                    lambda x: float((x.status != 1).any()),
-                )
+                _watch(table, f"{points:,} points", _jobs(points)[name], kind, any_flagged)
     count = 200 if table.quick else 100_000
     if table.begin(f"{count:,} tasks of one point, as a whole command"):
         job = {"workflow": "svd", "sweep": _axis(count), "matrix": "batch", "chunks": {"batch": 1}}
-        busiest = _watch(
-            table,
-            "gpuflow",
-            job,
-            kind,
-            lambda x: float(abs(x.singular_value[:, 0] - x.batch).max()),
-            one_chunk_each=True,
-        )
+        busiest = _watch(table, "gpuflow", job, kind, error, one_chunk_each=True)
         table.conclude(
             f"The busier of driver and scheduler spends {seconds_text(busiest / count)} on a task, "
             f"which is enough for {number_text(count / busiest)} workers with tasks of a second."
@@ -191,12 +180,7 @@ def _watch(
     peaks = np.array([found.driver_bytes, found.scheduler_bytes, found.worker_bytes]) / 1e6
     figures = dict(zip(("Driver, MB", "Scheduler, MB", "Worker, MB"), peaks, strict=True))
     threads = GPU_THREADS * len(visible_gpus()) if kind == "cuda" else cpu_cores()
-    arm = Arm(
-        name,
-        error,
-        1e-12,
-        threads,
-        figures=_constant(**{"First chunk, s": found.first_chunk}, **figures),
-    )
+    figures = {"First chunk, s": found.first_chunk} | figures
+    arm = Arm(name, error, 1e-12, threads, figures=_constant(**figures))
     table.add(arm, [found.seconds], result)
     return max(found.driver_cpu_seconds, found.scheduler_cpu_seconds)

@@ -35,13 +35,8 @@ def run(table: Table) -> None:
     if table.has("cupy"):
         time(_with_cupy(a, b))
     with warm_cluster("cpu", 1) as address, connect(address) as client:
-        time(
-            {
-                "A Dask task with NumPy": lambda: client.submit(
-                    np.multiply, a, b, pure=False
-                ).result()
-            }
-        )
+        submit = partial(client.submit, np.multiply, a, b, pure=False)
+        time({"A Dask task with NumPy": lambda: submit().result()})
 
 
 def _with_pycuda(a: np.ndarray, b: np.ndarray) -> Ways:
@@ -49,10 +44,8 @@ def _with_pycuda(a: np.ndarray, b: np.ndarray) -> Ways:
     from pycuda.compiler import SourceModule
 
     module = SourceModule(VECTORS.source(), no_extern_c=True)
-    kernel, prepared = (
-        module.get_function("multiply"),
-        module.get_function("multiply").prepare("qPPP"),
-    )
+    kernel = module.get_function("multiply")
+    prepared = module.get_function("multiply").prepare("qPPP")
     shape = {"block": (_BLOCK, 1, 1), "grid": (_GRID, 1)}
 
     def copying(launch: Callable[..., None]) -> Callable[[], np.ndarray]:
@@ -69,13 +62,8 @@ def _with_pycuda(a: np.ndarray, b: np.ndarray) -> Ways:
         return call
 
     def in_and_out() -> np.ndarray:
-        kernel(
-            np.int64(_COUNT),
-            driver.In(a),
-            driver.In(b),
-            driver.Out(out := np.empty_like(a)),
-            **shape,
-        )
+        out = np.empty_like(a)
+        kernel(np.int64(_COUNT), driver.In(a), driver.In(b), driver.Out(out), **shape)
         return out
 
     return {

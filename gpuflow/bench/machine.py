@@ -55,7 +55,7 @@ def on_host(array: Any) -> np.ndarray:
 
 
 def one_thread_each() -> Any:
-    """For the processes that start inside this context."""
+    """Give one BLAS thread to the processes that start inside this context."""
     return patch.dict(os.environ, dict.fromkeys(THREAD_VARIABLES, "1"))
 
 

@@ -27,9 +27,8 @@ _KEPT = (_BLOCK[:, None] // 4 == _BLOCK // 4) | (_BLOCK % 4 == 3)
 
 def run(table: Table) -> None:
     count, generator = 8 if table.quick else 1024, np.random.default_rng(0)
-    q, k = (
-        generator.standard_normal((count, *x), "f") for x in ((_LENGTH, _WIDTH), (_WIDTH, _LENGTH))
-    )
+    shapes = ((_LENGTH, _WIDTH), (_WIDTH, _LENGTH))
+    q, k = (generator.standard_normal((count, *x), "f") for x in shapes)
     shape = f"{count} x ({_LENGTH} x {_WIDTH} x {_LENGTH})"
     if table.begin(f"On the CPU: Q K, {shape}"):
         _on_the_cpu(table, q, k)
@@ -41,7 +40,7 @@ def run(table: Table) -> None:
 
 
 def _checker(a: Any, b: Any, kept: Any) -> Callable[[Any], float]:
-    """Of the first matrix, relative to its largest entry."""
+    """The error of the first matrix, relative to its largest entry."""
     expected = on_host(a[0]).astype(float) @ on_host(b[0]) * kept
 
     def error(found: Any) -> float:
@@ -92,9 +91,8 @@ def _on_the_device(table: Table, q: Any, k: Any, shape: str) -> None:
         for name, (call, moved) in own.items():
             floor = {"% of the floor's speed": 100 * moved / bandwidth} if bandwidth else {}
             each = replace(arm, figures=partial(_over, floor))
-            table.time(
-                replace(each, name=f"gpuflow, {name}"), partial(call, check_finite=False), _TOGETHER
-            )
+            unchecked = partial(call, check_finite=False)
+            table.time(replace(each, name=f"gpuflow, {name}"), unchecked, _TOGETHER)
             table.time(replace(each, name=f"gpuflow, {name}, checked"), call, _TOGETHER)
         finish = (lambda x: x) if masked is True else partial(_masked, kept=kept)
         if masked is not True:
@@ -104,16 +102,15 @@ def _on_the_device(table: Table, q: Any, k: Any, shape: str) -> None:
                 lambda: finish(whole()),
                 _TOGETHER,
             )
-        suffix = " and masking" * (masked is not True)
+        suffix = "" if masked is True else " and masking"
         table.time(replace(arm, name=f"CuPy matmul{suffix}"), lambda: finish(a @ b), _TOGETHER)
         if table.has("torch"):
             import torch
 
             x, y, hidden = map(torch.from_dlpack, (a, b, ~kept))
             fill = (lambda z: z) if masked is True else lambda z: z.masked_fill_(hidden, 0)
-            table.time(
-                replace(arm, name=f"PyTorch bmm{suffix}"), lambda: fill(torch.bmm(x, y)), _TOGETHER
-            )
+            pytorch = replace(arm, name=f"PyTorch bmm{suffix}")
+            table.time(pytorch, lambda: fill(torch.bmm(x, y)), _TOGETHER)
 
     if table.begin(f"On the device: Q K, {shape}"):
         scores = partial(masked_matmul, q, k, _FIXED)

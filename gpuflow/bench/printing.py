@@ -32,7 +32,7 @@ def _cells(row: Row, first: float | None) -> dict[str, str]:
     cells = {"Arm": row.arm, "Threads": str(row.threads), "Runs": str(row.runs), "Median": "wrong"}
     if row.seconds is not None and row.slowest is not None and row.fastest is not None:
         cells["Median"] = seconds_text(row.seconds)
-        cells["Spread"] = f"{(row.slowest - row.fastest) / row.seconds:.0%}" * (row.runs > 1)
+        cells["Spread"] = f"{(row.slowest - row.fastest) / row.seconds:.0%}" if row.runs > 1 else ""
         cells["x first"] = number_text(row.seconds / first) if first else ""
     return cells | {name: number_text(value) for name, value in row.figures.items()}
 
@@ -76,9 +76,8 @@ def save_picture(cases: list[Case], title: str, path: Path) -> None:
         for axes, (name, own) in zip(panels, timed, strict=True):
             medians = [row.seconds or math.nan for row in own]
             colours = ["#31688e" if row.arm.startswith("gpuflow") else "0.65" for row in own]
-            bars = axes.barh(
-                range(len(own)), medians, color=colours, tick_label=[x.arm for x in own]
-            )
+            arms = [x.arm for x in own]
+            bars = axes.barh(range(len(own)), medians, color=colours, tick_label=arms)
             axes.bar_label(bars, list(map(seconds_text, medians)), padding=3, fontsize="small")
             axes.set(xscale="log", xlim=(min(medians) / 3, max(medians) * 4))
             axes.set_title(name, loc="left", fontsize="medium")

@@ -61,7 +61,7 @@ def _stack(shape: Shape, dtype: str) -> np.ndarray:
 
 
 def _checker(a: np.ndarray) -> Callable[[Any], float]:
-    """Of the first matrices' values, relative to the largest, and of their vectors."""
+    """The error of the first matrices' values, relative to the largest, and of their vectors."""
     a = a[:_CHECKED].astype(float)
     expected = np.linalg.svdvals(a)
 
@@ -74,9 +74,8 @@ def _checker(a: np.ndarray) -> Callable[[Any], float]:
         if len(factors) > 1:
             u, _, vh = factors
             errors += [abs(u * values[:, None] @ vh - a[:count]).max() / expected.max()]
-            errors += [
-                abs(x @ x.swapaxes(1, 2) - np.eye(a.shape[2])).max() for x in (u.swapaxes(1, 2), vh)
-            ]
+            identity = np.eye(a.shape[2])
+            errors += [abs(x @ x.swapaxes(1, 2) - identity).max() for x in (u.swapaxes(1, 2), vh)]
         return float(np.max(errors))
 
     return error
@@ -155,9 +154,8 @@ def _from_the_host(table: Table, a: np.ndarray, address: str, kind: str) -> None
     if has_gpu:
         import cupy
 
-        table.time(
-            replace(arm, name="gpuflow.linalg"), lambda: linalg.svdvals(cupy.asarray(a)).get()
-        )
+        in_memory = replace(arm, name="gpuflow.linalg")
+        table.time(in_memory, lambda: linalg.svdvals(cupy.asarray(a)).get())
     with tempfile.TemporaryDirectory() as folder:
         np.save(path := f"{folder}/stack.npy", a)
         for name, cluster in (("direct", "direct"), ("as a graph", address)):

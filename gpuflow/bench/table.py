@@ -137,7 +137,7 @@ class Table:
                 call(count)  # warms up at this size
                 first = timed()
             samples, result = _repeated(timed, first)
-        remark = f"scaled from {count:,}" * (count < total)
+        remark = f"scaled from {count:,}" if count < total else ""
         return self.add(arm, [x * total / count for x in samples], result, remark)
 
 

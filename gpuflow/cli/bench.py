@@ -68,7 +68,6 @@ def bench(name: str, as_json: bool, plot: str | None, quick: bool, only: tuple[s
         found = {"name": name, "quick": quick, "hardware": hardware, "cases": cases}
         print(json.dumps(found | {"left_out": table.left_out}, indent=1))
     if plot is not None:
-        printing.save_picture(
-            table.cases, printing.hardware_text(hardware).partition("\n")[0], path
-        )
+        title = printing.hardware_text(hardware).partition("\n")[0]
+        printing.save_picture(table.cases, title, path)
         say(f"\nWrote {path}")

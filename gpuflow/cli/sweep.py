@@ -56,9 +56,8 @@ def sweep(file: str, assignments: tuple[str, ...], **options: Any) -> None:
         from gpuflow.launch import Options, launch
 
         changes = dict(map(parse_assignment, assignments))
-        _, finished = launch(
-            file, Options(assignments=changes, on_prepared=drop_overwrite, **options)
-        )
+        chosen = Options(assignments=changes, on_prepared=drop_overwrite, **options)
+        _, finished = launch(file, chosen)
     except WorkflowError as error:
         leave(Exit.BAD_INPUT, f"error: {error}")
     except RunError as error:

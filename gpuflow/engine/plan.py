@@ -73,9 +73,8 @@ class Layout:
     def number(self, positions: np.ndarray) -> np.ndarray:
         """The reverse of `position`, for an array (axes, chunks)."""
         axes = _slowest_first(self.names, self.line_axis)
-        return np.asarray(
-            np.ravel_multi_index(tuple(positions[axes]), [self.counts[k] for k in axes])
-        )
+        counts = [self.counts[k] for k in axes]
+        return np.asarray(np.ravel_multi_index(tuple(positions[axes]), counts))
 
     def region(self, number: int) -> Region:
         places = zip(self.position(number), self.chunk, self.shape, strict=True)
@@ -93,9 +92,8 @@ class Layout:
         ends = zip(self.names, self.region(chunks[0]), self.region(chunks[-1]), strict=True)
         parts, wraps = [], False
         for (name, first, last), size in zip(ends, self.shape, strict=True):
-            parts.append(
-                f"{name}[:]" if wraps and size > 1 else f"{name}[{first.start}:{last.stop}]"
-            )
+            indices = f"{name}[{first.start}:{last.stop}]"
+            parts.append(f"{name}[:]" if wraps and size > 1 else indices)
             wraps = wraps or first != last
         return " ".join(parts) or "the only point"
 
@@ -105,7 +103,7 @@ def _slowest_first(names: Sequence[str], line_axis: str | None) -> list[int]:
 
 
 def chunk_shape(workload: Workload, wanted: Mapping[str, int]) -> tuple[int, ...]:
-    """It depends on the workload alone, so a store is the same whatever machine made it."""
+    """Plan the chunks from the workload alone, so a store is the same whatever machine made it."""
     sizes, cost = workload.sizes, workload.cost.core_seconds
     for name in wanted:
         if name not in sizes:

@@ -27,7 +27,7 @@ class Source:
 
     @property
     def points(self) -> int:
-        """That are on both grids."""
+        """How many points are on both grids."""
         return math.prod(int((index >= 0).sum()) for index in self.indices)
 
 
@@ -73,9 +73,8 @@ def matches(new: np.ndarray, old: np.ndarray) -> np.ndarray:
     allowed = _ROUNDING * abs(new)
     if _is_even(new) and _is_even(old):  # then the ends set the size of a rounding
         steps = min(abs(new[1] - new[0]), abs(old[1] - old[0]))
-        allowed = np.minimum(
-            allowed + _ROUNDING / 8 * max(*abs(new[[0, -1]]), *abs(old[[0, -1]])), 1e-6 * steps
-        )
+        largest_end = max(*abs(new[[0, -1]]), *abs(old[[0, -1]]))
+        allowed = np.minimum(allowed + _ROUNDING / 8 * largest_end, 1e-6 * steps)
     allowed[(new % 1 == 0) & (old[nearest] % 1 == 0)] = 0  # seeds, however large
     return np.where(abs(old[nearest] - new) <= allowed, nearest, -1)
 
@@ -94,7 +93,7 @@ class Reuser:
         self._old, self._identity = old, source.identity
         self._chunk = lru_cache(_CHUNKS_AT_HAND)(self._read)
         self._good_lines = lru_cache(1024)(self._find_good_lines)
-        self.devices, self.solvers = (
+        self.devices, self.methods = (
             set(old.record.attributes[key]) for key in ("devices", "solvers")
         )
 
@@ -148,9 +147,6 @@ class Reuser:
                 for name, array in arrays.items():
                     array[rows] = old[name][within]
         return arrays
-
-    def methods(self) -> set[str]:
-        return self._solver.methods()
 
     def compute(self, batch: Batch) -> Arrays:
         arrays = self._copied(batch.points)

@@ -80,10 +80,7 @@ class Finished(NamedTuple):
 
 def run(request: Request, listener: Listener) -> Finished:
     workload, url = request.workload, request.url
-    protected = [
-        *workload.provenance.input_paths,
-        *([request.source.url] if request.source else []),
-    ]
+    protected = workload.provenance.input_paths + ((request.source.url,) if request.source else ())
     location = None if url is None else creation.open_location(url, protected)
     if location is None:
         require_fit(workload)
@@ -143,7 +140,7 @@ def _planned(
 
 
 def _revision(request: Request, existing: creation.Existing) -> int:
-    """Of the oldest points that the result will hold."""
+    """The revision of the oldest points that the result will hold."""
     return min([record.REVISION, *(x.revision for x in (request.source, existing.record) if x)])
 
 
@@ -167,7 +164,7 @@ def _lacking_bytes(request: Request, location: Location | None, existing: creati
 
 
 def _expected_workers(placement: Placement, lines: int) -> list[Worker]:
-    """For a dry run. A running scheduler is taken to have one worker like this machine."""
+    """Guess a dry run's workers. A running scheduler is taken to have one like this machine."""
     worker = Worker(CPU.name, CPU.device, 1, CPU.batch_bytes())
     gpus = (_USUAL_GPU,) if placement.kind == "slurm" else visible_gpus()
     if may_use_gpu(placement.backend) and not placement.reason and gpus:

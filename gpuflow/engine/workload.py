@@ -88,11 +88,10 @@ class Batch(NamedTuple):
 class Solver(Protocol):
     """A workload's state on one worker."""
 
+    methods: set[str]  # what has been used so far, for the store's attributes
+
     def compute(self, batch: Batch) -> Arrays:
         """Every output and "status", each as (count, ...)."""
-
-    def methods(self) -> set[str]:
-        """What has been used so far, for the store's attributes."""
 
 
 class LineSolver(Solver, Protocol):
@@ -111,7 +110,7 @@ class LineSolver(Solver, Protocol):
 
 @dataclass(frozen=True)
 class Workload:
-    """It is pickled and sent to each worker once."""
+    """A job as the engine sees it. It is pickled and sent to each worker once."""
 
     name: str
     summary: str

@@ -22,9 +22,8 @@ class Drives:
     def __init__(self, functions: Sequence[Real]) -> None:
         self.functions = tuple(functions)
         self.steps = [node for node in real.walk(functions) if node.timed and node != TIME]
-        self._inputs = list(
-            dict.fromkeys(arg for node in self.steps for arg in node.args if not arg.timed)
-        )
+        arguments = (arg for node in self.steps for arg in node.args if not arg.timed)
+        self._inputs = list(dict.fromkeys(arguments))
 
     def __len__(self) -> int:
         return len(self.functions)
@@ -71,9 +70,8 @@ class Drives:
             if node.op in _C_SYMBOLS:
                 code = _C_SYMBOLS[node.op].join(args)
             elif node.op == "raise":
-                code = (
-                    f"{args[0]} * {args[0]}" if node.data == 2 else f"pow({args[0]}, {node.data}.0)"
-                )
+                power = f"pow({args[0]}, {node.data}.0)"
+                code = f"{args[0]} * {args[0]}" if node.data == 2 else power
             else:
                 code = f"{_C_NAMES.get(node.op, node.op)}({', '.join(args)})"
             names[node] = f"v{number}"

@@ -15,11 +15,13 @@ Interval = tuple[Array, Array]
 
 
 def enclose(op: str, data: Any, args: Sequence[Interval], xp: ArrayModule) -> Interval:
+    """Bounds (low, high) on op(x, ...) for all x within its bounds, entry by entry."""
     low, high = _enclose(op, data, args, xp)
     return xp.where(xp.isnan(low), -math.inf, low), xp.where(xp.isnan(high), math.inf, high)
 
 
 def magnitude(x: Interval, xp: ArrayModule) -> Interval:
+    """Bounds on |x|."""
     return xp.maximum(xp.maximum(x[0], -x[1]), 0.0), xp.maximum(-x[0], x[1])
 
 

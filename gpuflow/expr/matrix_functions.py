@@ -19,6 +19,7 @@ _ON_FIXED = {"exp": scipy.linalg.expm, "sin": scipy.linalg.sinm, "cos": scipy.li
 
 
 def function_of(name: str, matrix: Matrix) -> Matrix:
+    """exp(A), sin(A) or cos(A) of a square matrix."""
     if isinstance(matrix, Varying):
         return recipe(_on_stack, matrix.shape, name, matrix)
     with np.errstate(all="ignore"):
@@ -28,7 +29,7 @@ def function_of(name: str, matrix: Matrix) -> Matrix:
 
 
 def inverse(matrix: Matrix, accuracy: float) -> Matrix:
-    """NaN where its relative error may be above `accuracy`. A fixed matrix is refused then."""
+    """A⁻¹, or NaN where its relative error may be above `accuracy`. A fixed A is refused then."""
     if isinstance(matrix, Varying):
         return recipe(_inverse_of_stack, matrix.shape, matrix, accuracy)
     with np.errstate(all="ignore"):

@@ -31,18 +31,12 @@ class Term(NamedTuple):
 
 
 def check_size(size: int) -> int:
-    if size > limits.MATRIX_SIZE:
-        raise WorkflowError(
-            f"a matrix of size {size:,} is over the limit of {limits.MATRIX_SIZE:,}"
-        )
+    limits.require_within(size, limits.MATRIX_SIZE, f"a matrix of size {size:,} is")
     return size
 
 
 def _check_terms(count: int) -> None:
-    if count > limits.OPERATOR_TERMS:
-        raise WorkflowError(
-            f"the operator has {count:,} terms, over the limit of {limits.OPERATOR_TERMS:,}"
-        )
+    limits.require_within(count, limits.OPERATOR_TERMS, f"the operator has {count:,} terms,")
 
 
 def split_time(coefficient: Real) -> tuple[Real, Real]:
@@ -72,9 +66,8 @@ class Operator:
                     groups[rest] = [(ONE, matrices.combination(group))]
         _check_terms(len(groups))
         merged = {rest: matrices.combination(group) for rest, group in groups.items()}
-        return cls(
-            size, {c: m for c, m in merged.items() if isinstance(m, Varying) or not m.is_zero}
-        )
+        nonzero = {c: m for c, m in merged.items() if isinstance(m, Varying) or not m.is_zero}
+        return cls(size, nonzero)
 
     @classmethod
     def of(cls, matrix: Any) -> "Operator":
@@ -123,7 +116,7 @@ class Operator:
         return Operator.collect(self.size, terms)
 
     def by_drive(self) -> "Operator":
-        """The same operator with one term for each distinct function of t."""
+        """Sum the terms that share a function of t."""
         groups = defaultdict(list)
         for coefficient, matrix in self.terms.items():
             drive, amplitude = split_time(coefficient)
@@ -153,7 +146,7 @@ class Operator:
         return Operator.of(inverse(self.as_matrix("a negative power"), accuracy))
 
     def __pow__(self, exponent: int) -> "Operator":
-        """For an exponent that is not negative."""
+        """The exponent must not be negative."""
         if exponent < 2:
             return self if exponent else Operator.identity(self.size)
         half = self ** (exponent // 2)

@@ -83,18 +83,16 @@ class Real(Node):
 
 
 def _leaf(op: str, data: Any, low: float, high: float, whole: bool, **fields: Any) -> Real:
-    return Real(
-        op=op, args=(), data=data, timed=op == "time", whole=whole, low=low, high=high, **fields
-    )
+    is_time = op == "time"
+    return Real(op=op, args=(), data=data, timed=is_time, whole=whole, low=low, high=high, **fields)
 
 
 def constant(value: float) -> Real:
     value = float(value) + 0.0  # no negative zero
     if not math.isfinite(value):
         raise WorkflowError(f"a constant part of the expression is {value}, not a finite number")
-    return _leaf(
-        "constant", value, value, value, value.is_integer(), **lineage(value.hex().encode(), ())
-    )
+    fields = lineage(value.hex().encode(), ())
+    return _leaf("constant", value, value, value, value.is_integer(), **fields)
 
 
 def along(axis: Axis) -> Real:
@@ -154,16 +152,9 @@ def _operation(op: str, args: Sequence[Real], data: Any = None) -> Real:
             label = repr(data).encode()
             bounds = [(np.float64(arg.low), np.float64(arg.high)) for arg in args]
             low, high = enclose(op, data, bounds, np)
-    return Real(
-        op=op,
-        args=tuple(args),
-        data=data,
-        timed=any(arg.timed for arg in args),
-        whole=whole,
-        low=float(low),
-        high=float(high),
-        **lineage(op.encode() + label, args),
-    )
+    fields: Any = lineage(op.encode() + label, args) | {"low": float(low), "high": float(high)}
+    timed = any(arg.timed for arg in args)
+    return Real(op=op, args=tuple(args), data=data, timed=timed, whole=whole, **fields)
 
 
 def factors(x: Real) -> tuple[Real, ...]:
@@ -196,7 +187,7 @@ def multiply(*args: Real) -> Real:
     if scale == 0 or not powers:
         return constant(scale)
     raised = (base if n == 1 else _operation("raise", [base], n) for base, n in powers.items())
-    parts = [constant(scale)] * (scale != 1) + sorted(raised, key=lambda node: node.key)
+    parts = ([] if scale == 1 else [constant(scale)]) + sorted(raised, key=lambda node: node.key)
     return parts[0] if len(parts) == 1 else _operation("multiply", parts)
 
 
@@ -239,7 +230,7 @@ def divide(a: Real, b: Real) -> Real:
 
 
 def power(base: Real, exponent: Real) -> Real:
-    """For a base that is never negative, or a whole exponent."""
+    """base^exponent, for a base that is never negative or an exponent that is whole."""
     n = exponent.constant
     if n == 0:
         return ONE

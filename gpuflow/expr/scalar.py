@@ -47,9 +47,8 @@ class Scalar:
         a, b, c, d = self.re, self.im, other.re, other.im
         if b == d == ZERO:
             return Scalar(multiply(a, c))
-        return Scalar(
-            real.subtract(multiply(a, c), multiply(b, d)), add(multiply(a, d), multiply(b, c))
-        )
+        real_part = real.subtract(multiply(a, c), multiply(b, d))
+        return Scalar(real_part, add(multiply(a, d), multiply(b, c)))
 
     def __truediv__(self, other: "Scalar") -> "Scalar":
         if other.im == ZERO:
@@ -139,18 +138,9 @@ def tanh(z: Scalar) -> Scalar:
 
 
 FUNCTIONS = {
-    "sin": sin,
-    "cos": cos,
-    "tan": tan,
-    "exp": exp,
-    "log": log,
-    "sqrt": sqrt,
+    **{f.__name__: f for f in (sin, cos, tan, exp, log, sqrt, sinh, cosh, tanh, conj)},
     "abs": modulus,
-    "sinh": sinh,
-    "cosh": cosh,
-    "tanh": tanh,
     "real": lambda z: Scalar(z.re),
     "imag": lambda z: Scalar(z.im),
-    "conj": conj,
     "dag": conj,
 }

@@ -141,9 +141,8 @@ class PeriodAverage:
                     total += values / _spread(self._period, values)
         if path.segment.is_kick or not quantities:
             path = path.joined(path.mirrored, xp)
-            self._states = path.with_steps(path.steps, self._tolerance, xp).follow(
-                self._states, points
-            )
+            stepped = path.with_steps(path.steps, self._tolerance, xp)
+            self._states = stepped.follow(self._states, points)
         else:
             stretch = self._prepared(path, quantities, segments)
             self._states = stretch.path.follow(self._states, points, partial(self._settle, stretch))
@@ -167,9 +166,8 @@ class PeriodAverage:
             for name in quantities:
                 self._errors[name][path.slices.point[for_beats > _MOST_NODES]] = np.inf
             for_beats = xp.where(for_beats > _MOST_NODES, 0.0, for_beats)
-        nodes = xp.clip(
-            xp.fmax(_NODES_PER_STEP * path.steps, for_beats), _FEWEST_NODES, _MOST_NODES
-        )
+        wanted = xp.fmax(_NODES_PER_STEP * path.steps, for_beats)
+        nodes = xp.clip(wanted, _FEWEST_NODES, _MOST_NODES)
         nodes = 2 ** xp.ceil(xp.log2(nodes))
 
         steps = path.steps
@@ -187,9 +185,8 @@ class PeriodAverage:
         for name, quantity in quantities.items():
             drives = quantity.drives
             if drives.bandwidth is None:
-                own, unresolved = cut(
-                    drives, drives.inputs(points), start, duration, points.backend
-                )
+                inputs = drives.inputs(points)
+                own, unresolved = cut(drives, inputs, start, duration, points.backend)
                 self._errors[name][unresolved] = np.inf
                 later = own.take(ranks(own.point, xp) > 0)
                 path, _ = path.cut_at(later.point, later.start, xp)
@@ -240,15 +237,12 @@ def _integrate(
     times = np.clip(rule.nodes, 1e-12, 1 - 1e-12).tolist()
     for k, (before, node) in enumerate(pairwise([0.0, *rule.nodes.tolist()])):
         if k:
-            part = Slices(
-                slices.point, slices.start + before * slices.width, (node - before) * slices.width
-            )
+            start = slices.start + before * slices.width
+            part = Slices(slices.point, start, (node - before) * slices.width)
             some_steps = xp.ceil(steps * (node - before)).astype(np.int64)
             states = path.advance(part, some_steps, states, xp)
-        seen, time = (
-            path.in_users_basis(states, slices.point, xp),
-            slices.start + times[k] * slices.width,
-        )
+        seen = path.in_users_basis(states, slices.point, xp)
+        time = slices.start + times[k] * slices.width
         for name, quantity in stretch.quantities.items():
             values = quantity(seen, time, slices.point)
             terms = _spread(weights[k], values[None]) * values

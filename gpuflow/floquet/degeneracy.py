@@ -21,7 +21,7 @@ class Degeneracies(NamedTuple):
 
     @classmethod
     def among(cls, phases: Array, error: Array, xp: ArrayModule) -> "Degeneracies":
-        """For ascending phases (points, n). A point that was given up has none."""
+        """Group ascending phases (points, n) within 2 `error` (points,), unless that is over 2."""
         width = xp.where(error < 1, 2 * error, math.nan)[:, None]
         starts_chain = ~(xp.diff(phases, axis=1, prepend=phases[:, -1:] - math.tau) <= width)
         chains = _numbered(starts_chain, xp)

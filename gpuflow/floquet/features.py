@@ -24,7 +24,7 @@ class Suspects(NamedTuple):
 
 
 def suspects(drives: Drives, inputs: Array, time: Interval, xp: ArrayModule) -> Suspects:
-    """By interval arithmetic, for one interval at each point."""
+    """Test one interval of time (count,) for each column of inputs, by interval arithmetic."""
     bounds, kinked = drives.bounds(inputs, time, xp), xp.zeros(len(time[0]), bool)
     for node in drives.steps:
         kinked |= _is_kinked(node, [bounds[arg] for arg in node.args])
@@ -32,7 +32,7 @@ def suspects(drives: Drives, inputs: Array, time: Interval, xp: ArrayModule) -> 
 
 
 def sampled_suspects(drives: Drives, inputs: Array, time: Interval, xp: ArrayModule) -> Suspects:
-    """The same, with sums and differences of smooth functions bounded by samples.
+    """Test as `suspects` does, with sums and differences of smooth functions bounded by samples.
 
     Intervals cannot see that cos t - b cos t vanishes at b = 1, and suspect a kink everywhere.
     """
@@ -148,9 +148,8 @@ def _is_rough(
         case "raise" if node.data > 16:
             return _is_steep_power(x, node.data, xp)
         case "power":
-            return _nears_zero(magnitude(x, xp), e_folds[0], xp) | _is_steep_power(
-                x, args[1][0], xp
-            )
+            is_near_zero = _nears_zero(magnitude(x, xp), e_folds[0], xp)
+            return is_near_zero | _is_steep_power(x, args[1][0], xp)
     return False
 
 

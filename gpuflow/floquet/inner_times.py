@@ -6,8 +6,8 @@ the states have a control of their own: the steps are doubled until two runs agr
 
 from collections.abc import Sequence
 
-from gpuflow.backends.base import Array, any_of
-from gpuflow.backends.stacks import squared_modulus
+from gpuflow.backends.base import Array
+from gpuflow.backends.stacks import any_of, squared_modulus
 from gpuflow.expr.points import Points
 from gpuflow.floquet.paths import Path
 
@@ -22,7 +22,7 @@ def states_at(
     tolerance: float,
     points: Points,
 ) -> tuple[Array, Array]:
-    """U(t) states, as (points, times, n, k), and where they are within the tolerance.
+    """U(t) x (points, times, n, k) for states x (points, n, k), and where that is converged.
 
     `times` is (points, times). At the time of a kick, the state is that just before it. Only the
     points where `is_wanted` is set are refined.

@@ -17,13 +17,12 @@ _RADIANS_PER_PIECE = 16
 
 
 def mean_hamiltonian(system: System, points: Points) -> Array:
-    """(points, n, n): T times the period average, in which a kick K counts as K/T."""
+    """∫ H(t) dt over the period, (points, n, n). A kick K adds K."""
     xp = points.backend.xp
     total = xp.zeros((len(points), system.size, system.size), complex)
     for segment in system.segments:
-        integrals = dict(
-            zip(segment.drives.functions, _drive_integrals(segment, points), strict=True)
-        )
+        of_drives = _drive_integrals(segment, points)
+        integrals = dict(zip(segment.drives.functions, of_drives, strict=True))
         integrals[ONE] = points.value(segment.duration)
         for drive, matrix in segment.matrices.items():
             total += integrals[drive][:, None, None] * points.matrix(matrix)
@@ -46,13 +45,13 @@ def _drive_integrals(segment: Segment, points: Points) -> list[Array]:
 
 
 def drive_peaks(drives: Drives, inputs: Array, slices: Slices, xp: ArrayModule) -> list[Array]:
-    """For each drive, about its largest magnitude in each slice."""
+    """About max |f(t)| over each slice, (slices,) for each drive f."""
     times = slices.start + xp.asarray(sample_fractions(drives))[:, None] * slices.width
     return [abs(f).max(axis=0) for f in drives.values(inputs[:, slices.point], times, xp)]
 
 
 def mean_peaks(drives: Drives, start: Array, duration: Array, points: Points) -> list[Array]:
-    """For each drive, about the mean of its magnitude over that time, erring on the large side."""
+    """About the mean of |f(t)| over that time, (points,) for each drive f. It errs upwards."""
     if not len(drives):
         return []
     xp, inputs = points.backend.xp, drives.inputs(points)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, any_of
-from gpuflow.backends.stacks import dagger, reorthogonalised
+from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.stacks import any_of, dagger, reorthogonalised
 from gpuflow.expr.operators import STATIC
 from gpuflow.expr.points import Points
 from gpuflow.floquet.means import drive_peaks
@@ -79,9 +79,8 @@ class Path(NamedTuple):
     def evolved(self, columns: Array | None, time: Array, xp: ArrayModule) -> Array:
         """exp(-iHt) x for a segment without a drive; x is (points, n, k), or None for 1."""
         (row,), basis = self.split.rows, self.split.basis
-        phases = (
-            xp.exp(-1j * row.levels * time[:, None]) * xp.exp(-1j * self.offset * time)[:, None]
-        )
+        common_phase = xp.exp(-1j * self.offset * time)[:, None]
+        phases = xp.exp(-1j * row.levels * time[:, None]) * common_phase
         if columns is None and isinstance(basis, xp.ndarray):
             columns = dagger(basis)
         else:
@@ -119,9 +118,8 @@ class Path(NamedTuple):
         width = xp.maximum(end - start, 0.0)
         share = width / xp.maximum(old.width[parent], 1e-300)
         steps = xp.maximum(xp.ceil(self.steps[parent] * xp.minimum(share, 1.0)), 1)
-        path = self._replace(
-            slices=Slices(point[order], start, width), steps=steps.astype(np.int64)
-        )
+        slices = Slices(point[order], start, width)
+        path = self._replace(slices=slices, steps=steps.astype(np.int64))
         return path, xp.maximum(order - count, -1)
 
     def rounds(self, xp: ArrayModule) -> Iterator[Array]:

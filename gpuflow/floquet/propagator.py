@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend, all_of, any_of
-from gpuflow.backends.stacks import dagger, matmul
+from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend
+from gpuflow.backends.stacks import all_of, any_of, dagger, matmul
 from gpuflow.expr.operators import STATIC
 from gpuflow.expr.points import Points
 from gpuflow.floquet.paths import Path
@@ -79,9 +79,8 @@ class SegmentPropagator:
             columns = matrix if columns is None else matrix @ columns
         else:
             unfolded = path.joined(path.mirrored, xp)
-            columns = unfolded.with_steps(unfolded.steps, self._tolerance, xp).follow(
-                columns, points
-            )
+            unfolded = unfolded.with_steps(unfolded.steps, self._tolerance, xp)
+            columns = unfolded.follow(columns, points)
             columns[fault != Fault.NONE.value] = math.nan
         return Propagated(columns, error, fault, survey.mirrored, (path,))
 
@@ -177,8 +176,9 @@ class SegmentPropagator:
             block = slice(first, first + length)
             point = slices.point[block]
             own = StepRequirements(*(column[block] for column in required))
+            some = slices.take(block)
             matrices, errors[block], steps[block] = self._control.settle(
-                stepper, slices.take(block), own, whole=True
+                stepper, some, own, whole=True
             )
             if first and slices.point[first - 1] == point[0]:
                 matrices[0] = matrices[0] @ result[point[0]]

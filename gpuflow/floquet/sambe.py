@@ -35,13 +35,12 @@ class SambePropagator:
         self._matrices = segment.matrices
         self._size = segment.hamiltonian.size
         self._cutoffs = [FIRST_CUTOFF]
-        while (
-            self._size * (2 * (more := math.ceil(self._cutoffs[-1] * _GROWTH)) + 1)
-            <= LARGEST_MATRIX
-        ):
+        most_blocks = LARGEST_MATRIX // self._size
+        while 2 * (more := math.ceil(self._cutoffs[-1] * _GROWTH)) + 1 <= most_blocks:
             self._cutoffs.append(more)
 
     def propagate(self, points: Points) -> Propagated:
+        """U(T) = Σ_m ⟨m|exp(-iFT)|0⟩, as (points, n, n)."""
         xp, size = self._backend.xp, self._size
         survey, period = self._surveyor.survey(points), points.value(self._segment.duration)
         static, driven = self._terms(points)
@@ -53,9 +52,8 @@ class SambePropagator:
 
         def dropped(cutoff: int) -> Array:
             """A bound on the effect of the harmonics above it."""
-            return (
-                strengths * xp.sqrt(2 * (abs(harmonics[:, :, cutoff + 1 :]) ** 2).sum(axis=2))
-            ).sum(axis=0)
+            power = 2 * (abs(harmonics[:, :, cutoff + 1 :]) ** 2).sum(axis=2)
+            return (strengths * xp.sqrt(power)).sum(axis=0)
 
         # A point that no cutoff can satisfy gets a cheap answer, and its large error.
         hopeless = dropped(self._cutoffs[-1] - self._cutoffs[-2]) + floor > self._tolerance
@@ -70,12 +68,8 @@ class SambePropagator:
                 static[todo], driven[:, todo], harmonics[:, todo], period[todo], cutoff
             )
             change = frobenius(new - matrix[todo], xp) if number else xp.full(len(todo), math.inf)
-            noise = (
-                8
-                * EPSILON
-                * size**0.5
-                * (math.tau * cutoff + frobenius(static[todo], xp) * period[todo])
-            )
+            radians = math.tau * cutoff + frobenius(static[todo], xp) * period[todo]
+            noise = 8 * EPSILON * size**0.5 * radians
             # Two cutoffs agree in vain if a harmonic can jump over the blocks between them.
             beyond = dropped(cutoff - self._cutoffs[number - 1] if number else 0)[todo]
             matrix[todo], error[todo] = new, change + beyond + floor[todo] + noise
@@ -102,13 +96,10 @@ class SambePropagator:
         wanted = _SAMPLES_PER_SLICE * period[slices.point] / slices.width
         if drives.bandwidth is not None:
             wanted = (points.value(drives.bandwidth) * period)[slices.point]
-        samples = 2 ** math.ceil(
-            math.log2(min(max(float(wanted.max()) if len(wanted) else 0, 256), _MOST_SAMPLES))
-        )
-        if (
-            len(points) > 1
-            and 64 * samples * len(drives) * len(points) > self._backend.batch_bytes()
-        ):
+        most_wanted = float(wanted.max()) if len(wanted) else 0
+        samples = 2 ** math.ceil(math.log2(min(max(most_wanted, 256), _MOST_SAMPLES)))
+        needed_bytes = 64 * samples * len(drives) * len(points)
+        if len(points) > 1 and needed_bytes > self._backend.batch_bytes():
             raise MemoryError("these points have too many harmonics to share a batch")
         times = (xp.arange(samples)[:, None] + 0.5) / samples * period
         harmonics = xp.zeros((len(drives), len(points), samples // 2 + 1), complex)
@@ -116,9 +107,8 @@ class SambePropagator:
         for j, values in enumerate(drives.values(survey.inputs, times, xp)):
             harmonics[j] = xp.fft.rfft(values.T) * centring
         missed = (survey.peaks * strengths[:, slices.point]).sum(axis=0) * (wanted > _MOST_SAMPLES)
-        return harmonics, 4 * slices.total(
-            missed * slices.width / period[slices.point], len(points), xp
-        )
+        unseen = missed * slices.width / period[slices.point]
+        return harmonics, 4 * slices.total(unseen, len(points), xp)
 
     def _evolve(
         self, static: Array, driven: Array, harmonics: Array, period: Array, cutoff: int
@@ -136,11 +126,9 @@ class SambePropagator:
                 weights = xp.where(apart < 0, weights.conj(), weights)
                 big += weights[:, :, None, :, None] * matrix[:, None, :, None, :]
             big = big.reshape(-1, n * blocks, n * blocks) * period[some, None, None]
-            phases, vectors = self._backend.eigh(
-                big + xp.diag(xp.asarray(math.tau * np.repeat(m, n)))
-            )
+            photons = xp.diag(xp.asarray(math.tau * np.repeat(m, n)))
+            phases, vectors = self._backend.eigh(big + photons)
             vectors = vectors.reshape(-1, blocks, n, n * blocks)
-            result[some] = (
-                vectors.sum(axis=1) * xp.exp(-1j * phases)[:, None] @ dagger(vectors[:, cutoff])
-            )
+            evolved = vectors.sum(axis=1) * xp.exp(-1j * phases)[:, None]
+            result[some] = evolved @ dagger(vectors[:, cutoff])
         return result

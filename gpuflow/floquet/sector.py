@@ -39,10 +39,5 @@ def within(system: System, embedding: FixedMatrix) -> System:
     segments = [
         replace(s, hamiltonian=restricted(s.hamiltonian, embedding)) for s in system.segments
     ]
-    return replace(
-        system,
-        size=embedding.shape[1],
-        segments=tuple(segments),
-        embedding=embedding,
-        guards=tuple(guards),
-    )
+    system = replace(system, size=embedding.shape[1], segments=tuple(segments))
+    return replace(system, embedding=embedding, guards=tuple(guards))

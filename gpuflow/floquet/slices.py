@@ -48,12 +48,15 @@ class Slices(NamedTuple):
 
 
 def ranks(point: Array, xp: ArrayModule) -> Array:
-    """For sorted points, how many equal ones come before each."""
+    """For sorted point numbers (slices,), how many equal ones come before each."""
     return xp.arange(len(point)) - xp.searchsorted(point, point)
 
 
 def time_ordered_products(point: Array, matrices: Array, xp: ArrayModule) -> tuple[Array, Array]:
-    """Multiply each point's run of matrices, later ones on the left, pair by pair."""
+    """M_k ... M_2 M_1 over each point's run of matrices (slices, n, n), pair by pair.
+
+    Returns the distinct points (count,) and their products (count, n, n).
+    """
     while True:
         is_second = ranks(point, xp) % 2 == 1
         second = xp.flatnonzero(is_second)
@@ -78,7 +81,10 @@ def _affordable(count: int, point: Array, backend: Backend) -> int:
 def cut(
     drives: Drives, inputs: Array, start: Array, duration: Array, backend: Backend
 ) -> tuple[Slices, Array]:
-    """Slices for every point, and a mask of the points whose drive could not be resolved."""
+    """Cut [start, start + duration], each (points,), into slices in which the drives are smooth.
+
+    Also returns a mask (points,) of those whose drives could not be resolved.
+    """
     xp, count = backend.xp, len(start)
     point = xp.arange(count)
     unresolved = xp.zeros(count, bool)

@@ -78,9 +78,8 @@ class FloquetSolver:
         invalid = (fault > Fault.UNRESOLVED.value) | (xp.isnan(error) & ~given_up)
 
         edge = points.value(self._system.omega)[:, None] / 2
-        energies = (
-            xp.arctan2(values.imag, values.real) / -points.value(self._system.period)[:, None]
-        )
+        phases = xp.arctan2(values.imag, values.real)
+        energies = phases / -points.value(self._system.period)[:, None]
         energies = xp.where(abs(energies) >= edge, -edge, energies)
         matrix = period.columns if propagator else None
         if frame is not None and matrix is not None:
@@ -103,9 +102,8 @@ class FloquetSolver:
         if not len(rows):
             return modes
         degeneracies = Degeneracies.among(phases[rows], spectrum.error[rows], xp)
-        mean = mean_hamiltonian(
-            self._system, Points(points.grid, points.numbers[rows], self._backend)
-        )
+        degenerate = Points(points.grid, points.numbers[rows], self._backend)
+        mean = mean_hamiltonian(self._system, degenerate)
         modes = modes.astype(complex, copy=False)
         modes[rows] = aligned_modes(modes[rows], degeneracies, mean, is_real[rows], self._backend)
         return modes
@@ -148,12 +146,10 @@ class FloquetSolver:
         if not len(real) or not len(rest):
             return solve(period.columns, symmetric=not len(rest))
         back = xp.argsort(xp.concatenate([real, rest]))
-        pairs = zip(
-            solve(period.columns[real], True), solve(period.columns[rest], False), strict=True
-        )
-        return UnitarySpectrum(
-            *(None if a is None else xp.concatenate([a, b])[back] for a, b in pairs)
-        )
+        of_symmetric = solve(period.columns[real], True)
+        pairs = zip(of_symmetric, solve(period.columns[rest], False), strict=True)
+        joined = (None if a is None else xp.concatenate([a, b])[back] for a, b in pairs)
+        return UnitarySpectrum(*joined)
 
 
 def zone_gaps(ascending: Array, omega: Array, xp: ArrayModule) -> Array:

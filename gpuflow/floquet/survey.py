@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, all_of
-from gpuflow.backends.stacks import squared_modulus
+from gpuflow.backends.base import Array
+from gpuflow.backends.stacks import all_of, squared_modulus
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.operators import STATIC
@@ -60,6 +60,7 @@ def sample_fractions(drives: Drives) -> np.ndarray:
 
 
 def period_faults(system: System, points: Points) -> Array:
+    """The `Fault` (points,) of a period that is not positive, or whose definitions disagree."""
     xp, period = points.backend.xp, points.value(system.period)
     fault = xp.zeros(len(points), int)
     for other in system.also_the_period:
@@ -76,6 +77,7 @@ class Surveyor:
         self._sketches = Sketches(segment.hamiltonian)
 
     def survey(self, points: Points) -> Survey:
+        """Test ∫‖H - H†‖dt, ∫‖H(t + T) - H(t)‖dt and ∫‖H(end - t) - H(start + t)ᵀ‖dt."""
         segment, xp, count = self._segment, points.backend.xp, len(points)
         start, duration = points.value(segment.start), points.value(segment.duration)
         inputs = segment.drives.inputs(points)

@@ -67,6 +67,6 @@ class System:
 
     @property
     def entries_per_point(self) -> int:
-        """The same for solving it. Each drive may bring its own basis."""
+        """Roughly how many numbers it takes to solve one point. Each drive may bring a basis."""
         drives = max(len(segment.drives) for segment in self.segments)
         return self.size**2 * (1 + drives // 4) + self.varying_entries // 4

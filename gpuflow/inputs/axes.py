@@ -69,17 +69,12 @@ def _stepped(name: str, start: float, stop: float, step: float) -> Axis:
 def _check_length(length: float) -> None:
     if length < 1:
         raise WorkflowError("an axis needs at least one value")
-    if length > limits.AXIS_LENGTH:
-        raise WorkflowError(f"{length:.3g} values are over the limit of {limits.AXIS_LENGTH:,}")
+    limits.require_within(length, limits.AXIS_LENGTH, f"{length:.3g} values are")
 
 
 def checked_grid(axes: list[Axis]) -> Grid:
     grid = Grid(tuple(axes))
-    if len(axes) > limits.AXES:
-        raise WorkflowError(f"{len(axes)} axes are over the limit of {limits.AXES}", ("sweep",))
-    if grid.size > limits.GRID_POINTS:
-        raise WorkflowError(
-            f"the grid has {grid.size:,} points, over the limit of {limits.GRID_POINTS:,}",
-            ("sweep",),
-        )
+    limits.require_within(len(axes), limits.AXES, f"{len(axes)} axes are", ("sweep",))
+    subject = f"the grid has {grid.size:,} points,"
+    limits.require_within(grid.size, limits.GRID_POINTS, subject, ("sweep",))
     return grid

@@ -43,16 +43,15 @@ class Cluster(Model):
     gpu_type: Word | None = None
     """As in --gres=gpu:TYPE:1."""
     walltime: Walltime | None = None
-    """Of each job; one that ends is replaced. Default: 30 minutes."""
+    """The time limit of each job; one that ends is replaced. Default: 30 minutes."""
     memory: Memory | None = None
-    """Of each job. Default: 16GiB."""
+    """The memory of each job. Default: 16GiB."""
     cores: Positive | None = None
-    """Of each job. Default: 4."""
+    """The CPU cores of each job. Default: 4."""
     interface: Word | None = None
     """The network on which jobs reach the scheduler, such as ib0. Default: this machine only."""
 
     def slurm(self) -> dict[str, Any]:
         """The keys that only Slurm takes."""
-        return self.model_dump(
-            exclude={"kind", "workers", "dashboard", "devices"}, exclude_none=True
-        )
+        general = {"kind", "workers", "dashboard", "devices"}
+        return self.model_dump(exclude=general, exclude_none=True)

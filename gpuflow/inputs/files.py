@@ -57,7 +57,7 @@ class Files:
 
 
 def fingerprint(array: Any) -> str:
-    """Of a checked array's contents. Stores hold these, so the recipe must not change."""
+    """A hash of a checked array's contents. Stores hold these, so the recipe must not change."""
     hasher = hashlib.sha256(repr(tuple(map(int, array.shape))).encode())
     parts = [array]
     if sparse.issparse(array):
@@ -78,7 +78,7 @@ def from_python(value: Any) -> Any | None:
 
 
 def checked_array(array: Any) -> Any:
-    """As float64 or complex128, once it is known to be numeric, finite and within the limits."""
+    """Convert to float64 or complex128, if it is numeric, finite and within the limits."""
     if sparse.issparse(array):
         if array.ndim != 2 or array.shape[0] != array.shape[1]:
             raise WorkflowError(f"a sparse matrix must be square, but has shape {array.shape}")
@@ -125,9 +125,8 @@ def _read_npy(file: IO[bytes]) -> np.ndarray:
         raise WorkflowError("it is not a .npy file, a .npz file or a zarr array")
     file.seek(0)
     is_first_version = npy.read_magic(file) == (1, 0)
-    shape, _, dtype = (
-        npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    )(file)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = (read_header)(file)
     _check_header(shape, dtype)
     file.seek(0)
     return npy.read_array(file, allow_pickle=False)

@@ -53,13 +53,11 @@ def written_definitions(settings: SweepSettings) -> dict[str, Definition]:
             if name == "t":
                 raise WorkflowError("t is the time, and cannot be defined", key)
             if not name.isidentifier():
-                raise WorkflowError(
-                    "a name must be letters, digits and _, and not start with a digit", key
-                )
+                cause = "a name must be letters, digits and _, and not start with a digit"
+                raise WorkflowError(cause, key)
             if name in found:
-                raise WorkflowError(
-                    f"'{name}' is defined twice: it is in {found[name].key[0]} too", key
-                )
+                cause = f"'{name}' is defined twice: it is in {found[name].key[0]} too"
+                raise WorkflowError(cause, key)
             if isinstance(raw, Range):
                 parts = (to_syntax(x, *key, part) for part, x in _range_parts(raw).items())
                 found[name] = Definition(key, Syntax("list", None, tuple(parts)))
@@ -115,10 +113,8 @@ class Namespace:
             return list(TopologicalSorter(graph).static_order())
         except CycleError as error:
             cycle = error.args[1][::-1]
-            raise WorkflowError(
-                f"the definitions form a cycle: {' -> '.join(cycle)}",
-                self.definitions[cycle[0]].key,
-            ) from None
+            cause = f"the definitions form a cycle: {' -> '.join(cycle)}"
+            raise WorkflowError(cause, self.definitions[cycle[0]].key) from None
 
     def varying_scalars(self) -> dict[str, Scalar]:
         """Named numbers, other than the axes, that change from point to point."""

@@ -17,7 +17,12 @@ from gpuflow.errors import Key, WorkflowError, suggestion
 from gpuflow.inputs.cluster import Cluster
 from gpuflow.keys import EmptyIfNull, Expression, Model, NamedExpressions, Positive
 
-IS_MAPPING = Discriminator(lambda v: "<mapping>" if isinstance(v, dict | BaseModel) else "<other>")
+M = TypeVar("M", bound=Model)
+Other = TypeVar("Other")
+_FORM = Discriminator(lambda v: "<mapping>" if isinstance(v, dict | BaseModel) else "<other>")
+# A value that is checked as a model if it is a mapping, and else as the other type.
+MappingOr = Annotated[Annotated[M, Tag("<mapping>")] | Annotated[Other, Tag("<other>")], _FORM]
+TextOrArray = Annotated[Any, WithJsonSchema({"type": "string"})]  # an array only from Python
 
 _WANTED = {
     "string_type": "text",
@@ -45,30 +50,23 @@ class Range(Model):
 class Settings(Model):
     workflow: str
     version: Literal[1] = 1
-    """Of this file format."""
+    """The version of this file format."""
     output: str | None = None
     """Path or URL of the result. Default: the file's stem + .zarr, in the current folder."""
     backend: Literal["auto", "numpy", "cupy", "pycuda", "magma"] = "auto"
     """auto is cupy with a usable GPU, else numpy."""
-    cluster: Annotated[
-        Annotated[Cluster, Tag("<mapping>")] | Annotated[str, Tag("<other>")], IS_MAPPING
-    ] = "auto"
+    cluster: MappingOr[Cluster, str] = "auto"
     """auto, cuda, cpu, direct, slurm, a scheduler's address, or a mapping with kind."""
     chunks: Annotated[dict[str, Positive], EmptyIfNull] = Field(default_factory=dict)
     """Points per store chunk along each axis. Default: planned from size and cost."""
 
     def recorded(self) -> dict[str, Any]:
         """The keys that a store records: all but where it is and where it was computed."""
-        return self.model_dump(
-            exclude={"output", "backend", "cluster"}, exclude_none=True, by_alias=True
-        )
+        placement = {"output", "backend", "cluster"}
+        return self.model_dump(exclude=placement, exclude_none=True, by_alias=True)
 
 
-AxisSettings = Annotated[
-    Annotated[Range, Tag("<mapping>")]
-    | Annotated[Any, WithJsonSchema({"type": ["array", "string"]}), Tag("<other>")],
-    IS_MAPPING,
-]
+AxisSettings = MappingOr[Range, Annotated[Any, WithJsonSchema({"type": ["array", "string"]})]]
 
 
 class SweepSettings(Settings):
@@ -87,12 +85,8 @@ def one_or_list(choices: Any) -> tuple[BeforeValidator, WithJsonSchema]:
         return [] if value is None else [value] if isinstance(value, str) else value
 
     one = {"enum": list(get_args(choices))}
-    return BeforeValidator(listed), WithJsonSchema(
-        {"anyOf": [one, {"type": "array", "items": one}]}
-    )
-
-
-M = TypeVar("M", bound=Model)
+    schema = {"anyOf": [one, {"type": "array", "items": one}]}
+    return BeforeValidator(listed), WithJsonSchema(schema)
 
 
 def validate(model: type[M], data: Any) -> M:
@@ -106,9 +100,8 @@ def validate(model: type[M], data: Any) -> M:
     match problem["type"]:
         case "extra_forbidden":
             known = _keys_beside(model, key)
-            cause = "unknown key" + (
-                suggestion(str(key[-1]), known) or f"; the keys are {', '.join(known)}"
-            )
+            hint = suggestion(str(key[-1]), known) or f"; the keys are {', '.join(known)}"
+            cause = "unknown key" + (hint)
         case "missing":
             cause = "this key is needed"
         case "literal_error":

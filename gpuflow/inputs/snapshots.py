@@ -17,14 +17,13 @@ _IGNORED = (".partial", "/gpuflow.json")
 
 
 class Snapshot:
-    """Of the file at a URL, or of the files under it, by the rest of their paths."""
+    """A mark of the file at a URL, or of each file under it, by the rest of its path."""
 
     def __init__(self, url: str) -> None:
         self._url = url
         found = _listing(url)
-        self._is_hashed = (
-            is_local(url) and sum(x["size"] for x in found.values()) <= _MOST_BYTES_HASHED
-        )
+        total_bytes = sum(x["size"] for x in found.values())
+        self._is_hashed = is_local(url) and total_bytes <= _MOST_BYTES_HASHED
         self.marks = {name: _stamp(details) for name, details in found.items()}
         self._stamps: dict[str, Any] = (
             {name: self._stamp_now(name) for name in found} if is_local(url) else self.marks

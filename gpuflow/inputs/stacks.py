@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import Field, Tag, WithJsonSchema
+from pydantic import Field
 
 from gpuflow import limits
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.inputs import zarr_arrays
 from gpuflow.inputs.files import fingerprint, reading
 from gpuflow.inputs.paths import resolve, zarr_store
-from gpuflow.inputs.settings import IS_MAPPING, shown
+from gpuflow.inputs.settings import MappingOr, TextOrArray, shown
 from gpuflow.inputs.snapshots import Snapshot
 from gpuflow.inputs.stack_sources import GoodPoints, NpyFile, RandomStack, Watched
 from gpuflow.inputs.zarr_arrays import Unpacked, dimension_names
@@ -39,16 +39,12 @@ class StackSettings(Model):
     random: list[Positive] | None = None
     """The shape of a stack of standard normal entries."""
     dtype: Literal["float16", "float32", "float64", "complex64", "complex128"] | None = None
-    """Of a random stack. Default: float64."""
+    """The type of a random stack. Default: float64."""
     seed: Annotated[int, Field(ge=0)] | None = None
-    """Of a random stack. Default: 0."""
+    """The seed of a random stack. Default: 0."""
 
 
-StackInput = Annotated[
-    Annotated[StackSettings, Tag("<mapping>")]
-    | Annotated[Any, WithJsonSchema({"type": "string"}), Tag("<other>")],
-    IS_MAPPING,
-]
+StackInput = MappingOr[StackSettings, TextOrArray]
 
 
 class Labels(NamedTuple):
@@ -299,7 +295,10 @@ def _described(
     if len(sizes) < len(leading):
         raise WorkflowError(f"its dimensions must have different names, but are {names}")
     rows, columns = (shape[axis] for axis in last)
-    _check_limits(sizes, rows, columns)
+    entries, count = rows * columns, math.prod(sizes.values())
+    limits.require_within(entries, limits.ARRAY_ENTRIES, f"{entries:,} entries in a matrix are")
+    limits.require_within(count, limits.GRID_POINTS, f"{count:,} matrices are")
+    limits.require_within(len(sizes), limits.AXES, f"{len(sizes)} leading dimensions are")
     along = {names[axis]: min(chunks[axis], shape[axis]) for axis in leading} if chunks else {}
     return Stack(source, (*leading, *last), sizes, (rows, columns), dtype.newbyteorder("="), along)
 
@@ -314,13 +313,3 @@ def _matrix_axes(count: int, names: list[str] | None, matrix: list[str] | None) 
             f"dims must be two of {', '.join(names)}, but is {', '.join(matrix) or 'empty'}"
         )
     return [names.index(name) for name in matrix]
-
-
-def _check_limits(sizes: dict[str, int], rows: int, columns: int) -> None:
-    for found, limit, what in (
-        (rows * columns, limits.ARRAY_ENTRIES, "entries in a matrix"),
-        (math.prod(sizes.values()), limits.GRID_POINTS, "matrices"),
-        (len(sizes), limits.AXES, "leading dimensions"),
-    ):
-        if found > limit:
-            raise WorkflowError(f"{found:,} {what} are over the limit of {limit:,}")

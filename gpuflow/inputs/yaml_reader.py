@@ -1,6 +1,6 @@
 """YAML 1.2 to plain data, remembering the line of every key."""
 
-import codecs
+import json
 import math
 import re
 import warnings
@@ -27,21 +27,12 @@ class YamlError(WorkflowError):
 
 
 def decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
     try:
-        return raw.decode(encoding)
+        return raw.decode(json.detect_encoding(raw))  # YAML tells encodings apart as JSON does
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
-        raise YamlError(
-            "the file is not UTF-8 or UTF-16 text; save it as UTF-8", (), line
-        ) from None
+        cause = "the file is not UTF-8 or UTF-16 text; save it as UTF-8"
+        raise YamlError(cause, (), line) from None
 
 
 def read_yaml(text: str) -> tuple[Any, dict[Key, int]]:
@@ -70,9 +61,8 @@ def _explain(error: MarkedYAMLError, text: str) -> YamlError:
         hint = "; a [ or { is not closed"
     elif "flow" in context:
         opened = error.context_mark.line + 1
-        hint = (
-            f"; {_QUOTE_HINT}" if opened == line else f"; is the bracket on line {opened} closed?"
-        )
+        question = f"; is the bracket on line {opened} closed?"
+        hint = f"; {_QUOTE_HINT}" if opened == line else question
     elif re.search(r":\s+[\[{'\"].*[\]}'\"]\s*\S", "".join(text.splitlines()[line - 1 : line])):
         hint = "; quote an expression that starts with a bracket"
     return YamlError(f"not valid YAML: {problem}{hint}", (), line)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend, any_of
+from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.cpu.cores import blas_threads
+from gpuflow.backends.stacks import any_of
 
 
 class Result(NamedTuple):
@@ -40,7 +41,7 @@ def working_type(dtype: np.dtype) -> np.dtype | None:
 
 
 def plain_array(a: Any) -> np.ndarray:
-    """As a NumPy array, with NaN for the entries that a NumPy mask hides."""
+    """Convert to a NumPy array, with NaN for the entries that a NumPy mask hides."""
     masked = np.ma.masked_array(a.compute() if is_from("dask", a) else a, subok=False)
     if not np.ma.is_masked(masked) or masked.dtype.kind not in "biufc":
         return np.asarray(masked)
@@ -69,14 +70,14 @@ def numeric_stack(a: Any, name: str) -> Any:
 
 
 def as_stack(a: Any, name: str) -> Any:
-    """The same, of one of the four types."""
+    """The argument as an array of matrices, of one of the four types."""
     a = numeric_stack(a, name)
     return a if a.dtype == (dtype := working_type(a.dtype)) else a.astype(dtype)
 
 
 @cache
 def _gpu_backend(device: int) -> Backend:
-    """For the current device, whose number keeps their kernels apart."""
+    """The back end of the current device. Its number keeps the devices' kernels apart."""
     from gpuflow.backends.cuda.backend import CupyBackend
 
     return CupyBackend()

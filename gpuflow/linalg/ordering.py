@@ -4,7 +4,7 @@ from gpuflow.backends.base import Array, ArrayModule
 
 
 def order_with_ties(first: Array, second: Array, within: Array | float, xp: ArrayModule) -> Array:
-    """Each row's order by rising `first`; where neighbours are `within` in it, by `second`."""
+    """The order (batch, n) by rising `first` (batch, n), and by `second` where that is `within`."""
     order = xp.argsort(first, axis=1)
     is_apart = xp.diff(xp.take_along_axis(first, order, axis=1), axis=1) > within
     if not is_apart.size or not len(tied := xp.flatnonzero(is_apart.view("u1").min(axis=1) == 0)):
@@ -18,7 +18,7 @@ def order_with_ties(first: Array, second: Array, within: Array | float, xp: Arra
 
 
 def reordered(array: Array, order: Array, xp: ArrayModule) -> Array:
-    """An array (batch, ..., n) with its last dimension in each row's order."""
+    """y[b, ..., k] = x[b, ..., order[b, k]], for x (batch, ..., n) and an order (batch, n)."""
     # One flat index takes a third of the GPU launches of take_along_axis.
     *rows, length = array.shape
     starts = xp.arange(0, array.size, length).reshape(*rows, 1)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, all_of
+from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.stacks import all_of
 
 # Powers of two. SciPy 1.17's geev returns values at the wrong scale if it has to rescale.
 _SAFE_DOUBLE, _SAFE_SINGLE = (-200, 400), (-30, 30)
@@ -30,7 +31,7 @@ class Rescaled(NamedTuple):
 
 
 def largest_entries(stack: Array, xp: ArrayModule) -> Array:
-    """Of each matrix's real and imaginary parts, in modulus; NaN if there is one."""
+    """max(|Re a|, |Im a|) (batch,) over the entries a of (batch, ...); NaN if there is one."""
     parts = xp.ascontiguousarray(stack).reshape(len(stack), -1).view(stack.real.dtype)
     if xp is np and parts.shape[1] >= _LONG and parts.itemsize > 2:
         return np.maximum(parts.max(axis=1), -parts.min(axis=1)) + 0  # with no copy, and no -0
@@ -38,6 +39,7 @@ def largest_entries(stack: Array, xp: ArrayModule) -> Array:
 
 
 def rescaled(matrices: Array, xp: ArrayModule) -> Rescaled:
+    """A / 2^p for A (batch, m, n), with the least p that brings A into a safe range."""
     largest = largest_entries(matrices, xp)
     low, high = _SAFE_SINGLE if largest.dtype == np.float32 else _SAFE_DOUBLE
     invalid = ~xp.isfinite(largest)
@@ -48,9 +50,8 @@ def rescaled(matrices: Array, xp: ArrayModule) -> Rescaled:
     power = exponent - xp.clip(exponent, low, high)
     scaled = _times_power(matrices, -power[:, None, None], xp)
     scaled[invalid] = 0
-    return Rescaled(
-        scaled.astype(matrices.dtype), _times_power(largest, -power, xp), power, invalid
-    )
+    largest = _times_power(largest, -power, xp)
+    return Rescaled(scaled.astype(matrices.dtype), largest, power, invalid)
 
 
 def _unsigned_bits(parts: Array) -> Array:

@@ -24,16 +24,16 @@ def track(
     first_reference: Callable[[Array], Array],
     backend: Backend,
 ) -> tuple[Array, Array, TrackingState]:
-    """Track the next stretch of some lines. The points are those of `good`, (lines, length).
+    """Match each point's modes φ to those before, χ, so that Σ_k |⟨χ_k|φ_order[k]⟩|² is largest.
 
+    `good` is (lines, length), the next stretch of some lines, and the modes are (points, n, n).
     `first_reference` gives, for some of the points, the vectors to match if a line starts there.
-    Returns for each point the column of `modes` that holds each level, and the squared overlaps.
+    Returns the order (points, n), the squared overlaps (points, n), and the state at the end.
     """
     xp = backend.xp
     (lines, length), size = good.shape, modes.shape[1]
-    state = state or TrackingState(
-        xp.zeros((lines, size, size), modes.dtype), np.zeros(lines, bool)
-    )
+    not_started = np.zeros(lines, bool)
+    state = state or TrackingState(xp.zeros((lines, size, size), modes.dtype), not_started)
     numbers = np.arange(good.size).reshape(good.shape)
     latest = np.maximum.accumulate(np.where(good, numbers, -1), axis=1)
     previous = np.concatenate([np.full((lines, 1), -1), latest[:, :-1]], axis=1).ravel()
@@ -50,9 +50,8 @@ def track(
     # A point that is not good is matched like any other, but the chain passes it by.
     links = xp.where(xp.asarray(good.ravel())[:, None], matches, xp.arange(size))
     chain = _running_compositions(links.reshape(lines, length, size), xp)
-    before = xp.concatenate(
-        [xp.broadcast_to(xp.arange(size), (lines, 1, size)), chain[:, :-1]], axis=1
-    )
+    identity = xp.broadcast_to(xp.arange(size), (lines, 1, size))
+    before = xp.concatenate([identity, chain[:, :-1]], axis=1)
     before = before.reshape(-1, size)
     order = reordered(matches, before, xp)
     overlap = overlaps[xp.arange(good.size)[:, None], before, order]

@@ -57,9 +57,11 @@ class FixedMatrix(ABC):
         return partial(_sparse_product, backend.sparse_matrix(self.entries))
 
     def diagonal(self) -> np.ndarray:
+        """M_ii, as (n,)."""
         return np.asarray(self.entries.diagonal())
 
     def dense(self) -> np.ndarray:
+        """M as a NumPy array (n, n)."""
         return np.asarray(self.entries.toarray() if sparse.issparse(self.entries) else self.entries)
 
     @property
@@ -77,7 +79,7 @@ class FixedMatrix(ABC):
 
     @property
     def root_mean_square(self) -> float:
-        """Of the singular values: ‖M‖_F / √n."""
+        """‖M‖_F / √n, the root mean square of the singular values."""
         return length(stored_values(self.entries).ravel()) / math.sqrt(self.shape[0])
 
     def __add__(self, other: "FixedMatrix") -> "FixedMatrix":

@@ -28,11 +28,9 @@ def _label(array: xarray.DataArray) -> str:
 def real_values(array: xarray.DataArray, view: View) -> tuple[np.ndarray, str]:
     """Its values at the good points, and their label. Of complex ones, the modulus."""
     values = array.where(view.data.status == 1).values
-    return (
-        (abs(values), f"modulus of {_label(array)}")
-        if np.iscomplexobj(values)
-        else (values, _label(array))
-    )
+    if np.iscomplexobj(values):
+        return abs(values), f"modulus of {_label(array)}"
+    return values, _label(array)
 
 
 def _is_logarithmic(x: np.ndarray) -> bool:
@@ -78,13 +76,8 @@ def levels(figure: Figure, view: View, name: str, colour: str | None) -> None:
         axes.plot(x, -edge, x, edge, color="0.6", linestyle="--", linewidth=0.8)
         dots = np.stack([np.broadcast_to(x[:, None], energies.shape), energies], axis=-1)
         if is_tracked and view.data.overlap.attrs.get("along") == view.axes[0]:
-            drawn = LineCollection(
-                list(joining(dots, edge)),
-                array=shades[1:].ravel(),
-                linewidths=1.6,
-                capstyle="round",
-                **style,
-            )
+            style |= {"linewidths": 1.6, "capstyle": "round"}
+            drawn = LineCollection(list(joining(dots, edge)), array=shades[1:].ravel(), **style)
             axes.add_collection(drawn)
         else:  # without tracking, which level continues which is not known
             size = float(np.clip(30_000 / energies.size, 1, 16))
@@ -120,9 +113,8 @@ def matrix(figure: Figure, view: View, name: str) -> None:
     stride = math.ceil(max(array.shape) / MOST_ALONG_A_MAP)
     values, label = real_values(array[::stride, ::stride], view)
     axes, (rows, columns) = figure.subplots(), array.shape
-    figure.colorbar(
-        axes.imshow(values, extent=(-0.5, columns - 0.5, rows - 0.5, -0.5)), label=label
-    )
+    image = axes.imshow(values, extent=(-0.5, columns - 0.5, rows - 0.5, -0.5))
+    figure.colorbar(image, label=label)
     axes.set(ylabel=array.dims[0], xlabel=array.dims[1])
     axes.locator_params(integer=True)
 
@@ -141,9 +133,8 @@ def colour_map(figure: Figure, view: View, name: str, logarithmic: bool = False)
     patches = []
     for mask, colour, meaning in ((missing, MISSING, "missing"), (flagged, FLAGGED, "flagged")):
         if mask.any():
-            axes.pcolormesh(
-                x, y, np.where(mask.values.T, 1, math.nan), cmap=ListedColormap([colour]), **mesh
-            )
+            marked = np.where(mask.values.T, 1, math.nan)
+            axes.pcolormesh(x, y, marked, cmap=ListedColormap([colour]), **mesh)
             patches.append(Patch(color=colour, label=meaning))
     if patches:
         figure.legend(handles=patches, loc="outside lower right", ncols=2)
@@ -155,7 +146,7 @@ def colour_map(figure: Figure, view: View, name: str, logarithmic: bool = False)
 
 
 def note_left_out(figure: Figure, flagged: xarray.DataArray, missing: xarray.DataArray) -> None:
-    """For a picture in which a bad point has no place."""
+    """Say in a legend that bad points are left out, in a picture that has no place for them."""
     kinds = ((flagged, FLAGGED, "flagged"), (missing, MISSING, "missing"))
     notes = [Patch(color=c, label=f"{kind} points left out") for m, c, kind in kinds if m.any()]
     if notes:
@@ -163,7 +154,7 @@ def note_left_out(figure: Figure, flagged: xarray.DataArray, missing: xarray.Dat
 
 
 def ratio_density(r: np.ndarray, beta: int) -> Any:
-    """Of min/max: Poisson's for β = 0, else the surmise for the orthogonal or unitary ensemble."""
+    """The density of the gap ratio: Poisson's for β = 0, else the COE's or CUE's surmise."""
     if not beta:
         return 2 / (1 + r) ** 2
     normal = {1: 8 / 27, 2: 4 * math.pi / (81 * math.sqrt(3))}[beta]
@@ -178,9 +169,8 @@ def statistics(figure: Figure, view: View) -> None:
     else:
         axes = figure.subplots()
     view = thinned(view, max(2, _MOST_LEVELS_DRAWN // view.data.sizes["level"]))[0]
-    ratios = gap_ratios(
-        np.sort(real_values(view.data.quasienergy, view)[0]), view.omega().values, np
-    )
+    levels = np.sort(real_values(view.data.quasienergy, view)[0])
+    ratios = gap_ratios(levels, view.omega().values, np)
     groups = {"all points" if view.axes else "this point": ratios}
     if view.axes and not ((x := view.data[view.axes[0]].values) % 1 == 0).all():
         # Only samples, which are numbered, may be pooled: other axes change the statistics.
@@ -190,9 +180,8 @@ def statistics(figure: Figure, view: View) -> None:
         if len(found := found[np.isfinite(found)]):
             axes.hist(found, _BINS, range=(0, 1), density=True, alpha=0.45, label=label)
     r = np.linspace(0, 1, 200)
-    for beta, (name, mean, dashes) in enumerate(
-        [("Poisson", 0.386, ":"), ("COE", 0.53, "-"), ("CUE", 0.6, "--")]
-    ):
+    ensembles = [("Poisson", 0.386, ":"), ("COE", 0.53, "-"), ("CUE", 0.6, "--")]
+    for beta, (name, mean, dashes) in enumerate(ensembles):
         axes.plot(r, ratio_density(r, beta), dashes, color="0.15", label=f"{name}, mean {mean}")
         if view.axes:
             left.axhline(mean, linestyle=dashes, color="0.15", linewidth=0.8)

@@ -16,13 +16,7 @@ from gpuflow.floquet.spectrum import zone_gaps
 from gpuflow.report import pictures
 from gpuflow.report.plane import complex_plane
 from gpuflow.report.product import product_and_mask
-from gpuflow.report.selection import (
-    View,
-    narrowed,
-    open_result,
-    result_pictures,
-    standard_results,
-)
+from gpuflow.report.selection import View, narrowed, open_result, result_pictures, standard_results
 from gpuflow.report.singular import singular_values
 from gpuflow.report.text import printable
 
@@ -90,10 +84,8 @@ def _variable(view: View, asked: str | None) -> str:
     ranks = {k: x.rank for k, x in offered.items() if x.rank and len(view.axes) >= x.least_axes}
     if "steady_state" in standard and not view.axes:
         ranks = {}  # each is a single number
-    wanted = [
-        *sorted(ranks, key=ranks.__getitem__),
-        *(x for x in (*spectra, *_MAIN_RESULTS) if x in standard),
-    ]
+    wanted = sorted(ranks, key=ranks.__getitem__)
+    wanted += [name for name in (*spectra, *_MAIN_RESULTS) if name in standard]
     return next((name for name in wanted if name in names), "status")
 
 
@@ -104,14 +96,12 @@ def _draw(figure: Figure, view: View, name: str) -> None:
     kind = name if name in standard else None
     spectrum = name if kind in _SPECTRA else next((x for x in _SPECTRA if x in standard), name)
     colour = None if name == spectrum else name
+    style = result_pictures(view.data).get(name, Picture()).style
     if kind in _PRODUCTS:
         product_and_mask(figure, view, name)
     elif kind == "singular_value" and inner == ["component"] and "component" not in view.fixed:
         singular_values(figure, view)
-    elif (
-        result_pictures(view.data).get(name, Picture()).style == "level statistics"
-        and len(view.axes) < 2
-    ):
+    elif style == "level statistics" and len(view.axes) < 2:
         pictures.statistics(figure, view)
     elif whole_spectrum and len(view.axes) < 2:
         is_complex = view.data[spectrum].dtype.kind == "c"
@@ -147,9 +137,8 @@ def _entry(view: View, name: str, dims: list[str]) -> xarray.DataArray:
 
 
 def _with(view: View, name: str, array: xarray.DataArray) -> View:
-    return view._replace(
-        data=xarray.Dataset({name: array, "status": view.data.status}, attrs=view.data.attrs)
-    )
+    data = xarray.Dataset({name: array, "status": view.data.status}, attrs=view.data.attrs)
+    return view._replace(data=data)
 
 
 def _summary(view: View, name: str) -> xarray.DataArray:

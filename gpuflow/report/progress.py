@@ -6,7 +6,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from types import TracebackType
 from urllib.parse import urljoin
 
 from rich.console import Console
@@ -32,24 +31,13 @@ _FLAGS = {
 
 
 class Reporter:
-    """Listens to a run. A context manager, so that a failure leaves the terminal tidy."""
+    """Listens to a run. Close it, so that a failure leaves the terminal tidy."""
 
     def __init__(self, quiet: bool, on_prepared: Callable[[], None] = lambda: None) -> None:
         self._quiet, self._on_prepared = quiet, on_prepared
         self._bar: Progress | None = None
 
-    def __enter__(self) -> "Reporter":
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
-        self._stop_bar()
-
-    def _stop_bar(self) -> None:
+    def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
@@ -75,10 +63,8 @@ class Reporter:
         self._line("Runs on", f"{_CLUSTERS[request.placement.kind]}, {workers}")
         if request.placement.reason:
             self._line("", f"chosen because {request.placement.reason}")
-        self._line(
-            "Plan",
-            f"{counted(plan.layout.chunk_count, 'chunk')} in {counted(plan.task_count, 'task')}",
-        )
+        chunks, tasks = counted(plan.layout.chunk_count, "chunk"), counted(plan.task_count, "task")
+        self._line("Plan", f"{chunks} in {tasks}")
         points = min(workload.points, plan.chunks_per_task * math.prod(plan.layout.chunk))
         self._line(
             "Each task",
@@ -87,18 +73,12 @@ class Reporter:
             f"for batches of up to {counted(plan.batch_points, 'point')}",
         )
         total = size(workload.points * workload.bytes_per_point)
-        self._line(
-            "Output", f"{request.url or 'in memory'}, {total}" + ", resuming" * planned.resuming
-        )
+        resuming = ", resuming" if planned.resuming else ""
+        self._line("Output", f"{request.url or 'in memory'}, {total}{resuming}")
         self._extras(planned)
         self._started = self._last_line = time.monotonic()
         console = Console()
-        if (
-            not self._quiet
-            and not request.dry_run
-            and console.is_terminal
-            and not console.is_jupyter
-        ):
+        if console.is_terminal and not (self._quiet or request.dry_run or console.is_jupyter):
             columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
             self._bar = Progress(*columns, console=console, transient=True)
             self._bar_task = self._bar.add_task("starting", total=workload.points)
@@ -108,21 +88,17 @@ class Reporter:
         request, placement = planned.request, planned.request.placement
         self._report = placement.report
         if planned.lacking_bytes:
-            self._alert(
-                "Warning", f"the disk is too small for it, by {size(planned.lacking_bytes)}"
-            )
+            self._alert(f"the disk is too small for it, by {size(planned.lacking_bytes)}")
         if planned.lacking_memory:
             self._alert(
-                "Warning",
                 f"one point needs about {size(request.workload.cost.working_bytes)}, which is "
-                f"{size(planned.lacking_memory)} more memory than a worker has",
+                f"{size(planned.lacking_memory)} more memory than a worker has"
             )
         if planned.is_outdated:
             self._alert(
-                "Warning",
                 "an earlier gpuflow computed the points that are kept or reused, and could mark "
                 "some wrong ones good (see docs/store.md); to compute all anew, use --overwrite "
-                "and no --reuse",
+                "and no --reuse"
             )
         if request.source is not None:
             source, tracked = request.source, request.workload.line_axis
@@ -137,14 +113,11 @@ class Reporter:
             from gpuflow.engine.executors import slurm
 
             if not slurm.interface_of(placement.slurm):
-                self._alert(
-                    "Warning",
-                    "only jobs on this machine reach the scheduler; set cluster.interface",
-                )
+                self._alert("only jobs on this machine reach the scheduler; set cluster.interface")
             for line in ("", *slurm.job_script(placement.slurm).splitlines()):
                 self.note(line)
 
-    def _alert(self, label: str, text: str) -> None:
+    def _alert(self, text: str, label: str = "Warning") -> None:
         """Shown even when the run is quiet."""
         print(printable(f"{label:<10} {text}"), file=sys.stderr if self._quiet else None)
 
@@ -165,7 +138,7 @@ class Reporter:
             self._line("Progress", text)
 
     def finished(self, tally: Tally, seconds: float) -> None:
-        self._stop_bar()
+        self.close()
         computed = tally.computed
         text = "nothing left to compute"
         if computed:
@@ -178,10 +151,8 @@ class Reporter:
         for status, meaning in _FLAGS.items():
             if count := tally.statuses[status]:
                 where = self._workload.describe(tally.first_flagged[status])
-                text = f"{counted(count, 'point')} {meaning}" + (
-                    f", first at {where}" if where else ""
-                )
-                self._alert("Flagged", text)
+                first = f", first at {where}" if where else ""
+                self._alert(f"{counted(count, 'point')} {meaning}{first}", "Flagged")
         if self._report is not None:
             self._line("Report", self._report)
         if self._url is not None:

@@ -56,9 +56,10 @@ def open_result(url: str) -> xarray.Dataset:
     data = data.assign_attrs(record.attributes)
     # An input's dates and labels are shown, and selected, by their position.
     numeric = {dim for dim, index in data.indexes.items() if index.dtype.kind in "iuf"}
-    return data.assign_coords(
-        {dim: np.arange(size) for dim, size in data.status.sizes.items() if dim not in numeric}
-    )
+    positions = {
+        dim: np.arange(size) for dim, size in data.status.sizes.items() if dim not in numeric
+    }
+    return data.assign_coords(positions)
 
 
 def narrowed(data: xarray.Dataset, selected: Mapping[str, float], most_axes: int) -> View:
@@ -68,9 +69,8 @@ def narrowed(data: xarray.Dataset, selected: Mapping[str, float], most_axes: int
     axes = [dim for dim in others if data.sizes[dim] > 1][:most_axes]
     indices |= {dim: 0 for dim in others if dim not in axes}
     fixed = {dim: float(data[dim][index]) for dim, index in indices.items()}
-    return View(
-        data.isel({d: i for d, i in indices.items() if d in data.status.dims}), tuple(axes), fixed
-    )
+    along_axes = {d: i for d, i in indices.items() if d in data.status.dims}
+    return View(data.isel(along_axes), tuple(axes), fixed)
 
 
 def _nearest(data: xarray.Dataset, dim: str, value: float) -> int:
@@ -104,8 +104,5 @@ def thinned(view: View, most: int) -> tuple[View, xarray.DataArray, xarray.DataA
         return mask.compute().isel(order)
 
     is_sorted = all((np.diff(index) == 1).all() for index in order.values())
-    return (
-        view._replace(data=data if is_sorted else data.isel(order)),
-        anywhere(status > 1),
-        anywhere(status == 0),
-    )
+    data = data if is_sorted else data.isel(order)
+    return view._replace(data=data), anywhere(status > 1), anywhere(status == 0)

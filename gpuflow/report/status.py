@@ -37,7 +37,7 @@ def status_lines(status: dict[str, Any]) -> list[str]:
     flagged = "{flagged:,} ({not_converged:,} not converged, {invalid:,} invalid)".format(**status)
     lines = {
         "Workflow": status["workflow"],
-        "Points": f"{status['points']:,}" + f" ({axes})" * bool(axes),
+        "Points": f"{status['points']:,}" + (f" ({axes})" if axes else ""),
         "Done": f"{status['done']:,} ({1000 * status['done'] // status['points'] / 10:g}%)",
         "Flagged": flagged if status["flagged"] else "0",
         "Missing": f"{status['missing']:,}",

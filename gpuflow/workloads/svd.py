@@ -1,6 +1,6 @@
 """`workflow: svd`"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Literal
 
@@ -31,32 +31,19 @@ class SvdSettings(MatrixSettings):
     """Optional outputs."""
 
 
-Settings = SvdSettings
-
-
-@dataclass(frozen=True)
-class Problem:
-    matrices: Matrices
+@dataclass
+class Solver:
+    source: Matrices
     rank: int
     vectors: bool
-
-
-class Solver:
-    def __init__(self, problem: Problem, backend: Backend) -> None:
-        self._problem, self._backend = problem, backend
-        self._methods: set[str] = set()
-
-    def methods(self) -> set[str]:
-        return self._methods
+    backend: Backend
+    methods: set[str] = field(default_factory=set)
 
     def compute(self, batch: Batch) -> Arrays:
-        problem, backend, source = self._problem, self._backend, self._problem.matrices
+        source, backend, count = self.source, self.backend, len(batch.points)
+        self.methods.add(singular.method(count, source.shape, source.dtype, self.vectors, backend))
         matrices = source.at(batch, backend)
-        method = singular.method(
-            len(matrices), source.shape, source.dtype, problem.vectors, backend
-        )
-        self._methods = self._methods | {method}
-        *found, invalid, failed = singular.solve(matrices, backend, problem.rank, problem.vectors)
+        *found, invalid, failed = singular.solve(matrices, backend, self.rank, self.vectors)
         named = zip(("singular_value", "u", "vh"), found, strict=True)
         arrays = {name: backend.to_host(x) for name, x in named if x is not None}
         return arrays | {"status": statuses(invalid, failed, backend)}
@@ -81,7 +68,7 @@ def build(settings: SvdSettings, document: Document) -> Workload:
     computation = Computation(
         f"the largest {rank} components" if rank < min(shape) else "all components",
         tuple(outputs if vectors else outputs[:1]),
-        partial(Solver, Problem(source.matrices, rank, vectors)),
+        partial(Solver, source.matrices, rank, vectors),
         Cost(seconds, singular.working_bytes(shape, dtype, vectors)),
         {"rank": str(rank), "save": "vectors" if vectors else ""},
     )

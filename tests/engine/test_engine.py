@@ -19,7 +19,7 @@ from gpuflow.report.progress import Reporter
 
 class Numbering:
     def __init__(self, most=math.inf):
-        self.most, self.batches = most, []
+        self.most, self.batches, self.methods = most, [], {"numbering"}
 
     def compute(self, batch):
         if len(batch.points) > self.most:
@@ -34,9 +34,6 @@ class Numbering:
         # Each stretch must follow on from the one before.
         assert (points[:, 0] // 15 == (0 if state is None else state // 15 + 1)).all()
         return self.compute(Batch(points.ravel(), {})), points[:, -1]
-
-    def methods(self):
-        return {"numbering"}
 
 
 def numbering(solver=None, core_seconds=1e-3, working_bytes=8, **fields):

@@ -8,18 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.backends.base import (
-    Array,
-    ArrayModule,
-    Eigensystem,
-    Factors,
-    falling_roots,
-    in_double,
-    without_bad_matrices,
-)
+from gpuflow.backends.base import Array, ArrayModule, Eigensystem, Factors
 from gpuflow.backends.cpu import geev
 from gpuflow.backends.cpu.cores import blas_threads, on_cores
 from gpuflow.backends.kernels import Launcher
+from gpuflow.backends.stacks import falling_roots, in_double, without_bad_matrices
 
 Routine = Callable[[np.ndarray], Sequence[np.ndarray]]
 _GIL_FREE_VALUES = 500  # NumPy keeps the GIL for a call that returns no more than these

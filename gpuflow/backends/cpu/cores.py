@@ -18,7 +18,7 @@ def cpu_cores() -> int:
 
 
 def host_memory_bytes() -> int:
-    """Of this machine, or less if a container, a job or `ulimit` allows this process less."""
+    """This machine's memory, or less if a container, a job or `ulimit` allows less."""
     import resource
 
     from distributed.system import memory_limit

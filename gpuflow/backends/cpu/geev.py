@@ -27,9 +27,8 @@ def _lapack_routine(name: str) -> Callable[..., Any]:
 
     capsule, python = cython_lapack.__pyx_capi__[name], ctypes.pythonapi
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", python))
-    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", python)
-    )
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    pointer_in = signature(("PyCapsule_GetPointer", python))
     return ctypes.CFUNCTYPE(None)(pointer_in(capsule, name_of(capsule)))
 
 
@@ -51,6 +50,7 @@ def workspace_length(answer: np.ndarray) -> int:
 
 
 def eig(library: Library, matrices: np.ndarray, left: bool, right: bool, cores: int) -> Eigensystem:
+    """Solve A v = w v and u† A = w u† for A (batch, n, n), as `Backend.eig` does."""
     count, size, _ = matrices.shape
     dtype, is_real = matrices.dtype, matrices.dtype.kind == "f"
     routine = library.routine(f"{PREFIXES[dtype.name]}geev")
@@ -66,7 +66,7 @@ def eig(library: Library, matrices: np.ndarray, left: bool, right: bool, cores: 
         n, info = library.integer(size), ctypes.c_int64()
         problem = (library.job(left), library.job(right), n, a, n, *w, vl, n, vr, n)
         work, real_work = np.zeros(1, dtype), np.empty(2 * size)
-        last = (*[address(real_work)] * (not is_real), ctypes.byref(info))
+        last = [ctypes.byref(info)] if is_real else [address(real_work), ctypes.byref(info)]
         routine(*problem, address(work), library.integer(-1), *last)
         work = np.empty(workspace_length(work), dtype)
         arguments = (*problem, address(work), library.integer(len(work)), *last)
@@ -88,7 +88,10 @@ def eig(library: Library, matrices: np.ndarray, left: bool, right: bool, cores: 
 
 
 def unpacked(rows: Array, values: Array, xp: ArrayModule) -> Array:
-    """A conjugate pair's vectors come as one's real part and then its imaginary part."""
+    """Complex vectors (batch, n, n), in rows, from those of a real matrix's values (batch, n).
+
+    A conjugate pair's vectors come as one's real part and then its imaginary part.
+    """
     vectors = rows.astype(values.dtype)
     matrix, first = xp.nonzero(values.imag[:, :-1] > 0)
     vectors[matrix, first] += 1j * rows[matrix, first + 1]

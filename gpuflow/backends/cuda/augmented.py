@@ -8,7 +8,10 @@ from gpuflow.backends.base import Array, ArrayModule, Factors
 def svd(
     matrices: Array, vectors: bool, eigh: Callable[[Array], tuple[Array, Array]], xp: ArrayModule
 ) -> Factors:
-    """[[0, A], [A†, 0]] has the eigenvalues ±s, and for +s the vector (u, v) / √2."""
+    """Factor each A of (batch, rows, n) as U diag(s) Vh.
+
+    [[0, A], [A†, 0]] has the eigenvalues ±s, and for +s the vector (u, v) / √2.
+    """
     count, rows, size = matrices.shape
     basis, square = xp.linalg.qr(matrices) if rows > size else (None, matrices)
     augmented = xp.zeros((count, 2 * size, 2 * size), matrices.dtype)

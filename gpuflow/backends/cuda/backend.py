@@ -8,12 +8,13 @@ import cupy
 import cupyx
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Eigensystem, Factors, falling_roots, in_double
+from gpuflow.backends.base import Array, ArrayModule, Eigensystem, Factors
 from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.backends.cuda import cublas, cusolver, eigh_kernels
 from gpuflow.backends.cuda.cupy_launcher import CupyLauncher
 from gpuflow.backends.cuda.devices import OLDEST_FOR_CUDA_13, Gpu, visible_gpus
 from gpuflow.backends.kernels import Launcher
+from gpuflow.backends.stacks import falling_roots, in_double
 
 _SMALL_BYTES = 2**20
 _KEPT_PINNED_BYTES = 64 * 2**20  # in one array

@@ -8,10 +8,11 @@ import cupy
 import numpy as np
 from nvmath.bindings import cusolver, cusolverDn
 
-from gpuflow.backends.base import EPSILON, Array, Eigensystem, Factors, any_of
+from gpuflow.backends.base import EPSILON, Array, Eigensystem, Factors
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.cpu.geev import unpacked
 from gpuflow.backends.cuda.cublas import gram
+from gpuflow.backends.stacks import any_of
 
 _OLDEST = (11, 7, 1)
 # The solver fails near 32,000 matrices or 2³¹ entries in one call.
@@ -43,7 +44,10 @@ def require_batched_solvers() -> None:
 
 
 def batched_eigh(matrices: Array, vectors: bool = True) -> tuple[Array, Array]:
-    """By XsyevBatched. A matrix that it fails on goes to LAPACK."""
+    """Solve A v = w v for Hermitian A (batch, n, n), as `Backend.eigh` does, by XsyevBatched.
+
+    A matrix that it fails on goes to LAPACK.
+    """
     count, size, _ = matrices.shape
     matrices = cupy.ascontiguousarray(matrices)
     largest = abs(matrices.view(float).reshape(count, -1)).view(np.int64).max(axis=1).view(float)
@@ -70,21 +74,15 @@ def _eigh_in_place(
     solver: tuple[int, int], columns: Array, values: Array, info: Array, vectors: bool
 ) -> None:
     count, size, _ = columns.shape
-    problem = (
-        *solver,
-        _WITH_VECTORS if vectors else _NO_VECTORS,
-        _LOWER,
-        size,
-        *_typed(columns),
-        size,
-    )
+    job = _WITH_VECTORS if vectors else _NO_VECTORS
+    problem = (*solver, job, _LOWER, size, *_typed(columns), size)
     results = (*_typed(values), _type(columns))
     workspace = _Workspace(*cusolverDn.xsyev_batched_buffer_size(*problem, *results, count))
     cusolverDn.xsyev_batched(*problem, *results, *workspace.arguments, info.data.ptr, count)
 
 
 def eig(matrices: Array, right: bool) -> Eigensystem:
-    """By Xgeev, which takes one matrix at a time and has no left vectors."""
+    """Solve A v = w v for A (batch, n, n) by Xgeev, one at a time. It has no left vectors."""
     count, size, _ = matrices.shape
     columns = matrices.swapaxes(1, 2).copy(order="C")
     values, info = cupy.empty((count, size), complex), cupy.zeros(count, np.int32)
@@ -107,9 +105,10 @@ def eig(matrices: Array, right: bool) -> Eigensystem:
 
 
 def polar_svd(matrices: Array, vectors: bool) -> Factors:
-    """By Xgesvdp, one matrix at a time. It perturbs a singular matrix, so its result is checked.
+    """Factor each A of (batch, rows, n) as U diag(s) Vh by Xgesvdp, one at a time.
 
-    The values are NaN where that fails. Vectors are always computed, which costs little.
+    It perturbs a singular matrix, so its result is checked, and the values are NaN where that
+    fails. Vectors are always computed, which costs little.
     """
     (count, rows, size), dtype = matrices.shape, matrices.dtype
     scale = cupy.exp2(cupy.rint(cupy.log2(abs(matrices).max(axis=(1, 2)) + 1e-300)))
@@ -155,12 +154,8 @@ class _Workspace:
         # Zeroed, since version 11.7.1 reads it before writing it.
         self._on_device = cupy.zeros(device_bytes, np.uint8)
         self._on_host = np.zeros(host_bytes, np.uint8)
-        self.arguments = (
-            self._on_device.data.ptr,
-            device_bytes,
-            self._on_host.ctypes.data,
-            host_bytes,
-        )
+        device, host = self._on_device.data.ptr, self._on_host.ctypes.data
+        self.arguments = device, device_bytes, host, host_bytes
 
 
 def _type(array: Array) -> int:

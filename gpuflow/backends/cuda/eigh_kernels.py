@@ -11,9 +11,8 @@ _LARGEST = 64  # by 96, cuSOLVER is as fast
 
 def kernel_for(size: int, is_complex: bool) -> Kernel:
     if size <= _LARGEST_FOR_A_THREAD:
-        return Kernel(
-            Path(__file__).with_name("eigh_thread.cu"), {"N": size, "COMPLEX": is_complex}
-        )
+        macros = {"N": size, "COMPLEX": is_complex}
+        return Kernel(Path(__file__).with_name("eigh_thread.cu"), macros)
     return team_kernel(Path(__file__).with_name("eigh.cu"), size, N=size, COMPLEX=is_complex)
 
 

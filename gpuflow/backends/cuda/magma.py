@@ -8,20 +8,13 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpuflow.backends.base import (
-    Array,
-    Eigensystem,
-    Factors,
-    falling_roots,
-    in_double,
-    on_device,
-    without_bad_matrices,
-)
+from gpuflow.backends.base import Array, Eigensystem, Factors
 from gpuflow.backends.cpu import geev
 from gpuflow.backends.cpu.geev import address, workspace_length
 from gpuflow.backends.cuda import augmented
 from gpuflow.backends.cuda.backend import CupyBackend
 from gpuflow.backends.cuda.magma_search import find_magma
+from gpuflow.backends.stacks import falling_roots, in_double, on_device, without_bad_matrices
 
 _NO_VECTORS, _VECTORS, _LOWER = 301, 302, 122
 

@@ -80,9 +80,8 @@ def _serve(answer: TextIO, scratch: str, slurm: dict[str, Any] | None, **setting
         return None
     from gpuflow.engine.executors.slurm import SlurmWorkers
 
-    jobs = SlurmWorkers(
-        slurm, os.path.basename(scratch), settings["workers"], settings["dashboard"]
-    )
+    name = os.path.basename(scratch)
+    jobs = SlurmWorkers(slurm, name, settings["workers"], settings["dashboard"])
     with _submitting:
         jobs.keep_up()
     print(jobs.cluster.scheduler_address, file=answer, flush=True)

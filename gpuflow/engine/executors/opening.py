@@ -27,9 +27,8 @@ def open_executor(
         yield DirectLoop(placement.backend)
         return
     if placement.kind == "slurm" and shutil.which("sbatch") is None:
-        raise WorkflowError(
-            "sbatch is not on the PATH; run this where jobs are submitted", ("cluster",)
-        )
+        cause = "sbatch is not on the PATH; run this where jobs are submitted"
+        raise WorkflowError(cause, ("cluster",))
     with ExitStack() as stack:
         host = None
         if placement.scheduler is None:

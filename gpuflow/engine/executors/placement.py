@@ -56,16 +56,12 @@ def place(cluster: Cluster, backend: str, client: "Client | None") -> Placement:
         return Placement("running", backend, scheduler=scheduler)
     if kind not in _KINDS:
         hint = suggestion("cuda" if kind.lower() == "gpu" else kind, _KINDS)
-        raise WorkflowError(
-            f"must be {', '.join(_KINDS)} or a scheduler's address, but is '{kind}'{hint}",
-            ("cluster",),
-        )
+        cause = f"must be {', '.join(_KINDS)} or a scheduler's address, but is '{kind}'{hint}"
+        raise WorkflowError(cause, ("cluster",))
     if kind == "slurm":
         if find_spec("dask_jobqueue") is None:
-            raise WorkflowError(
-                "Slurm needs gpuflow's slurm extra; in its checkout: pip install '.[slurm]'",
-                ("cluster",),
-            )
+            cause = "Slurm needs gpuflow's slurm extra; in its checkout: pip install '.[slurm]'"
+            raise WorkflowError(cause, ("cluster",))
         settings = cluster.slurm() | {"has_gpu": may_use_gpu(backend)}
         return Placement(kind, backend, workers or 1, _dashboard_address(dashboard), slurm=settings)
     require(backend)
@@ -103,14 +99,11 @@ def _chosen_gpus(chosen: list[int], workers: int | None) -> tuple[str, int]:
     """They are counted among the visible ones, so that a batch system's choice holds."""
     count = len(visible_gpus())
     if not chosen or len(set(chosen)) < len(chosen) or max(chosen) >= count:
-        raise WorkflowError(
-            f"must be different numbers from 0 to {count - 1}, but is {chosen}",
-            ("cluster", "devices"),
-        )
+        cause = f"must be different numbers from 0 to {count - 1}, but is {chosen}"
+        raise WorkflowError(cause, ("cluster", "devices"))
     if workers and workers > len(chosen):
-        raise WorkflowError(
-            f"there are {len(chosen)} devices for {workers} workers", ("cluster", "workers")
-        )
+        cause = f"there are {len(chosen)} devices for {workers} workers"
+        raise WorkflowError(cause, ("cluster", "workers"))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
     return ",".join(visible[number].strip() for number in chosen), workers or len(chosen)
 

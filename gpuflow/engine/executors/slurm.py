@@ -6,7 +6,7 @@ import shlex
 import subprocess
 import sys
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any
 
 import dask
 from dask_jobqueue.slurm import SLURMCluster, SLURMJob
@@ -51,11 +51,8 @@ def job_memory_bytes(settings: dict[str, Any]) -> int:
 def _job_options(settings: dict[str, Any], name: str) -> dict[str, Any]:
     """`settings` were checked to hold plain words. The rest is from Dask's own configuration."""
     cores, interface = settings.get("cores", 4), interface_of(settings)
-    own = [
-        f"--{key}={settings[key]}"
-        for key in ("qos", "constraint", "reservation")
-        if key in settings
-    ]
+    directives = ("qos", "constraint", "reservation")
+    own = [f"--{key}={settings[key]}" for key in directives if key in settings]
     if settings["has_gpu"]:
         own.append(":".join(filter(None, ["--gres=gpu", settings.get("gpu_type"), "1"])))
     threads = " ".join(f"{library}_NUM_THREADS={cores}" for library in ("OMP", "MKL", "OPENBLAS"))
@@ -91,11 +88,8 @@ class SlurmWorkers:
         scheduler = {"dashboard_address": dashboard}
         if not interface_of(settings):
             scheduler["host"] = "127.0.0.1"
-        cluster: Any = SLURMCluster(
-            job_cls=cast(Any, _QuotingSlurmJob),
-            scheduler_options=scheduler,
-            **_job_options(settings, name),
-        )
+        options: Any = _job_options(settings, name) | {"job_cls": _QuotingSlurmJob}
+        cluster: Any = SLURMCluster(scheduler_options=scheduler, **options)
         self._connected: set[str] = set()
         self._lost = 0
         cluster.scheduler.add_plugin(_Arrivals(self._connected))
@@ -112,10 +106,8 @@ class SlurmWorkers:
             if job.job_id not in str(listed).split():
                 cluster.worker_spec.pop(name, None)
                 self._lost = 0 if name in self._connected else self._lost + 1
-                if (
-                    self._lost >= _JOBS_LOST_IN_A_ROW * self._count
-                    and not cluster.scheduler.workers
-                ):
+                is_hopeless = self._lost >= _JOBS_LOST_IN_A_ROW * self._count
+                if is_hopeless and not cluster.scheduler.workers:
                     raise RuntimeError(
                         f"{self._lost} Slurm jobs ended without a worker reaching the scheduler "
                         f"at {cluster.scheduler_address}; see the log of job {job.job_id}, by "

@@ -107,9 +107,8 @@ class ChunkedArray:
     def write(self, number: int, values: np.ndarray) -> None:
         is_text = self._dtype.kind == "U"
         if values.shape != self._shape:
-            fill = {"f": math.nan, "c": complex(math.nan, math.nan), "U": ""}.get(
-                self._dtype.kind, 0
-            )
+            fills = {"f": math.nan, "c": complex(math.nan, math.nan), "U": ""}
+            fill = fills.get(self._dtype.kind, 0)
             padded = np.full(self._shape, fill, values.dtype if is_text else self._dtype)
             padded[tuple(map(slice, values.shape))] = values
             values = padded
@@ -178,7 +177,7 @@ class Results:
         return found
 
     def status_counts(self) -> Counter[int]:
-        """Of the finished chunks' points. In a large store, results are judged by their lengths."""
+        """Count the finished chunks' points. In a large store, results are judged by length."""
         counts: Counter[int] = Counter()
         for number in self._status.present().intersection(
             *(x.present() for x in self._outputs.values())

@@ -50,9 +50,8 @@ def open_location(url: str, protected: Iterable[str]) -> Location:
     if location.is_local:
         nearest = next(path for path in (Path(url), *Path(url).parents) if os.path.exists(path))
         if not nearest.is_dir():
-            raise WorkflowError(
-                f"{nearest} is a file, not a gpuflow store or a folder", ("output",)
-            )
+            cause = f"{nearest} is a file, not a gpuflow store or a folder"
+            raise WorkflowError(cause, ("output",))
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise WorkflowError(f"there is no permission to write in {nearest}", ("output",))
     return location
@@ -71,9 +70,8 @@ def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing
             "exists and is not a gpuflow store; it is left alone, so choose another output",
         )
     if overwrite or found.chunk is None:
-        if foreign := sorted(
-            set(present).intersection(_array_names(workload)).difference(found.arrays)
-        ):
+        in_the_way = set(present).intersection(_array_names(workload))
+        if foreign := sorted(in_the_way.difference(found.arrays)):
             _refuse(
                 location,
                 f"holds '{foreign[0]}', which gpuflow did not write and would have to replace",
@@ -147,12 +145,8 @@ def prepare(
     if existing.record is not None:
         _mend_root(location, existing.record, members)
         return
-    own = record.recorded(
-        arrays=list(arrays),
-        chunk=layout.chunk,
-        identity=workload.provenance.identity,
-        revision=revision,
-    )
+    run = workload.provenance.identity
+    own = record.recorded(arrays=list(arrays), chunk=layout.chunk, identity=run, revision=revision)
     attributes = record.first_attributes(workload) | own
     record.write_copy(location, attributes)
     record.write_root(location, attributes, members)

@@ -41,9 +41,8 @@ def _latest(location: Location) -> tuple[int, dict[str, Any] | None]:
         return max(numbers), dict(json.loads(location.read(name) or b""))
     except (ValueError, TypeError):  # it is being written, or its writer died doing so
         with suppress(FileNotFoundError):
-            return max(numbers), {
-                "renewed": location.modified(name) - _EXPIRY_SECONDS + _RENEW_SECONDS
-            }
+            renewed = location.modified(name) - _EXPIRY_SECONDS + _RENEW_SECONDS
+            return max(numbers), {"renewed": renewed}
         return max(numbers), None
 
 

@@ -59,7 +59,7 @@ class Location:
         return sorted(filter(None, (path.rstrip("/").rpartition("/")[2] for path in found)))
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """Of the files under a folder, by their names in the store."""
+        """The lengths of the files under a folder, by their names in the store."""
         if not self.is_local:
             found, root = self._call("find", folder, detail=True), self._path("").rstrip("/") + "/"
             return {path.removeprefix(root): x["size"] for path, x in found.items()}

@@ -43,11 +43,8 @@ class MemoryResult:
         coordinates = {}
         for name, dims, _, values, attributes in self._workload.coordinates:
             shape = [self._workload.all_sizes[dim] for dim in dims]
-            coordinates[name] = (
-                dims,
-                values(np.arange(math.prod(shape))).reshape(shape),
-                attributes,
-            )
+            array = values(np.arange(math.prod(shape))).reshape(shape)
+            coordinates[name] = dims, array, attributes
         variables = {
             o.name: ((*sizes, *o.sizes), self._arrays[o.name], o.attributes) for o in self._outputs
         }

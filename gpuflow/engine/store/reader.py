@@ -38,9 +38,10 @@ class Stored:
         self._line_axis = line_axis
         self.location, self.record = open_record(url)
         try:
-            self._describe(
-                {x: read_document(self.location, f"{x}/{METADATA}") for x in self.record.arrays}
-            )
+            arrays = {
+                x: read_document(self.location, f"{x}/{METADATA}") for x in self.record.arrays
+            }
+            self._describe(arrays)
             self.workflow: dict[str, Any] = json.loads(self.record.attributes["workflow"])
         except OSError as error:
             raise WorkflowError(f"{url} cannot be read: {error}") from None

@@ -41,9 +41,8 @@ class Record(NamedTuple):
             later = new.keys() & run.later_keys.keys()
             if all(run.later_keys[key](self.attributes["workflow"]) for key in later):
                 return ""
-        return _differences(
-            Identity(old, self.identity.explanatory), Identity(new, run.identity.explanatory)
-        )
+        recorded_run = Identity(old, self.identity.explanatory)
+        return _differences(recorded_run, Identity(new, run.identity.explanatory))
 
 
 def read_document(location: Location, name: str) -> dict[str, Any]:
@@ -159,10 +158,7 @@ def _differences(old: Identity, new: Identity) -> str:
         was, now = (text.partition("#")[0].strip() for text in (before, after))
         if before != after:
             is_readable = was != now and "#" not in (before[:1], after[:1])
-            found.append(
-                f"{name} was {was or 'empty'} and is {now or 'empty'}"
-                if is_readable
-                else f"{name} differs"
-            )
+            change = f"was {was or 'empty'} and is {now or 'empty'}" if is_readable else "differs"
+            found.append(f"{name} {change}")
     more = len(found) - _MOST_DIFFERENCES
-    return "; ".join(found[:_MOST_DIFFERENCES] + [f"and {more} more"] * (more > 0))
+    return "; ".join(found[:_MOST_DIFFERENCES]) + (f"; and {more} more" if more > 0 else "")

@@ -29,7 +29,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 
 class Batcher:
-    """Its size, in points, is halved for good whenever a batch runs out of memory."""
+    """Runs batches of up to `size` points, and halves that for good when memory runs out."""
 
     def __init__(self, size: int, backend: Backend) -> None:
         self.size, self._backend = size, backend

@@ -51,6 +51,6 @@ class Failures:
         for cause, places in self._places.items():
             places.sort(key=lambda chunks: chunks.start)
             first = workload.describe(int(layout.points(places[0].start).flat[0]))
-            where = " and ".join(map(layout.label, places)) + f" (from {first})" * bool(first)
+            where = " and ".join(map(layout.label, places)) + (f" (from {first})" if first else "")
             parts.append(f"At {where}: {cause.rstrip('.')}")
-        return ". ".join(parts + [f"{self._untold:,} more failed"] * bool(self._untold))
+        return ". ".join(parts) + (f". {self._untold:,} more failed" if self._untold else "")

@@ -45,9 +45,8 @@ class Runner:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._backend = open_backend(job.backend)
-        self._batcher = Batcher(
-            batch_points(job.workload, self._backend.batch_bytes()), self._backend
-        )
+        batch_size = batch_points(job.workload, self._backend.batch_bytes())
+        self._batcher = Batcher(batch_size, self._backend)
         self._location = None if job.url is None else lease.HeldLocation(job.url, job.run)
         self._shared = SharedSolver(job.workload, self._backend)
         self._reuser = Reuser(job.source, job.workload, self._shared) if job.source else None
@@ -93,9 +92,9 @@ class Runner:
         result.tally.count(self._job.layout.points(number), status)
         result.tally.add(Tally(kept=kept, reused=reused))
         if reused and self._reuser is not None:
-            result.tally.add(Tally(devices=self._reuser.devices, solvers=self._reuser.solvers))
+            result.tally.add(Tally(devices=self._reuser.devices, solvers=self._reuser.methods))
         if kept + reused < status.size:
-            result.tally.add(Tally(devices={self._backend.device}, solvers=self._solver.methods()))
+            result.tally.add(Tally(devices={self._backend.device}, solvers=self._shared.methods))
             result.tally.versions = versions()
 
     def _store(self) -> Results | None:

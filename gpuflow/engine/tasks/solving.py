@@ -17,12 +17,13 @@ _PACKAGES = ("gpuflow", "numpy", "scipy", "zarr", "distributed", "cupy", "dask_c
 
 
 class SharedSolver:
-    """It builds the solver on first use, takes turns on the device, and blanks invalid points."""
+    """Builds the solver on first use, takes turns on the device, and blanks invalid points."""
 
     def __init__(self, workload: Workload, backend: Backend) -> None:
         self._workload, self._backend = workload, backend
         self._solver: LineSolver | None = None
         self._building = threading.Lock()
+        self.methods: set[str] = set()
 
     def close(self) -> None:
         self._solver = None
@@ -35,6 +36,7 @@ class SharedSolver:
                 solver = self._solver or cast(LineSolver, self._workload.solver(self._backend))
                 self._solver = solver
             yield solver
+            self.methods = self.methods | solver.methods  # a new set, since other threads read it
 
     def _blanked(self, arrays: Arrays) -> Arrays:
         if len(invalid := np.flatnonzero(arrays[STATUS.name] == Status.INVALID)):
@@ -42,9 +44,6 @@ class SharedSolver:
                 values = arrays[output.name] = arrays[output.name].astype(output.dtype, copy=False)
                 values[invalid] = output.fill_value
         return arrays
-
-    def methods(self) -> set[str]:
-        return self._solver.methods() if self._solver else set()
 
     def compute(self, batch: Batch) -> Arrays:
         with self._turn() as solver:

@@ -65,20 +65,16 @@ def _with_harmless_inputs(drive: Real, present: Real) -> Real:
     timed = [node for node in real.walk([drive]) if node.timed]
     inputs = {arg for node in timed for arg in node.args if arg.axes and not arg.timed}
     grid = Grid(tuple(sorted(drive.axes | present.axes, key=lambda axis: axis.name)))
-    points = Points(
-        grid,
-        grid.sample(max(1, _SAMPLE_ENTRIES // max(drive.peak_entries, present.peak_entries))),
-        CPU,
-    )
+    count = max(1, _SAMPLE_ENTRIES // max(drive.peak_entries, present.peak_entries))
+    points = Points(grid, grid.sample(count), CPU)
     is_usable = points.value(present) == 1
     for node in inputs:
         is_usable &= np.isfinite(points.value(node))
     if not is_usable.any():
         return drive
     stand_ins = {node: real.constant(points.value(node)[is_usable.argmax()]) for node in inputs}
-    return real.substituted(
-        drive, {node: real.apply("where", present, node, x) for node, x in stand_ins.items()}
-    )
+    harmless = {node: real.apply("where", present, node, x) for node, x in stand_ins.items()}
+    return real.substituted(drive, harmless)
 
 
 def _gated_matrix(present: Real, matrix: Matrix) -> Matrix:

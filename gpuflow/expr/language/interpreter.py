@@ -185,6 +185,5 @@ def _combine(tree: Syntax, parts: list[Value], accuracy: float) -> Value:
 def _describe(parameter: inspect.Parameter) -> str:
     if parameter.kind is parameter.VAR_POSITIONAL:
         return "..."
-    return (
-        parameter.name if parameter.default is parameter.empty else f"optionally {parameter.name}"
-    )
+    is_required = parameter.default is parameter.empty
+    return parameter.name if is_required else f"optionally {parameter.name}"

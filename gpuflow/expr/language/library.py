@@ -94,9 +94,8 @@ def _site_count(length: Value, states: int) -> int:
 def _site(op: Value, i: Value, L: Value) -> Value:  # noqa: N803
     operator = as_operator(op, "the first argument of site")
     count = _site_count(L, operator.size)
-    return algebra.choose(
-        as_position(i, "the site", count), lambda k: on_sites([operator], k, count)
-    )
+    site = as_position(i, "the site", count)
+    return algebra.choose(site, lambda k: on_sites([operator], k, count))
 
 
 def _lattice(closed: bool, L: Value, a: Value, *more: Value) -> Operator:  # noqa: N803

@@ -81,7 +81,7 @@ def is_range(tree: Syntax, scope: Scope) -> bool:
 
 
 def counted_passes(tree: Syntax, scope: Scope, evaluator: Evaluator) -> int:
-    """Of all the loops and ranges in an expression. Only what they run over is evaluated."""
+    """Count the passes of all loops and ranges. Only what they run over is evaluated."""
     if tree.kind != "loop":
         count = _within_limit(sum(counted_passes(x, scope, evaluator) for x in tree.children))
         own = evaluator.passes(tree, scope).length if is_range(tree, scope) else 0

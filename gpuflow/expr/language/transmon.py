@@ -44,9 +44,8 @@ def _solve(backend: Backend, part: str, levels: int, ej: Array, ec: Array, ng: A
     xp = backend.xp
     ratio = ej / ec
     good = (ec > 0) & (abs(ratio) <= _LARGEST_RATIO)
-    charge, cosine = map(
-        xp.asarray, _operators(_cutoff(float(xp.where(good, abs(ratio), 0).max()), levels))
-    )
+    cutoff = _cutoff(float(xp.where(good, abs(ratio), 0).max()), levels)
+    charge, cosine = map(xp.asarray, _operators(cutoff))
     pairs = xp.rint(ng)
     offset = (ng - pairs)[:, None, None]
     ratio = xp.where(good, ratio, math.nan)[:, None, None]

@@ -130,9 +130,8 @@ def as_operator(value: Value, what: str) -> Operator:
             raise WorkflowError(
                 f"{what} must be square, but has {size} rows and a row of {lengths[0]} entries"
             )
-        return from_entries(
-            size, {(i, j): x for i, row in enumerate(rows) for j, x in enumerate(row)}
-        )
+        entries = {(i, j): x for i, row in enumerate(rows) for j, x in enumerate(row)}
+        return from_entries(size, entries)
     raise WorkflowError(f"{what} must be an operator or a square matrix, but is {kind(value)}")
 
 

@@ -4,8 +4,8 @@ A position and a velocity may differ by any factor. Step counts and error norms 
 it, so the equation is solved for y = x / units. The units are powers of two, which round nothing.
 """
 
-from gpuflow.backends.base import Array, ArrayModule, any_of
-from gpuflow.backends.stacks import squared_modulus, with_fixed_phases
+from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.stacks import any_of, squared_modulus, with_fixed_phases
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE
 from gpuflow.floquet.means import mean_peaks
@@ -16,7 +16,7 @@ _SETTLED_BITS = 0.05
 
 
 def balanced_units(system: System, points: Points) -> Array:
-    """(points, n), by Osborne's iteration on the integral of |A(t)| over the period."""
+    """Units d (points, n) with like row and column sums in d⁻¹ ∫|A|dt d, by Osborne's iteration."""
     xp, size = points.backend.xp, system.size
     action = xp.zeros((len(points), size, size))
     for segment in system.segments:
@@ -39,12 +39,12 @@ def balanced_units(system: System, points: Points) -> Array:
 
 
 def in_units(matrices: Array, units: Array) -> Array:
-    """What acts on x / units as these act on x."""
+    """A_ij d_j / d_i, which acts on x / d as A (points, n, n) acts on x, for d (points, n)."""
     return matrices * (units[:, None, :] / units[:, :, None])
 
 
 def users_modes(modes: Array, units: Array, xp: ArrayModule) -> Array:
-    """Eigenvectors of the balanced map, as those of the user's, of unit length."""
+    """d y / ‖d y‖, the user's eigenvectors (points, n, n), from those y of the balanced map."""
     modes = modes * units[:, :, None]
     modes /= abs(modes).max(axis=1, keepdims=True)
     return with_fixed_phases(modes / squared_modulus(modes).sum(axis=1, keepdims=True) ** 0.5, xp)

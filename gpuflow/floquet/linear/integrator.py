@@ -5,7 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from gpuflow.backends.base import EPSILON, Array, ArrayModule, any_of
+from gpuflow.backends.base import EPSILON, Array, ArrayModule
+from gpuflow.backends.stacks import any_of
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, Real
@@ -133,9 +134,8 @@ class SegmentIntegrator:
         maps = Scaled.identity(len(slices), size, self._static.dtype, xp)
         # Slow modes can be sensitive to the rounding of the large entries. Rounding them
         # differently in each run makes that a part of the estimated error.
-        jitter = xp.asarray(
-            1 + EPSILON * np.random.default_rng(run).choice([-2, 0, 2], (size, size))
-        )
+        roundings = np.random.default_rng(run).choice([-2, 0, 2], (size, size))
+        jitter = xp.asarray(1 + EPSILON * roundings)
         shift = (self._shift[slices] / steps)[stiff]
         maps[stiff] = radau(partial(samples, stiff, jitter), shift, xp)
         if len(rest := xp.flatnonzero(~self._stiff[slices])):

@@ -31,7 +31,7 @@ def liouvillian(hamiltonian: Operator, collapse: Sequence[Operator]) -> Operator
 
 
 def density_matrices(x: Array) -> Array:
-    """From (batch, n²) to (batch, n, n)."""
+    """ρ = ((1 + i) X + (1 - i) Xᵀ) / 2, from (batch, n²) to (batch, n, n)."""
     size = math.isqrt(x.shape[1])
     square = x.reshape(-1, size, size)
     return ((1 + 1j) * square + (1 - 1j) * square.swapaxes(1, 2)) / 2

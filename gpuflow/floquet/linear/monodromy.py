@@ -38,9 +38,10 @@ def monodromy(
     more: MoreDifference | None,
     xp: ArrayModule,
 ) -> Monodromy:
-    """Two runs over the whole period are compared, so growth and damping of errors both count.
+    """Solve M' = A(t) M over the period, from the maps `start` (points, m, m).
 
-    Both runs can lose the same mode to rounding before it grows again. The shadow shows that.
+    Two runs over the whole period are compared, so growth and damping of errors both count. Both
+    can lose the same mode to rounding before it grows again. The shadow shows that.
     """
     first_steps: Array = sum(integrator.first_steps for integrator in integrators)
     radians: Array = sum(integrator.radians for integrator in integrators)
@@ -49,11 +50,7 @@ def monodromy(
 
     def maps_at(rows: Array, run: int) -> tuple[Scaled, Scaled | None]:
         maps = start[rows]
-        shadow = (
-            start[rows]
-            if run and any(integrator.can_amplify for integrator in integrators)
-            else None
-        )
+        shadow = start[rows] if run and any(x.can_amplify for x in integrators) else None
         for integrator in integrators:
             integrator.follow(maps, shadow, rows, refinement[rows], run)
         return maps, shadow
@@ -92,7 +89,7 @@ def _relative_difference(coarse: Scaled, fine: Scaled, size: int | None, xp: Arr
 
 
 def difference_in_users_units(units: Array, xp: ArrayModule) -> MoreDifference:
-    """For maps that were balanced with these units, and will be reported without them."""
+    """Compare maps that were balanced with these units as they will be reported, without them."""
 
     def difference(coarse: Scaled, fine: Scaled, rows: Array, of_maps: Array) -> Array:
         a, b = (in_units(maps.matrix, 1 / units[rows]) for maps in (coarse, fine))
@@ -111,6 +108,7 @@ class Multipliers(NamedTuple):
 
 
 def multipliers(maps: Scaled, size: int, modes: bool, backend: Backend) -> Multipliers:
+    """Solve M φ = μ φ for the leading (size, size) of maps M (points, m, m)."""
     xp = backend.xp
     solved = eigen.solve(maps.matrix[:, :size, :size], backend, "general", False, modes)
     moduli = xp.log(xp.maximum(abs(solved.values), np.finfo(float).tiny)) + maps.log[:, None]

@@ -32,7 +32,7 @@ _RADAU_NODES, _RADAU_WEIGHTS = _radau_tableau()
 
 
 def norms(matrices: Array) -> Array:
-    """Frobenius norms, as products: these are faster than sums over short dimensions."""
+    """‖A‖_F (batch,) for A (batch, ...), as products: these beat sums over short dimensions."""
     rows = matrices.reshape(len(matrices), 1, -1)
     return (rows.conj() @ rows.swapaxes(1, 2)).real.ravel() ** 0.5
 
@@ -64,7 +64,7 @@ class Scaled:
 
 
 def magnus(samples: Samples, xp: ArrayModule) -> Scaled:
-    """The sixth-order Magnus method of Blanes, Casas and Ros, BIT 40, 434 (2000).
+    """exp(Ω) (steps, n, n), with the sixth-order Ω of Blanes, Casas and Ros, BIT 40, 434 (2000).
 
     It is exact for a constant A, and keeps whatever A conserves: norm, trace or symplectic form.
     """
@@ -82,6 +82,7 @@ def _commutator(a: Array, b: Array) -> Array:
 
 
 def exponential(a: Array, xp: ArrayModule) -> Scaled:
+    """exp(A) for A (batch, n, n), by scaling and squaring."""
     one = xp.eye(a.shape[1])
     mean = a.reshape(len(a), -1) @ (one.ravel() / len(one)).astype(a.dtype)
     a = a - mean[:, None, None] * one
@@ -105,9 +106,10 @@ def exponential(a: Array, xp: ArrayModule) -> Scaled:
 
 
 def radau(samples: Samples, shift: Array, xp: ArrayModule) -> Scaled:
-    """The seventh-order Radau IIA method, applied to A less a multiple of the identity.
+    """Solve X_i = 1 + Σ_j a_ij (A_j - shift) X_j, and return exp(shift) X_last (steps, n, n).
 
-    It is implicit, and needs no steps for modes that are damped within one.
+    This is the seventh-order Radau IIA method. It is implicit, and needs no steps for modes that
+    are damped within one.
     """
     stages = xp.stack([samples(float(node)) for node in _RADAU_NODES], axis=2)
     count, size = stages.shape[:2]

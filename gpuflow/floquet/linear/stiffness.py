@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend, any_of
+from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.stacks import any_of
 from gpuflow.floquet.linear.steps import norms
 from gpuflow.floquet.slices import Slices
 from gpuflow.linalg.dense.eig import eigen
@@ -64,9 +65,8 @@ class StiffnessSurvey:
             settled.append([column[~is_open] for column in (*slices, *rates)])
             if not any_of(is_open):
                 break
-            slices, _ = slices.take(is_open).subdivided(
-                pieces[is_open].astype(np.int64), self._backend
-            )
+            counts = pieces[is_open].astype(np.int64)
+            slices, _ = slices.take(is_open).subdivided(counts, self._backend)
             rates, is_open = self._implicit_rates(slices)
             is_crowded = slices.counts(count, xp) > MOST_FIRST_STEPS / FEWEST_STEPS
             is_open &= ~is_crowded[slices.point] & (halvings < _MOST_HALVINGS - 1)
@@ -116,9 +116,8 @@ class StiffnessSurvey:
         """
         xp = self._backend.xp
         stacks = (self._over(slices, x) for x in (_EVEN if self._is_driven else _EVEN[:1]))
-        values = xp.stack(
-            [eigen.solve(a, self._backend, "general", False, False).values for a in stacks]
-        )
+        spectra = [eigen.solve(a, self._backend, "general", False, False).values for a in stacks]
+        values = xp.stack(spectra)
         leading = values.real.max(axis=2, keepdims=True)
         shift, lags = leading.mean(axis=0), leading - values.real
         lasting = xp.where(lags > _DAMPED, 0, abs(values - shift)).max(axis=(0, 2))

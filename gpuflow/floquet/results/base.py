@@ -76,7 +76,7 @@ class Solution:
 
 
 class Result(ABC):
-    """It is built once, from the workflow, and sent to the workers."""
+    """An optional result. It is built once, from the workflow, and sent to the workers."""
 
     name: ClassVar[str]  # its word under `save`, or else the key of its own that asks for it
     is_saved: ClassVar[bool] = True
@@ -109,17 +109,13 @@ class Result(ABC):
 
     def cost(self, steps: float) -> float:
         """The matrix products that it adds to a point of so many steps. Results share a pass."""
-        return (
-            40 * steps + 100 * len(self.problem.system.segments) if Needs.PATHS in self.needs else 0
-        )
+        products = 40 * steps + 100 * len(self.problem.system.segments)
+        return products if Needs.PATHS in self.needs else 0
 
     def integrands(self, solution: Solution, segment: Segment) -> dict[str, Quantity]:
         """What to integrate over this segment, on the way to `solution.averages`."""
-        return {
-            name: MovingExpectation(observable, solution.points)
-            for name, observable in self.averaged.items()
-            if not segment.is_kick
-        }
+        named = {} if segment.is_kick else self.averaged
+        return {name: MovingExpectation(x, solution.points) for name, x in named.items()}
 
     def compute(self, solution: Solution) -> dict[str, Array]:
         """Each output (points, ...), on the device. By default it is the average of its name."""

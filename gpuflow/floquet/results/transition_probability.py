@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from gpuflow.backends.base import Array, any_of
-from gpuflow.backends.stacks import squared_modulus
+from gpuflow.backends.base import Array
+from gpuflow.backends.stacks import any_of, squared_modulus
 from gpuflow.expr.drives import Drives
 from gpuflow.floquet.averages import Quantity
 from gpuflow.floquet.degeneracy import Degeneracies
@@ -39,10 +39,8 @@ class _Transitions:
         xp = self._xp = backend.xp
         self._embedded = partial(system.embedded, backend=backend)
         self.even = system.embedding is None or system.embedding.entries.dtype.kind == "f"
-        modes, phases = (
-            self._embedded(solution.modes),
-            solution.quasienergy * solution.period[:, None],
-        )
+        modes = self._embedded(solution.modes)
+        phases = solution.quasienergy * solution.period[:, None]
         classes, _, self.mixes_modes = Degeneracies.among(phases, solution.error, xp)
         self._alone = squared_modulus(modes).swapaxes(1, 2)
         self._pairs = {}

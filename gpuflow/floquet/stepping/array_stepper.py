@@ -37,6 +37,7 @@ class ArrayStepper:
             self.links[part + 1, part] = [backend.xp.ascontiguousarray(dagger(x)) for x in factors]
 
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
+        """U x (slices, n, k) for columns x (n, k) or (slices, n, k), in `steps` (slices,)."""
         xp = self.backend.xp
         result = xp.empty((len(steps), *columns.shape[-2:]), complex)
         order = xp.argsort(-steps)

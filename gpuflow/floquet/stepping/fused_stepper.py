@@ -128,6 +128,7 @@ class FusedStepper:
         self._link_stride = self._links[0].size if len(self._links) > 1 else 0
 
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
+        """U x (slices, n, k) for columns x (n, k) or (slices, n, k), in `steps` (slices,)."""
         xp, count = self._xp, len(steps)
         result = xp.empty((count, *columns.shape[-2:]), complex)
         self._launcher.run(

@@ -75,6 +75,7 @@ def mixture(terms: Sequence[FixedTerm]) -> FixedMatrix:
 
 
 def commuting_sets(terms: Sequence[FixedTerm]) -> list[list[FixedTerm]]:
+    """Group the terms so that [M_j, M_k] = 0 within each group."""
     sets: list[list[FixedTerm]] = []
     mixtures: list[FixedMatrix] = []
     for term, share in zip(terms, _shares(terms), strict=True):
@@ -100,6 +101,7 @@ class SharedPart:
 
     @classmethod
     def diagonalising(cls, terms: list[FixedTerm], backend: Backend) -> "SharedPart":
+        """Find one unitary B (n, n) with B† M_k B = diag(levels_k) for all the terms."""
         if all(term.matrix.is_diagonal for term in terms):
             levels = np.array([term.matrix.diagonal().real for term in terms])
             return cls(terms, levels, None, np.zeros(len(terms)))
@@ -134,9 +136,8 @@ class SharedPart:
                 offset = amplitudes @ xp.asarray(means[ks])
             else:
                 levels = levels + means[ks, None]
-            bounds = abs(amplitudes) @ xp.asarray(
-                np.stack([self.reach[ks], self.slack[ks]], axis=1)
-            )
+            of_terms = np.stack([self.reach[ks], self.slack[ks]], axis=1)
+            bounds = abs(amplitudes) @ xp.asarray(of_terms)
             rows.append(Row(part, drive, amplitudes @ xp.asarray(levels), *bounds.T))
         return rows, offset, self.basis
 

@@ -63,6 +63,7 @@ class Splitter:
         }
 
     def split(self, points: Points) -> Split:
+        """H(t) = offset + Σ_p B_p diag(Σ_j f_j(t) levels_pj) B_p†, with links B_(p+1)† B_p."""
         rows, bases, offset = [], [], self._xp.zeros(len(points))
         for number, part in enumerate(self._parts):
             part_rows, part_offset, basis = part.at(number, points)

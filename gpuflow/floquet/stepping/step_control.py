@@ -95,8 +95,9 @@ class StepControl:
                 return result, error, self._kept_steps(steps)
             more = self._enough_steps(steps, error, required, least_growth)[todo]
             predicted = error[todo] * (steps[todo] / more) ** ORDER
+            tolerance = required.tolerance[todo]
             result[todo], measured = self._checked(
-                stepper, slices.take(todo), more, required.tolerance[todo], whole
+                stepper, slices.take(todo), more, tolerance, whole
             )
             steps[todo], error[todo] = more, xp.maximum(measured, predicted)
             least_growth = 2

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend, any_of
+from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.stacks import any_of
 from gpuflow.linalg.dense.eig import eigen
 from gpuflow.linalg.dense.svd import singular
 from gpuflow.linalg.dispatch import Result, Routine, apply, as_stack
@@ -97,7 +98,8 @@ def _factors(a: Any, rank: int | None, vectors: bool) -> list[Any]:
         raise ValueError(f"rank must be from 1 to {min(shape)} for shape {a.shape}, but is {rank}")
     rank = min(shape) if rank is None else int(rank)
     results = [Result((rank,), np.finfo(a.dtype).dtype)]
-    results += [Result((rows, rank), a.dtype), Result((rank, columns), a.dtype)] * vectors
+    if vectors:
+        results += [Result((rows, rank), a.dtype), Result((rank, columns), a.dtype)]
     solve = partial(_solve_factors, rank, vectors)
     return apply(Routine(solve, results, singular.working_bytes(shape, a.dtype, vectors)), a)
 
@@ -126,9 +128,8 @@ def _solve_eigensystem(
     structure: eigen.Structure, left: bool, right: bool, stack: Array, backend: Backend
 ) -> tuple[Sequence[Array], dict[str, Array]]:
     *found, invalid, failed = eigen.solve(stack, backend, structure, left, right)
-    cause = (
-        "is not unitary" if structure == "unitary" else "has eigenvalues beyond its type's range"
-    )
+    too_large = "has eigenvalues beyond its type's range"
+    cause = "is not unitary" if structure == "unitary" else too_large
     faults = _invalid(stack, invalid, cause, backend) | {_NOT_CONVERGED: failed}
     return [x for x in found if x is not None], faults
 

@@ -47,9 +47,8 @@ def _frozen(name: str, mask: Any) -> Any:
         return None
     keys = dict(mask) if isinstance(mask, Mapping) else {"array": mask}
     if "array" in keys:
-        array = plain_array(
-            keys["array"].get() if is_from("cupy", keys["array"]) else keys["array"]
-        )
+        on_host = keys["array"].get() if is_from("cupy", keys["array"]) else keys["array"]
+        array = plain_array(on_host)
         try:
             keys["array"] = _Bits(array.shape, np.packbits(boolean(array)).tobytes())
         except ValueError as error:

@@ -123,9 +123,8 @@ def to_dense(blocks: Any) -> Any:
     if is_from("xarray", blocks):
         array = blocks["blocks"] if hasattr(blocks, "data_vars") else blocks
         shape = array.attrs["rows"], array.attrs["columns"]
-        dense = to_dense(
-            Blocks(array.data, array.block_row.values, array.block_column.values, shape)
-        )
+        held = Blocks(array.data, array.block_row.values, array.block_column.values, shape)
+        dense = to_dense(held)
         dims = array.dims[:-3]
         labels = {name: x for name, x in array.coords.items() if set(x.dims) <= set(dims)}
         return type(array)(dense, labels, (*dims, "row", "column"), "product")
@@ -180,8 +179,8 @@ def _work(a: Any, b: Any, masks: tuple[Any, ...], transpose_b: bool, layout: str
 def _matching(
     work: Work, a: Any, b: Any, a_mask: Any, b_mask: Any, transpose_b: bool, layout: str
 ) -> Work:
-    is_blocked = isinstance(work.result, Blocked)
-    disagrees = transpose_b > work.transpose_b or layout not in ("dense", "blocks" * is_blocked)
+    layouts = ("dense", "blocks") if isinstance(work.result, Blocked) else ("dense",)
+    disagrees = (transpose_b and not work.transpose_b) or layout not in layouts
     if a_mask is not None or b_mask is not None or disagrees:
         raise ValueError("a work list decides a_mask, b_mask, transpose_b and layout itself")
     given = work.given

@@ -49,7 +49,7 @@ class Mask:
         each = side // step
         if step < self.unit:
             cells = cells.repeat(self.unit // step, -2).repeat(self.unit // step, -1)
-        cells = cells[..., : -(-self.shape[0] // step), : -(-self.shape[1] // step)]
+        cells = cells[..., : math.ceil(self.shape[0] / step), : math.ceil(self.shape[1] / step)]
         missing = [(0, n * each - size) for n, size in zip(counts, cells.shape[-2:], strict=True)]
         cells = np.pad(cells, [(0, 0)] * len(self.leading) + missing)
         cells = cells.reshape(*self.leading, counts[0], each, counts[1], each)
@@ -61,7 +61,7 @@ class Mask:
 
 
 def block_counts(shape: tuple[int, int], side: int) -> tuple[int, int]:
-    return -(-shape[0] // side), -(-shape[1] // side)
+    return math.ceil(shape[0] / side), math.ceil(shape[1] / side)
 
 
 def described(keys: Mapping[str, Any], shape: tuple[int, int]) -> Mask:
@@ -112,7 +112,7 @@ def _fitted(array: np.ndarray, shape: tuple[int, int], unit: int) -> np.ndarray:
     wanted = block_counts(shape, unit)
     pairs = zip(array.shape[-2:], wanted, strict=False)
     if array.ndim < 2 or not array.size or any(size not in (1, n) for size, n in pairs):
-        blocks = f", which is {wanted[0]} x {wanted[1]} blocks of {unit}" * (unit > 1)
+        blocks = f", which is {wanted[0]} x {wanted[1]} blocks of {unit}" if unit > 1 else ""
         raise ValueError(
             f"it has shape {array.shape}, but the matrix is {shape[0]} x {shape[1]}{blocks}"
         )

@@ -110,21 +110,16 @@ def _run(
     xp: ArrayModule,
     part: slice,
 ) -> None:
-    work, sizes = (
-        operands.work,
-        [tuple(map(entry_count, x[:3], operands.work.sizes)) for x in panels],
-    )
+    work = operands.work
+    sizes = [tuple(map(entry_count, x[:3], work.sizes)) for x in panels]
     is_whole = isinstance(work.out, Dense) and sizes == [work.sizes]
     # Only the dense product's panel may have tiles that the result does not hold.
-    is_covered = is_whole or (
-        work.sizes not in sizes and sum(m * n for m, _, n in sizes) == operands.out[0].size
-    )
+    covered = sum(m * n for m, _, n in sizes)
+    is_covered = is_whole or (work.sizes not in sizes and covered == operands.out[0].size)
     for first in range(part.start, part.stop, length):
         some = numbers[first : min(first + length, part.stop)]
-        a, b = (
-            stack[_index(operands.picks[some, k], xp)]
-            for k, stack in enumerate((operands.a, operands.b))
-        )
+        a = operands.a[_index(operands.picks[some, 0], xp)]
+        b = operands.b[_index(operands.picks[some, 1], xp)]
         index, invalid = _index(some, xp), xp.zeros(len(some), bool)
         out = operands.out[index]
         if not is_covered:

@@ -27,15 +27,14 @@ class Product(NamedTuple):
 
 @cache
 def result_type(a: np.dtype, b: np.dtype) -> np.dtype:
-    """As NumPy promotes them, but integers count as float64."""
+    """The product's type, as NumPy promotes them, but with integers as float64."""
     return np.result_type(*(float if x.kind in "biu" else x.newbyteorder("=") for x in (a, b)))
 
 
 def working_bytes(work: Work, dtype: np.dtype) -> int:
-    """For one matrix."""
-    entries = sum(
-        math.prod(x.array_shape) for x in (work.given, work.a, work.b, work.out, work.result)
-    )
+    """The memory that one product takes in a batch."""
+    held = (work.given, work.a, work.b, work.out, work.result)
+    entries = sum(math.prod(x.array_shape) for x in held)
     return entries * accumulated_in(dtype).itemsize
 
 
@@ -58,7 +57,10 @@ def multiply(
     softmax: bool,
     check_finite: bool = True,
 ) -> Product:
-    """`a` and `b` are stacks of one type. `picks` is as in `Operands`."""
+    """scale * (a @ b) where the mask is set, for stacks (count of a, ...) and (count of b, ...).
+
+    They have one type, and are held as the work list says. `picks` is as in `Operands`.
+    """
     xp, count = backend.xp, len(picks)
     if work.a is not work.given:
         assert isinstance(work.given, Blocked)
@@ -72,9 +74,8 @@ def multiply(
     if work.hides_inputs and invalid.any():
         # The fast ways multiply a hidden entry as 0, which makes NaN of a NaN that it meets.
         rows = xp.flatnonzero(operands.invalid)
-        again = operands._replace(
-            picks=picks[invalid], out=out[rows], invalid=operands.invalid[rows]
-        )
+        flags = operands.invalid[rows]
+        again = operands._replace(picks=picks[invalid], out=out[rows], invalid=flags)
         panels.multiply(again, "careful", backend)
         out[rows], invalid[np.flatnonzero(invalid)] = again.out, backend.to_host(again.invalid)
     if work.out is not work.result:
@@ -88,9 +89,8 @@ def run(operands: Operands, way: str, backend: Backend) -> None:
         assert backend.launcher is not None
         patches.multiply(operands, backend.launcher, backend.xp)
     else:
-        panels.multiply(
-            operands, "whole" if way == DENSE and operands.a.size else "sparse", backend
-        )
+        is_dense = way == DENSE and operands.a.size
+        panels.multiply(operands, "whole" if is_dense else "sparse", backend)
 
 
 def _aligned(stack: Array, backend: Backend) -> Array:

@@ -94,9 +94,8 @@ class Blocked:
 
     def _places(self, rows: np.ndarray, columns: np.ndarray) -> list[np.ndarray]:
         """Each tile's slot, or -1, and its row and column of tiles in that block."""
-        (row, down), (column, across) = (
-            divmod(x, self.block // TILE) for x in np.ix_(rows, columns)
-        )
+        places = (divmod(x, self.block // TILE) for x in np.ix_(rows, columns))
+        (row, down), (column, across) = places
         return list(np.broadcast_arrays(self._slots[row, column], down, across))
 
     def _tiles(self, stack: Array) -> Array:
@@ -106,12 +105,11 @@ class Blocked:
     def tile_offsets(self) -> np.ndarray:
         """-1 for a tile that is not held."""
         slot, down, across = self._places(*(np.arange(size // TILE) for size in self.extent))
-        return np.where(
-            slot < 0, -1, (slot * self.block + down * TILE) * self.block + across * TILE
-        )
+        row = slot * self.block + down * TILE
+        return np.where(slot < 0, -1, (row) * self.block + across * TILE)
 
     def gather(self, stack: Array, rows: np.ndarray, columns: np.ndarray, xp: ArrayModule) -> Array:
-        """As for a dense matrix. Tiles that are not held come out as rubbish."""
+        """Gather tiles as `Dense.gather` does. Those that are not held come out as rubbish."""
         tiles = self._tiles(stack)[:, *map(xp.asarray, self._places(rows, columns))]
         panel = tiles.swapaxes(2, 3).reshape(len(stack), len(rows) * TILE, len(columns) * TILE)
         return cropped(panel, rows, columns, self.shape)
@@ -153,7 +151,7 @@ def entry_count(tiles: np.ndarray, size: int) -> int:
 
 
 def _squares(stack: Array, side: int, xp: ArrayModule) -> Array:
-    """As (count, down, across, side, side), padded with zeros."""
+    """Cut a stack into (count, down, across, side, side), padded with zeros."""
     count, rows, columns = stack.shape
     if rows % side or columns % side:
         stack = xp.pad(stack, ((0, 0), (0, -rows % side), (0, -columns % side)))

@@ -16,9 +16,7 @@ _TILES_AT_ONCE = 2**14
 class Tiles(NamedTuple):
     shape: tuple[int, int]
     table: np.ndarray  # (..., tile rows, tile columns): each tile's pattern
-    patterns: (
-        np.ndarray
-    )  # (patterns, 16): a bit for each entry of a row; none past the matrix's edge
+    patterns: np.ndarray  # (patterns, 16): a bit for each entry of a row; none past the edge
 
     @property
     def leading(self) -> tuple[int, ...]:
@@ -28,13 +26,12 @@ class Tiles(NamedTuple):
         """Whether those entries are kept. None past the matrix's edge is."""
         is_inside = (row < self.shape[0]) & (column < self.shape[1])
         pattern = self.table[*index, row * is_inside // TILE, column * is_inside // TILE]
-        kept: np.ndarray = (
-            self.patterns[pattern, row % TILE] >> column % TILE & 1 == 1
-        ) & is_inside
+        bit = self.patterns[pattern, row % TILE] >> column % TILE & 1
+        kept: np.ndarray = (bit == 1) & is_inside
         return kept
 
     def entries(self, patterns: np.ndarray) -> np.ndarray:
-        """Of a table of tiles."""
+        """The kept entries (16 rows, 16 columns) of a table of patterns (rows, columns)."""
         rows = np.ascontiguousarray(self.patterns[patterns].swapaxes(1, 2))
         bits = np.unpackbits(rows.view(np.uint8), axis=-1, bitorder="little")
         return bits.reshape(len(patterns) * TILE, patterns.shape[1] * TILE).view(bool)

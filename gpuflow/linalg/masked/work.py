@@ -18,13 +18,12 @@ T = TypeVar("T")
 
 @lru_cache(64)
 def product_shape(a: tuple[int, ...], b: tuple[int, ...], transpose_b: bool) -> tuple[int, ...]:
-    """Of the dense result. Raises ValueError with both shapes if they do not fit."""
+    """The dense result's shape. Raises ValueError with both shapes if they do not fit."""
     inner, columns = b[:-3:-1] if transpose_b else b[-2:]
     both = f"a has shape {a} and b has shape {b}"
     if a[-1] != inner:
-        hint = f"; {'without' if transpose_b else 'with'} transpose_b they would" * (
-            a[-1] == columns
-        )
+        hint = f"; {'without' if transpose_b else 'with'} transpose_b they would"
+        hint = hint if a[-1] == columns else ""
         raise ValueError(f"{both}: their inner sizes {a[-1]} and {inner} do not agree{hint}")
     try:
         return (*np.broadcast_shapes(a[:-2], b[:-2]), a[-2], columns)
@@ -33,7 +32,10 @@ def product_shape(a: tuple[int, ...], b: tuple[int, ...], transpose_b: bool) -> 
 
 
 class Work:
-    """For one shape and set of masks. A *variant* is one index of the masks' leading dimensions."""
+    """The work list for one shape and set of masks.
+
+    A variant is one index of the masks' leading dimensions.
+    """
 
     def __init__(
         self,
@@ -55,9 +57,8 @@ class Work:
         except ValueError:
             raise ValueError(f"the masks' leading dimensions {shapes} do not broadcast") from None
         largest = max(map(math.prod, (shape, a.shape, b.shape)))
-        _require_within(
-            math.prod(self.leading) * largest // TILE**2, _MOST_TILES, "tiles in the masks"
-        )
+        tiles = math.prod(self.leading) * largest // TILE**2
+        _require_within(tiles, _MOST_TILES, "tiles in the masks")
         self.kept, self.a_kept = tiled(own, shape), tiled(of_a, a.shape)
         self.b_kept = tiled(of_b, b.shape)
         self.block = own[0].block if own else DEFAULT_BLOCK
@@ -91,12 +92,12 @@ class Work:
         return np.broadcast_to(tiles.table, self.leading + counts).reshape(-1, *counts)
 
     def variants(self, numbers: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
-        """Of the matrices at these row-major numbers in a stack."""
+        """The variants of the matrices at these row-major numbers in a stack."""
         return broadcast_numbers(numbers, leading, self.leading)
 
     @cached_property
     def kept_share(self) -> float:
-        """Of the products of tiles in the dense product."""
+        """The share of the dense product's products of tiles that is kept."""
         own, a, b = (self.table(x) > NONE for x in (self.kept, self.a_kept, self.b_kept))
         b = b.swapaxes(1, 2) if self.transpose_b else b
         if b.all():
@@ -130,9 +131,8 @@ def broadcast_numbers(
 
 
 def _in_tiles(storage: Storage) -> Storage:
-    return (
-        Dense(storage.shape) if isinstance(storage, Blocked) and storage.block % TILE else storage
-    )
+    splits_tiles = isinstance(storage, Blocked) and storage.block % TILE
+    return Dense(storage.shape) if splits_tiles else storage
 
 
 def _require_within(count: int, limit: int, what: str) -> None:

@@ -30,6 +30,7 @@ class LevelSolver(ABC):
 
     def __init__(self, outputs: Sequence[Output], backend: Backend) -> None:
         self.outputs, self.backend = outputs, backend
+        self.methods: set[str] = set()
 
     @abstractmethod
     def solve(self, batch: Batch) -> Levels: ...
@@ -80,9 +81,8 @@ def require_axis(track: str | None, grid: Grid) -> None:
 
 
 def overlap_output(levels: int, axis: str) -> Output:
-    output = per_level(
-        "overlap", {"level": levels}, "float64", "squared overlap with the point before"
-    )
+    description = "squared overlap with the point before"
+    output = per_level("overlap", {"level": levels}, "float64", description)
     return output._replace(details=(("along", axis),))
 
 

@@ -26,16 +26,11 @@ def coordinates(
             raise WorkflowError(f"its '{name}' would clash with {taken[name]}; rename it there")
     if reserved := [x.name for x in kept if x.name.startswith((".", "__"))]:
         raise WorkflowError(f"zarr keeps names like '{reserved[0]}' for itself; rename it there")
-    return tuple(
-        Coordinate(
-            x.name,
-            x.dims,
-            "str" if x.values.dtype.kind == "U" else x.values.dtype.name,
-            x.values.ravel().take,
-            x.attributes,
-        )
-        for x in kept
-    )
+    found = []
+    for name, own_dims, values, attributes in kept:
+        dtype = "str" if values.dtype.kind == "U" else values.dtype.name
+        found.append(Coordinate(name, own_dims, dtype, values.ravel().take, attributes))
+    return tuple(found)
 
 
 def provenance(
@@ -48,8 +43,9 @@ def provenance(
         if stack.unpacked is not None
     }
     decisive = {"workflow": settings.workflow, **decisive, **dict.fromkeys(unpacking, "applied")}
+    keys = settings.recorded()
     resolved = json.dumps(
-        settings.recorded(), default=lambda x: f"<array of shape {np.shape(x)}>", ensure_ascii=False
+        keys, default=lambda x: f"<array of shape {np.shape(x)}>", ensure_ascii=False
     )
     return Provenance(Identity(decisive, {}), resolved, tuple(paths), later_keys=unpacking)
 

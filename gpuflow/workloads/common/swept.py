@@ -101,10 +101,8 @@ def require_free(section: str, name: str, outputs: list[Output], axes: Collectio
     if name in taken:
         raise WorkflowError(f"'{name}' is {taken[name]}; rename it", (section, name))
     if not name.isidentifier() or name.startswith("__"):
-        raise WorkflowError(
-            "a name must be letters, digits and _, and not start with a digit or __",
-            (section, name),
-        )
+        cause = "a name must be letters, digits and _, and not start with a digit or __"
+        raise WorkflowError(cause, (section, name))
 
 
 def _coordinates(names: Namespace, outputs: Sequence[Output]) -> tuple[Coordinate, ...]:

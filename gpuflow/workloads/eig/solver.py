@@ -32,26 +32,20 @@ class Solver(LevelSolver):
     def __init__(self, problem: Problem, backend: Backend) -> None:
         super().__init__(problem.outputs, backend)
         self._problem = problem
-        self._methods: set[str] = set()
-
-    def methods(self) -> set[str]:
-        return self._methods
 
     def solve(self, batch: Batch) -> Levels:
         problem, backend = self._problem, self.backend
         matrices, (size, _) = problem.matrices.at(batch, backend), problem.matrices.shape
         method = eigen.method(len(matrices), size, problem.structure, problem.left, backend)
-        self._methods = self._methods | {method}
+        self.methods |= {method}
         values, left, right, invalid, failed = eigen.solve(
             matrices, backend, problem.structure, problem.left, problem.right
         )
         arrays = {"eigenvalue": values, "eigenvector": right, "left_eigenvector": left}
         if problem.expect:
             assert problem.matrices.grid is not None
-            points, named = (
-                Points(problem.matrices.grid, batch.points, backend),
-                problem.expect.items(),
-            )
+            points = Points(problem.matrices.grid, batch.points, backend)
+            named = problem.expect.items()
             measured = {name: Expectation(x, points).initial(right) for name, x in named}
             doubtful = {
                 name: x.initial_size(points) for name, x in named if not x.is_surely_hermitian

@@ -43,9 +43,8 @@ def build(settings: EigSettings, document: Document) -> Workload:
     structure, save = settings.structure, frozenset(settings.save)
     for key in ("track", "expect"):
         if getattr(settings, key) and (structure == "general" or settings.input is not None):
-            raise WorkflowError(
-                "it needs a matrix over a sweep, with structure: hermitian or unitary", (key,)
-            )
+            cause = "it needs a matrix over a sweep, with structure: hermitian or unitary"
+            raise WorkflowError(cause, (key,))
     source = source_of(settings, document, {("expect", k): x for k, x in settings.expect.items()})
     with blame(*source.key):
         size, columns = source.matrices.shape

@@ -29,27 +29,20 @@ class LinearSolver:
         segments = system.segments + (given.segments if self._is_open else ())
         self._surveyors = [Surveyor(segment, self._tolerance) for segment in segments]
         self._averaged = {k: x for result in sweep.results for k, x in result.averaged.items()}
-        self._methods: set[str] = set()
-
-    def methods(self) -> set[str]:
-        return self._methods
+        self.methods: set[str] = set()
 
     def compute(self, batch: Batch) -> Arrays:
         sweep, system, backend, xp = self._sweep, self._system, self._backend, self._backend.xp
-        points, size, tolerance = (
-            Points(self._grid, batch.points, backend),
-            system.size,
-            self._tolerance,
-        )
+        points = Points(self._grid, batch.points, backend)
+        size, tolerance = system.size, self._tolerance
         period, fault = points.value(system.period), period_faults(system, points)
         for surveyor in self._surveyors:
             fault = xp.maximum(fault, surveyor.survey(points).fault)
         usable, invalid = fault == Fault.NONE.value, fault > Fault.UNRESOLVED.value
         steady, units, more = None, None, None
         if self._is_open:  # a density matrix has no units, and its map amplifies nothing
-            steady = SteadyStates(
-                sweep.problem.system.size, self._averaged, period, tolerance, points
-            )
+            levels = sweep.problem.system.size
+            steady = SteadyStates(levels, self._averaged, period, tolerance, points)
             invalid |= ~xp.isfinite(steady.scales.sum(axis=1))
         else:
             units = balanced_units(system, points)
@@ -75,7 +68,7 @@ class LinearSolver:
         arrays |= {"multiplier": found.multiplier, "exponent": found.logarithm / period[:, None]}
         arrays = {"error": error, "steady_state": solution.steady_state} | arrays
         method = eigen.method(len(points), size, "general", False, backend)
-        self._methods = self._methods.union({method}, *(x.methods() for x in integrators))
+        self.methods = self.methods.union({method}, *(x.methods() for x in integrators))
         status = statuses(invalid | (wrong & solution.converged), ~solution.converged, backend)
         return {x.name: backend.to_host(arrays[x.name]) for x in sweep.outputs} | {"status": status}
 

@@ -34,10 +34,8 @@ def precheck(
             steps += _check_segment(surveyor, system, grid, sample, part)
         for guard, part in zip(system.guards, parts, strict=False):
             if guard is not None and not is_hermitian(guard, grid, tolerance):
-                raise WorkflowError(
-                    f"its operators must commute with {dotted(part.operator)}, but do not",
-                    ("sector",),
-                )
+                cause = f"its operators must commute with {dotted(part.operator)}, but do not"
+                raise WorkflowError(cause, ("sector",))
     return steps
 
 
@@ -86,9 +84,8 @@ def _check_segment(
             continue
         _refuse(survey.fault, points, part)
         any_finite = any_finite or bool((survey.fault != Fault.NOT_FINITE).any())
-        slices += (
-            len(survey.slices.point) + _MOST_SLICES // 4 * (survey.fault == Fault.UNRESOLVED).sum()
-        )
+        given_up = (survey.fault == Fault.UNRESOLVED).sum()
+        slices += len(survey.slices.point) + _MOST_SLICES // 4 * given_up
         steps.append(surveyor.rough_steps(points, survey))
     if not any_finite:
         raise WorkflowError("it is NaN or Inf at every point that was tried", part.operator)
@@ -100,13 +97,11 @@ def _refuse(fault: np.ndarray, points: Points, part: SegmentKeys) -> None:
     where = _where(points, rows[points.numbers[rows].argmin()])
     match fault.max():
         case Fault.NEGATIVE_DURATION:
-            raise WorkflowError(
-                f"a duration cannot be negative, but is{where}", part.duration or ()
-            )
+            cause = f"a duration cannot be negative, but is{where}"
+            raise WorkflowError(cause, part.duration or ())
         case Fault.NOT_HERMITIAN:
-            raise WorkflowError(
-                f"it must be Hermitian, but differs from its adjoint{where}", part.operator
-            )
+            cause = f"it must be Hermitian, but differs from its adjoint{where}"
+            raise WorkflowError(cause, part.operator)
         case Fault.NOT_PERIODIC:
             raise WorkflowError(
                 f"it does not repeat with the period T{where}, and its value or slope jumps "

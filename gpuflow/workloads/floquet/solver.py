@@ -5,7 +5,7 @@ import numpy as np
 from gpuflow.backends.base import Array, Backend
 from gpuflow.engine.workload import Batch, statuses
 from gpuflow.expr.points import Points
-from gpuflow.floquet.averages import PeriodAverage
+from gpuflow.floquet.averages import PeriodAverage, Quantity
 from gpuflow.floquet.means import mean_hamiltonian
 from gpuflow.floquet.results.base import Needs, Solution
 from gpuflow.floquet.spectrum import FloquetSolver
@@ -22,9 +22,6 @@ class Solver(LevelSolver):
         _, self._system, self._grid, self._tolerance = sweep.problem
         self._solver = FloquetSolver(self._system, self._tolerance, is_sambe, backend)
 
-    def methods(self) -> set[str]:
-        return self._solver.methods()
-
     def solve(self, batch: Batch) -> Levels:
         sweep, points = self._sweep, Points(self._grid, batch.points, self.backend)
         quasienergy, error, invalid, modes, propagator, paths = self._solver.solve(
@@ -33,6 +30,7 @@ class Solver(LevelSolver):
             propagator=sweep.needs(Needs.PROPAGATOR),
             paths=sweep.needs(Needs.PATHS),
         )
+        self.methods = self._solver.methods()
         converged = error <= self._tolerance
         solution = Solution(
             self._system, points, error, converged, quasienergy, modes, propagator, paths
@@ -44,12 +42,10 @@ class Solver(LevelSolver):
 
     def _average(self, solution: Solution) -> None:
         """One pass through the period integrates what all the results ask for."""
-        integrands = [
-            dict(
-                x for r in self._sweep.results for x in r.integrands(solution, path.segment).items()
-            )
-            for path in solution.paths
-        ]
+        integrands: list[dict[str, Quantity]] = [{} for _ in solution.paths]
+        for result in self._sweep.results:
+            for path, quantities in zip(solution.paths, integrands, strict=True):
+                quantities |= result.integrands(solution, path.segment)
         if any(integrands):
             average = PeriodAverage(
                 solution.modes, solution.period, self._tolerance, solution.points
@@ -70,9 +66,8 @@ class Solver(LevelSolver):
         spectrum = self._solver.solve(again, modes=True, propagator=False, paths=False)
         period = to_host(again.value(self._system.period))[:, None]
         phases, ranks = to_host(spectrum.quasienergy) * period, tracked.argsort(1).argsort(1)
-        is_same = (
-            abs(np.take_along_axis(phases, ranks, 1) - tracked * period) <= 2 * self._tolerance
-        )
+        as_stored = np.take_along_axis(phases, ranks, 1)
+        is_same = abs(as_stored - tracked * period) <= 2 * self._tolerance
         if not (is_same.all() and (np.diff(phases, axis=1) > 4 * self._tolerance).all()):
             return None
         return reordered(spectrum.modes, xp.asarray(ranks), xp)

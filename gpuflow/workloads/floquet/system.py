@@ -32,9 +32,8 @@ class SegmentKeys(NamedTuple):
 def parts_of(settings: FloquetSettings) -> list[SegmentKeys]:
     given = [key for key in _SYSTEMS if getattr(settings, key) is not None]
     if len(given) != 1:
-        raise WorkflowError(
-            "a floquet workflow needs one of hamiltonian, steps and generator", tuple(given[1:2])
-        )
+        cause = "a floquet workflow needs one of hamiltonian, steps and generator"
+        raise WorkflowError(cause, tuple(given[1:2]))
     if settings.steps is None:
         return [SegmentKeys((given[0],), ("T",))]
     if not settings.steps:
@@ -78,10 +77,8 @@ def definitions(settings: FloquetSettings, parts: list[SegmentKeys]) -> dict[str
         found[name_of(key)] = Definition(key, to_syntax(expression, *key))
     if "T" not in found and "omega" not in found:
         if settings.steps is None:
-            raise WorkflowError(
-                "the period is missing: define omega or T as a parameter or an axis",
-                parts[0].operator,
-            )
+            cause = "the period is missing: define omega or T as a parameter or an axis"
+            raise WorkflowError(cause, parts[0].operator)
         durations = tuple(Syntax("name", name_of(p.duration)) for p in parts if p.duration)
         total = Syntax("sum", ("+",) * len(durations), durations) if durations else parse("1")
         found["T"] = Definition(("steps",), total)
@@ -129,9 +126,8 @@ def in_sector(system: System, names: Namespace, count: int) -> System:
             symmetries.append((matrix, value))
             embedding = eigenspace(symmetries)
             if not embedding.shape[1]:
-                raise WorkflowError(
-                    "no state has this eigenvalue" + " together with those before" * (i > 0)
-                )
+                others = " together with those before" if i > 0 else ""
+                raise WorkflowError(f"no state has this eigenvalue{others}")
     return within(system, embedding) if symmetries else system
 
 

@@ -59,13 +59,10 @@ def _unitary(
     if is_sambe := settings.method == "sambe":
         _check_sambe(settings, system)
     steps = precheck(system, names.grid, problem.tolerance, parts, names.definitions["T"].key)
-    n, zone = (
-        system.size,
-        () if system.omega.constant is None else (("omega", system.omega.constant),),
-    )
+    n, omega = system.size, system.omega.constant
     levels = per_level("quasienergy", {"level": n}, "float64", "quasienergy, in [-ω/2, ω/2)")
     outputs = [
-        levels._replace(details=zone),
+        levels if omega is None else levels._replace(details=(("omega", omega),)),
         Output("error", {}, "float64", "estimated error of the eigenphases"),
         *([] if settings.track is None else [overlap_output(n, settings.track)]),
     ]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuflow import limits
 from gpuflow.errors import WorkflowError
 from gpuflow.inputs.files import reading
 from gpuflow.inputs.stacks import Labels, Stack, open_stack
@@ -26,7 +27,7 @@ class Operand:
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Of the leading dimensions."""
+        """The sizes of the leading dimensions."""
         sizes = list(self.stack.sizes.items())
         return dict(sizes[:-1] if isinstance(self.storage, Blocked) else sizes)
 
@@ -55,9 +56,8 @@ def open_operand(given: Any, folder: Path) -> Operand:
     shape = int(stack.attributes["rows"]), int(stack.attributes["columns"])
     if list(stack.sizes)[-1] != "block" or stack.shape[0] != stack.shape[1]:
         raise WorkflowError("a result in blocks must end in the dimensions block, row, column")
-    return Operand(
-        stack, Blocked(shape, stack.shape[0], places["block_row"], places["block_column"])
-    )
+    storage = Blocked(shape, stack.shape[0], places["block_row"], places["block_column"])
+    return Operand(stack, storage)
 
 
 class OpenedMask(NamedTuple):
@@ -77,8 +77,7 @@ def open_mask(given: Any, shape: tuple[int, int], folder: Path) -> OpenedMask:
     if not sources:
         return OpenedMask(described(keys, shape))
     stack = open_stack(sources[0], folder)
-    if stack.entries > MOST_CELLS:
-        raise WorkflowError(f"{stack.entries:,} entries are over the limit of {MOST_CELLS:,}")
+    limits.require_within(stack.entries, MOST_CELLS, f"{stack.entries:,} entries are")
     with reading("it", "."):
         keys["array"] = stack.read([])
     return OpenedMask(described(keys, shape), stack)
@@ -115,8 +114,5 @@ def leading_axes(leading: tuple[int, ...], stacks: Sequence[tuple[Stack, dict[st
         for found in stack.labels:
             if all((dim, sizes.get(dim)) in own for dim in found.dims):
                 labels.setdefault(found.name, found)
-    return Axes(
-        dict(zip(names, leading, strict=True)),
-        dict(zip(names, chunks, strict=True)),
-        list(labels.values()),
-    )
+    lengths, chunk_lengths = (dict(zip(names, x, strict=True)) for x in (leading, chunks))
+    return Axes(lengths, chunk_lengths, list(labels.values()))

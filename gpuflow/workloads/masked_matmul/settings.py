@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, Tag, WithJsonSchema
+from pydantic import Field, WithJsonSchema
 
-from gpuflow.inputs.settings import IS_MAPPING, Settings
+from gpuflow.inputs.settings import MappingOr, Settings, TextOrArray
 from gpuflow.inputs.stacks import StackInput
 from gpuflow.keys import Expression, Model
 
@@ -32,14 +32,10 @@ class MaskSettings(Model):
     random: int | None = None
     """More blocks in each row of bigbird. Default: 1."""
     seed: int | None = None
-    """Of those blocks. Default: 0."""
+    """The seed that chooses those blocks. Default: 0."""
 
 
-MaskInput = Annotated[
-    Annotated[MaskSettings, Tag("<mapping>")]
-    | Annotated[Any, WithJsonSchema({"type": "string"}), Tag("<other>")],
-    IS_MAPPING,
-]
+MaskInput = MappingOr[MaskSettings, TextOrArray]
 
 
 class MaskedMatmulSettings(Settings):

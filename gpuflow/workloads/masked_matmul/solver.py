@@ -11,31 +11,25 @@ from gpuflow.linalg.masked.work import Work
 from gpuflow.outputs import Arrays, Output
 
 
-@dataclass(frozen=True)
-class Problem:
+@dataclass
+class Solver:
     work: Work
     leading: tuple[int, ...]
     output: Output
     scale: float
     softmax: bool
+    backend: Backend
 
-
-class Solver:
-    def __init__(self, problem: Problem, backend: Backend) -> None:
-        self._problem, self._backend, self._dtype = problem, backend, np.dtype(problem.output.dtype)
-
-    def methods(self) -> set[str]:
-        return {
-            f"masked product by {product.method(self._problem.work, self._dtype, self._backend)}"
-        }
+    def __post_init__(self) -> None:
+        method = product.method(self.work, np.dtype(self.output.dtype), self.backend)
+        self.methods = {f"masked product by {method}"}
 
     def compute(self, batch: Batch) -> Arrays:
-        points, inputs = batch
-        problem, backend, own = self._problem, self._backend, np.arange(len(points))
-        a, b = (backend.xp.asarray(inputs[name]).astype(self._dtype, copy=False) for name in "ab")
-        picks = np.stack([own, own, problem.work.variants(points, problem.leading)], 1, dtype="i")
+        xp, dtype, own = self.backend.xp, self.output.dtype, np.arange(len(batch.points))
+        a, b = (xp.asarray(batch.inputs[name]).astype(dtype, copy=False) for name in "ab")
+        picks = np.stack([own, own, self.work.variants(batch.points, self.leading)], 1, dtype="i")
         found, invalid = product.multiply(
-            problem.work, a, b, picks, backend, scale=problem.scale, softmax=problem.softmax
+            self.work, a, b, picks, self.backend, scale=self.scale, softmax=self.softmax
         )
         status = np.where(invalid, Status.INVALID, Status.GOOD).astype(np.uint8)
-        return {problem.output.name: backend.to_host(found), "status": status}
+        return {self.output.name: self.backend.to_host(found), "status": status}

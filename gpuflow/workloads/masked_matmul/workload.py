@@ -26,7 +26,7 @@ from gpuflow.workloads.common import stacked
 from gpuflow.workloads.masked_matmul.operands import Operand, leading_axes, open_mask, open_operand
 from gpuflow.workloads.masked_matmul.pairing import Input, require_agreeing_coordinates
 from gpuflow.workloads.masked_matmul.settings import MaskedMatmulSettings
-from gpuflow.workloads.masked_matmul.solver import Problem, Solver
+from gpuflow.workloads.masked_matmul.solver import Solver
 
 
 @contextmanager
@@ -56,9 +56,8 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
             masks.append(open_mask(getattr(settings, name), shape, folder))
     with _refusing(next((name for name in MASK_NAMES if getattr(settings, name) is not None), "b")):
         own, of_a, of_b = (opened.mask for opened in masks)
-        work = Work(
-            a.storage, b.storage, transposed, (own, of_a, of_b), settings.layout == "blocks"
-        )
+        in_blocks = settings.layout == "blocks"
+        work = Work(a.storage, b.storage, transposed, (own, of_a, of_b), in_blocks)
         leading = with_masks(leading, work)
     with blame("scale"):
         scale = as_constant(interpret(to_syntax(settings.scale, "scale"), {}, files.load), "it")
@@ -70,9 +69,8 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
     of_b_dims = ("n", "k") if transposed else ("k", "n")
     inputs = [Input("a", a.stack, ("m", "k") if isinstance(a.storage, Dense) else None)]
     inputs.append(Input("b", b.stack, of_b_dims))
-    for name, (_, stack), dims in zip(
-        MASK_NAMES, masks, [("m", "n"), ("m", "k"), of_b_dims], strict=True
-    ):
+    mask_dims = [("m", "n"), ("m", "k"), of_b_dims]
+    for name, (_, stack), dims in zip(MASK_NAMES, masks, mask_dims, strict=True):
         inputs += [Input(name, stack, dims)] if stack else []
     require_agreeing_coordinates(inputs)
     with blame("b"):
@@ -94,11 +92,7 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         "softmax": str(settings.softmax).lower(),
         "layout": f"blocks of {work.block}" if isinstance(work.result, Blocked) else "dense",
     }
-    paths = [
-        *(path for stack, _ in stacks for path in stack.paths),
-        *files.paths,
-        *document.own_path,
-    ]
+    paths = [x for stack, _ in stacks for x in stack.paths] + [*files.paths, *document.own_path]
     seconds = 1e-6 + 5e-11 * m * k * n * work.kept_share + 1e-9 * output.bytes_per_point
     return Workload(
         name=settings.workflow,
@@ -106,7 +100,7 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         sizes=axes.sizes,
         outputs=(output,),
         coordinates=coordinates + added,
-        solver=partial(Solver, Problem(work, leading, output, scale, settings.softmax)),
+        solver=partial(Solver, work, leading, output, scale, settings.softmax),
         cost=Cost(seconds, product.working_bytes(work, dtype) + read_bytes),
         provenance=stacked.provenance(settings, decisive, {"a": a.stack, "b": b.stack}, paths),
         reader=Reader(partial(_read, a, b), read_bytes, axes.chunks, a.stack.paths + b.stack.paths),

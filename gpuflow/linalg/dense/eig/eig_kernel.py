@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from gpuflow.backends.base import Array, ArrayModule, Eigensystem, in_double
+from gpuflow.backends.base import Array, ArrayModule, Eigensystem
 from gpuflow.backends.kernels import Kernel, Launcher, team_kernel
-from gpuflow.backends.stacks import NEARLY_LARGEST
+from gpuflow.backends.stacks import NEARLY_LARGEST, in_double
 
 LARGEST = 1024  # the most threads in a block
 

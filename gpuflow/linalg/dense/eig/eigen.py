@@ -5,16 +5,16 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import (
-    Array,
-    ArrayModule,
-    Backend,
-    Eigensystem,
+from gpuflow.backends.base import Array, ArrayModule, Backend, Eigensystem
+from gpuflow.backends.stacks import (
     any_of,
+    dagger,
+    frobenius,
     in_double,
+    reorthogonalised,
     replace_rows,
+    with_fixed_phases,
 )
-from gpuflow.backends.stacks import dagger, frobenius, reorthogonalised, with_fixed_phases
 from gpuflow.linalg.dense.eig import routes
 from gpuflow.linalg.dense.eig.unitary import eig_unitary
 from gpuflow.linalg.ordering import order_with_ties, reordered
@@ -39,19 +39,19 @@ class Solved(NamedTuple):
 
 
 def result_types(dtype: np.dtype, structure: Structure) -> tuple[np.dtype, np.dtype]:
-    """Of the values and of the vectors."""
+    """The types of the values and of the vectors."""
     if structure == "hermitian":
         return np.finfo(dtype).dtype, dtype
     return (np.result_type(dtype, np.complex64),) * 2
 
 
 def working_bytes(size: int, structure: Structure, sides: int) -> int:
-    """For one matrix, with vectors on so many sides."""
+    """The memory that one matrix takes in a batch, with vectors on so many sides."""
     return 16 * size * (size + 4) * (4 + 3 * sides if structure == "general" else 12)
 
 
 def departure(matrices: Array, structure: Structure, xp: ArrayModule) -> tuple[Array, float]:
-    """How far each matrix is from the structure, and how far it may be."""
+    """‖A - A†‖ / ‖A‖ or ‖A†A - 1‖ / √n (batch,), for A (batch, n, n); and how large it may be."""
     allowed, size = _DEPARTURES[matrices.real.dtype.name], matrices.shape[1]
     matrices = in_double(matrices)
     if structure == "hermitian":
@@ -61,6 +61,7 @@ def departure(matrices: Array, structure: Structure, xp: ArrayModule) -> tuple[A
 
 
 def method(count: int, size: int, structure: Structure, left: bool, backend: Backend) -> str:
+    """How `solve` treats such a batch, for the store's attributes."""
     if structure == "general":
         return f"general eigenproblems by {routes.solver_for(count, size, left, backend)}"
     return f"Hermitian eigenproblems by {backend.eigensolver(size)}"
@@ -69,7 +70,10 @@ def method(count: int, size: int, structure: Structure, left: bool, backend: Bac
 def solve(
     matrices: Array, backend: Backend, structure: Structure, left: bool, right: bool
 ) -> Solved:
-    """For a stack (batch, n, n) of any of the four types. The results keep its precision."""
+    """Solve A v = w v and u† A = w u† for A (batch, n, n) of any of the four types.
+
+    The values are (batch, n) and the vectors (batch, n, n), in columns. They keep its precision.
+    """
     xp, stack = backend.xp, rescaled(matrices, backend.xp)
     if structure == "general":
         invalid, (found, failed) = stack.invalid, _general(stack, backend, left, right)
@@ -89,14 +93,8 @@ def solve(
     if any_of(invalid):
         for array in (values, *(x for x in vectors if x is not None)):
             array[invalid] = math.nan
-    on_the_left = vectors[0] if structure == "general" else vectors[1]
-    return Solved(
-        values,
-        on_the_left if left else None,
-        vectors[1] if right else None,
-        invalid,
-        failed & ~invalid,
-    )
+    u, v = vectors if structure == "general" else (vectors[1], vectors[1])
+    return Solved(values, u if left else None, v if right else None, invalid, failed & ~invalid)
 
 
 def _normal(

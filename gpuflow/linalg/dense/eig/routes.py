@@ -2,8 +2,9 @@
 
 import math
 
-from gpuflow.backends.base import Array, Backend, Eigensystem, in_double, on_device
+from gpuflow.backends.base import Array, Backend, Eigensystem
 from gpuflow.backends.cpu import geev
+from gpuflow.backends.stacks import in_double, on_device
 from gpuflow.linalg.dense.eig import eig_kernel
 
 KERNEL, XGEEV, LAPACK = "shifted QR in a CUDA kernel", "cuSOLVER", "LAPACK"

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend, in_double
+from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.kernels import Kernel, Launcher, team_kernel
+from gpuflow.backends.stacks import in_double
 
 LARGEST = 2048  # above it, each team would spend too long adding up the others' parts
 _LARGEST_ALONE = 512  # above it, cuSOLVER is faster for a single matrix

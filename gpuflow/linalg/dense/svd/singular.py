@@ -9,17 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import (
-    Array,
-    Backend,
-    Factors,
+from gpuflow.backends.base import Array, Backend, Factors
+from gpuflow.backends.cpu.backend import lapack_svd
+from gpuflow.backends.stacks import (
     any_of,
+    dagger,
     in_double,
     on_device,
+    reorthogonalised,
     replace_rows,
 )
-from gpuflow.backends.cpu.backend import lapack_svd
-from gpuflow.backends.stacks import dagger, reorthogonalised
 from gpuflow.linalg.dense.svd import gram_kernels, svd_kernel
 from gpuflow.linalg.scaling import rescaled
 
@@ -39,7 +38,7 @@ class Solved(NamedTuple):
 
 
 def working_bytes(shape: tuple[int, int], dtype: np.dtype, vectors: bool) -> int:
-    """For one matrix."""
+    """The memory that one matrix takes in a batch."""
     entries = (max(shape) + 8) * min(shape)
     return entries * (16 if dtype.kind == "c" else 8) * (10 if vectors else 4)
 
@@ -47,6 +46,7 @@ def working_bytes(shape: tuple[int, int], dtype: np.dtype, vectors: bool) -> int
 def method(
     count: int, shape: tuple[int, int], dtype: np.dtype, vectors: bool, backend: Backend
 ) -> str:
+    """How `solve` treats such a batch, for the store's attributes."""
     rows, size = max(shape), min(shape)
     launcher, solver = backend.dense_launcher, backend.library
     if not _goes_by_gram(rows, dtype, vectors, backend):
@@ -65,7 +65,10 @@ def _goes_by_gram(rows: int, dtype: np.dtype, vectors: bool, backend: Backend) -
 
 
 def solve(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Solved:
-    """For a stack (batch, rows, columns) of any of the four types. The results keep its type."""
+    """Factor each A of (batch, rows, columns) as U diag(s) Vh, and keep `rank` components.
+
+    A may have any of the four types, and the results keep it.
+    """
     count, rows, columns = matrices.shape
     if rows < columns:
         solved = solve(matrices.swapaxes(1, 2), backend, rank, vectors)
