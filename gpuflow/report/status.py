@@ -9,7 +9,7 @@ from gpuflow.errors import WorkflowError
 
 
 def status_of(url: str) -> dict[str, Any]:
-    """`docs/running.md` lists the keys. A damaged chunk's points count as missing."""
+    """`docs/commands.md` lists the keys. A damaged chunk's points count as missing."""
     store = Stored(url)
     layout = store.layout
     try:
