@@ -17,6 +17,7 @@ import gpuflow
 from gpuflow.backends.choice import missing_for
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.cli.new import bundled_workflows
+from gpuflow.engine.workload import Batch
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.yaml_reader import read_yaml
 from gpuflow.workloads import registry
@@ -152,7 +153,7 @@ def test_the_deepest_expression_can_be_sent_to_workers():
         }
     )
     workload = registry.build(registry.settings_of(document), document)
-    arrays, _ = pickle.loads(pickle.dumps(workload)).solver(CPU).compute(np.arange(1), None, {})
+    arrays = pickle.loads(pickle.dumps(workload)).solver(CPU).compute(Batch(np.arange(1), {}))
     assert arrays["status"] == 1
 
 
