@@ -57,7 +57,7 @@ def solved_or_nan(a: Array, b: Array, xp: ArrayModule) -> Array:
 
 def reorthogonalised(q: Array, xp: ArrayModule) -> Array:
     """Q + Q (1 - Q†Q) / 2 for Q (..., n, k). It squares the departure of Q†Q from 1."""
-    return q + q @ (xp.eye(q.shape[-1]) - dagger(q) @ q) / 2
+    return q + matmul(q, xp.eye(q.shape[-1]) - matmul(dagger(q), q, xp), xp) / 2
 
 
 def with_fixed_phases(vectors: Array, xp: ArrayModule) -> Array:

@@ -15,6 +15,8 @@ class Tally:
     statuses: Counter[int] = field(default_factory=Counter)
     kept: int = 0  # points that an earlier run had finished
     reused: int = 0  # points copied from another store
+    stepped: int = 0  # points computed in full by a solver that can also interpolate
+    interpolated: int = 0
     first_flagged: dict[int, int] = field(default_factory=dict)  # a point for each bad status
     devices: set[str] = field(default_factory=set)
     solvers: set[str] = field(default_factory=set)
@@ -32,6 +34,13 @@ class Tally:
     def flagged(self) -> int:
         return self.done - self.statuses[Status.GOOD]
 
+    @property
+    def interpolation(self) -> str | None:
+        """How it was used, in words, if it was."""
+        if not self.interpolated:
+            return None
+        return f"{self.stepped:,} points stepped, {self.interpolated:,} interpolated"
+
     def count(self, points: np.ndarray, status: np.ndarray) -> None:
         for value, count in enumerate(np.bincount(status.ravel()).tolist()):
             if count:
@@ -43,6 +52,8 @@ class Tally:
         self.statuses += other.statuses
         self.kept += other.kept
         self.reused += other.reused
+        self.stepped += other.stepped
+        self.interpolated += other.interpolated
         for status, point in other.first_flagged.items():
             self._flag(status, point)
         self.devices |= other.devices

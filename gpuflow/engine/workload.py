@@ -1,10 +1,10 @@
 """What the engine needs to know about a job."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -106,6 +106,21 @@ class LineSolver(Solver, Protocol):
 
     def state_after(self, points: np.ndarray, stored: Arrays) -> Any:
         """Recover the state from a stored stretch (lines, length, ...), or else return None."""
+
+
+class Effort(NamedTuple):
+    """Numbers of points. Those that are stepped need not lie on the grid."""
+
+    stepped: int = 0
+    interpolated: int = 0
+
+
+@runtime_checkable
+class ThriftySolver(Protocol):
+    """A solver that computes only some points in full."""
+
+    def take_efforts(self) -> Iterable[Effort]:
+        """What it has done since this was last called."""
 
 
 @dataclass(frozen=True)

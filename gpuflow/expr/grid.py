@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -55,6 +55,16 @@ class Grid:
     """Points are numbered in row-major order. With no axes there is one point."""
 
     axes: tuple[Axis, ...]
+    # Values within the axes' bounds that stand in for their own, such as interpolation nodes.
+    stand_ins: Mapping[Axis, np.ndarray] = field(default_factory=dict, compare=False)
+
+    def length(self, axis: Axis) -> int:
+        return len(self.stand_ins[axis]) if axis in self.stand_ins else axis.size
+
+    def at(self, axis: Axis, index: Array, xp: ArrayModule) -> Array:
+        if axis in self.stand_ins:
+            return xp.asarray(self.stand_ins[axis])[index]
+        return axis.at(index, xp)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -62,7 +72,7 @@ class Grid:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(axis.size for axis in self.axes)
+        return tuple(map(self.length, self.axes))
 
     @property
     def size(self) -> int:
@@ -74,13 +84,13 @@ class Grid:
     def along(self, axes: Iterable[Axis]) -> "Grid":
         """The grid of only these axes."""
         kept = set(axes)
-        return Grid(tuple(axis for axis in self.axes if axis in kept))
+        return Grid(tuple(axis for axis in self.axes if axis in kept), self.stand_ins)
 
     def sample(self, count: int) -> np.ndarray:
         """At most `count` points: all of a small grid, else its corners and a fixed random draw."""
         if self.size <= count:
             return np.arange(self.size)
-        ends = [(0, (axis.size - 1) * self.stride(axis)) for axis in self.axes]
+        ends = [(0, (self.length(axis) - 1) * self.stride(axis)) for axis in self.axes]
         corners = [sum(corner) for corner in itertools.islice(itertools.product(*ends), count // 2)]
         drawn = np.random.default_rng(0).integers(self.size, size=count - len(corners))
         return np.unique(np.concatenate([np.array(corners, dtype=np.int64), drawn]))
@@ -88,6 +98,6 @@ class Grid:
     def describe(self, point: int) -> str:
         indices = np.unravel_index(point, self.shape) if self.axes else ()
         return ", ".join(
-            f"{axis.name} = {axis.at(np.array([index]))[0]:.10g}"
+            f"{axis.name} = {self.at(axis, np.array([index]), np)[0]:.10g}"
             for axis, index in zip(self.axes, indices, strict=True)
         )

@@ -52,14 +52,14 @@ class Points:
         )
 
     def _index(self, axis: Axis) -> Array:
-        return self.numbers // self.grid.stride(axis) % axis.size
+        return self.numbers // self.grid.stride(axis) % self.grid.length(axis)
 
     def _real(self, node: Real) -> Array:
         xp = self.backend.xp
         if node.op == "constant":
             return xp.full(len(self), node.data)
         if node.op == "axis":
-            return node.data.at(self._index(node.data), xp)
+            return self.grid.at(node.data, self._index(node.data), xp)
         if node.op == "entry":
             array, index, part = node.data
             return getattr(self.value(array)[:, *index], part)

@@ -13,9 +13,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.stacks import dagger, matmul
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.observables import Expectation, Observable
 from gpuflow.expr.points import Points
+from gpuflow.expr.real import ONE
 from gpuflow.floquet.means import mean_size
 from gpuflow.floquet.paths import Path
 from gpuflow.floquet.slices import Slices, cut, ranks
@@ -33,6 +35,7 @@ class Quantity(Protocol):
 
     drives: Drives  # how it depends on the time, other than through the states
     even: bool  # it has no drives, and is the same for the states' complex conjugates
+    is_periodic: bool  # in time, if H is
     mixes_modes: Array | bool  # for each point: it holds products of different modes
 
     def mean_size(self, start: Array, duration: Array) -> Array:
@@ -49,10 +52,36 @@ class MovingExpectation(Expectation):
 
     def __init__(self, observable: Observable, points: Points) -> None:
         super().__init__(observable, points)
-        self.even = observable.is_symmetric
+        self.even, self.is_periodic = observable.is_symmetric, not len(self.drives)
 
     def mean_size(self, start: Array, duration: Array) -> Array:
         return mean_size(self.observable, start, duration, self.points)
+
+
+class MovingOperator:
+    """U(t)† O(t) U(t), from states that started as the identity. In a mode it is ⟨O⟩."""
+
+    even = False
+    is_periodic = False
+    mixes_modes: Array | bool = True
+
+    def __init__(self, observable: Observable, points: Points) -> None:
+        self._observable, self._points, self.drives = observable, points, observable.drives
+        self._inputs = self.drives.inputs(points)
+        terms = observable.operator.by_drive().terms
+        self._matrices = {drive: points.matrix(matrix) for drive, matrix in terms.items()}
+
+    def mean_size(self, start: Array, duration: Array) -> Array:
+        return mean_size(self._observable, start, duration, self._points)
+
+    def __call__(self, states: Array, time: Array, point: Array) -> Array:
+        xp = self._points.backend.xp
+        values = self.drives.values(self._inputs[:, point], time, xp)
+        f, images = dict(zip(self.drives.functions, values, strict=True)), 0 * states
+        for drive, matrix in self._matrices.items():
+            image = matmul(matrix if matrix.ndim == 2 else matrix[point], states, xp)
+            images += image if drive == ONE else image * f[drive][:, None, None]
+        return matmul(dagger(states), images, xp)
 
 
 class Rule(NamedTuple):
@@ -125,6 +154,10 @@ class PeriodAverage:
         nan_if_lost = 0 * self._states[:, 0, 0].real
         return {name: x + _spread(nan_if_lost, x) for name, x in self._sums.items()}, converged
 
+    def sizes(self) -> dict[str, Array]:
+        """What each average's tolerance is relative to, at least."""
+        return self._sizes
+
     def add(self, path: Path, quantities: dict[str, Quantity], segments: int) -> None:
         """Go through one more segment. For a kick, `quantities` count as delta functions."""
         xp, points = self._xp, self._points
@@ -153,7 +186,7 @@ class PeriodAverage:
         even = segments == 1 and all(quantity.even for quantity in quantities.values())
         path = self._resolving(path.joined(path.mirrored & (not even), xp), quantities)
         periodic = path.segment.must_be_periodic and path.segment.drives.bandwidth is not None
-        periodic = periodic and all(not len(q.drives) for q in quantities.values())
+        periodic = periodic and all(q.is_periodic for q in quantities.values())
         share = self._tolerance / (2 * segments * xp.maximum(path.slices.counts(count, xp), 1))
 
         # Another segment, or interference, can mix levels that this segment does not couple.

@@ -69,9 +69,28 @@ class FloquetSolver:
                 error=xp.maximum(period.error, stepped.error),
                 fault=xp.maximum(period.fault, stepped.fault),
             )
+        return self.spectrum(self._guarded(period, points), frame, points, modes, propagator)
+
+    def propagate(self, points: Points, paths: bool) -> Propagated:
+        """U(T) alone, with every fault of the points."""
+        period, frame = self._one_period(points, paths)
+        if frame is not None:
+            matrix, symmetric = _out_of(frame, period.columns), period.symmetric & False
+            period = period._replace(columns=matrix, symmetric=symmetric)
+        return self._guarded(period, points)
+
+    def _guarded(self, period: Propagated, points: Points) -> Propagated:
+        xp = self._backend.xp
         fault = xp.maximum(period.fault, period_faults(self._system, points))
         for guard in self._guards:
             fault = xp.maximum(fault, guard.survey(points).fault)
+        return period._replace(fault=fault)
+
+    def spectrum(
+        self, period: Propagated, frame: Frame | None, points: Points, modes: bool, propagator: bool
+    ) -> Spectrum:
+        """Diagonalise F U(T) F†, where `frame` is the action of F† or None."""
+        xp, fault = self._backend.xp, period.fault
         values, eigen_error, vectors = self._diagonalise(period, modes)
         error = period.error + eigen_error
         given_up = fault == Fault.UNRESOLVED.value
@@ -83,7 +102,7 @@ class FloquetSolver:
         energies = xp.where(abs(energies) >= edge, -edge, energies)
         matrix = period.columns if propagator else None
         if frame is not None and matrix is not None:
-            matrix = frame(dagger(frame(dagger(matrix))))
+            matrix = _out_of(frame, matrix)
         error = xp.where(given_up, math.inf, error)
         spectrum = Spectrum(xp.sort(energies), error, invalid, None, matrix, period.paths)
         if vectors is None:
@@ -150,6 +169,11 @@ class FloquetSolver:
         pairs = zip(of_symmetric, solve(period.columns[rest], False), strict=True)
         joined = (None if a is None else xp.concatenate([a, b])[back] for a, b in pairs)
         return UnitarySpectrum(*joined)
+
+
+def _out_of(frame: Frame, matrix: Array) -> Array:
+    """F† M F."""
+    return frame(dagger(frame(dagger(matrix))))
 
 
 def zone_gaps(ascending: Array, omega: Array, xp: ArrayModule) -> Array:

@@ -148,6 +148,8 @@ class Reporter:
         if tally.reused:
             text += f"; {counted(tally.reused, 'point')} reused"
         self._line("Done", text + ("" if tally.flagged else "; all good"))
+        if tally.interpolation:
+            self._line("Method", tally.interpolation)
         for status, meaning in _FLAGS.items():
             if count := tally.statuses[status]:
                 where = self._workload.describe(tally.first_flagged[status])

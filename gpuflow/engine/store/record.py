@@ -138,10 +138,13 @@ def first_attributes(workload: Workload) -> dict[str, Any]:
 
 def with_run(attributes: dict[str, Any], tally: Tally, seconds: float) -> dict[str, Any]:
     """The attributes with one more run's share."""
+    interpolation = (
+        [f"Chebyshev interpolation: {tally.interpolation}"] if tally.interpolated else []
+    )
     return attributes | {
         "versions": json.dumps(json.loads(attributes["versions"]) | tally.versions),
         "devices": sorted({*attributes["devices"], *tally.devices}),
-        "solvers": sorted({*attributes["solvers"], *tally.solvers}),
+        "solvers": sorted({*attributes["solvers"], *tally.solvers, *interpolation}),
         "seconds": attributes["seconds"] + seconds,
     }
 

@@ -70,6 +70,8 @@ class Runner:
         try:
             for computed in self._missing(chunks, result, resuming):
                 store = self._store()
+                for stepped, interpolated in self._shared.take_efforts():
+                    result.tally.add(Tally(stepped=stepped, interpolated=interpolated))
                 for number, arrays in computed.items():
                     reused = int(np.sum(arrays.pop(IS_REUSED, 0)))
                     if store is None:

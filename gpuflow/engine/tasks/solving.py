@@ -3,14 +3,22 @@
 import platform
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
 
 from gpuflow.backends.base import Backend
-from gpuflow.engine.workload import STATUS, Batch, LineSolver, Status, Workload
+from gpuflow.engine.workload import (
+    STATUS,
+    Batch,
+    Effort,
+    LineSolver,
+    Status,
+    ThriftySolver,
+    Workload,
+)
 from gpuflow.outputs import Arrays
 
 _PACKAGES = ("gpuflow", "numpy", "scipy", "zarr", "distributed", "cupy", "dask_cuda")
@@ -28,6 +36,9 @@ class SharedSolver:
     def close(self) -> None:
         self._solver = None
         self._backend.release_memory()
+
+    def take_efforts(self) -> Iterable[Effort]:
+        return self._solver.take_efforts() if isinstance(self._solver, ThriftySolver) else ()
 
     @contextmanager
     def _turn(self) -> Iterator[LineSolver]:

@@ -27,6 +27,7 @@ MoreDifference = Callable[[Scaled, Scaled, Array, Array], Array]
 class Monodromy(NamedTuple):
     maps: Scaled
     error: Array  # relative; infinite where the point was not attempted
+    rounding: Array  # the part of it that is due to rounding, as the system amplifies that
 
 
 def monodromy(
@@ -47,6 +48,7 @@ def monodromy(
     radians: Array = sum(integrator.radians for integrator in integrators)
     count, todo = len(usable), xp.flatnonzero(usable)
     refinement, error = xp.ones(count), xp.full(count, math.inf)
+    rounding = xp.zeros(count)
 
     def maps_at(rows: Array, run: int) -> tuple[Scaled, Scaled | None]:
         maps = start[rows]
@@ -71,6 +73,7 @@ def monodromy(
             noise += _relative_difference(shadow, fine, size, xp)
         estimate = _FINER_ERROR * difference + noise
         error[todo] = xp.where(xp.isnan(estimate), math.inf, estimate)
+        rounding[todo] = noise
         target = xp.maximum(tolerance, 2 * noise)
         # The difference is the coarser run's error. Aim for the run that only just has enough.
         wanted = xp.fmin((difference / target) ** (1 / ORDER) / growth, _MOST_AT_ONCE)
@@ -80,12 +83,17 @@ def monodromy(
         going = xp.flatnonzero(~(error[todo] <= target) & has_room)
         growth = xp.maximum(xp.minimum(wanted, _MOST_STEPS / steps), _FINER)[going]
         todo = todo[going]
-    return Monodromy(best, error)
+    return Monodromy(best, error, rounding)
 
 
 def _relative_difference(coarse: Scaled, fine: Scaled, size: int | None, xp: ArrayModule) -> Array:
     a, b = (maps.matrix[:, :size, :size] for maps in (coarse, fine))
     return norms(a * xp.exp(coarse.log - fine.log)[:, None, None] - b) / norms(b)
+
+
+def difference_with_rows(xp: ArrayModule) -> MoreDifference:
+    """Compare the rows below the maps as well."""
+    return lambda coarse, fine, rows, of_maps: _relative_difference(coarse, fine, None, xp)
 
 
 def difference_in_users_units(units: Array, xp: ArrayModule) -> MoreDifference:

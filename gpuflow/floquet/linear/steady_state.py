@@ -24,6 +24,7 @@ class Steady(NamedTuple):
     x: Array  # (points, n²), as `lindblad` holds a density matrix
     averages: Array  # (points, 2 averages): real and imaginary parts, in units of `scales`
     amplification: Array  # of the map's error: about 1 over that distance
+    row_norm: Array  # of the rows that give the averages
 
 
 class SteadyStates:
@@ -56,21 +57,31 @@ class SteadyStates:
                 rows[:, 2 * k], rows[:, 2 * k + 1] = w.real, w.imag
 
     def of(self, maps: Scaled) -> Steady:
+        """Solve M ρ = ρ with tr ρ = 1, for one-period maps M."""
         xp, size = self._xp, self._size
         whole = maps.unscaled(xp)
         # The map keeps the trace, so 1 - M is singular. This term mends that, and sets tr ρ = 1.
         system = xp.eye(size) + xp.outer(self._state, self._trace) - whole[:, :size, :size]
         inverse = solved_or_nan(system, 0 * system + xp.eye(size), xp)
         x = inverse @ self._state
-        return Steady(x, (whole[:, size:, :size] @ x[:, :, None])[:, :, 0], norms(inverse))
+        rows = whole[:, size:, :size]
+        row_norm = norms(rows) if rows.size else 0
+        return Steady(x, (rows @ x[:, :, None])[:, :, 0], norms(inverse), row_norm)
 
-    def results(self, maps: Scaled) -> tuple[Array, dict[str, Array], Array]:
-        """Solve M ρ = ρ with tr ρ = 1, for one-period maps M.
+    def error(self, steady: Steady, of_map: Array, of_rows: Array) -> Array:
+        """The most (points,) that absolute errors in the map, and in the rows below, can do."""
+        xp, length = self._xp, norms(steady.x)
+        of_state = steady.amplification * of_map * length
+        # As in `difference`, the map's error must be far too small to hide a second steady state.
+        doubt = 2 * self._tolerance * _SAFE_MARGIN * steady.amplification * of_map
+        of_averages = of_rows * length + of_state * steady.row_norm
+        return xp.maximum(xp.maximum(of_state, of_averages), doubt)
 
-        Returns ρ at t = 0 (points, n, n), the averages (points,) by name, and where ρ is unique.
+    def results(self, steady: Steady) -> tuple[Array, dict[str, Array], Array]:
+        """ρ at t = 0 (points, n, n), the averages (points,) by name, and where ρ is unique.
+
         Elsewhere they are NaN.
         """
-        steady = self.of(maps)
         is_unique = self.is_unique(steady)
         mask = self._xp.where(is_unique, 1.0, math.nan)[:, None]
         averages = (steady.averages[:, ::2] + 1j * steady.averages[:, 1::2]) * self.scales * mask

@@ -3,8 +3,7 @@
 from functools import cached_property
 
 from gpuflow.expr.observables import Observable
-from gpuflow.floquet.averages import MovingExpectation, Quantity
-from gpuflow.floquet.results.base import Needs, Picture, Result, Solution
+from gpuflow.floquet.results.base import Needs, Picture, Result
 from gpuflow.floquet.system import Segment
 from gpuflow.outputs import Output, per_level
 
@@ -22,5 +21,5 @@ class AverageEnergy(Result):
         sizes = {"level": self.problem.system.size}
         return [per_level(self.name, sizes, "float64", "period average of H")]
 
-    def integrands(self, solution: Solution, segment: Segment) -> dict[str, Quantity]:
-        return {self.name: MovingExpectation(self._energies[segment], solution.points)}
+    def observables_in(self, segment: Segment) -> dict[str, Observable]:
+        return {self.name: self._energies[segment]}

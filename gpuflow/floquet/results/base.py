@@ -8,13 +8,15 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from gpuflow.backends.base import Array
-from gpuflow.backends.stacks import with_fixed_phases
+from gpuflow.backends.stacks import matmul, with_fixed_phases
 from gpuflow.errors import Key
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.observables import Observable
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
-from gpuflow.floquet.averages import MovingExpectation, Quantity
+from gpuflow.floquet.averages import MovingExpectation, MovingOperator, Quantity
+from gpuflow.floquet.interpolation.source import Estimate
+from gpuflow.floquet.means import mean_size
 from gpuflow.floquet.paths import Path
 from gpuflow.floquet.system import Segment, System
 from gpuflow.keys import Model
@@ -63,6 +65,8 @@ class Solution:
     paths: tuple[Path, ...] = ()
     steady_state: Array = None  # (points, n, n)
     averages: dict[str, Array] = field(default_factory=dict)  # of the integrands, by name
+    # If U(T) was interpolated, so were these arrays of the results, and there are no paths.
+    interpolated: dict[str, Estimate] = field(default_factory=dict)
 
     @property
     def period(self) -> Array:
@@ -112,10 +116,45 @@ class Result(ABC):
         products = 40 * steps + 100 * len(self.problem.system.segments)
         return products if Needs.PATHS in self.needs else 0
 
+    def observables_in(self, segment: Segment) -> dict[str, Observable]:
+        """The operators to average over this segment. In a kick they count as delta functions."""
+        return {} if segment.is_kick else self.averaged
+
     def integrands(self, solution: Solution, segment: Segment) -> dict[str, Quantity]:
         """What to integrate over this segment, on the way to `solution.averages`."""
-        named = {} if segment.is_kick else self.averaged
+        named = self.observables_in(segment)
         return {name: MovingExpectation(x, solution.points) for name, x in named.items()}
+
+    def interpolated_matrices(self) -> int | None:
+        """How many matrices it adds to a node; None if every point must be stepped for it."""
+        names = {name for x in self.problem.system.segments for name in self.observables_in(x)}
+        return None if Needs.PATHS in self.needs and not names else len(names)
+
+    def node_integrands(self, points: Points, segment: Segment) -> dict[str, Quantity]:
+        """Modes are not smooth in the parameters, so at the nodes whole operators are averaged."""
+        return {name: MovingOperator(x, points) for name, x in self.observables_in(segment).items()}
+
+    def node_arrays(self, node: Solution, tolerance: float) -> dict[str, Array]:
+        """Other arrays to interpolate, of norm 1, from a solution whose modes are the identity."""
+        return {}
+
+    def average_interpolated(self, solution: Solution) -> None:
+        """Fill `solution.averages` with ⟨φ|Ō|φ⟩, for each interpolated mean operator Ō."""
+        points, modes = solution.points, solution.modes
+        sizes: dict[str, Array] = {}
+        for segment in self.problem.system.segments:
+            start, duration = points.value(segment.start), points.value(segment.duration)
+            for name, observable in self.observables_in(segment).items():
+                size = mean_size(observable, start, duration, points) * duration / solution.period
+                sizes[name] = sizes.get(name, 0) + size
+        for name, size in sizes.items():
+            xp, (operator, error) = points.backend.xp, solution.interpolated[name]
+            values = solution.averages[name] = (modes.conj() * matmul(operator, modes, xp)).sum(
+                axis=1
+            )
+            solution.converged &= error <= self.problem.tolerance * xp.maximum(
+                size, abs(values).max(axis=1)
+            )
 
     def compute(self, solution: Solution) -> dict[str, Array]:
         """Each output (points, ...), on the device. By default it is the average of its name."""

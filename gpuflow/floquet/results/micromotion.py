@@ -9,6 +9,7 @@ from pydantic import Field
 
 from gpuflow import limits
 from gpuflow.backends.base import Array
+from gpuflow.backends.stacks import matmul
 from gpuflow.expr.operators import Operator
 from gpuflow.floquet.inner_times import states_at
 from gpuflow.floquet.results.base import Needs, Problem, Result, Solution
@@ -38,14 +39,39 @@ class Micromotion(Result):
         sizes = {"time": self._times, "basis": system.users_size, "level": system.size}
         return [per_level(self.name, sizes, "complex128", "Floquet modes in time")]
 
+    def interpolated_matrices(self) -> int | None:
+        """U(t) has a kink in the parameters wherever the end of a step passes one of the times."""
+        segments = self.problem.system.segments
+        is_smooth = len(segments) == 1 or not any(x.duration.axes for x in segments)
+        return self._times if is_smooth else None
+
+    def node_arrays(self, node: Solution, tolerance: float) -> dict[str, Array]:
+        return {self.name: self._carried(node.modes, node, tolerance)}
+
+    def _moments(self, solution: Solution) -> Array:
+        return solution.period[:, None] * (
+            solution.points.backend.xp.arange(self._times) / self._times
+        )
+
+    def _carried(self, states: Array, solution: Solution, tolerance: float) -> Array:
+        times, is_wanted = self._moments(solution), solution.error <= tolerance
+        states, settled = states_at(
+            solution.paths, states, times, is_wanted, tolerance, solution.points
+        )
+        solution.converged &= settled
+        return states
+
     def compute(self, solution: Solution) -> dict[str, Array]:
         system, points, tolerance = solution.system, solution.points, self.problem.tolerance
         xp, modes = points.backend.xp, solution.users_modes
         if system.embedding is not None:
             modes = system.embedding.adjoint().apply(modes, points.backend)
-        times = solution.period[:, None] * (xp.arange(self._times) / self._times)
-        is_wanted = solution.error <= tolerance
-        states, settled = states_at(solution.paths, modes, times, is_wanted, tolerance, points)
-        solution.converged &= settled
+        if solution.interpolated:
+            propagators, error = solution.interpolated[self.name]
+            states = matmul(propagators, modes[:, None], xp)
+            solution.converged &= error <= tolerance
+        else:
+            states = self._carried(modes, solution, tolerance)
+        times = self._moments(solution)
         states *= xp.exp(1j * times[:, :, None, None] * solution.quasienergy[:, None, None, :])
         return {self.name: system.embedded(states, points.backend)}

@@ -1,14 +1,16 @@
 """`save: transition_probability`: the long-time mean of |⟨final|U(t)|initial⟩|²."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from gpuflow.backends.base import Array
-from gpuflow.backends.stacks import any_of, squared_modulus
+from gpuflow.backends.stacks import any_of, matmul, squared_modulus
 from gpuflow.expr.drives import Drives
+from gpuflow.expr.points import Points
 from gpuflow.floquet.averages import Quantity
 from gpuflow.floquet.degeneracy import Degeneracies
 from gpuflow.floquet.results.base import Needs, Picture, Result, Solution
-from gpuflow.floquet.system import Segment
+from gpuflow.floquet.system import Segment, System
 from gpuflow.outputs import Output
 
 
@@ -24,6 +26,37 @@ class TransitionProbability(Result):
     def integrands(self, solution: Solution, segment: Segment) -> dict[str, Quantity]:
         return {} if segment.is_kick else {self.name: _Transitions(solution)}
 
+    def interpolated_matrices(self) -> int:
+        return self.problem.system.users_size
+
+    def node_integrands(self, points: Points, segment: Segment) -> dict[str, Quantity]:
+        return {} if segment.is_kick else {self.name: _Projectors(self.problem.system, points)}
+
+    def average_interpolated(self, solution: Solution) -> None:
+        projectors, error = solution.interpolated[self.name]
+        solution.averages[self.name] = _Transitions(solution).from_projectors(
+            projectors, solution.modes
+        )
+        solution.converged &= error <= self.problem.tolerance
+
+
+class _Projectors:
+    """U(t)† |final⟩⟨final| U(t) (count, final, n, n), from states that started as the identity."""
+
+    drives = Drives([])
+    even = is_periodic = False
+    mixes_modes: Array | bool = True
+
+    def __init__(self, system: System, points: Points) -> None:
+        self._system, self._backend = system, points.backend
+
+    def mean_size(self, start: Array, duration: Array) -> Array:
+        return self._backend.xp.ones(len(start))
+
+    def __call__(self, states: Array, time: Array, point: Array) -> Array:
+        rows = self._system.embedded(states, self._backend)
+        return rows.conj()[:, :, :, None] * rows[:, :, None, :]
+
 
 class _Transitions:
     """|⟨final|U(t + kT)|initial⟩|², averaged over all k, from the modes propagated to t.
@@ -32,6 +65,7 @@ class _Transitions:
     """
 
     drives = Drives([])
+    is_periodic = True
 
     def __init__(self, solution: Solution) -> None:
         """Levels whose phases are closer than their error cannot be told from degenerate."""
@@ -55,9 +89,23 @@ class _Transitions:
 
     def __call__(self, states: Array, time: Array, point: Array) -> Array:
         xp, states = self._xp, self._embedded(states)
-        total = squared_modulus(states) @ self._alone[point]
-        for shift, same in self._pairs.items():
+        pairs = (states * xp.roll(states, shift, axis=2).conj() for shift in self._pairs)
+        return self._summed(squared_modulus(states), pairs, point)
+
+    def from_projectors(self, projectors: Array, modes: Array) -> Array:
+        """The average (points, final, initial), from those of `_Projectors`."""
+        xp, modes = self._xp, modes[:, None]
+        images = matmul(projectors, modes, xp)
+        pairs = (
+            (xp.roll(modes, shift, axis=3).conj() * images).sum(axis=2) for shift in self._pairs
+        )
+        return self._summed((modes.conj() * images).sum(axis=2).real, pairs, slice(None))
+
+    def _summed(self, populations: Array, pairs: Iterable[Array], point: Array) -> Array:
+        """From |⟨final|Φ_a⟩|², and ⟨final|Φ_a⟩⟨Φ_(a-shift)|final⟩ for each shift, (count, final, a)."""
+        total = populations @ self._alone[point]
+        for (shift, same), products in zip(self._pairs.items(), pairs, strict=True):
             modes = self._modes[point]
-            initial = modes.conj() * xp.roll(modes, shift, axis=1) * same[point]
-            total += ((states * xp.roll(states, shift, axis=2).conj()) @ initial).real
+            initial = modes.conj() * self._xp.roll(modes, shift, axis=1) * same[point]
+            total += (products @ initial).real
         return total

@@ -1,82 +1,219 @@
 """Computing a batch of points of a sweep with `generator` or `collapse`."""
 
+from functools import reduce
+from typing import NamedTuple
+
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.base import EPSILON, Array, Backend
+from gpuflow.backends.cpu.backend import CPU
 from gpuflow.engine.workload import Batch, statuses
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, Real
+from gpuflow.floquet.interpolation.coefficients import Watched
+from gpuflow.floquet.interpolation.interpolator import Interpolated
+from gpuflow.floquet.interpolation.planning import typical_allowance
+from gpuflow.floquet.interpolation.source import MAP, Stepped
 from gpuflow.floquet.linear.balancing import balanced_units, in_units, users_modes
 from gpuflow.floquet.linear.integrator import SegmentIntegrator
-from gpuflow.floquet.linear.monodromy import difference_in_users_units, monodromy, multipliers
-from gpuflow.floquet.linear.steady_state import SteadyStates
-from gpuflow.floquet.linear.steps import Scaled
+from gpuflow.floquet.linear.monodromy import (
+    difference_in_users_units,
+    difference_with_rows,
+    monodromy,
+    multipliers,
+)
+from gpuflow.floquet.linear.steady_state import Steady, SteadyStates
+from gpuflow.floquet.linear.steps import Scaled, norms
 from gpuflow.floquet.results.base import Needs, Solution
 from gpuflow.floquet.survey import Fault, Surveyor, period_faults
 from gpuflow.floquet.system import Segment, System
 from gpuflow.linalg.dense.eig import eigen
 from gpuflow.outputs import Arrays
+from gpuflow.workloads.common.levels import Levels
+from gpuflow.workloads.floquet.interpolating import InterpolatingSolver
 from gpuflow.workloads.floquet.sweep import Sweep
 
+_SAMPLED_POINTS = 16
+_ROUGH_TOLERANCE = 1e-5
 
-class LinearSolver:
+
+class _Maps(NamedTuple):
+    """One-period maps, with any rows of averages below them."""
+
+    maps: Scaled
+    error: Array  # (points,): relative
+    invalid: Array  # (points,)
+    steady: SteadyStates | None  # with `collapse`
+    units: Array | None  # (points, n), with `generator`: those in which the maps are
+
+
+class LinearSolver(InterpolatingSolver):
     def __init__(self, sweep: Sweep, system: System, backend: Backend) -> None:
         """Each segment of `system` holds its generator."""
-        self._sweep, self._system, self._backend = sweep, system, backend
-        equation, given, self._grid, self._tolerance = sweep.problem
+        super().__init__(sweep, backend)
+        self._system, (equation, given, *_) = system, sweep.problem
         # With `collapse`, the Hamiltonians must be Hermitian too.
         self._is_open = equation == "collapse"
         segments = system.segments + (given.segments if self._is_open else ())
-        self._surveyors = [Surveyor(segment, self._tolerance) for segment in segments]
+        self._surveyors = [Surveyor(segment, self.tolerance) for segment in segments]
         self._averaged = {k: x for result in sweep.results for k, x in result.averaged.items()}
         self.methods: set[str] = set()
+        self.entries = system.size * (
+            system.size + 2 * len(self._averaged) if self._is_open else 2 * system.size
+        )
+        # A point's own units are not smooth in the parameters, so the nodes all share one set.
+        self._node_units, weights = np.ones(system.size), None
+        if sweep.may_interpolate and not self._is_open:
+            units = balanced_units(
+                system, Points(self.grid, self.grid.sample(_SAMPLED_POINTS), CPU)
+            )
+            self._node_units = np.exp2(np.rint(np.median(np.log2(units), axis=0)))
+            weights = self._node_units / self._node_units[:, None]
+        self.watched = Watched(system.segments, sweep.observables(), weights)
 
     def compute(self, batch: Batch) -> Arrays:
-        sweep, system, backend, xp = self._sweep, self._system, self._backend, self._backend.xp
-        points = Points(self._grid, batch.points, backend)
-        size, tolerance = system.size, self._tolerance
-        period, fault = points.value(system.period), period_faults(system, points)
+        arrays, status, _ = self.solve_points(batch.points)
+        return {name: self.backend.to_host(x) for name, x in arrays.items()} | {"status": status}
+
+    def by_stepping(self, points: Points) -> Levels:
+        found, _ = self._stepped(points, self.tolerance, is_node=False)
+        return self._measured(found, found.steady.of(found.maps) if found.steady else None, points)
+
+    def by_interpolation(self, points: Points, found: Interpolated) -> Levels:
+        xp, (matrix, error) = self.backend.xp, found.arrays[MAP]
+        steady, units = self._frame(points)
+        invalid, states = period_faults(self._system, points) != Fault.NONE.value, None
+        maps = Scaled(matrix, xp.zeros(len(points)))
+        if steady is None:
+            ratios = units / xp.asarray(self._node_units)
+            maps.matrix = in_units(matrix, ratios)
+            error = error / self._scale(matrix, ratios)
+        else:
+            of_rows = xp.zeros(len(points))
+            for k, name in enumerate(self._averaged):
+                (rows, own_error), scale = found.arrays[name], steady.scales[:, k]
+                maps.matrix = xp.concatenate([maps.matrix, rows / scale[:, None, None]], axis=1)
+                of_rows = xp.maximum(of_rows, own_error / scale)
+            states = steady.of(maps)
+            error = xp.maximum(error / norms(matrix), steady.error(states, error, of_rows))
+        return self._measured(_Maps(maps, error, invalid, steady, units), states, points)
+
+    def tolerance_for(self, typical: Points) -> float:
+        """Slow relaxation, or maps of very different sizes, ask more of the nodes."""
+        found, _ = self._stepped(typical, _ROUGH_TOLERANCE, is_node=True)
+        _, size, allowed = self._in_node_units(found)
+        size, allowed = map(self.backend.to_host, (size, allowed))
+        return typical_allowance(allowed) / float(np.nanmax(size, initial=1e-300))
+
+    def at_nodes(self, points: Points, tolerance: float) -> dict[str, Stepped]:
+        xp, to_host, count = self.backend.xp, self.backend.to_host, self._system.size
+        found, rounding = self._stepped(points, tolerance, is_node=True)
+        whole, size, allowed = self._in_node_units(found)
+        # No error grows under a Lindblad map. Otherwise, what became of the rounding tells.
+        growth = (
+            xp.full(len(points), count**0.5) if self._is_open else size * rounding / (8 * EPSILON)
+        )
+        error, never = to_host(found.error), np.zeros(len(points), bool)
+        arrays = {
+            MAP: Stepped(
+                whole[:, :count], error * to_host(size), to_host(allowed), to_host(growth), never
+            )
+        }
+        for k, name in enumerate(self._averaged):
+            assert found.steady is not None
+            rows, scale = whole[:, count + 2 * k :][:, :2], found.steady.scales[:, k]
+            rows, largest = rows * scale[:, None, None], to_host(scale * (1 + norms(rows)))
+            arrays[name] = Stepped(
+                rows,
+                error * largest,
+                to_host(scale) * self.tolerance / 2,
+                count**0.5 * largest,
+                never,
+            )
+        return arrays
+
+    def _in_node_units(self, found: _Maps) -> tuple[Array, Array, Array]:
+        """The maps, their absolute error for a relative one of 1, and the error that is allowed."""
+        xp, size = self.backend.xp, self._system.size
+        whole = found.maps.unscaled(xp)[:, :, :size]
+        length = norms(whole[:, :size])
+        if found.steady is not None:
+            effect = found.steady.error(found.steady.of(found.maps), xp.ones(len(whole)), 0)
+            return whole, length, 0.9 * self.tolerance / effect
+        ratios = found.units / xp.asarray(self._node_units)
+        whole = in_units(whole, 1 / ratios)
+        return whole, length * _spread(ratios), self.tolerance * self._scale(whole, ratios)
+
+    def _scale(self, matrix: Array, ratios: Array) -> Array:
+        """The absolute error in the nodes' units that is at most a relative one of 1 in any other.
+
+        Those are the point's own, `ratios` times the nodes', and the user's if the map is saved.
+        """
+        xp = self.backend.xp
+        others = [ratios]
+        if self.sweep.needs(Needs.PROPAGATOR):
+            others.append(xp.asarray(1 / self._node_units[None]))
+        return reduce(xp.minimum, (norms(in_units(matrix, x)) / _spread(x) for x in others))
+
+    def _frame(self, points: Points) -> tuple[SteadyStates | None, Array | None]:
+        if not self._is_open:
+            return None, balanced_units(self._system, points)
+        # A density matrix has no units, and its map amplifies nothing.
+        levels, period = self.sweep.problem.system.size, points.value(self._system.period)
+        return SteadyStates(levels, self._averaged, period, self.tolerance, points), None
+
+    def _stepped(self, points: Points, tolerance: float, is_node: bool) -> tuple[_Maps, Array]:
+        """Also the part of the error that is due to rounding."""
+        system, xp = self._system, self.backend.xp
+        fault = period_faults(system, points)
         for surveyor in self._surveyors:
             fault = xp.maximum(fault, surveyor.survey(points).fault)
         usable, invalid = fault == Fault.NONE.value, fault > Fault.UNRESOLVED.value
-        steady, units, more = None, None, None
-        if self._is_open:  # a density matrix has no units, and its map amplifies nothing
-            levels = sweep.problem.system.size
-            steady = SteadyStates(levels, self._averaged, period, tolerance, points)
+        (steady, units), more = self._frame(points), None
+        if steady is not None:
             invalid |= ~xp.isfinite(steady.scales.sum(axis=1))
-        else:
-            units = balanced_units(system, points)
+            more = difference_with_rows(xp) if is_node else steady.difference
+        elif self.sweep.needs(Needs.PROPAGATOR):
+            more = difference_in_users_units(units, xp)
         integrators, start = self._integrators(steady, units, usable & ~invalid, points)
         for integrator in integrators:
             usable &= ~integrator.unresolved
-        if sweep.needs(Needs.PROPAGATOR):
-            more = difference_in_users_units(units, xp)
-        more = more if steady is None else steady.difference
-        maps, error = monodromy(integrators, start, size, usable & ~invalid, tolerance, more, xp)
+        maps, error, rounding = monodromy(
+            integrators, start, system.size, usable & ~invalid, tolerance, more, xp
+        )
+        self.methods = self.methods.union(*(x.methods() for x in integrators))
+        return _Maps(maps, error, invalid, steady, units), rounding
 
-        found = multipliers(maps, size, steady is None and sweep.needs(Needs.MODES), backend)
-        converged = ~found.failed & (error <= tolerance) & xp.isfinite(found.multiplier[:, 0])
+    def _measured(self, found: _Maps, states: Steady | None, points: Points) -> Levels:
+        sweep, backend, xp, size = self.sweep, self.backend, self.backend.xp, self._system.size
+        maps, error, invalid, steady, units = found
+        solved = multipliers(maps, size, steady is None and sweep.needs(Needs.MODES), backend)
+        converged = (
+            ~solved.failed & (error <= self.tolerance) & xp.isfinite(solved.multiplier[:, 0])
+        )
         solution = Solution(sweep.problem.system, points, error, converged)
-        if found.modes is not None:
-            solution.modes = users_modes(found.modes, units, xp)
+        if solved.modes is not None:
+            solution.modes = users_modes(solved.modes, units, xp)
         if units is not None and sweep.needs(Needs.PROPAGATOR):
             solution.propagator = in_units(maps.unscaled(xp), 1 / units).astype(complex)
-        if steady is not None:
-            solution.steady_state, solution.averages, is_unique = steady.results(maps)
+        if steady is not None and states is not None:
+            solution.steady_state, solution.averages, is_unique = steady.results(states)
             solution.converged &= is_unique
         arrays, wrong = sweep.measure(solution)
-        arrays |= {"multiplier": found.multiplier, "exponent": found.logarithm / period[:, None]}
+        arrays |= {
+            "multiplier": solved.multiplier,
+            "exponent": solved.logarithm / solution.period[:, None],
+        }
         arrays = {"error": error, "steady_state": solution.steady_state} | arrays
-        method = eigen.method(len(points), size, "general", False, backend)
-        self.methods = self.methods.union({method}, *(x.methods() for x in integrators))
+        self.methods = self.methods | {eigen.method(len(points), size, "general", False, backend)}
         status = statuses(invalid | (wrong & solution.converged), ~solution.converged, backend)
-        return {x.name: backend.to_host(arrays[x.name]) for x in sweep.outputs} | {"status": status}
+        return Levels({x.name: arrays[x.name] for x in sweep.outputs}, status, None)
 
     def _integrators(
         self, steady: SteadyStates | None, units: Array | None, usable: Array, points: Points
     ) -> tuple[list[SegmentIntegrator], Scaled]:
         """One for each segment, and the map before the first."""
-        xp, system = self._backend.xp, self._system
+        xp, system = self.backend.xp, self._system
         size, whole = system.size, system.size + 2 * len(self._averaged)
         own = [
             {drive: points.matrix(matrix) for drive, matrix in segment.matrices.items()}
@@ -96,3 +233,8 @@ class LinearSolver:
 
         integrators = [integrator(*pair) for pair in zip(system.segments, own, strict=True)]
         return integrators, Scaled.identity(len(points), whole, dtype, xp)
+
+
+def _spread(units: Array) -> Array:
+    """The most (points,) by which a change to these units (points, n) magnifies an entry."""
+    return units.max(axis=1) / units.min(axis=1)

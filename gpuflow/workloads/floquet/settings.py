@@ -52,6 +52,12 @@ class FloquetSettings(_ResultKeys, SweepSettings):  # type: ignore[misc]
     """Solve only in this joint eigenspace of symmetries."""
     save: Annotated[list[Saved], *one_or_list(Saved)] = Field(default_factory=list)
     """Optional outputs."""
+    interpolate: bool = True
+    """Step only some points and interpolate the others, wherever that is cheaper."""
+
+    def recorded(self) -> dict[str, Any]:
+        """Interpolation changes no result by more than its error, so it is no part of a run."""
+        return {key: x for key, x in super().recorded().items() if key != "interpolate"}
 
     def results(self) -> list[type[Result]]:
         """Those that it asks for."""

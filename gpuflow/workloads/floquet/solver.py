@@ -1,73 +1,164 @@
 """Computing a batch of points of a sweep with a Hamiltonian."""
 
+import math
+from collections.abc import Callable
+
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.stacks import reorthogonalised
 from gpuflow.engine.workload import Batch, statuses
 from gpuflow.expr.points import Points
 from gpuflow.floquet.averages import PeriodAverage, Quantity
+from gpuflow.floquet.interpolation.coefficients import Watched
+from gpuflow.floquet.interpolation.interpolator import Interpolated
+from gpuflow.floquet.interpolation.source import MAP, Stepped
+from gpuflow.floquet.interpolation.tables import as_rows, row_norms
 from gpuflow.floquet.means import mean_hamiltonian
-from gpuflow.floquet.results.base import Needs, Solution
-from gpuflow.floquet.spectrum import FloquetSolver
+from gpuflow.floquet.propagator import Propagated
+from gpuflow.floquet.results.base import Needs, Result, Solution
+from gpuflow.floquet.spectrum import FloquetSolver, Spectrum
+from gpuflow.floquet.survey import Fault, period_faults
+from gpuflow.floquet.system import Segment
 from gpuflow.linalg.ordering import reordered
 from gpuflow.outputs import Arrays
 from gpuflow.workloads.common.levels import Levels, LevelSolver
+from gpuflow.workloads.floquet.interpolating import InterpolatingSolver
 from gpuflow.workloads.floquet.sweep import Sweep
 
 
-class Solver(LevelSolver):
-    def __init__(self, sweep: Sweep, is_sambe: bool, is_tracked: bool, backend: Backend) -> None:
-        super().__init__(sweep.outputs, backend)
-        self._sweep, self._is_tracked = sweep, is_tracked
-        _, self._system, self._grid, self._tolerance = sweep.problem
-        self._solver = FloquetSolver(self._system, self._tolerance, is_sambe, backend)
+class Solver(InterpolatingSolver, LevelSolver):
+    def __init__(self, sweep: Sweep, is_sambe: bool, backend: Backend) -> None:
+        InterpolatingSolver.__init__(self, sweep, backend)
+        LevelSolver.__init__(self, sweep.outputs, backend)
+        system = self._system = sweep.problem.system
+        self._solver = FloquetSolver(system, self.tolerance, is_sambe, backend)
+        self._for_nodes: dict[float, FloquetSolver] = {}  # by their tolerance
+        self._needs_modes = sweep.line_axis is not None or sweep.needs(Needs.MODES)
+        guards = (guard for guard in system.guards if guard is not None)
+        self.watched = Watched([*system.segments, *guards], sweep.observables())
+        matrices = 1 + sum(result.interpolated_matrices() or 0 for result in sweep.results)
+        self.entries = 2 * system.size**2 * matrices
 
     def solve(self, batch: Batch) -> Levels:
-        sweep, points = self._sweep, Points(self._grid, batch.points, self.backend)
-        quasienergy, error, invalid, modes, propagator, paths = self._solver.solve(
-            points,
-            modes=self._is_tracked or sweep.needs(Needs.MODES),
-            propagator=sweep.needs(Needs.PROPAGATOR),
-            paths=sweep.needs(Needs.PATHS),
+        levels = self.solve_points(batch.points)
+        self.methods = self._solver.methods().union(
+            *(x.methods() for x in [*self._for_nodes.values()])
         )
-        self.methods = self._solver.methods()
-        converged = error <= self._tolerance
-        solution = Solution(
+        return levels
+
+    def by_stepping(self, points: Points) -> Levels:
+        needs = self.sweep.needs
+        spectrum = self._solver.solve(
+            points,
+            modes=self._needs_modes,
+            propagator=needs(Needs.PROPAGATOR),
+            paths=needs(Needs.PATHS),
+        )
+        solution = self._solution(spectrum, points)
+        self._average(solution, self.tolerance, lambda x, segment: x.integrands(solution, segment))
+        return self._measured(solution, spectrum.invalid)
+
+    def by_interpolation(self, points: Points, found: Interpolated) -> Levels:
+        (matrix, error), saves_u = found.arrays[MAP], self.sweep.needs(Needs.PROPAGATOR)
+        if self._needs_modes or saves_u:
+            # Its departure from unitarity, though within the error, would pass for mixed modes.
+            matrix = reorthogonalised(matrix, self.backend.xp)
+        period = Propagated(
+            matrix, error, period_faults(self._system, points), found.is_symmetric, ()
+        )
+        spectrum = self._solver.spectrum(period, None, points, self._needs_modes, saves_u)
+        solution = self._solution(spectrum, points)
+        solution.interpolated = found.arrays
+        for result in self.sweep.results:
+            result.average_interpolated(solution)
+        return self._measured(solution, spectrum.invalid)
+
+    def at_nodes(self, points: Points, tolerance: float) -> dict[str, Stepped]:
+        system, xp, to_host = self._system, self.backend.xp, self.backend.to_host
+        if tolerance not in self._for_nodes:
+            self._for_nodes[tolerance] = FloquetSolver(system, tolerance, False, self.backend)
+        period = self._for_nodes[tolerance].propagate(points, self.sweep.needs(Needs.PATHS))
+        error = xp.where(period.fault == Fault.NONE.value, period.error, math.inf)
+        node = Solution(system, points, error, xp.isfinite(error), paths=period.paths)
+        node.modes = xp.zeros((len(points), 1, 1), complex) + xp.eye(system.size)
+        sizes = self._average(
+            node, tolerance, lambda x, segment: x.node_integrands(points, segment)
+        )
+        arrays = node.averages.copy()
+        for result in self.sweep.results:
+            arrays |= result.node_arrays(node, tolerance)
+        ones = np.ones(len(points))
+        found = {
+            MAP: Stepped(
+                period.columns,
+                to_host(error),
+                self.tolerance * ones,
+                ones,
+                to_host(period.symmetric),
+            )
+        }
+        relative = to_host(xp.where(node.converged, xp.maximum(error, tolerance), math.inf))
+        for name, values in arrays.items():
+            size = largest = ones
+            if name in sizes:
+                size = np.maximum(
+                    to_host(sizes[name]), to_host(abs(values).reshape(len(values), -1).max(axis=1))
+                )
+                largest = np.maximum(size, to_host(row_norms(as_rows(values, xp), xp)))
+            # U comes twice into an averaged operator, and the operator itself once.
+            found[name] = Stepped(
+                values, relative * size, self.tolerance * size, 3 * largest, ones < 0
+            )
+        return found
+
+    def _solution(self, spectrum: Spectrum, points: Points) -> Solution:
+        quasienergy, error, _, modes, propagator, paths = spectrum
+        converged = error <= self.tolerance
+        return Solution(
             self._system, points, error, converged, quasienergy, modes, propagator, paths
         )
-        self._average(solution)
-        arrays, wrong = sweep.measure(solution)
-        status = statuses(invalid | (wrong & (error < 1)), ~solution.converged, self.backend)
-        return Levels(arrays | {"quasienergy": quasienergy, "error": error}, status, modes)
 
-    def _average(self, solution: Solution) -> None:
-        """One pass through the period integrates what all the results ask for."""
+    def _measured(self, solution: Solution, invalid: Array) -> Levels:
+        arrays, wrong = self.sweep.measure(solution)
+        invalid = invalid | (wrong & (solution.error < 1))
+        arrays |= {"quasienergy": solution.quasienergy, "error": solution.error}
+        return Levels(arrays, statuses(invalid, ~solution.converged, self.backend), solution.modes)
+
+    def _average(
+        self,
+        solution: Solution,
+        tolerance: float,
+        asked_by: Callable[[Result, Segment], dict[str, Quantity]],
+    ) -> dict[str, Array]:
+        """One pass through the period integrates what all the results ask for. Returns its sizes."""
         integrands: list[dict[str, Quantity]] = [{} for _ in solution.paths]
-        for result in self._sweep.results:
+        for result in self.sweep.results:
             for path, quantities in zip(solution.paths, integrands, strict=True):
-                quantities |= result.integrands(solution, path.segment)
-        if any(integrands):
-            average = PeriodAverage(
-                solution.modes, solution.period, self._tolerance, solution.points
-            )
-            for path, quantities in zip(solution.paths, integrands, strict=True):
-                average.add(path, quantities, len(integrands))
-            solution.averages, converged = average.results()
-            solution.converged &= converged
+                quantities |= asked_by(result, path.segment)
+        if not any(integrands):
+            return {}
+        average = PeriodAverage(solution.modes, solution.period, tolerance, solution.points)
+        for path, quantities in zip(solution.paths, integrands, strict=True):
+            average.add(path, quantities, len(integrands))
+        solution.averages, converged = average.results()
+        solution.converged &= converged
+        return average.sizes()
 
     def first_vectors(self, points: np.ndarray, vectors: Array, rows: Array) -> Array:
         """The eigenstates of the period-averaged H, lowest first."""
-        starts = Points(self._grid, self.backend.xp.asarray(points)[rows], self.backend)
+        starts = Points(self.grid, self.backend.xp.asarray(points)[rows], self.backend)
         return self.backend.eigh(mean_hamiltonian(self._system, starts))[1]
 
     def vectors_in_order(self, points: np.ndarray, stored: Arrays) -> Array | None:
         to_host, xp, tracked = self.backend.to_host, self.backend.xp, stored["quasienergy"]
-        again = Points(self._grid, points, self.backend)
-        spectrum = self._solver.solve(again, modes=True, propagator=False, paths=False)
-        period = to_host(again.value(self._system.period))[:, None]
-        phases, ranks = to_host(spectrum.quasienergy) * period, tracked.argsort(1).argsort(1)
+        again = self.solve_points(points)
+        period = to_host(Points(self.grid, points, self.backend).value(self._system.period))[
+            :, None
+        ]
+        phases, ranks = to_host(again.arrays["quasienergy"]) * period, tracked.argsort(1).argsort(1)
         as_stored = np.take_along_axis(phases, ranks, 1)
-        is_same = abs(as_stored - tracked * period) <= 2 * self._tolerance
-        if not (is_same.all() and (np.diff(phases, axis=1) > 4 * self._tolerance).all()):
+        is_same = abs(as_stored - tracked * period) <= 2 * self.tolerance
+        if not (is_same.all() and (np.diff(phases, axis=1) > 4 * self.tolerance).all()):
             return None
-        return reordered(spectrum.modes, xp.asarray(ranks), xp)
+        return reordered(again.vectors, xp.asarray(ranks), xp)

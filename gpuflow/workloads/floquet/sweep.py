@@ -1,9 +1,11 @@
 """What the solvers of a Floquet sweep share: the problem with its results, and computing those."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 from gpuflow.backends.base import Array
 from gpuflow.floquet.results.base import Needs, Problem, Result, Solution
+from gpuflow.floquet.system import Segment
 from gpuflow.outputs import Output
 from gpuflow.workloads.common.levels import make_real
 
@@ -13,6 +15,19 @@ class Sweep:
     problem: Problem
     results: list[Result]
     outputs: tuple[Output, ...]  # the solver's own, and then the results'
+    line_axis: str | None
+    may_interpolate: bool
+    step_seconds: float  # the part of a point's cost on one core that interpolation saves
+    working_bytes: int  # of one point in a batch
+
+    def observables(self) -> list[list[Segment]]:
+        """Each averaged operator, in place of H in the segments in which it is averaged."""
+        named = defaultdict(list)
+        for segment in self.problem.system.segments:
+            for result in self.results:
+                for name, observable in result.observables_in(segment).items():
+                    named[name].append(replace(segment, hamiltonian=observable.operator))
+        return list(named.values())
 
     def needs(self, need: Needs) -> bool:
         return any(need in result.needs for result in self.results)

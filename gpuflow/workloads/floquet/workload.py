@@ -32,6 +32,9 @@ from gpuflow.workloads.floquet.system import (
 
 _MATRICES_PER_POINT = 10  # complex, alive at once
 _COPIES_OF_AN_OUTPUT = 4
+_COPIES_OF_AN_INTERPOLANT = 3
+# At an interpolated point: the eigenproblem, which may have become complex, and making U unitary.
+_PRODUCTS_LEFT = 25
 _PRODUCTS_PER_ROUGH_STEP = 150  # with generator or collapse: several runs, each with more steps
 _BYTES_OF_SMALL_THINGS = 1500  # the survey's samples, mostly
 _ALWAYS_USED = {(section, name) for section in ("parameters", "sweep") for name in ("T", "omega")}
@@ -66,13 +69,15 @@ def _unitary(
         Output("error", {}, "float64", "estimated error of the eigenphases"),
         *([] if settings.track is None else [overlap_output(n, settings.track)]),
     ]
-    sweep = _sweep(settings, names, problem._replace(system=system), outputs)
+    problem = problem._replace(system=system)
+    results = _results(settings, names, problem, outputs)
     # A step is 20 products and 20 rows of phases; the eigenproblem is worth about 10 products.
     products = 20 * steps + 10 + len(system.segments)
-    products += max((result.cost(steps) for result in sweep.results), default=0)
+    products += max((result.cost(steps) for result in results), default=0)
     seconds = _product_seconds(n) * products + (1e-9 * (40 * n) ** 3 if is_sambe else 0)
-    solver = partial(Solver, sweep, is_sambe, settings.track is not None)
-    return _computation(settings, sweep, system, solver, seconds)
+    saved = 0 if is_sambe else _product_seconds(n) * (products - _PRODUCTS_LEFT)
+    sweep = _sweep(settings, problem, system, results, outputs, saved)
+    return _computation(settings, sweep, system, partial(Solver, sweep, is_sambe), seconds)
 
 
 def _linear(
@@ -89,15 +94,17 @@ def _linear(
         precheck(given, grid, tolerance, parts, period_key)
         parts = [part._replace(operator=("collapse",)) for part in parts]
     steps = precheck(system, grid, tolerance, parts, period_key) + len(system.segments)
-    sweep = _sweep(settings, names, problem, linear.own_outputs(system.size, problem))
+    outputs = linear.own_outputs(system.size, problem)
+    results = _results(settings, names, problem, outputs)
     seconds = _PRODUCTS_PER_ROUGH_STEP * steps * _product_seconds(system.size)
+    sweep = _sweep(settings, problem, system, results, outputs, seconds)
     return _computation(settings, sweep, system, partial(LinearSolver, sweep, system), seconds)
 
 
-def _sweep(
+def _results(
     settings: FloquetSettings, names: Namespace, problem: Problem, outputs: list[Output]
-) -> Sweep:
-    """With the results that are asked for, and their outputs after the solver's own."""
+) -> list[Result]:
+    """Those that are asked for. Their outputs are put after the solver's own."""
     operator = partial(swept.operator_at, names, problem.system.users_size)
     results = [result(problem, settings, operator) for result in settings.results()]
     for result in results:
@@ -105,19 +112,44 @@ def _sweep(
             if not result.is_saved:  # then the user has chosen its name
                 swept.require_free(result.name, output.name, outputs, names.grid.names)
             outputs.append(output)
-    return Sweep(problem, results, tuple(outputs))
+    return results
+
+
+def _sweep(
+    settings: FloquetSettings,
+    problem: Problem,
+    system: System,
+    results: list[Result],
+    outputs: list[Output],
+    step_seconds: float,
+) -> Sweep:
+    working_bytes = 16 * _MATRICES_PER_POINT * system.entries_per_point + _BYTES_OF_SMALL_THINGS
+    working_bytes += _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in outputs)
+    matrices = [result.interpolated_matrices() for result in results]
+    may_interpolate = settings.interpolate and step_seconds > 0 and None not in matrices
+    if may_interpolate:
+        working_bytes += (
+            16 * _COPIES_OF_AN_INTERPOLANT * sum(filter(None, matrices)) * problem.system.size**2
+        )
+    return Sweep(
+        problem,
+        results,
+        tuple(outputs),
+        settings.track,
+        may_interpolate,
+        step_seconds,
+        working_bytes,
+    )
 
 
 def _computation(
     settings: FloquetSettings, sweep: Sweep, system: System, solver: partial[Any], seconds: float
 ) -> swept.Computation:
-    working_bytes = 16 * _MATRICES_PER_POINT * system.entries_per_point + _BYTES_OF_SMALL_THINGS
-    working_bytes += _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in sweep.outputs)
     return swept.Computation(
         f"{system.size} x {system.size} matrices, tolerance {sweep.problem.tolerance:g}",
         sweep.outputs,
         solver,
-        Cost(seconds, working_bytes),
+        Cost(seconds, sweep.working_bytes),
         _plain_identity(settings, sweep.results),
         line_axis=settings.track,
         coordinates=tuple(x for result in sweep.results for x in result.coordinates),

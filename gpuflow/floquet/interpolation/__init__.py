@@ -1,0 +1,1 @@
+"""Stepping a few points of a grid, and interpolating the propagator at the others."""

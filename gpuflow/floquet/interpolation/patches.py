@@ -1,0 +1,133 @@
+"""A box of the grid with its stepped nodes, from which its points are interpolated."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow.backends.base import Array, Backend
+from gpuflow.expr.points import Points
+from gpuflow.floquet.interpolation import boxes
+from gpuflow.floquet.interpolation.boxes import Box
+from gpuflow.floquet.interpolation.coefficients import Group
+from gpuflow.floquet.interpolation.planning import Design, typical_allowance
+from gpuflow.floquet.interpolation.source import MAP, Estimate, Source, Stepped
+from gpuflow.floquet.interpolation.tables import Rule, as_rows, evaluated, row_norms
+
+_WITNESSES = 6
+_SHARE = 0.8  # of what is allowed; the rest is for H's own deviation and for the eigensolver
+
+
+class UnfitError(Exception):
+    """The nodes do not serve. More of them along `axes` might, or else a smaller box."""
+
+    def __init__(self, axes: list[int], is_local: bool = True) -> None:
+        self.axes = axes
+        self.is_local = is_local  # if not, the tolerance is out of reach, and halving is in vain
+
+
+class _Table(NamedTuple):
+    rows: Array  # (nodes along each axis..., entries), real
+    shape: tuple[int, ...]  # of one point's array
+    dtype: np.dtype
+    error: float
+    sensitivity: float
+    most_allowed: float
+
+
+class Patch:
+    def __init__(self, design: Design, source: Source, backend: Backend) -> None:
+        """Steps the nodes. Raises `UnfitError` if they cannot meet the tolerance."""
+        self._nodes, self._backend = design.nodes, backend
+        self._grid, shape = design.nodes.grid, design.nodes.shape
+        self._coefficients = self._coefficient_tables(design.groups, source.tolerance)
+        witnesses = boxes.scattered(design.nodes.box, _WITNESSES)
+        at_nodes = np.meshgrid(*map(design.nodes.values, range(len(shape))), indexing="ij")
+        pairs = zip(at_nodes, boxes.values_at(self._grid, witnesses), strict=True)
+        points = boxes.points_at(self._grid, [np.append(*pair) for pair in pairs], backend)
+        stepped = source.step(points, design.tolerance)
+        self._tables = {name: self._table(x) for name, x in stepped.items()}
+        self.is_symmetric = bool(stepped[MAP].is_symmetric.all())
+        self._call_witnesses(witnesses, stepped)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [x.rows for x in self._tables.values()] + [x for _, x in self._coefficients]
+        return sum(array.nbytes for array in arrays)
+
+    @property
+    def most_allowed(self) -> float:
+        """A larger error of the map is of no use at any point."""
+        return self._tables[MAP].most_allowed
+
+    def work(self, box: Box) -> int:
+        """About how many numbers it takes to compare H with its interpolant on a box."""
+        return sum(x.work * boxes.volume(self._along(x, box)) for x, _ in self._coefficients)
+
+    def on(self, box: Box) -> dict[str, Estimate]:
+        """Each array at all points of a box within the patch, in row-major order."""
+        xp = self._backend.xp
+        rules = self._nodes.rules(box, xp)
+        deviation, found = self._deviation(box, rules), {}
+        for name, table in self._tables.items():
+            rows = xp.ascontiguousarray(evaluated(table.rows, rules))
+            values = rows.view(table.dtype).reshape(-1, *table.shape)
+            found[name] = Estimate(values, table.error + table.sensitivity * deviation)
+        return found
+
+    def _along(self, group: Group, box: Box) -> Box:
+        pairs = zip(self._grid.axes, box, strict=True)
+        return tuple(part if axis in group.axes else part[:1] for axis, part in pairs)
+
+    def _coefficient_tables(
+        self, groups: list[Group], tolerance: float
+    ) -> list[tuple[Group, Array]]:
+        nodes, tables = self._nodes, []
+        for group in groups:
+            if any(self._grid.axes[k] in group.axes for k in nodes.counts):
+                shape = list(map(len, self._along(group, tuple(map(range, nodes.shape)))))
+                rows = group.values(nodes.points(shape, self._backend)).reshape(*shape, -1)
+                _require_within(nodes.truncation_errors(rows, self._backend), tolerance)
+                tables.append((group, rows))
+        return tables
+
+    def _deviation(self, box: Box, rules: list[Rule]) -> Array:
+        """A bound (volume,) on ∫‖H - H̃‖dt. Each factor is compared only along its own axes."""
+        xp = self._backend.xp
+        total = xp.zeros(tuple(map(len, box)))
+        for group, table in self._coefficients:
+            numbers = boxes.numbers_in(self._grid, self._along(group, box), xp)
+            interpolant = evaluated(table, rules)
+            exact = group.values(Points(self._grid, numbers, self._backend))
+            total += row_norms(exact.reshape(interpolant.shape) - interpolant, xp)
+        return total.ravel()
+
+    def _table(self, stepped: Stepped) -> _Table:
+        nodes, values = self._nodes, stepped.values
+        count, allowed = math.prod(nodes.shape), _SHARE * typical_allowance(stepped.allowed)
+        if not np.isfinite(stepped.error[:count]).all():
+            raise UnfitError([])
+        error = nodes.lebesgue_constant * float(stepped.error[:count].max())
+        if not error < allowed:
+            raise UnfitError([], is_local=False)
+        rows = as_rows(values[:count], self._backend.xp).reshape(*nodes.shape, -1)
+        error += _require_within(nodes.truncation_errors(rows, self._backend), allowed - error)
+        sensitivity, most_allowed = stepped.sensitivity[:count].max(), np.nanmax(stepped.allowed)
+        return _Table(rows, values.shape[1:], values.dtype, error, sensitivity, 2 * most_allowed)
+
+    def _call_witnesses(self, indices: np.ndarray, stepped: dict[str, Stepped]) -> None:
+        """A few grid points were stepped too. None may be further off than the errors admit."""
+        xp, misses = self._backend.xp, []
+        for row, index in enumerate(indices.T.tolist(), start=-_WITNESSES):
+            for name, (values, error) in self.on(tuple(range(i, i + 1) for i in index)).items():
+                distance = abs(values[0] - stepped[name].values[row]).max()
+                misses.append(distance - error[0] - stepped[name].error[row])
+        if (self._backend.to_host(xp.stack(misses)) > 0).any():
+            raise UnfitError(list(self._nodes.counts))
+
+
+def _require_within(errors: dict[int, float], allowed: float) -> float:
+    """The sum of the axes' truncation errors."""
+    if not (total := sum(errors.values())) <= allowed:
+        raise UnfitError([axis for axis, x in errors.items() if x > allowed / len(errors)])
+    return total

@@ -1,0 +1,56 @@
+"""What interpolation needs from a solver: smooth arrays at any points, and what they cost."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from gpuflow.backends.base import Array, Backend
+from gpuflow.expr.points import Points
+from gpuflow.floquet.interpolation.coefficients import Watched
+
+MAP = "<map>"  # the name of the one-period map; no result can have it
+
+
+class Stepped(NamedTuple):
+    """One array that is analytic in H's coefficients. Errors are absolute, and on the host."""
+
+    values: Array  # (points, ...)
+    error: np.ndarray  # (points,): not finite where stepping failed
+    allowed: np.ndarray  # (points,): the error at which the results would just meet the tolerance
+    sensitivity: np.ndarray  # (points,): how far ∫‖δH‖dt = 1 can move it
+    is_symmetric: np.ndarray  # (points,): it equals its transpose
+
+
+class Estimate(NamedTuple):
+    """An interpolated array."""
+
+    values: Array  # (points, ...)
+    error: Array  # (points,): absolute
+
+
+class Source(Protocol):
+    watched: Watched
+    tolerance: float  # of the results
+    entries: int  # real numbers in all the arrays of one point
+    step_seconds: float  # to step one point, on one core
+
+    def tolerance_for(self, typical: Points) -> float:
+        """The tolerance of `step` at which errors are just allowed, around these points."""
+
+    def step(self, points: Points, tolerance: float) -> dict[str, Stepped]: ...
+
+
+class Costs(NamedTuple):
+    """In seconds on one core, or in what a GPU does meanwhile. They depend on no single machine."""
+
+    call: float  # of stepping a batch, however small
+    entry: float  # of one array operation on one number
+    product: float  # of a multiplication and addition in a matrix product
+    table_bytes: int  # the most for the patches that one row of the grid crosses
+    has_many_workers: bool
+
+    @classmethod
+    def on(cls, backend: Backend) -> "Costs":
+        if backend.memory_bytes is None:
+            return cls(0.005, 2e-9, 2e-10, 128 * 2**20, has_many_workers=True)
+        return cls(10.0, 2e-8, 3e-10, 2**30, has_many_workers=False)

@@ -1,0 +1,116 @@
+"""Solving a batch by interpolation where that meets the tolerance, and by stepping elsewhere."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpuflow.backends.base import Array, Backend
+from gpuflow.engine.tasks.batches import Batcher
+from gpuflow.engine.workload import Effort, Status
+from gpuflow.expr.points import Points
+from gpuflow.floquet.interpolation.coefficients import Watched
+from gpuflow.floquet.interpolation.interpolator import Interpolated, Interpolator
+from gpuflow.floquet.interpolation.source import Stepped
+from gpuflow.workloads.common.levels import Levels
+from gpuflow.workloads.floquet.sweep import Sweep
+
+_COPIES_AT_A_NODE = 16  # of its arrays, while it is stepped
+
+
+class InterpolatingSolver(ABC):
+    """A subclass solves points both ways, and is the `Source` of its own nodes."""
+
+    watched: Watched
+    entries: int
+
+    def __init__(self, sweep: Sweep, backend: Backend) -> None:
+        self.sweep, self.backend, self.grid = sweep, backend, sweep.problem.grid
+        self.tolerance, self.step_seconds = sweep.problem.tolerance, sweep.step_seconds
+        self._efforts: deque[Effort] = deque()  # threads may add and take at the same time
+        self._interpolator = None
+        if sweep.may_interpolate:
+            self._interpolator = Interpolator(self, self.grid, sweep.line_axis, backend)
+
+    @abstractmethod
+    def by_stepping(self, points: Points) -> Levels: ...
+
+    @abstractmethod
+    def by_interpolation(self, points: Points, found: Interpolated) -> Levels: ...
+
+    @abstractmethod
+    def at_nodes(self, points: Points, tolerance: float) -> dict[str, Stepped]: ...
+
+    def tolerance_for(self, typical: Points) -> float:
+        return self.tolerance
+
+    def step(self, points: Points, tolerance: float) -> dict[str, Stepped]:
+        backend, parts = self.backend, []
+
+        def batch(some: slice) -> dict[str, np.ndarray]:
+            parts.append(
+                self.at_nodes(Points(points.grid, points.numbers[some], backend), tolerance)
+            )
+            return {}
+
+        node_bytes = self.sweep.working_bytes + 8 * _COPIES_AT_A_NODE * self.entries
+        Batcher(max(1, backend.batch_bytes() // node_bytes), backend).run(batch, len(points))
+        self._efforts.append(Effort(stepped=len(points)))
+        joined = {}
+        for name in parts[0]:
+            values, *on_host = zip(*(part[name] for part in parts), strict=True)
+            joined[name] = Stepped(backend.xp.concatenate(values), *map(np.concatenate, on_host))
+        return joined
+
+    def take_efforts(self) -> Iterator[Effort]:
+        try:
+            while True:
+                yield self._efforts.popleft()
+        except IndexError:
+            return
+
+    def solve_points(self, numbers: np.ndarray) -> Levels:
+        """A point that interpolation would flag is stepped, so it flags no more than stepping."""
+        backend, xp = self.backend, self.backend.xp
+        points = Points(self.grid, numbers, backend)
+        found = self._interpolator.at(points) if self._interpolator else None
+        if found is None:
+            stepped = self.by_stepping(points)
+            self._efforts.append(Effort(stepped=len(points)))
+            return stepped
+        levels = self.by_interpolation(
+            Points(self.grid, points.numbers[found.rows], backend), found
+        )
+        rows = backend.to_host(found.rows)
+        if not np.array_equal(rows, np.arange(len(numbers))):
+            source = np.zeros(len(numbers), int)
+            source[rows] = np.arange(len(rows))
+            status = np.zeros(len(numbers), np.uint8)
+            status[rows] = levels.status
+            levels = _taken(levels, xp.asarray(source))._replace(status=status)
+        rest = np.flatnonzero(levels.status != Status.GOOD)
+        if len(rest):
+            stepped = self.by_stepping(Points(self.grid, numbers[rest], backend))
+            levels = _with_rows(levels, rest, stepped, backend)
+        self._efforts.append(Effort(stepped=len(rest), interpolated=len(numbers) - len(rest)))
+        return levels
+
+
+def _taken(levels: Levels, rows: Array) -> Levels:
+    arrays = {name: x[rows] for name, x in levels.arrays.items()}
+    return Levels(arrays, levels.status, None if levels.vectors is None else levels.vectors[rows])
+
+
+def _with_rows(levels: Levels, rows: np.ndarray, new: Levels, backend: Backend) -> Levels:
+    on_device = backend.xp.asarray(rows)
+
+    def replaced(old: Array, part: Array) -> Array:
+        old = old.astype(np.result_type(old.dtype, part.dtype), copy=False)
+        old[on_device] = part
+        return old
+
+    levels.status[rows] = new.status
+    arrays = {name: replaced(x, new.arrays[name]) for name, x in levels.arrays.items()}
+    vectors = None if levels.vectors is None else replaced(levels.vectors, new.vectors)
+    return Levels(arrays, levels.status, vectors)
