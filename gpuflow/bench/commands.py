@@ -58,5 +58,5 @@ def _look(driver: psutil.Process, found: Watched) -> None:
     for scheduler in driver.children():
         found.scheduler_bytes = max(found.scheduler_bytes, scheduler.memory_info().rss)
         found.scheduler_cpu_seconds = sum(scheduler.cpu_times()[:2])
-        for worker in scheduler.children():
+        for worker in scheduler.children(recursive=True):
             found.worker_bytes = max(found.worker_bytes, worker.memory_info().rss)

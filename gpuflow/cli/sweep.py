@@ -3,6 +3,7 @@
 import shlex
 import signal
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import click
@@ -52,12 +53,16 @@ def sweep(file: str, assignments: tuple[str, ...], **options: Any) -> None:
         to_resume[:] = [argument for argument in to_resume if argument != "--overwrite"]
 
     try:
-        from gpuflow.inputs.document import parse_assignment
-        from gpuflow.launch import Options, launch
+        from gpuflow.engine.executors.own_cluster import head_start
 
-        changes = dict(map(parse_assignment, assignments))
-        chosen = Options(assignments=changes, on_prepared=drop_overwrite, **options)
-        _, finished = launch(file, chosen)
+        may_use_gpus = options["cluster"] in (None, "auto", "cuda") and not options["dry_run"]
+        with head_start() if may_use_gpus else nullcontext():
+            from gpuflow.inputs.document import parse_assignment
+            from gpuflow.launch import Options, launch
+
+            changes = dict(map(parse_assignment, assignments))
+            chosen = Options(assignments=changes, on_prepared=drop_overwrite, **options)
+            _, finished = launch(file, chosen)
     except WorkflowError as error:
         leave(Exit.BAD_INPUT, f"error: {error}")
     except RunError as error:

@@ -61,13 +61,12 @@ class MovingExpectation(Expectation):
 class MovingOperator:
     """U(t)† O(t) U(t), from states that started as the identity. In a mode it is ⟨O⟩."""
 
-    even = False
     is_periodic = False
     mixes_modes: Array | bool = True
 
     def __init__(self, observable: Observable, points: Points) -> None:
         self._observable, self._points, self.drives = observable, points, observable.drives
-        self._inputs = self.drives.inputs(points)
+        self._inputs, self.even = self.drives.inputs(points), observable.is_symmetric
         terms = observable.operator.by_drive().terms
         self._matrices = {drive: points.matrix(matrix) for drive, matrix in terms.items()}
 
@@ -77,11 +76,11 @@ class MovingOperator:
     def __call__(self, states: Array, time: Array, point: Array) -> Array:
         xp = self._points.backend.xp
         values = self.drives.values(self._inputs[:, point], time, xp)
-        f, images = dict(zip(self.drives.functions, values, strict=True)), 0 * states
+        f, images = dict(zip(self.drives.functions, values, strict=True)), []
         for drive, matrix in self._matrices.items():
             image = matmul(matrix if matrix.ndim == 2 else matrix[point], states, xp)
-            images += image if drive == ONE else image * f[drive][:, None, None]
-        return matmul(dagger(states), images, xp)
+            images.append(image if drive == ONE else image * f[drive][:, None, None])
+        return matmul(dagger(states), sum(images[1:], images[0]) if images else 0 * states, xp)
 
 
 class Rule(NamedTuple):
@@ -143,6 +142,7 @@ class PeriodAverage:
         self._sums: dict[str, Array] = {}
         self._errors: dict[str, Array] = {}
         self._sizes: dict[str, Array] = {}
+        self._is_halved = self._xp.zeros(len(points), bool)  # the first half stood for both
 
     def results(self) -> tuple[dict[str, Array], Array]:
         """The averages, and where all have converged, relative to their size or the operator's."""
@@ -154,9 +154,18 @@ class PeriodAverage:
         nan_if_lost = 0 * self._states[:, 0, 0].real
         return {name: x + _spread(nan_if_lost, x) for name, x in self._sums.items()}, converged
 
-    def sizes(self) -> dict[str, Array]:
-        """What each average's tolerance is relative to, at least."""
-        return self._sizes
+    def operators(self, propagator: Array) -> tuple[dict[str, Array], Array, dict[str, Array]]:
+        """The results if x = 1 and they are operators (points, ..., n, n), with their sizes.
+
+        The second half of a mirrored period gives U† Aᵀ U, where the first gave A.
+        """
+        xp, (means, converged) = self._xp, self.results()
+        rows = xp.flatnonzero(self._is_halved)
+        for mean in means.values() if len(rows) else ():
+            u = propagator[rows].reshape(len(rows), *[1] * (mean.ndim - 3), *mean.shape[-2:])
+            second = matmul(dagger(u), matmul(mean[rows].swapaxes(-1, -2), u, xp), xp)
+            mean[rows] = (mean[rows] + second) / 2
+        return means, converged, self._sizes
 
     def add(self, path: Path, quantities: dict[str, Quantity], segments: int) -> None:
         """Go through one more segment. For a kick, `quantities` count as delta functions."""
@@ -185,6 +194,7 @@ class PeriodAverage:
         # With real modes, the second half of a mirrored period holds the conjugates of the first.
         even = segments == 1 and all(quantity.even for quantity in quantities.values())
         path = self._resolving(path.joined(path.mirrored & (not even), xp), quantities)
+        self._is_halved = path.mirrored
         periodic = path.segment.must_be_periodic and path.segment.drives.bandwidth is not None
         periodic = periodic and all(q.is_periodic for q in quantities.values())
         share = self._tolerance / (2 * segments * xp.maximum(path.slices.counts(count, xp), 1))

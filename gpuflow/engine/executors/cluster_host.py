@@ -3,11 +3,16 @@
 Starting a cluster changes its parent's environment, and its workers re-run the parent's script. In
 a process of its own it can do neither to the user. It prints the scheduler's address, or why Slurm
 failed, and ends when its standard input closes, which also happens when the driver is killed.
+
+Imports are most of a short run. So the process may be started before its settings are known, which
+come as a line of standard input. Its workers are forked from a server that imports meanwhile.
 """
 
 import json
 import logging
+import multiprocessing.forkserver
 import os
+import queue
 import shutil
 import sys
 import threading
@@ -15,6 +20,7 @@ import time
 import traceback
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import Any, NoReturn, TextIO
 
 import psutil
@@ -24,6 +30,9 @@ from gpuflow.engine.executors.security import tls_options
 _LOOK_SECONDS = 15.0  # between looks at Slurm's queue, after the first few
 GPU_THREADS = 2  # one reads or writes while the other has the GPU
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# None of these may touch a GPU when it is imported, or the forked workers could not use one.
+_WORKERS_IMPORT = ("distributed", "zarr", "gpuflow.launch", "gpuflow.engine.executors.dask_graph")
+_GPU_WORKERS_IMPORT = ("dask_cuda", "gpuflow.backends.cuda.backend")
 _submitting = threading.Lock()
 
 
@@ -39,11 +48,32 @@ def _worker_environment(threads: int, scratch: str) -> dict[str, Any]:
     }
 
 
-def _local(
-    scratch: str, kind: str, workers: int, dashboard: str, threads: int, devices: str | None
-) -> Any:
+def _prepare(kind: str, threads: int, scratch: str) -> None:
+    """What a local cluster can do before it has its other settings."""
+    environment = _worker_environment(threads, scratch)
+    os.environ.update({name: str(value) for name, value in environment.items()})
+    for_gpu = _GPU_WORKERS_IMPORT if kind == "cuda" else ()
+    multiprocessing.forkserver.set_forkserver_preload([*_WORKERS_IMPORT, *for_gpu])
+    try:
+        multiprocessing.forkserver.ensure_running()
+        method = "forkserver"
+    except OSError:  # the path of its socket may be too long
+        method = "spawn"
     import dask
 
+    dask.config.set(
+        {
+            "temporary-directory": scratch,
+            "distributed.nanny.pre-spawn-environ": environment,
+            "distributed.worker.multiprocessing-method": method,
+        }
+    )
+    for module in ("distributed.dashboard.scheduler", *for_gpu[:1]):
+        with suppress(ImportError):  # the cluster itself says what that means
+            import_module(module)
+
+
+def _local(kind: str, workers: int, dashboard: str, devices: str | None) -> Any:
     common: dict[str, Any] = {
         "n_workers": workers,
         "host": "127.0.0.1",
@@ -53,26 +83,21 @@ def _local(
         "silence_logs": logging.WARNING,
         **tls_options(),
     }
-    environment = _worker_environment(1 if kind == "cuda" else threads, scratch)
-    with dask.config.set({"distributed.nanny.pre-spawn-environ": environment}):
-        if kind == "cuda":
-            from dask_cuda import LocalCUDACluster
+    if kind == "cuda":
+        from dask_cuda import LocalCUDACluster
 
-            return LocalCUDACluster(
-                CUDA_VISIBLE_DEVICES=devices, threads_per_worker=GPU_THREADS, **common
-            )
-        from distributed import LocalCluster
+        return LocalCUDACluster(
+            CUDA_VISIBLE_DEVICES=devices, threads_per_worker=GPU_THREADS, **common
+        )
+    from distributed import LocalCluster
 
-        return LocalCluster(threads_per_worker=1, **common)
+    return LocalCluster(threads_per_worker=1, **common)
 
 
 def _serve(answer: TextIO, scratch: str, slurm: dict[str, Any] | None, **settings: Any) -> Any:
     """Returns a local cluster once it is up. With Slurm it keeps the jobs up until that fails."""
-    import dask
-
     if slurm is None:
-        dask.config.set({"temporary-directory": scratch})
-        cluster = _local(scratch, **settings)
+        cluster = _local(**settings)
         # A worker that fails to start is only logged, and would be waited for in vain.
         if len(cluster.scheduler.workers) == settings["workers"]:
             print(cluster.scheduler_address, file=answer, flush=True)
@@ -107,26 +132,29 @@ def _end(scratch: str, has_jobs: bool) -> NoReturn:
 
 
 def main() -> None:
-    settings = json.loads(sys.argv[1])
-    end = partial(_end, settings["scratch"], settings["slurm"] is not None)
+    kind, threads, scratch = json.loads(sys.argv[1])
+    end = partial(_end, scratch, kind == "slurm")
     # Workers inherit standard output, and would fill the pipe.
     answer = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def end_with_the_driver() -> None:
-        while os.read(sys.stdin.fileno(), 1):
-            pass
+        for line in os.fdopen(sys.stdin.fileno(), "rb", buffering=0, closefd=False):
+            lines.put(line)
         end()
 
     watcher = threading.Thread(target=end_with_the_driver, daemon=True)
     watcher.start()
     try:
-        cluster = _serve(answer, **settings)
+        if kind != "slurm":
+            _prepare(kind, threads, scratch)
+        cluster = _serve(answer, scratch, kind=kind, **json.loads(lines.get()))
         if cluster is not None:
             watcher.join()
     except Exception as error:
         traceback.print_exc()
-        if settings["slurm"] is not None:
+        if kind == "slurm":
             print(" ".join(str(error).split()), file=answer, flush=True)
     end()
 

@@ -7,18 +7,28 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, NamedTuple
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.engine.executors import cluster_host
-from gpuflow.engine.executors.placement import Placement
 from gpuflow.errors import RunError
+
+if TYPE_CHECKING:
+    from gpuflow.engine.executors.placement import Placement
+
+_NVIDIA_DEVICE = "/dev/nvidiactl"  # asking the driver itself would take longer
+_waiting: list["_Host"] = []  # with a head start
 
 
 class _Host(NamedTuple):
     process: "subprocess.Popen[str]"
     log: IO[bytes]
+
+    def start(self, **settings: Any) -> None:
+        assert self.process.stdin is not None
+        with suppress(BrokenPipeError):  # `address` gives the cause
+            os.write(self.process.stdin.fileno(), f"{json.dumps(settings)}\n".encode())
 
     def _answer(self) -> str:
         assert self.process.stdout is not None
@@ -46,22 +56,18 @@ class _Host(NamedTuple):
 
 
 @contextmanager
-def own_cluster(placement: Placement, workers: int) -> Iterator[_Host]:
+def _host(kind: str, threads: int) -> Iterator[_Host]:
     with (
         tempfile.TemporaryDirectory(prefix="gpuflow-", ignore_cleanup_errors=True) as scratch,
         tempfile.TemporaryFile() as log,
-    ):
-        settings = {
-            "kind": placement.kind,
-            "workers": workers,
-            "dashboard": placement.dashboard,
-            "threads": max(1, cpu_cores() // workers),
-            "devices": placement.devices,
-            "slurm": placement.slurm,
-            "scratch": scratch,
-        }
-        with subprocess.Popen(
-            [sys.executable, "-P", "-m", cluster_host.__name__, json.dumps(settings)],
+        subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                cluster_host.__name__,
+                json.dumps([kind, threads, scratch]),
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -69,5 +75,37 @@ def own_cluster(placement: Placement, workers: int) -> Iterator[_Host]:
             # Workers must import the very gpuflow that the driver did.
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             start_new_session=True,  # Ctrl-C is for the driver to handle
-        ) as host:
-            yield _Host(host, log)
+        ) as process,
+    ):
+        yield _Host(process, log)
+
+
+@contextmanager
+def head_start() -> Iterator[None]:
+    """Let a `cuda` cluster's processes import their packages while the workflow is being read.
+
+    They open no port and use no GPU unless `own_cluster` calls on them.
+    """
+    with ExitStack() as stack:
+        if os.path.exists(_NVIDIA_DEVICE) and find_spec("dask_cuda"):
+            _waiting.append(stack.enter_context(_host("cuda", 1)))
+            stack.callback(_waiting.clear)
+        yield
+
+
+@contextmanager
+def own_cluster(placement: "Placement", workers: int) -> Iterator[_Host]:
+    from gpuflow.backends.cpu.cores import cpu_cores  # NumPy would delay the head start
+
+    with ExitStack() as stack:
+        if placement.kind == "cuda":
+            host = _waiting.pop() if _waiting else stack.enter_context(_host("cuda", 1))
+        else:
+            host = stack.enter_context(_host(placement.kind, max(1, cpu_cores() // workers)))
+        host.start(
+            workers=workers,
+            dashboard=placement.dashboard,
+            devices=placement.devices,
+            slurm=placement.slurm,
+        )
+        yield host

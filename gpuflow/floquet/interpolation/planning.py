@@ -174,7 +174,7 @@ class Planner:
                 negligible = typical_allowance(stepped.allowed) / self._margin / 2
                 yield as_rows(stepped.values, self._backend.xp), negligible
 
-        # While a call's fixed cost is the larger part, more nodes at once are cheaper than two calls.
+        # Nodes that cost less than a call are better stepped now than in a second one.
         lines = max(1, sum(probes.edges(self._box, k).shape[1] for k in least))
         free = int(self._costs.call / (lines * _NODE_COST * self._source.step_seconds))
         most = {k: self._most(k) for k in least}

@@ -59,7 +59,7 @@ def nodes_needed(
 
 
 def _fewest_possible(sizes: np.ndarray) -> int:
-    """Coefficients that are this far from negligible will hardly fall by 5 times for each degree."""
+    """The coefficients will hardly fall by more than 5 times for each further degree."""
     tail = max(1.0, sizes[-chebyshev.TAIL :].max())
     return len(sizes) + 1 + math.floor(math.log(tail, 5))
 

@@ -51,7 +51,7 @@ def evaluated(table: Array, rules: Sequence[Rule]) -> Array:
 
 
 def coefficient_sizes(table: Array, axis: int, last: int, backend: Backend) -> np.ndarray:
-    """The norms (last,) of the last Chebyshev coefficients along an axis, where they are largest."""
+    """The norms (last,) of the last Chebyshev coefficients along an axis, at their largest."""
     xp = backend.xp
     coefficients = along(xp.asarray(chebyshev.transform(table.shape[axis])[-last:]), table, axis)
     sizes = np.moveaxis(backend.to_host(row_norms(coefficients, xp)), axis, 0)

@@ -40,15 +40,20 @@ class TransitionProbability(Result):
         solution.converged &= error <= self.problem.tolerance
 
 
+def _has_real_basis(system: System) -> bool:
+    return system.embedding is None or system.embedding.entries.dtype.kind == "f"
+
+
 class _Projectors:
     """U(t)† |final⟩⟨final| U(t) (count, final, n, n), from states that started as the identity."""
 
     drives = Drives([])
-    even = is_periodic = False
+    is_periodic = False
     mixes_modes: Array | bool = True
 
     def __init__(self, system: System, points: Points) -> None:
         self._system, self._backend = system, points.backend
+        self.even = _has_real_basis(system)
 
     def mean_size(self, start: Array, duration: Array) -> Array:
         return self._backend.xp.ones(len(start))
@@ -72,7 +77,7 @@ class _Transitions:
         system, backend = solution.system, solution.points.backend
         xp = self._xp = backend.xp
         self._embedded = partial(system.embedded, backend=backend)
-        self.even = system.embedding is None or system.embedding.entries.dtype.kind == "f"
+        self.even = _has_real_basis(system)
         modes = self._embedded(solution.modes)
         phases = solution.quasienergy * solution.period[:, None]
         classes, _, self.mixes_modes = Degeneracies.among(phases, solution.error, xp)
@@ -102,7 +107,7 @@ class _Transitions:
         return self._summed((modes.conj() * images).sum(axis=2).real, pairs, slice(None))
 
     def _summed(self, populations: Array, pairs: Iterable[Array], point: Array) -> Array:
-        """From |⟨final|Φ_a⟩|², and ⟨final|Φ_a⟩⟨Φ_(a-shift)|final⟩ for each shift, (count, final, a)."""
+        """From |⟨f|Φ_a⟩|², and ⟨f|Φ_a⟩⟨Φ_(a-shift)|f⟩ for each shift, all (count, f, a)."""
         total = populations @ self._alone[point]
         for (shift, same), products in zip(self._pairs.items(), pairs, strict=True):
             modes = self._modes[point]

@@ -56,7 +56,11 @@ class Solver(InterpolatingSolver, LevelSolver):
             paths=needs(Needs.PATHS),
         )
         solution = self._solution(spectrum, points)
-        self._average(solution, self.tolerance, lambda x, segment: x.integrands(solution, segment))
+        if average := self._average(
+            solution, self.tolerance, lambda x, s: x.integrands(solution, s)
+        ):
+            solution.averages, converged = average.results()
+            solution.converged &= converged
         return self._measured(solution, spectrum.invalid)
 
     def by_interpolation(self, points: Points, found: Interpolated) -> Levels:
@@ -82,10 +86,11 @@ class Solver(InterpolatingSolver, LevelSolver):
         error = xp.where(period.fault == Fault.NONE.value, period.error, math.inf)
         node = Solution(system, points, error, xp.isfinite(error), paths=period.paths)
         node.modes = xp.zeros((len(points), 1, 1), complex) + xp.eye(system.size)
-        sizes = self._average(
-            node, tolerance, lambda x, segment: x.node_integrands(points, segment)
-        )
-        arrays = node.averages.copy()
+        arrays: dict[str, Array] = {}
+        sizes: dict[str, Array] = {}
+        if average := self._average(node, tolerance, lambda x, s: x.node_integrands(points, s)):
+            arrays, converged, sizes = average.operators(period.columns)
+            node.converged &= converged
         for result in self.sweep.results:
             arrays |= result.node_arrays(node, tolerance)
         ones = np.ones(len(points))
@@ -130,20 +135,18 @@ class Solver(InterpolatingSolver, LevelSolver):
         solution: Solution,
         tolerance: float,
         asked_by: Callable[[Result, Segment], dict[str, Quantity]],
-    ) -> dict[str, Array]:
-        """One pass through the period integrates what all the results ask for. Returns its sizes."""
+    ) -> PeriodAverage | None:
+        """One pass through the period integrates what all the results ask for."""
         integrands: list[dict[str, Quantity]] = [{} for _ in solution.paths]
         for result in self.sweep.results:
             for path, quantities in zip(solution.paths, integrands, strict=True):
                 quantities |= asked_by(result, path.segment)
         if not any(integrands):
-            return {}
+            return None
         average = PeriodAverage(solution.modes, solution.period, tolerance, solution.points)
         for path, quantities in zip(solution.paths, integrands, strict=True):
             average.add(path, quantities, len(integrands))
-        solution.averages, converged = average.results()
-        solution.converged &= converged
-        return average.sizes()
+        return average
 
     def first_vectors(self, points: np.ndarray, vectors: Array, rows: Array) -> Array:
         """The eigenstates of the period-averaged H, lowest first."""
