@@ -17,6 +17,7 @@ from gpuflow.expr.language.interpreter import interpret
 from gpuflow.expr.language.syntax import parse
 from gpuflow.expr.language.values import as_scalar
 from gpuflow.expr.observables import COLUMN_PRODUCTS
+from gpuflow.floquet.linear import runge_kutta
 from gpuflow.floquet.stepping.array_stepper import phase_kernel
 from gpuflow.floquet.stepping.fused_stepper import Structure
 from gpuflow.linalg.dense.eig import eig_kernel, unitary
@@ -58,6 +59,8 @@ def variants(architecture: int) -> Iterator[Kernel]:
             yield patches.product_kernel(np.dtype(code), np.dtype(code), **switches)
             yield patches.softmax_kernel(np.result_type(code, "f"), on)
     simple, every = drives_of("cos(t)"), drives_of(EVERY_OPERATION)
+    yield runge_kutta.kernel_for(4, simple, (1, 1, 0), ())
+    yield runge_kutta.kernel_for(144, every, (2, 2, 2, 0, 0, 1, 1), (2, 0))
     one, two, three = [(0, 0)], [(0, -1), (1, 0)], [(0, -1), (1, 0), (2, 1)]
     for structure in (
         Structure(1, one, drives_of("t"), False),

@@ -1,3 +1,4 @@
+import campaign
 import dask.array
 import emulated_cuda
 import pytest
@@ -62,3 +63,9 @@ def solve(backend):
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def eager_interpolation():
+    with campaign.eager_interpolation():
+        yield

@@ -1,5 +1,7 @@
 """`gpuflow sweep`"""
 
+import atexit
+import gc
 import shlex
 import signal
 import sys
@@ -47,6 +49,7 @@ def sweep(file: str, assignments: tuple[str, ...], **options: Any) -> None:
     130 interrupted.
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    atexit.register(gc.freeze)  # collecting what was imported would only delay the end
     to_resume = ["gpuflow", *sys.argv[1:]]
 
     def drop_overwrite() -> None:

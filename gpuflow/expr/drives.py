@@ -57,11 +57,12 @@ class Drives:
             found[node] = operation(node, [found[arg] for arg in node.args])
         return found
 
-    @property
-    def input_count(self) -> int:
-        return len(self._inputs)
+    def cuda_macros(self) -> dict[str, Any]:
+        """For a kernel that includes `drives.cuh`."""
+        sizes = {"DRIVES": len(self), "INPUTS": len(self._inputs)}
+        return sizes | {"DRIVE_CODE": self._cuda(), "REAL_WITHIN": real.REAL_WITHIN}
 
-    def cuda(self) -> str:
+    def _cuda(self) -> str:
         """Statements that fill `f[j]` from `t` and `input[i]`. They hold no text of the user's."""
         names = {TIME: "t", **{node: f"input[{i}]" for i, node in enumerate(self._inputs)}}
         lines = []

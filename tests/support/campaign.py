@@ -8,11 +8,13 @@ import sys
 from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 from reference import random_hermitian
 
 import gpuflow
+from gpuflow.floquet.interpolation.source import Costs
 
 POINTS_PER_SYSTEM = 5
 _STAGES = 10
@@ -117,6 +119,12 @@ class Outcome(NamedTuple):
     estimate: float
     true_error: float
 
+    @classmethod
+    def at(cls, point, exact, description, tolerance):
+        is_good = bool(point.status == 1)
+        off = np.linalg.norm(point.propagator.values - exact, 2) if is_good else np.nan
+        return cls(description, tolerance, is_good, float(point.error), off)
+
 
 def trial(seed, backend, largest=40):
     """The outcomes at a few amplitudes of one random system."""
@@ -143,11 +151,57 @@ def trial(seed, backend, largest=40):
     result = gpuflow.sweep(workflow, backend=backend, cluster="direct", quiet=True)
     outcomes = []
     for k, amplitude in enumerate(amplitudes):
-        point, exact = result.isel(A=k), exact_propagator(static, amplitude * coupling, drive)
-        is_good = bool(point.status == 1)
-        off = np.linalg.norm(point.propagator.values - exact, 2) if is_good else np.nan
+        exact = exact_propagator(static, amplitude * coupling, drive)
         description = f"seed {seed}, n = {size}, A = {amplitude:.3g}, {drive.text}"
-        outcomes.append(Outcome(description, tolerance, is_good, float(point.error), off))
+        outcomes.append(Outcome.at(result.isel(A=k), exact, description, tolerance))
+    return outcomes
+
+
+def eager_interpolation():
+    """Costs under which even a small grid is interpolated, on any device."""
+    costs = Costs(0.0, 1, 0.0, 0.0, 2**27, has_many_workers=False)
+    return patch.object(Costs, "on", lambda backend: costs)
+
+
+def feature(rng, x):
+    """Something in a parameter that nodes could miss: its text, its values, and where to look."""
+    at = x[rng.integers(len(x))]
+    height, width = 10 ** rng.uniform(-10, -0.5), 10 ** rng.uniform(-5, -1)
+    return [
+        (f"{height}*exp(-((x - {at})/{width})^2)", height * np.exp(-(((x - at) / width) ** 2)), at),
+        (f"{height}*abs(x - {at + width})", height * abs(x - (at + width)), at),
+        (f"{height}*sin((x - {at})/{width})", height * np.sin((x - at) / width), at),
+        (f"{height}*tanh((x - {at})/{width})", height * np.tanh((x - at) / width), at),
+    ][rng.integers(4)]
+
+
+def fine_trial(seed, backend, largest=12):
+    """The outcomes on a fine grid of a random system: at a feature, beside it, and anywhere."""
+    rng = np.random.default_rng([seed, 1])
+    drive, is_real = KINDS[seed % 3](rng), bool(rng.integers(2))
+    size = int(np.exp(rng.uniform(np.log(2), np.log(largest + 1))))
+    tolerance = 10 ** rng.uniform(-10, -4)
+    static = 10 ** rng.uniform(0, 1) * random_hermitian(rng, size, is_real)
+    coupling = random_hermitian(rng, size, is_real)
+    x, slope = np.linspace(0, 1, rng.integers(200, 600)), 10 ** rng.uniform(-1, 0.7)
+    text, values, at = feature(rng, x)
+    workflow = {
+        "workflow": "floquet",
+        "parameters": {"T": 1, "A": f"{slope}*x + {text}"},
+        "operators": {"H0": static, "V": coupling},
+        "sweep": {"x": x},
+        "hamiltonian": f"H0 + A*({drive.text})*V",
+        "tolerance": tolerance,
+        "save": "propagator",
+    }
+    with eager_interpolation():
+        result = gpuflow.sweep(workflow, backend=backend, cluster="direct", quiet=True)
+    beside = np.clip(np.searchsorted(x, at) + np.array([0, 1, -3]), 0, len(x) - 1)
+    outcomes = []
+    for k in [*beside, *rng.integers(len(x), size=POINTS_PER_SYSTEM - len(beside))]:
+        exact = exact_propagator(static, (slope * x[k] + values[k]) * coupling, drive)
+        description = f"fine seed {seed}, n = {size}, x = {x[k]:.4g}, {text}, {drive.text}"
+        outcomes.append(Outcome.at(result.isel(x=k), exact, description, tolerance))
     return outcomes
 
 
@@ -156,9 +210,12 @@ def main():
     parser.add_argument("--points", type=int, default=1500)
     parser.add_argument("--seed", type=int, default=0, help="of the first system")
     parser.add_argument("--backend", default="auto")
+    parser.add_argument("--fine", action="store_true", help="on grids that are interpolated")
     options = parser.parse_args()
     seeds = range(options.seed, options.seed + options.points // POINTS_PER_SYSTEM)
-    outcomes = [x for seed in seeds for x in trial(seed, options.backend)]
+    outcomes = [
+        x for seed in seeds for x in (fine_trial if options.fine else trial)(seed, options.backend)
+    ]
     good, flagged = ([x for x in outcomes if x.is_good == wanted] for wanted in (True, False))
     wrong = [x for x in good if not x.true_error <= x.estimate]
     for x in wrong:

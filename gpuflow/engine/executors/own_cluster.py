@@ -6,11 +6,13 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
+from gpuflow.backends.cuda.devices import find_driver
 from gpuflow.engine.executors import cluster_host
 from gpuflow.errors import RunError
 
@@ -90,6 +92,7 @@ def head_start() -> Iterator[None]:
         if os.path.exists(_NVIDIA_DEVICE) and find_spec("dask_cuda"):
             _waiting.append(stack.enter_context(_host("cuda", 1)))
             stack.callback(_waiting.clear)
+            threading.Thread(target=find_driver).start()  # it is slow, and keeps its answer
         yield
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +19,8 @@ from gpuflow.engine.tasks.lines import Lines
 from gpuflow.engine.tasks.solving import SharedSolver, versions
 from gpuflow.engine.workload import STATUS, Batch, LineSolver, Workload
 from gpuflow.outputs import Arrays
+
+_MOST_WRITERS = 4
 
 
 @dataclass(frozen=True)
@@ -72,18 +75,32 @@ class Runner:
                 store = self._store()
                 for stepped, interpolated in self._shared.take_efforts():
                     result.tally.add(Tally(stepped=stepped, interpolated=interpolated))
-                for number, arrays in computed.items():
-                    reused = int(np.sum(arrays.pop(IS_REUSED, 0)))
-                    if store is None:
-                        result.chunks[number] = arrays
-                    else:
-                        store.write(number, arrays)
-                    self._count(result, number, arrays[STATUS.name], reused=reused)
+                reused = {k: int(np.sum(x.pop(IS_REUSED, 0))) for k, x in computed.items()}
+                if store is None:
+                    result.chunks |= computed
+                for number in computed if store is None else self._written(computed, store):
+                    self._count(
+                        result, number, computed[number][STATUS.name], reused=reused[number]
+                    )
         except Exception as error:
             if is_fatal(error):
                 raise
             return cause_of(error)
         return None
+
+    def _written(self, chunks: dict[int, Arrays], store: Results) -> Iterator[int]:
+        """A GPU computes large chunks faster than one core can write them."""
+
+        def write(number: int) -> int:
+            store.write(number, chunks[number])
+            return number
+
+        threads = min(_MOST_WRITERS, self._backend.cores, len(chunks))
+        if threads == 1:
+            yield from map(write, chunks)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                yield from pool.map(write, chunks)
 
     def _count(
         self, result: TaskResult, number: int, status: np.ndarray, kept: int = 0, reused: int = 0

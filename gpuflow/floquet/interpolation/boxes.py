@@ -29,6 +29,16 @@ def scattered(box: Box, count: int) -> np.ndarray:
     return np.array([stream.integers(part.start, part.stop, count) for part in box])
 
 
+def thinned(box: Box, most: int) -> Box:
+    """A few of its points, at no simple fractions of the axes, as a box with steps."""
+    each, parts = max(2, math.floor(most ** (1 / len(box)))), list(box)
+    for axis in sorted(range(len(box)), key=lambda k: -len(box[k])):
+        step = math.ceil(len(box[axis]) / min(each, most))
+        parts[axis] = box[axis][int(0.37 * step) :: step]
+        most //= len(parts[axis])
+    return tuple(parts)
+
+
 def corners(box: Box) -> np.ndarray:
     """Indices (axes, count) of its corners, or of a fixed few if it has many."""
     if len(box) <= 3:
@@ -55,7 +65,7 @@ def numbers_in(grid: Grid, box: Box, xp: ArrayModule) -> Array:
     """The row-major numbers (volume,) of a box's points."""
     numbers = xp.zeros(1, np.int64)
     for part, length in zip(box, grid.shape, strict=True):
-        numbers = (numbers[:, None] * length + xp.arange(part.start, part.stop)).ravel()
+        numbers = (numbers[:, None] * length + xp.arange(part.start, part.stop, part.step)).ravel()
     return numbers
 
 

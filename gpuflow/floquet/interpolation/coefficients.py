@@ -25,6 +25,7 @@ from gpuflow.floquet.system import Segment
 
 _SAMPLES_PER_SLICE, _FEWEST_IN_A_SLICE = 6, 2
 _MOST_SAMPLES = 4096
+_AROUND_A_KINK = 2.0**-40  # of the segment. Rounding decides on which side such a slice lies
 # Sizes are known only at a sample of the points, and drives only at a sample of the times.
 _SAFETY = 2.0
 # No factor counts for less than this many radians, so two that are nearly 0 cannot hide each other.
@@ -161,9 +162,8 @@ def _slices(segment: Segment, points: Points) -> tuple[Slices, Array]:
     start, duration = points.value(segment.start), points.value(segment.duration)
     inputs = segment.drives.inputs(points)
     (point, time, width), unresolved = cut(segment.drives, inputs, start, duration, points.backend)
-    return Slices(
-        point, (time - start[point]) / duration[point], width / duration[point]
-    ), unresolved
+    slices = Slices(point, (time - start[point]) / duration[point], width / duration[point])
+    return slices.take(~(slices.width <= _AROUND_A_KINK)), unresolved
 
 
 def _fractions(segment: Segment, typical: Points) -> np.ndarray:

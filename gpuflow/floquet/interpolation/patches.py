@@ -10,11 +10,11 @@ from gpuflow.expr.points import Points
 from gpuflow.floquet.interpolation import boxes
 from gpuflow.floquet.interpolation.boxes import Box
 from gpuflow.floquet.interpolation.coefficients import Group
-from gpuflow.floquet.interpolation.planning import Design, typical_allowance
-from gpuflow.floquet.interpolation.source import MAP, Estimate, Source, Stepped
+from gpuflow.floquet.interpolation.planning import Design
+from gpuflow.floquet.interpolation.source import MAP, Estimate, Source, Stepped, typical_allowance
 from gpuflow.floquet.interpolation.tables import Rule, as_rows, evaluated, row_norms
 
-_WITNESSES = 6
+_WITNESSES = 9
 _SHARE = 0.8  # of what is allowed; the rest is for H's own deviation and for the eigensolver
 
 
@@ -41,12 +41,13 @@ class Patch:
         self._nodes, self._backend = design.nodes, backend
         self._grid, shape = design.nodes.grid, design.nodes.shape
         self._coefficients = self._coefficient_tables(design.groups, source.tolerance)
-        witnesses = boxes.scattered(design.nodes.box, _WITNESSES)
+        witnesses = boxes.thinned(design.nodes.box, _WITNESSES)
+        indices = np.array([x.ravel() for x in np.meshgrid(*witnesses, indexing="ij")])
         at_nodes = np.meshgrid(*map(design.nodes.values, range(len(shape))), indexing="ij")
-        pairs = zip(at_nodes, boxes.values_at(self._grid, witnesses), strict=True)
+        pairs = zip(at_nodes, boxes.values_at(self._grid, indices), strict=True)
         points = boxes.points_at(self._grid, [np.append(*pair) for pair in pairs], backend)
         stepped = source.step(points, design.tolerance)
-        self._tables = {name: self._table(x) for name, x in stepped.items()}
+        self._tables = {name: self._table(name, x) for name, x in stepped.items()}
         self.is_symmetric = bool(stepped[MAP].is_symmetric.all())
         self._call_witnesses(witnesses, stepped)
 
@@ -102,9 +103,12 @@ class Patch:
             total += row_norms(exact.reshape(interpolant.shape) - interpolant, xp)
         return total.ravel()
 
-    def _table(self, stepped: Stepped) -> _Table:
+    def _table(self, name: str, stepped: Stepped) -> _Table:
         nodes, values = self._nodes, stepped.values
-        count, allowed = math.prod(nodes.shape), _SHARE * typical_allowance(stepped.allowed)
+        count, allowed = (
+            math.prod(nodes.shape),
+            _SHARE * typical_allowance(stepped.allowed, name != MAP),
+        )
         if not np.isfinite(stepped.error[:count]).all():
             raise UnfitError([])
         error = nodes.lebesgue_constant * float(stepped.error[:count].max())
@@ -115,15 +119,13 @@ class Patch:
         sensitivity, most_allowed = stepped.sensitivity[:count].max(), np.nanmax(stepped.allowed)
         return _Table(rows, values.shape[1:], values.dtype, error, sensitivity, 2 * most_allowed)
 
-    def _call_witnesses(self, indices: np.ndarray, stepped: dict[str, Stepped]) -> None:
+    def _call_witnesses(self, witnesses: Box, stepped: dict[str, Stepped]) -> None:
         """A few grid points were stepped too. None may be further off than the errors admit."""
-        xp, misses = self._backend.xp, []
-        for row, index in enumerate(indices.T.tolist(), start=-_WITNESSES):
-            for name, (values, error) in self.on(tuple(range(i, i + 1) for i in index)).items():
-                distance = abs(values[0] - stepped[name].values[row]).max()
-                misses.append(distance - error[0] - stepped[name].error[row])
-        if (self._backend.to_host(xp.stack(misses)) > 0).any():
-            raise UnfitError(list(self._nodes.counts))
+        rows = slice(-boxes.volume(witnesses), None)
+        for name, (values, error) in self.on(witnesses).items():
+            distance = abs(values - stepped[name].values[rows]).reshape(len(values), -1).max(axis=1)
+            if (self._backend.to_host(distance - error) > stepped[name].error[rows]).any():
+                raise UnfitError(list(self._nodes.counts))
 
 
 def _require_within(errors: dict[int, float], allowed: float) -> float:

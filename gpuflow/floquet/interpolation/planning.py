@@ -19,12 +19,15 @@ from gpuflow.floquet.interpolation import boxes, probes
 from gpuflow.floquet.interpolation.boxes import Box, volume
 from gpuflow.floquet.interpolation.chebyshev import Span
 from gpuflow.floquet.interpolation.coefficients import Group, coefficient_groups
-from gpuflow.floquet.interpolation.source import MAP, Costs, Source
+from gpuflow.floquet.interpolation.source import MAP, Costs, Source, typical_allowance
 from gpuflow.floquet.interpolation.tables import Nodes, as_rows
 
 _SHORTEST_AXIS = 12
 _FEWEST_NODES, _FIRST_NODES, _MOST_NODES = 4, 17, 257
+_USUAL_NODES = 20  # along an axis: where so many would not pay, nothing is spent on finding out
+_MOST_SHARE = 0.85  # of an axis's points, as nodes
 _SHORT_STRETCH = 48  # of an axis: if it is rough even over so few points, halving will not help
+_SPARE_NODE_EVERY = 20  # since the inside of a box may need more than the lines through it
 _SAMPLED_POINTS = 16
 _CALLS = 3  # that a patch takes to plan and step
 _LEAST_GAIN = 2.0
@@ -66,6 +69,7 @@ class Planner:
         # A GPU would take longer to launch the work on a few numbers than the host takes to do it.
         self._for_coefficients = backend if source.watched.has_varying_matrices else CPU
         self._stepping_seconds = volume(self._box) * source.step_seconds
+        self._call_seconds = self._costs.launches + self._costs.least_points * source.step_seconds
         self._axes = [k for k in range(len(self._box)) if self._is_long(k)]
         self._margin = _MARGIN * _LEBESGUE ** min(len(self._axes), _MOST_AXES)
         self._nodes_converge = True
@@ -73,7 +77,7 @@ class Planner:
     def plan(self) -> Design | Halves | None:
         """None says to step all of its points."""
         region = self._region
-        if not self._axes or self._stepping_seconds < _LEAST_GAIN * _CALLS * self._costs.call:
+        if not self._axes or self._stepping_seconds < _LEAST_GAIN * _CALLS * self._call_seconds:
             return None
         if self._source.tolerance / self._margin < _TIGHTEST_TOLERANCE:
             return None
@@ -83,7 +87,8 @@ class Planner:
             if self._is_smooth_in_places(axis) and (parts := self.halved(axis)):
                 return parts
         counts = {k: x for k, x in region.known.items() if x and k in self._axes}
-        if not self._is_worthwhile(counts | least) or self._tolerance < _TIGHTEST_TOLERANCE:
+        usual = {k: max(x, min(_USUAL_NODES, len(self._box[k]) // 3)) for k, x in least.items()}
+        if not self._is_worthwhile(counts | usual, _CALLS) or self._tolerance < _TIGHTEST_TOLERANCE:
             return None
         counts |= self._for_smooth_maps(least, counts)
         too_long = [k for k in least if k not in counts and len(self._box[k]) > 4 * self._most(k)]
@@ -92,7 +97,7 @@ class Planner:
         return self.with_nodes(counts)
 
     def with_nodes(self, counts: Mapping[int, int]) -> Design | Halves | None:
-        counts = {k: x for k, x in sorted(counts.items()) if 3 * x <= 2 * len(self._box[k])}
+        counts = {k: x for k, x in sorted(counts.items()) if x <= _MOST_SHARE * len(self._box[k])}
         if not self._is_worthwhile(counts):
             return None
         nodes = Nodes(self._grid, self._box, counts)
@@ -109,7 +114,7 @@ class Planner:
         return Design(nodes, self._groups, self._tolerance)
 
     def halved(self, axis: int, known: Mapping[int, int | None] | None = None) -> Halves | None:
-        if self._stepping_seconds < 4 * _LEAST_GAIN * _CALLS * self._costs.call:
+        if self._stepping_seconds < 4 * _LEAST_GAIN * _CALLS * self._call_seconds:
             return None
         # Work moves along the slowest axis, so only across that one is a single half in use.
         each = self._region.table_bytes / (1 if axis == self._slowest else 2)
@@ -123,9 +128,11 @@ class Planner:
 
     def _most(self, axis: int) -> int:
         """The nodes of a line that would still pay, and fit."""
-        lines = len(self._axes) * probes.edges(self._box, axis).shape[1]
+        lines = len(self._axes) * probes.line_starts(self._box, axis).shape[1]
         fitting = self._costs.table_bytes // (8 * self._source.entries * lines)
-        return max(_FEWEST_NODES, min(2 * len(self._box[axis]) // 3, _MOST_NODES, fitting))
+        return max(
+            _FEWEST_NODES, min(int(_MOST_SHARE * len(self._box[axis])), _MOST_NODES, fitting)
+        )
 
     def _typical_values(self, *more: np.ndarray) -> list[np.ndarray]:
         own = boxes.corners(self._box), boxes.scattered(self._box, _SAMPLED_POINTS)
@@ -171,29 +178,32 @@ class Planner:
             for name, stepped in self._source.step(points, self._tolerance).items():
                 if name == MAP and not (stepped.error <= stepped.allowed / _MARGIN).all():
                     self._nodes_converge = False
-                negligible = typical_allowance(stepped.allowed) / self._margin / 2
+                negligible = typical_allowance(stepped.allowed, name != MAP) / self._margin / 2
                 yield as_rows(stepped.values, self._backend.xp), negligible
 
         # Nodes that cost less than a call are better stepped now than in a second one.
-        lines = max(1, sum(probes.edges(self._box, k).shape[1] for k in least))
-        free = int(self._costs.call / (lines * _NODE_COST * self._source.step_seconds))
+        lines = max(1, sum(probes.line_starts(self._box, k).shape[1] for k in least))
+        free = int(self._call_seconds / (lines * _NODE_COST * self._source.step_seconds))
         most = {k: self._most(k) for k in least}
         first = {k: min(max(least[k], _FIRST_NODES, free), most[k]) for k in least}
         is_worthwhile = partial(self._could_be_worthwhile, known)
         found = probes.nodes_needed(
             maps, self._grid, self._box, first, most, self._backend, is_worthwhile
         )
-        return {k: max(count, least[k]) for k, count in found.items()}
+        return {k: max(count + count // _SPARE_NODE_EVERY, least[k]) for k, count in found.items()}
 
     def _could_be_worthwhile(self, known: dict[int, int], least: dict[int, int]) -> bool:
-        return self._is_worthwhile(known | least)
+        return self._is_worthwhile(known | least, calls=2)
 
-    def _is_worthwhile(self, counts: Mapping[int, int], gain: float = _LEAST_GAIN) -> bool:
+    def _is_worthwhile(
+        self, counts: Mapping[int, int], calls: int = 1, gain: float = _LEAST_GAIN
+    ) -> bool:
+        """Whether what is still to be done with these nodes beats stepping."""
         if not counts:
             return False
         costs, source, points = self._costs, self._source, volume(self._box)
         nodes = math.prod(Nodes(self._grid, self._box, counts).shape)
-        seconds = costs.call + _NODE_COST * nodes * source.step_seconds
+        seconds = calls * self._call_seconds + _NODE_COST * nodes * source.step_seconds
         seconds += (
             points * source.entries * (_PASSES * costs.entry + max(counts.values()) * costs.product)
         )
@@ -203,9 +213,3 @@ class Planner:
             )
             seconds += volume(tuple(own)) * group.work * costs.entry
         return gain * seconds <= self._stepping_seconds
-
-
-def typical_allowance(allowed: np.ndarray) -> float:
-    """Nearly the least. A few points that allow nothing, where an operator is 0, are stepped."""
-    finite = allowed[np.isfinite(allowed)]
-    return float(np.quantile(finite, 0.05, method="lower")) + 1e-300 if len(finite) else math.nan

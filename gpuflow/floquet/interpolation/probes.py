@@ -1,4 +1,4 @@
-"""Finding how many nodes each axis of a box needs, from lines along the box's edges."""
+"""Finding how many nodes each axis of a box needs, from lines along its edges and its middle."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -17,9 +17,11 @@ from gpuflow.floquet.interpolation.tables import coefficient_sizes
 Function = Callable[[Points], Iterable[tuple[Array, float]]]
 
 
-def edges(box: Box, axis: int) -> np.ndarray:
-    """Indices (axes, lines) of the corners from which lines along the axis start."""
-    return boxes.corners((*box[:axis], box[axis][:1], *box[axis + 1 :]))
+def line_starts(box: Box, axis: int) -> np.ndarray:
+    """Indices (axes, lines) of the corners and the centre of the face where the axis starts."""
+    face = (*box[:axis], box[axis][:1], *box[axis + 1 :])
+    centre = [[part[len(part) // 2]] for part in face]
+    return np.unique(np.hstack([boxes.corners(face), centre]), axis=1)
 
 
 def nodes_needed(
@@ -66,7 +68,7 @@ def _fewest_possible(sizes: np.ndarray) -> int:
 
 def _lines(grid: Grid, box: Box, axis: int, count: int) -> np.ndarray:
     """The axes' values (axes, lines, count)."""
-    starts = np.array(boxes.values_at(grid, edges(box, axis)))
+    starts = np.array(boxes.values_at(grid, line_starts(box, axis)))
     values = np.repeat(starts[:, :, None], count, axis=2)
     values[axis] = Span.of(grid.axes[axis], box[axis]).nodes(count)
     return values

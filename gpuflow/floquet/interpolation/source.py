@@ -1,5 +1,6 @@
 """What interpolation needs from a solver: smooth arrays at any points, and what they cost."""
 
+import math
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ from gpuflow.expr.points import Points
 from gpuflow.floquet.interpolation.coefficients import Watched
 
 MAP = "<map>"  # the name of the one-period map; no result can have it
+_LEAST_SHARE = 0.05
 
 
 class Stepped(NamedTuple):
@@ -43,7 +45,8 @@ class Source(Protocol):
 class Costs(NamedTuple):
     """In seconds on one core, or in what a GPU does meanwhile. They depend on no single machine."""
 
-    call: float  # of stepping a batch, however small
+    launches: float  # of stepping a batch, however small
+    least_points: int  # that a batch needs to keep the device busy
     entry: float  # of one array operation on one number
     product: float  # of a multiplication and addition in a matrix product
     table_bytes: int  # the most for the patches that one row of the grid crosses
@@ -52,5 +55,17 @@ class Costs(NamedTuple):
     @classmethod
     def on(cls, backend: Backend) -> "Costs":
         if backend.memory_bytes is None:
-            return cls(0.005, 2e-9, 2e-10, 128 * 2**20, has_many_workers=True)
-        return cls(10.0, 2e-8, 3e-10, 2**30, has_many_workers=False)
+            return cls(0.005, 1, 2e-9, 2e-10, 128 * 2**20, has_many_workers=True)
+        return cls(20.0, 500, 1e-8, 3e-10, 2**30, has_many_workers=False)
+
+
+def typical_allowance(allowed: np.ndarray, may_vanish: bool = False) -> float:
+    """Nearly the least of these errors. The points that allow less are stepped.
+
+    An operator `may_vanish`, and then allows no error at all.
+    """
+    finite = allowed[np.isfinite(allowed)]
+    if not len(finite):
+        return math.nan
+    least = _LEAST_SHARE * finite.max() if may_vanish else 0
+    return float(max(np.quantile(finite, 0.05, method="lower"), least, 1e-300))

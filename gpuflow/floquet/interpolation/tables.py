@@ -89,10 +89,10 @@ class Nodes(NamedTuple):
         rules = []
         for k, (axis, whole, part) in enumerate(zip(self.grid.axes, self.box, box, strict=True)):
             if k in self.counts:
-                values = axis.at(xp.arange(part.start, part.stop), xp)
+                values = axis.at(xp.arange(part.start, part.stop, part.step), xp)
                 rules.append(Span.of(axis, whole).weights(self.counts[k], values, xp))
             else:
-                rules.append(slice(part.start - whole.start, part.stop - whole.start))
+                rules.append(slice(part.start - whole.start, part[-1] + 1 - whole.start, part.step))
         return rules
 
     def truncation_errors(self, table: Array, backend: Backend) -> dict[int, float]:

@@ -1,6 +1,6 @@
 """The map of x' = A(t) x across one segment, at a batch of points and a chosen resolution."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,6 +10,7 @@ from gpuflow.backends.stacks import any_of
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, Real
+from gpuflow.floquet.linear import runge_kutta
 from gpuflow.floquet.linear.steps import RADAU_STAGES, Scaled, magnus, radau
 from gpuflow.floquet.linear.stiffness import FEWEST_STEPS, MOST_FIRST_STEPS, StiffnessSurvey
 from gpuflow.floquet.slices import cut, time_ordered_products
@@ -68,11 +69,31 @@ class SegmentIntegrator:
         self.first_steps = slices.total(self._first_steps, self._count, xp)
         self.radians = slices.total(rates.radians, self._count, xp)
         self.unresolved = unresolved | ~(self.first_steps <= MOST_FIRST_STEPS)
+        self._fused: runge_kutta.FusedSteps | None = None
+        self._is_fused = xp.zeros(len(steps), bool)
+
+    def fuse(self, sparsity: runge_kutta.Sparsity, integrated: Sequence[Real]) -> None:
+        """Give the kernel the points that are not stiff. It has no shadow: A must not amplify."""
+        xp, terms = (
+            self._backend.xp,
+            dict(zip((*self._drives.functions, ONE), (*self._driven, self._static), strict=True)),
+        )
+        self._fused = runge_kutta.FusedSteps(
+            sparsity, terms, integrated, self._drives, self._inputs, self._backend
+        )
+        is_unfit = self._stiff | (self._first_steps > runge_kutta.MOST_FIRST_STEPS)
+        self._is_fused = (self._slices.total(1.0 * is_unfit, self._count, xp) == 0)[
+            self._slices.point
+        ]
 
     def methods(self) -> set[str]:
         if not len(self._stiff):
             return set()
-        used = {"sixth-order Magnus steps": ~self._stiff, "Radau IIA steps": self._stiff}
+        used = {
+            "sixth-order Magnus steps": ~self._stiff & ~self._is_fused,
+            "Radau IIA steps": self._stiff,
+            "eighth-order Runge-Kutta steps in a fused CUDA kernel": self._is_fused,
+        }
         return {name for name, slices in used.items() if any_of(slices)}
 
     def _at(self, point: Array, time: Array) -> Array:
@@ -94,7 +115,14 @@ class SegmentIntegrator:
         xp = self._backend.xp
         position = xp.full(self._count, -1)
         position[rows] = xp.arange(len(rows))
-        chosen = xp.flatnonzero(position[self._slices.point] >= 0)
+        is_wanted = position[self._slices.point] >= 0
+        if self._fused is not None:
+            whole = xp.flatnonzero(is_wanted & self._is_fused)
+            for some in (whole[k : k + self._count] for k in range(0, len(whole), self._count)):
+                owner = position[self._slices.point[some]]
+                steps = xp.ceil(self._first_steps[some] * refinement[owner]).astype(np.int64)
+                _continue(maps, owner, self._fused.maps(self._slices.take(some), steps), xp)
+        chosen = xp.flatnonzero(is_wanted & ~self._is_fused)
         if not len(chosen):
             return
         owner = position[self._slices.point[chosen]]

@@ -138,16 +138,21 @@ class Result(ABC):
         """Other arrays to interpolate, of norm 1, from a solution whose modes are the identity."""
         return {}
 
+    def operator_sizes(self, points: Points) -> dict[str, Array]:
+        """The mean of ‖O(t)‖_F / √n over the period (points,), for each averaged operator."""
+        system = self.problem.system
+        sizes: dict[str, Array] = {}
+        for segment in system.segments:
+            start, duration = points.value(segment.start), points.value(segment.duration)
+            for name, observable in self.observables_in(segment).items():
+                size = mean_size(observable, start, duration, points) * duration
+                sizes[name] = sizes.get(name, 0) + size / points.value(system.period)
+        return sizes
+
     def average_interpolated(self, solution: Solution) -> None:
         """Fill `solution.averages` with ⟨φ|Ō|φ⟩, for each interpolated mean operator Ō."""
         points, modes = solution.points, solution.modes
-        sizes: dict[str, Array] = {}
-        for segment in self.problem.system.segments:
-            start, duration = points.value(segment.start), points.value(segment.duration)
-            for name, observable in self.observables_in(segment).items():
-                size = mean_size(observable, start, duration, points) * duration / solution.period
-                sizes[name] = sizes.get(name, 0) + size
-        for name, size in sizes.items():
+        for name, size in self.operator_sizes(points).items():
             xp, (operator, error) = points.backend.xp, solution.interpolated[name]
             values = solution.averages[name] = (modes.conj() * matmul(operator, modes, xp)).sum(
                 axis=1

@@ -13,7 +13,6 @@ from gpuflow.backends.kernels import BLOCK_THREADS, WARP, Kernel, Launcher, Stru
 from gpuflow.backends.stacks import dagger
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.operators import STATIC
-from gpuflow.expr.real import REAL_WITHIN
 from gpuflow.floquet.slices import Slices
 from gpuflow.floquet.stepping import scheme
 from gpuflow.floquet.stepping.splitting import Split
@@ -83,10 +82,7 @@ class Structure:
             "ROW_DRIVES": drives,
             "STATIC": STATIC,
             "COMPLEX": self.complex_links,
-            "DRIVES": len(self.drives),
-            "INPUTS": self.drives.input_count,
-            "DRIVE_CODE": self.drives.cuda(),
-            "REAL_WITHIN": REAL_WITHIN,
+            **self.drives.cuda_macros(),
             "STAGES": scheme.STAGES,
             "STAGE_NODES": tuple(scheme.NODES),
             "STAGE_OUTWARD": tuple(scheme.OUTWARD),

@@ -8,10 +8,10 @@
 //   N, COLUMNS                               sizes
 //   PARTS, ROWS, ROW_PARTS, ROW_DRIVES       the rows; the drive STATIC is the constant 1
 //   COMPLEX                                  whether the links are
-//   DRIVES, INPUTS, DRIVE_CODE, REAL_WITHIN  statements that fill f[DRIVES] from t, input[INPUTS]
 //   STAGES, STAGE_NODES, STAGE_OUTWARD, STAGE_INWARD   the scheme's coefficients
 
 #include "complex.cuh"
+#include "drives.cuh"
 
 struct Arguments {
   ARGUMENTS
@@ -41,14 +41,6 @@ struct Slice {
     initial = all.initial + index * all.initial_stride, result = all.results + index * N * COLUMNS;
   }
 };
-
-// The operations of gpuflow/expr/real.py that C lacks. Unlike fmin and fmax, they pass NaN on.
-__device__ inline double minimum(double a, double b) { return a < b || a != a ? a : b; }
-__device__ inline double maximum(double a, double b) { return a > b || a != a ? a : b; }
-__device__ inline double angle(double y, double x) { return atan2(y + 0.0, x); }
-__device__ inline double if_real(double re, double im) {
-  return fabs(im) <= REAL_WITHIN * fabs(re) ? re : nan("");
-}
 
 __device__ inline void evaluate_drives(const Slice& slice, int step, int stage, double* f) {
   [[maybe_unused]] const double t = slice.start + (step + NODE[stage]) * slice.h, *input = slice.inputs;

@@ -12,7 +12,7 @@ from gpuflow.engine.workload import Effort, Status
 from gpuflow.expr.points import Points
 from gpuflow.floquet.interpolation.coefficients import Watched
 from gpuflow.floquet.interpolation.interpolator import Interpolated, Interpolator
-from gpuflow.floquet.interpolation.source import Stepped
+from gpuflow.floquet.interpolation.source import Stepped, typical_allowance
 from gpuflow.workloads.common.levels import Levels
 from gpuflow.workloads.floquet.sweep import Sweep
 
@@ -29,6 +29,7 @@ class InterpolatingSolver(ABC):
         self.sweep, self.backend, self.grid = sweep, backend, sweep.problem.grid
         self.tolerance, self.step_seconds = sweep.problem.tolerance, sweep.step_seconds
         self._efforts: deque[Effort] = deque()  # threads may add and take at the same time
+        backend.expect_many_operations()
         self._interpolator = None
         if sweep.may_interpolate:
             self._interpolator = Interpolator(self, self.grid, sweep.line_axis, backend)
@@ -43,7 +44,15 @@ class InterpolatingSolver(ABC):
     def at_nodes(self, points: Points, tolerance: float) -> dict[str, Stepped]: ...
 
     def tolerance_for(self, typical: Points) -> float:
-        return self.tolerance
+        """An operator's error follows its largest size, and is judged against its smallest."""
+        share = 1.0
+        for result in self.sweep.results:
+            for size in map(self.backend.to_host, result.operator_sizes(typical).values()):
+                share = min(
+                    share,
+                    typical_allowance(size, may_vanish=True) / np.nanmax(size, initial=1e-300),
+                )
+        return share * self.tolerance
 
     def step(self, points: Points, tolerance: float) -> dict[str, Stepped]:
         backend, parts = self.backend, []

@@ -12,8 +12,7 @@ from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, Real
 from gpuflow.floquet.interpolation.coefficients import Watched
 from gpuflow.floquet.interpolation.interpolator import Interpolated
-from gpuflow.floquet.interpolation.planning import typical_allowance
-from gpuflow.floquet.interpolation.source import MAP, Stepped
+from gpuflow.floquet.interpolation.source import MAP, Stepped, typical_allowance
 from gpuflow.floquet.linear.balancing import balanced_units, in_units, users_modes
 from gpuflow.floquet.linear.integrator import SegmentIntegrator
 from gpuflow.floquet.linear.monodromy import (
@@ -22,6 +21,7 @@ from gpuflow.floquet.linear.monodromy import (
     monodromy,
     multipliers,
 )
+from gpuflow.floquet.linear.runge_kutta import Sparsity
 from gpuflow.floquet.linear.steady_state import Steady, SteadyStates
 from gpuflow.floquet.linear.steps import Scaled, norms
 from gpuflow.floquet.results.base import Needs, Solution
@@ -57,6 +57,9 @@ class LinearSolver(InterpolatingSolver):
         segments = system.segments + (given.segments if self._is_open else ())
         self._surveyors = [Surveyor(segment, self.tolerance) for segment in segments]
         self._averaged = {k: x for result in sweep.results for k, x in result.averaged.items()}
+        self._sparsities = {
+            x: Sparsity.for_kernel(x, backend) for x in system.segments if self._is_open
+        }
         self.methods: set[str] = set()
         self.entries = system.size * (
             system.size + 2 * len(self._averaged) if self._is_open else 2 * system.size
@@ -103,7 +106,8 @@ class LinearSolver(InterpolatingSolver):
         found, _ = self._stepped(typical, _ROUGH_TOLERANCE, is_node=True)
         _, size, allowed = self._in_node_units(found)
         size, allowed = map(self.backend.to_host, (size, allowed))
-        return typical_allowance(allowed) / float(np.nanmax(size, initial=1e-300))
+        for_maps = typical_allowance(allowed) / float(np.nanmax(size, initial=1e-300))
+        return min(for_maps, super().tolerance_for(typical) / self._system.size**0.5)
 
     def at_nodes(self, points: Points, tolerance: float) -> dict[str, Stepped]:
         xp, to_host, count = self.backend.xp, self.backend.to_host, self._system.size
@@ -229,7 +233,10 @@ class LinearSolver(InterpolatingSolver):
                 terms[drive][:, :size, :size] = matrix if units is None else in_units(matrix, units)
             for drive, below in rows.items():
                 terms[drive][:, size:, :size] = below
-            return SegmentIntegrator(segment, terms, size, usable, steady is None, points)
+            found = SegmentIntegrator(segment, terms, size, usable, steady is None, points)
+            if sparsity := self._sparsities.get(segment):
+                found.fuse(sparsity, list(rows))
+            return found
 
         integrators = [integrator(*pair) for pair in zip(system.segments, own, strict=True)]
         return integrators, Scaled.identity(len(points), whole, dtype, xp)

@@ -71,7 +71,10 @@ def _check_segment(
     surveyor: Surveyor, system: System, grid: Grid, sample: np.ndarray, part: SegmentKeys
 ) -> float:
     # In a random order, so that what fits in the budget of slices is spread over the grid.
-    waiting = list(_batches(system, grid, np.random.default_rng(0).permutation(sample)))[::-1]
+    # Band-limited drives always fit, and neighbours in a batch often share their matrices.
+    if any(segment.drives.bandwidth is None for segment in system.segments):
+        sample = np.random.default_rng(0).permutation(sample)
+    waiting = list(_batches(system, grid, sample))[::-1]
     slices, steps, any_finite = 0, [], False
     while waiting and slices < _MOST_SLICES:
         points = waiting.pop()
