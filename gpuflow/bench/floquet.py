@@ -1,10 +1,11 @@
-"""Floquet sweeps against QuTiP, dynamiqs, SciPy and CuPy. Errors are those of the eigenphases."""
+"""Floquet sweeps against QuTiP, dynamiqs, SciPy and CuPy. Errors are in the multipliers."""
 
 import math
 import statistics
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from multiprocessing.pool import Pool
 from pathlib import Path
@@ -18,6 +19,7 @@ from threadpoolctl import threadpool_limits
 from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.bench import floquet_peers as peers
 from gpuflow.bench.commands import watched_sweep
+from gpuflow.bench.floquet_models import Point
 from gpuflow.bench.machine import process_pool, sweeps, warm_cluster
 from gpuflow.bench.queued import a_process_for_each
 from gpuflow.bench.table import Arm, Table
@@ -25,8 +27,21 @@ from gpuflow.engine.executors.cluster_host import GPU_THREADS
 from gpuflow.inputs.document import Document
 
 SYSTEMS = Path(__file__).with_name("systems")
-# The points that one core computes in about a second.
-_ON_ONE_CORE = {"transmon": 900, "qubit": 10_000, "chain": 4, "general": 216, "kicked": 2}
+# The lengths of the axes without a GPU, and how many points one core steps in about a second.
+_ON_THE_CPU = {
+    "transmon": ((200, 200), 900),
+    "qubit": ((500, 500), 10_000),
+    "readout": ((2, 2), 4),
+    "coupler": ((4, 4), 16),
+    "charge": ((3, 100, 50), 729),
+    "general": ((6, 6, 6), 216),
+    "open-qubit": ((250, 250), 1600),
+    "open-kerr": ((2, 2), 4),
+    "chain": ((2, 2), 4),
+    "graphene": ((4, 100, 100), 8000),
+    "kicked": ((2,), 2),
+}
+_QUICK_LENGTHS = (10, 10)
 _OBSERVABLES = {"no observable": None, "track and expect": "expect", "track and average": "average"}
 _OURS, _THEIRS = 1e-8, 1e-2  # QuTiP's defaults reach 1e-3
 _PEER_SECONDS = 1.0
@@ -37,6 +52,8 @@ class _System:
     name: str
     table: Table
     pool: Pool
+    lengths: Sequence[int] | None = None  # of the axes, in place of the file's
+    _references: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def path(self) -> Path:
@@ -44,7 +61,8 @@ class _System:
 
     @cached_property
     def axes(self) -> dict[str, int]:
-        return {axis: x["num"] for axis, x in Document.read(self.path).data["sweep"].items()}
+        written = {axis: x["num"] for axis, x in Document.read(self.path).data["sweep"].items()}
+        return dict(zip(written, self.lengths or written.values(), strict=True))
 
     @property
     def points(self) -> int:
@@ -53,29 +71,57 @@ class _System:
     def arm(self, name: str, error: Any, allowed: float, threads: int) -> Arm:
         return Arm(name, error, allowed, threads, figures=lambda x: {"Points/s": self.points / x})
 
-    def error(self, points: list[peers.Point], found: Any) -> float:
+    def error(self, points: list[Point], found: Any) -> float:
         """On as many of the points as there are cores, or on more if they are small."""
-        points = points[: cpu_cores() * (1 if len(found[0]) > 100 or self.table.quick else 4)]
-        references = self.pool.map(partial(peers.reference, self.name), points)
+        points = points[: cpu_cores() * (1 if len(found[0]) > 50 or self.table.quick else 4)]
+        new = [point for point in points if str(point) not in self._references]
+        solved = self.pool.map(partial(peers.reference, self.name), new)
+        self._references |= zip(map(str, new), solved, strict=True)
+        references = (self._references[str(point)] for point in points)
         costs = (abs(x[:, None] - y) for x, y in zip(references, found, strict=False))
         return max(float(cost[linear_sum_assignment(cost)].max()) for cost in costs)
 
     def own_error(self, result: xarray.Dataset) -> float:
+        def multipliers(point: Point) -> Any:
+            if "multiplier" in result:
+                return result.multiplier.sel(point).values
+            return np.exp(
+                -1j * peers.period_of(self.name, point) * result.quasienergy.sel(point).values
+            )
+
         points = _random_points(result, 4 * cpu_cores())
-        phases = (peers.period_of(self.name, x) * result.quasienergy.sel(x).values for x in points)
-        error = self.error(points, [np.exp(-1j * x) for x in phases])
+        error = self.error(points, list(map(multipliers, points)))
         return error if (result.status == 1).all() else math.inf
 
-    def time_own(self, name: str, threads: int, most: int, **options: Any) -> xarray.Dataset:
-        """On a coarser grid over the same ranges, if the whole has more than `most` points."""
-        length = max(2, round(most ** (1 / len(self.axes))))
-        coarser = {f"sweep.{axis}.num": length for axis in self.axes} if most < self.points else {}
-        changes = coarser | options.pop("assignments", {})
+    def time_own(
+        self, name: str, threads: int, most: int | None = None, **options: Any
+    ) -> xarray.Dataset:
+        """With `most`, every point is stepped, on a coarser grid if the whole has more."""
+        lengths, changes = self.axes, options.pop("assignments", {})
+        if most is not None:
+            changes |= {"interpolate": False}
+            if most < self.points:
+                lengths = dict.fromkeys(self.axes, max(2, round(most ** (1 / len(self.axes)))))
+        changes |= {f"sweep.{axis}.num": length for axis, length in lengths.items()}
         with threadpool_limits(threads):
-            samples, result, _ = sweeps(self.path, 3, assignments=changes, **options)
+            is_direct = options["cluster"] == "direct"
+            samples, result, _ = sweeps(
+                self.path, 3, whole_call=is_direct, assignments=changes, **options
+            )
         samples = [x * self.points / result.status.size for x in samples]
-        remark = f"scaled from {result.status.size:,}" if coarser else ""
-        self.table.add(self.arm(name, self.own_error, _OURS, threads), samples, result, remark)
+        remarks = [x.partition(": ")[2] for x in result.attrs["solvers"] if "interpolation" in x]
+        remarks += [f"scaled from {result.status.size:,}"] if lengths != self.axes else []
+        self.table.add(
+            self.arm(name, self.own_error, _OURS, threads), samples, result, "; ".join(remarks)
+        )
+        return result
+
+    def time_both_ways(self, threads: int, most: int, **options: Any) -> xarray.Dataset:
+        """So that what the method gives can be told from what the kernels give."""
+        name = f"gpuflow, {options['backend']}"
+        result = self.time_own(name, threads, **options)
+        if any("interpolation" in method for method in result.attrs["solvers"]):
+            self.time_own(f"{name}, interpolate: false", threads, most, **options)
         return result
 
     def time_peer(
@@ -99,7 +145,7 @@ class _System:
             self.time_peer("QuTiP", peers.by_qutip, grid, pool, processes)
 
 
-def _random_points(grid: xarray.Dataset, count: int) -> list[peers.Point]:
+def _random_points(grid: xarray.Dataset, count: int) -> list[Point]:
     generator = np.random.default_rng(count)
     drawn = {str(axis): generator.choice(grid[axis].values, count) for axis in grid.status.dims}
     return [{axis: float(values[k]) for axis, values in drawn.items()} for k in range(count)]
@@ -113,21 +159,22 @@ def run(table: Table) -> None:
             warm_cluster(*(("cuda", 1) if has_gpu else ("cpu", cpu_cores())))
         )
         backend, threads = ("cupy", GPU_THREADS) if has_gpu else ("numpy", cpu_cores())
-        for name in ["transmon"] if table.quick else _ON_ONE_CORE:
-            system = _System(name, table, pool)
-            few = _ON_ONE_CORE[name] // (10 if table.quick else 1)
-            most = system.points if has_gpu and not table.quick else few * cpu_cores()
-            own = partial(
-                system.time_own, threads=threads, most=most, cluster=address, backend=backend
-            )
+        for name in ["transmon"] if table.quick else _ON_THE_CPU:
+            lengths, few = (_QUICK_LENGTHS, 90) if table.quick else _ON_THE_CPU[name]
+            small = _System(name, table, pool, lengths)
+            system = _System(name, table, pool) if has_gpu and not table.quick else small
+            most = system.points if has_gpu else few * cpu_cores()
+            own = partial(system.time_own, threads=threads, cluster=address, backend=backend)
             if table.begin(f"Against every core: {name}, {system.points:,} points"):
-                system.time_main_peer(own(f"gpuflow, {backend}"), pool, cpu_cores())
-            if table.begin(f"One core each: {name}"):
-                grid = system.time_own("gpuflow, numpy", 1, few, cluster="direct", backend="numpy")
+                cluster = "direct" if has_gpu else address
+                grid = system.time_both_ways(threads, most, cluster=cluster, backend=backend)
+                system.time_main_peer(grid, pool, cpu_cores())
+            if table.begin(f"One core each: {name}, {small.points:,} points"):
+                grid = small.time_both_ways(1, few, cluster="direct", backend="numpy")
                 with process_pool(1) as alone:
-                    system.time_main_peer(grid, alone, 1)
+                    small.time_main_peer(grid, alone, 1)
             if name in ("transmon", "qubit") and table.begin(f"Other ways: {name}"):
-                _other_ways(system, own(f"gpuflow, {backend}"), most)
+                _other_ways(system, own(f"gpuflow, {backend}, on a warm cluster"), most)
             if name == "transmon" and table.begin("Observables: transmon"):
                 for label, key in _OBSERVABLES.items():
                     changes = {"track": "amp", f"{key}.excitation": "number(20)"} if key else {}
@@ -139,16 +186,14 @@ def run(table: Table) -> None:
 
 def _other_ways(system: _System, grid: xarray.Dataset, most: int) -> None:
     table, name, runs = system.table, system.name, 1 if system.table.quick else 3
-    for backend, count in (("pycuda", most), ("magma", min(most, 400))):
+    for backend, count in (("pycuda", None), ("magma", min(most, 400))):
         if table.has(backend):
             system.time_own(
                 f"gpuflow, {backend}, direct", 1, count, cluster="direct", backend=backend
             )
     system.time_peer("SciPy DOP853 at 1e-9", peers.by_scipy, grid, system.pool, cpu_cores())
 
-    def add(
-        label: str, threads: int, points: list[peers.Point], solved: list[peers.Solved]
-    ) -> None:
+    def add(label: str, threads: int, points: list[Point], solved: list[peers.Solved]) -> None:
         arm = system.arm(label, partial(system.error, points), _THEIRS, threads)
         samples = [seconds * system.points / len(points) for seconds, _ in solved]
         table.add(arm, samples, solved[0][1], f"scaled from {len(points):,}")

@@ -1,74 +1,25 @@
-"""The systems in `systems/` written again without gpuflow, and other ways to solve them.
+"""Other ways to solve the systems of the benchmark.
 
-Time is in periods. Each solver returns the seconds of its own calls, and U's eigenvalues.
+Each solver returns the seconds of its own calls, and the eigenvalues of the one-period map.
 """
 
 import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 from scipy.integrate import solve_ivp
-from scipy.linalg import eigh_tridiagonal, expm
 
-Point = dict[str, float]
+from gpuflow.bench.floquet_models import DRIVEN, KICKED_PERIOD, Driven, Point, kicked_propagator
+
 Solved = tuple[float, np.ndarray]
-_X, _Z = np.array([[0.0, 1], [1, 0]]), np.diag([1.0, -1])
-
-
-class Driven(NamedTuple):
-    """H = static + the sum of matrix * cos(2π harmonic t / period + phase)."""
-
-    period: float
-    static: np.ndarray
-    drives: list[tuple[np.ndarray, int, float]]
-
-
-@cache
-def _transmon() -> tuple[np.ndarray, np.ndarray]:
-    charges = np.arange(-60, 61)
-    energies, states = eigh_tridiagonal(0.8 * (charges - 0.25) ** 2, np.full(120, -10.0))
-    charge = states[:, :20].T * charges @ states[:, :20]
-    return np.diag(math.tau * (energies[:20] - energies[0])), math.tau * charge
-
-
-@cache
-def _ising(length: int) -> tuple[np.ndarray, np.ndarray]:
-    z, x = (
-        [
-            sparse.kron(sparse.kron(sparse.eye(2**i), pauli), sparse.eye(2 ** (length - i - 1)))
-            for i in range(length)
-        ]
-        for pauli in (_Z, _X)
-    )
-    ising: Any = sum(z[i] @ z[i + 1] for i in range(length - 1)) + 0.809 * sum(z) + 0.3 * z[0]
-    field: Any = sum(x)
-    return ising.toarray(), field.toarray()
-
-
-def driven(name: str, p: Point) -> Driven:
-    if name == "transmon":
-        static, charge = _transmon()
-        return Driven(1 / p["f"], static, [(p["amp"] * charge, 1, 0.0)])
-    if name == "general":
-        m = 7.5 - np.arange(16)
-        up = np.diag(np.sqrt(7.5 * 8.5 - m[1:] * (m[1:] + 1)), 1)
-        x, y = (up + up.T) / 2, (up - up.T) / 2j
-        drives = [(p["A"] * x, 1, 0.0), (p["A"] / 2 * y, 2, p["phase"] - math.pi / 2)]
-        return Driven(math.tau / 3, np.diag(m) + p["twist"] * x @ x, drives)
-    static, drive = _X / 2, _Z / 2
-    if name == "chain":
-        ising, drive = _ising(8)
-        static = ising + 0.9045 * drive
-    return Driven(math.tau / p["omega"], static, [(p["A"] * drive, 1, 0.0)])
 
 
 def period_of(name: str, point: Point) -> float:
-    return 0.8 if name == "kicked" else driven(name, point).period
+    return KICKED_PERIOD if name == "kicked" else DRIVEN[name](point).period
 
 
 def _timed(call: Callable[[], Any]) -> Solved:
@@ -79,25 +30,35 @@ def _timed(call: Callable[[], Any]) -> Solved:
 
 def by_eigvals(name: str, point: Point) -> Solved:
     """Diagonalise the kicked chain, whose U is known."""
-    kick = reduce(np.kron, [expm(-1j * point["g"] * _X)] * 10)
-    u = kick * np.exp(-0.8j * _ising(10)[0].diagonal())
+    u = kicked_propagator(point)
     return _timed(lambda: np.linalg.eigvals(u))
 
 
+def _generators(system: Driven) -> list[Any]:
+    """The A_k of x' = (A_0 + Σ f_k(t) A_k) x, where x is a state or a flattened density matrix."""
+    parts = [sparse.csr_array(-1j * x) for x in (system.static, *(x for x, _ in system.drives))]
+    if not system.collapse:
+        return parts
+    one = sparse.eye(len(system.static))
+    parts = [sparse.kron(x, one) - sparse.kron(one, x.T) for x in parts]
+    for c in system.collapse:
+        loss = c.conj().T @ c / 2
+        parts[0] += sparse.kron(c, c.conj()) - sparse.kron(loss, one) - sparse.kron(one, loss.T)
+    return list(map(sparse.csr_array, parts))
+
+
 def by_scipy(name: str, point: Point, tolerance: float = 1e-9) -> Solved:
-    period, static, drives = driven(name, point)
-    matrices = [(static, 0, 0.0), *drives]
-    terms = [(sparse.csr_array(-1j * period * m), *rest) for m, *rest in matrices]
+    system = DRIVEN[name](point)
+    static, *driven = _generators(system)
 
     def slope(t: float, y: np.ndarray) -> Any:
-        parts: Any = sum(
-            math.cos(math.tau * h * t + a) * (m @ y.reshape(static.shape)) for m, h, a in terms
-        )
-        return parts.ravel()
+        x = y.reshape(static.shape)
+        terms = (f(t) * (a @ x) for a, (_, f) in zip(driven, system.drives, strict=True))
+        return sum(terms, start=static @ x).ravel()
 
     def solve() -> np.ndarray:
-        start = np.eye(len(static), dtype=complex).ravel()
-        u = solve_ivp(slope, (0, 1), start, "DOP853", [1], rtol=tolerance, atol=tolerance / 10).y
+        start, span = np.eye(static.shape[0], dtype=complex).ravel(), (0, system.period)
+        u = solve_ivp(slope, span, start, "DOP853", span[1:], rtol=tolerance, atol=tolerance / 10).y
         return np.linalg.eigvals(u.reshape(static.shape))
 
     return _timed(solve)
@@ -107,10 +68,6 @@ def reference(name: str, point: Point) -> np.ndarray:
     return (by_eigvals(name, point) if name == "kicked" else by_scipy(name, point, 1e-13))[1]
 
 
-def _cosine(rate: float, phase: float) -> Callable[[float], float]:
-    return lambda t: math.cos(rate * t + phase)
-
-
 def by_qutip(name: str, point: Point) -> Solved:
     """At its defaults, with each operator sparse if most of it is 0."""
     import qutip
@@ -118,26 +75,23 @@ def by_qutip(name: str, point: Point) -> Solved:
     def operator(matrix: np.ndarray) -> Any:
         return qutip.Qobj(matrix).to("csr" if (matrix == 0).mean() >= 0.5 else "dense")
 
-    period, static, drives = driven(name, point)
-    terms = ([operator(m), _cosine(math.tau * h / period, a)] for m, h, a in drives)
-    hamiltonian = qutip.QobjEvo([operator(static), *terms])
-    seconds, energies = _timed(lambda: qutip.FloquetBasis(hamiltonian, period).e_quasi)
-    return seconds, np.exp(-1j * period * energies)
+    period, static, drives, collapse = DRIVEN[name](point)
+    hamiltonian = qutip.QobjEvo([operator(static), *([operator(x), f] for x, f in drives)])
+    if not collapse:
+        seconds, energies = _timed(lambda: qutip.FloquetBasis(hamiltonian, period).e_quasi)
+        return seconds, np.exp(-1j * period * energies)
+    jumps, started = list(map(operator, collapse)), time.perf_counter()
+    one_period = qutip.propagator(hamiltonian, period, c_ops=jumps)
+    qutip.propagator_steadystate(one_period)
+    return time.perf_counter() - started, np.linalg.eigvals(one_period.full())
 
 
 def _batched(name: str, points: Sequence[Point], xp: Any) -> Callable[[Any], Any]:
-    """The period times H(t), for all of the points."""
-    systems = [driven(name, point) for point in points]
+    """The period times H, for all points of a system driven by one cosine. Time is in periods."""
+    systems = [DRIVEN[name](point) for point in points]
     static = xp.asarray(np.array([x.period * x.static for x in systems], complex))
-    terms = [
-        (
-            xp.asarray(np.array([x.period * x.drives[k][0] for x in systems])),
-            harmonic,
-            xp.asarray(np.array([x.drives[k][2] for x in systems])[:, None, None]),
-        )
-        for k, (_, harmonic, _) in enumerate(systems[0].drives)
-    ]
-    return lambda t: static + sum(m * xp.cos(math.tau * h * t + a) for m, h, a in terms)
+    peak = xp.asarray(np.array([x.period * f(0) * m for x in systems for m, f in x.drives]))
+    return lambda t: static + peak * xp.cos(math.tau * t)
 
 
 def by_arrays(name: str, points: Sequence[Point], xp: Any) -> Solved:

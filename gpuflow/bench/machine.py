@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import packages_distributions, version
@@ -73,15 +74,19 @@ def warm_cluster(kind: str, workers: int) -> Iterator[str]:
 
 
 def sweeps(
-    workflow: Path | Mapping[str, Any], runs: int, **options: Any
+    workflow: Path | Mapping[str, Any], runs: int, whole_call: bool = False, **options: Any
 ) -> tuple[list[float], xarray.Dataset, int]:
-    """The store's seconds for each run after one that warms up, the result, and the task count."""
+    """The seconds of each run after one that warms up, the result, and the task count.
+
+    They are the store's own, or those of the `whole_call`, from reading the file to the dataset.
+    """
     samples = []
     for run in range(1 + runs):
         with tempfile.TemporaryDirectory() as folder:
+            started = time.perf_counter()
             _, finished = launch(workflow, Options(folder, quiet=True, **options))
             result = xarray.open_zarr(folder, chunks=None)
-            samples.append(result.attrs["seconds"])
+            samples.append(time.perf_counter() - started if whole_call else result.attrs["seconds"])
             if run == runs:
                 result.load()
     return samples[1:], result, finished.tasks

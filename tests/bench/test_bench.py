@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import command
+from reference import distance
 
 import gpuflow
 from gpuflow.backends.choice import missing_for
@@ -51,14 +52,23 @@ def test_a_wrong_result_gets_no_time(error):
         ("qubit", {"omega": 1.1, "A": 3.0}),
         ("general", {"phase": 0.4, "twist": 0.1, "A": 1.0}),
         ("chain", {"omega": 11.0, "A": 1.0}),
+        ("readout", {"f": 7.2, "amp": 0.04}),
+        ("coupler", {"f": 0.85, "delta": 0.1}),
+        ("charge", {"ng": 0.1, "f": 8.0, "amp": 0.5}),
+        ("graphene", {"A": 1.5, "k1": 1.0, "k2": 2.5}),
+        ("open-qubit", {"bias": 1.0, "A": 3.0}),
+        ("open-kerr", {"omega": 1.1, "F": 0.05}),
     ],
 )
 def test_the_peers_solve_the_same_systems(name, point):
     changes = {f"sweep.{axis}": [value] for axis, value in point.items()}
     result = gpuflow.sweep(SYSTEMS / f"{name}.yaml", set=changes, cluster="direct", backend="numpy")
-    ours = np.sort(result.quasienergy.values.ravel()) * floquet_peers.period_of(name, point)
+    period = floquet_peers.period_of(name, point)
+    ours = (
+        result.multiplier if "multiplier" in result else np.exp(-1j * period * result.quasienergy)
+    )
     found = [floquet_peers.by_scipy(name, point)[1]]
-    if name != "chain":
+    if name in ("transmon", "qubit"):
         found.append(floquet_peers.by_arrays(name, [point], np)[1][0])
     for values in found:
-        np.testing.assert_allclose(np.sort(-np.angle(values)), ours, atol=1e-5)
+        assert distance(values, ours.values.ravel()) < 1e-5

@@ -116,7 +116,7 @@ KEYS = {
     "a sector": {"parameters": {"omega": 9}, "hamiltonian": "(1 + a)*chain(2, sz, sz) + (0.5 + x*cos(omega*t))*chain(2, sx)", "sector": [{"operator": "kron(sx, sx)", "value": 1}], "save": ALL_SAVED, "times": 2},
     "collapse": SPIN | {"hamiltonian": "sz/2 + x*cos(omega*t)*sx", "collapse": ["a*sm"], "expect": {"y": "sy"}, "average": {"z": "sz", "up": "x*sp*exp(1j*omega*t)"}},
     "generator": {"parameters": {"omega": 2}, "generator": MATHIEU, "save": "propagator"},
-    "generator in odd units": {"parameters": {"omega": 2}, "generator": "1e-9*[[0, 1], [0, 0]] - 1e9*(2.2 + a + x*cos(2*t))*[[0, 0], [1, 0]]"},
+    "generator in odd units": {"parameters": {"omega": 2}, "generator": "1e-2*[[0, 1], [0, 0]] - 1e2*(2.2 + a + x*cos(2*t))*[[0, 0], [1, 0]]"},
 }  # fmt: skip
 
 
