@@ -45,9 +45,6 @@ class Backend(Protocol):
 
     def release_memory(self) -> None: ...
 
-    def expect_many_operations(self) -> None:
-        """Called before a solver that uses hundreds of different array operations."""
-
     def to_host(self, array: Array) -> np.ndarray: ...
 
     def sparse_matrix(self, matrix: Any) -> Any:

@@ -159,7 +159,7 @@ def trial(seed, backend, largest=40):
 
 def eager_interpolation():
     """Costs under which even a small grid is interpolated, on any device."""
-    costs = Costs(0.0, 1, 0.0, 0.0, 2**27, has_many_workers=False)
+    costs = Costs(0.0, 0.0, 0.0, 2**27, is_gpu=False)
     return patch.object(Costs, "on", lambda backend: costs)
 
 

@@ -37,9 +37,6 @@ class NumpyBackend:
     def release_memory(self) -> None:
         """NumPy keeps no pool."""
 
-    def expect_many_operations(self) -> None:
-        """NumPy compiles nothing."""
-
     def to_host(self, array: Array) -> np.ndarray:
         return np.asarray(array)
 

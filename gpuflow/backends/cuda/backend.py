@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Eigensystem, Factors
 from gpuflow.backends.cpu.cores import cpu_cores
-from gpuflow.backends.cuda import cublas, cusolver, eigh_kernels, first_run
+from gpuflow.backends.cuda import cublas, cusolver, eigh_kernels
 from gpuflow.backends.cuda.cupy_launcher import CupyLauncher
 from gpuflow.backends.cuda.devices import OLDEST_FOR_CUDA_13, Gpu, visible_gpus
 from gpuflow.backends.kernels import Launcher
@@ -60,9 +60,6 @@ class CupyBackend:
         if self._largest_pinned > _KEPT_PINNED_BYTES:
             cupy.get_default_pinned_memory_pool().free_all_blocks()
             self._largest_pinned = 0
-
-    def expect_many_operations(self) -> None:
-        first_run.compile_common_operations(self.cores)
 
     def to_host(self, array: Array) -> np.ndarray:
         if isinstance(array, np.ndarray):

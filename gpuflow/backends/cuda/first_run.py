@@ -1,10 +1,12 @@
-"""Compiling CuPy's common array operations side by side, on a machine that has none cached.
+"""Filling CuPy's cache of kernels on all cores, while a first run on a machine goes on.
 
-A first Floquet sweep meets about 200 of them, one after another, and NVRTC takes 50 ms for each.
-CuPy compiles an operation anew for each combination of types and of layouts in memory.
+CuPy compiles each array operation anew for each combination of types and of layouts in memory. A
+Floquet sweep meets about 200 of those, one after another, and NVRTC takes 60 ms for each.
 """
 
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,75 +14,85 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
-import cupy
 import numpy as np
 
+from gpuflow.backends.cpu.cores import cpu_cores
+
 _FEW_CACHED = 100
-_FEWEST_CORES = 6  # with fewer, what is compiled in vain would cost more than the rest saves
-_SHAPES = [
-    *((a, b) for a, b in product([(3, 4), (3, 1)], [(3, 4), (3, 1), (4,)]) if a != b),
+_FEWEST_CORES = 6  # with fewer, what is compiled in vain would delay the run itself
+_REAL, _WHOLE, _COMPLEX = (float, float), (int, int), (complex, complex)
+_MIXED, _WIDENED = [(int, float), (float, int)], [(complex, float), (float, complex)]
+_FLAT = [((4,), (4,)), ((4,), ()), ((), (4,))]  # an empty shape stands for a Python number
+_BROADCAST = [
+    ((3, 4), (3, 1)),
+    ((3, 1), (3, 4)),
+    ((3, 1), (4,)),
     ((2, 3, 4), (2, 1, 4)),
     ((2, 1, 4), (2, 3, 4)),
     ((2, 1, 4), (3, 4)),
 ]
-_COMPARISONS = ("equal", "less", "less_equal", "greater")
-_FOR_BOTH_TYPES = ("add", "subtract", "multiply", "maximum", "remainder", *_COMPARISONS)
-_FOR_REALS = ("divide", "minimum", "fmax", "power", "arctan2")
-_UNARY = ("cos", "sin", "sqrt", "abs", "negative", "ceil", "floor", "log2", "isfinite", "isnan")
+# Each row is every combination of its functions, types and shapes.
+_BINARY: list[tuple[str, list[tuple[type, type]], list[Any]]] = [
+    ("add multiply", [_REAL, _WHOLE, _COMPLEX, *_WIDENED], _FLAT + _BROADCAST),
+    ("divide", [_REAL, (complex, float)], _FLAT + _BROADCAST[:4]),
+    ("multiply divide", _MIXED, _FLAT),
+    ("subtract", [_REAL, _WHOLE, _COMPLEX], _FLAT + _BROADCAST[:1]),
+    ("maximum remainder equal less less_equal greater", [_REAL, _WHOLE], _FLAT[:2]),
+    ("minimum fmax power arctan2", [_REAL], _FLAT[:2]),
+    ("less_equal greater_equal", [_REAL], _BROADCAST[:1]),
+    ("floor_divide", [_WHOLE], _FLAT[1:2]),
+    ("bitwise_and bitwise_or", [(bool, bool)], _FLAT[:1]),
+]
+_UNARY = {
+    complex: "exp conjugate abs",
+    float: "cos sin sqrt abs negative ceil floor log2 isfinite isnan",
+    int: "unique cumsum",
+    bool: "invert flatnonzero",
+}
 
 
-def compile_common_operations(cores: int) -> None:
+def start(devices: str | None) -> None:
+    """In a child process, if the cache is nearly empty. It may be killed at any time."""
     cache = Path(os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")).expanduser()
     cached = len(list(islice(cache.glob("*"), _FEW_CACHED)))
-    if cores >= _FEWEST_CORES and cached < _FEW_CACHED:
-        with ThreadPoolExecutor(cores, initializer=cupy.cuda.Device().use) as pool:
-            list(pool.map(lambda operation: operation(), _operations()))
+    if cpu_cores() >= _FEWEST_CORES and cached < _FEW_CACHED:
+        # With precompiled headers, NVRTC takes only one program at a time.
+        environment = os.environ | {"CUPY_NVRTC_USE_PCH": "0"}
+        if devices is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = devices
+        command = [sys.executable, "-P", "-m", __name__]
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment
+        )
 
 
-def _ones(dtype: type, shape: tuple[int, ...] = (4,)) -> Any:
-    return cupy.asarray(np.ones(shape, dtype))  # a copy from the host needs no kernel
+def operations(xp: Any) -> Iterator[Callable[[], Any]]:
+    """On tiny arrays."""
+
+    def ones(dtype: type, shape: tuple[int, ...] = (4,)) -> Any:
+        return xp.asarray(np.ones(shape, dtype)) if shape else dtype(1)  # this needs no kernel
+
+    for functions, all_types, all_shapes in _BINARY:
+        for name, types, shapes in product(functions.split(), all_types, all_shapes):
+            yield partial(getattr(xp, name), *map(ones, types, shapes))
+    for dtype, functions in _UNARY.items():
+        yield from (partial(getattr(xp, name), ones(dtype)) for name in functions.split())
+    for dtype, shapes in product((float, int), [*_FLAT, ((), ())]):
+        yield partial(xp.where, ones(bool), *(ones(dtype, shape) for shape in shapes))
+    for dtype, shape in product((float, int, complex), [(4,), (4, 4), (4, 4, 4)]):
+        yield partial(ones(dtype, shape).__getitem__, ones(int))
+        yield partial(ones(dtype, shape).__setitem__, ones(int), ones(dtype, shape))
+        yield partial(xp.ascontiguousarray, ones(dtype, shape).T)
+        yield partial(xp.conjugate, ones(dtype, shape).T)
+    for name, shape in product(("sum", "max", "argmax"), [(4, 4), (4, 4, 4)]):
+        yield from (partial(getattr(xp, name), ones(float, shape), axis) for axis in (0, 1))
+    yield from (partial(ones(old).astype, new) for old, new in _MIXED)
+    yield partial(xp.searchsorted, ones(int), ones(int))
+    yield from (partial(x.at, ones(float), ones(int), ones(float)) for x in (xp.add, xp.maximum))
 
 
-def _operations() -> Iterator[Callable[[], Any]]:
-    """The slowest to compile come first."""
-    real, whole, number, mask = map(_ones, (float, int, complex, bool))
-    for dtype, shape in [
-        *product((float, int), [(4,), (4, 4)]),
-        (complex, (4, 4)),
-        (complex, (4, 4, 4)),
-    ]:
-        yield partial(_ones(dtype, shape).__getitem__, whole)
-        yield partial(_ones(dtype, shape).__setitem__, whole, _ones(dtype, shape))
-    yield from (
-        partial(cupy.flatnonzero, mask),
-        partial(cupy.unique, whole),
-        partial(cupy.searchsorted, whole, whole),
-    )
-    yield from (partial(cupy.add.at, _ones(float), whole, x) for x in (real, 1.0))
-    yield partial(cupy.maximum.at, _ones(float), whole, real)
-    yield from (partial(getattr(cupy, name), number) for name in ("exp", "conjugate", "abs"))
-    broadcast: list[tuple[str, list[tuple[type, type]]]] = [
-        ("multiply", [(float, float), (complex, float), (float, complex), (complex, complex)]),
-        ("add", [(float, float), (complex, float), (int, int)]),
-        ("divide", [(float, float), (complex, float)]),
-        ("subtract", [(float, float)]),
-    ]
-    for name, dtypes in broadcast:
-        for types, shapes in product(dtypes, _SHAPES):
-            yield partial(getattr(cupy, name), *map(_ones, types, shapes))
-    for name, pair in [
-        *product(_FOR_BOTH_TYPES, [(whole, whole), (whole, 1)]),
-        *product(_FOR_BOTH_TYPES + _FOR_REALS, [(real, real), (real, 1.0)]),
-        *product(
-            ("add", "subtract", "multiply", "divide"),
-            [(1.0, real), (whole, real), (number, number)],
-        ),
-        *product(("multiply", "divide"), [(real, whole), (whole, 1.0), (1.0, whole), (1, whole)]),
-        *product(("bitwise_and", "bitwise_or"), [(mask, mask)]),
-        ("floor_divide", (whole, 1)),
-    ]:
-        yield partial(getattr(cupy, name), *pair)
-    for pair in [*product((1.0, real), repeat=2), *product((1, whole), repeat=2)]:
-        yield partial(cupy.where, mask, *pair)
-    yield from (partial(getattr(cupy, name), real) for name in _UNARY)
-    yield from (partial(real.astype, int), partial(whole.astype, float), partial(cupy.invert, mask))
+if __name__ == "__main__":
+    import cupy
+
+    with ThreadPoolExecutor(cpu_cores() - 2) as pool:
+        list(pool.map(lambda operation: operation(), operations(cupy)))

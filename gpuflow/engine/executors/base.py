@@ -22,7 +22,5 @@ class Executor(Protocol):
 
 
 def describe_worker(backend: str, threads: int = 1) -> Worker:
-    import zarr  # noqa: F401 (so that it counts as the worker's start, not as the run)
-
     opened = open_backend(backend)
     return Worker(opened.name, opened.device, threads, opened.batch_bytes(), opened.memory_bytes)

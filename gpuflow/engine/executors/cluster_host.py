@@ -8,6 +8,7 @@ Imports are most of a short run. So the process may be started before its settin
 come as a line of standard input. Its workers are forked from a server that imports meanwhile.
 """
 
+import gc
 import json
 import logging
 import multiprocessing.forkserver
@@ -32,7 +33,7 @@ GPU_THREADS = 2  # one reads or writes while the other has the GPU
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # None of these may touch a GPU when it is imported, or the forked workers could not use one.
 _WORKERS_IMPORT = ("distributed", "zarr", "gpuflow.launch", "gpuflow.engine.executors.dask_graph")
-_GPU_WORKERS_IMPORT = ("dask_cuda", "gpuflow.backends.cuda.backend", "scipy.optimize")
+_GPU_WORKERS_IMPORT = ("dask_cuda", "gpuflow.backends.cuda.backend")
 _submitting = threading.Lock()
 
 
@@ -59,6 +60,7 @@ def _prepare(kind: str, threads: int, scratch: str) -> None:
         method = "forkserver"
     except OSError:  # the path of its socket may be too long
         method = "spawn"
+    gc.disable()  # collections during the imports would find nothing
     import dask
 
     dask.config.set(
@@ -71,6 +73,7 @@ def _prepare(kind: str, threads: int, scratch: str) -> None:
     for module in ("distributed.dashboard.scheduler", *for_gpu[:1]):
         with suppress(ImportError):  # the cluster itself says what that means
             import_module(module)
+    gc.enable()
 
 
 def _local(kind: str, workers: int, dashboard: str, devices: str | None) -> Any:
@@ -86,6 +89,9 @@ def _local(kind: str, workers: int, dashboard: str, devices: str | None) -> Any:
     if kind == "cuda":
         from dask_cuda import LocalCUDACluster
 
+        from gpuflow.backends.cuda import first_run
+
+        first_run.start(devices)
         return LocalCUDACluster(
             CUDA_VISIBLE_DEVICES=devices, threads_per_worker=GPU_THREADS, **common
         )

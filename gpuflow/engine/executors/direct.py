@@ -1,6 +1,7 @@
 """Running tasks in this process, one after another."""
 
-from collections.abc import Generator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 from gpuflow.engine.executors.base import Outcome, describe_worker
 from gpuflow.engine.plan import Plan
@@ -18,12 +19,26 @@ class DirectLoop:
 
     def run(self, job: Job, plan: Plan) -> Generator[Outcome, None, None]:
         runner = Runner(job)
+        begun: deque[tuple[range, Callable[[], TaskResult]]] = deque()
         try:
             for task in plan.tasks():
                 try:
-                    outcome: TaskResult | Exception = runner.run(task)
+                    begun.append((task, runner.begin(task)))
                 except Exception as error:
-                    outcome = error
-                yield task, outcome
+                    yield from _finished(begun, 0)
+                    yield task, error
+                yield from _finished(begun, 1 if runner.writes_behind else 0)
+            yield from _finished(begun, 0)
         finally:
             runner.close()
+
+
+def _finished(begun: deque[tuple[range, Callable[[], TaskResult]]], left: int) -> Iterator[Outcome]:
+    """All but the last so many, which go on writing."""
+    while len(begun) > left:
+        task, finish = begun.popleft()
+        try:
+            outcome: TaskResult | Exception = finish()
+        except Exception as error:
+            outcome = error
+        yield task, outcome

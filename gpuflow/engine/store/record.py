@@ -5,6 +5,7 @@ xarray replaces the root's attributes when it adds a variable, and a crash can e
 
 import json
 from collections.abc import Callable, Mapping
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from gpuflow._version import __version__
@@ -129,7 +130,7 @@ def first_attributes(workload: Workload) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "workflow": workload.provenance.resolved,
-        "versions": json.dumps({"gpuflow": __version__}),
+        "versions": json.dumps({"gpuflow": __version__, "zarr": version("zarr")}),
         "devices": [],
         "solvers": [],
         "seconds": 0.0,

@@ -1,9 +1,11 @@
 """What a worker does with a run of chunks. The Dask graph and the direct loop both call this."""
 
 import math
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -20,7 +22,7 @@ from gpuflow.engine.tasks.solving import SharedSolver, versions
 from gpuflow.engine.workload import STATUS, Batch, LineSolver, Workload
 from gpuflow.outputs import Arrays
 
-_MOST_WRITERS = 4
+_WRITERS = 4
 
 
 @dataclass(frozen=True)
@@ -54,53 +56,81 @@ class Runner:
         self._shared = SharedSolver(job.workload, self._backend)
         self._reuser = Reuser(job.source, job.workload, self._shared) if job.source else None
         self._solver: LineSolver = self._reuser or self._shared
+        # A GPU computes the next batch while the host's cores write this one.
+        has_gpu = self._backend.memory_bytes is not None
+        self._writers = ThreadPoolExecutor(_WRITERS) if has_gpu else None
+
+    @property
+    def writes_behind(self) -> bool:
+        return self._writers is not None
 
     def close(self) -> None:
+        if self._writers is not None:
+            self._writers.shutdown()
         self._shared.close()
 
     def run(self, chunks: range) -> TaskResult:
+        return self.begin(chunks)()
+
+    def begin(self, chunks: range) -> Callable[[], TaskResult]:
+        """Compute a task. What this returns waits for its last writes, and gives its result."""
+        result = TaskResult()
+        finish = self._attempt(chunks, result, self._job.resuming)
+        return lambda: result if finish() is None else self._line_by_line(chunks, result)
+
+    def _line_by_line(self, chunks: range, result: TaskResult) -> TaskResult:
         """After a fault each line of chunks is tried alone, so a lasting one costs only its own."""
-        result, length = TaskResult(), self._job.layout.chunks_per_line
-        if self._attempt(chunks, result, self._job.resuming) is None:
-            return result
+        length = self._job.layout.chunks_per_line
         for line in (chunks[first : first + length] for first in range(0, len(chunks), length)):
-            if not result.done.issuperset(line) and (cause := self._attempt(line, result, True)):
+            if not result.done.issuperset(line) and (cause := self._attempt(line, result, True)()):
                 result.failures.append(Failure(line, cause))
         return result
 
-    def _attempt(self, chunks: range, result: TaskResult, resuming: bool) -> str | None:
-        """Returns the cause if it fails."""
+    def _attempt(
+        self, chunks: range, result: TaskResult, resuming: bool
+    ) -> Callable[[], str | None]:
+        """What this returns waits for the last writes, and gives the cause if anything failed."""
+        writing: deque[tuple[Future[None], Callable[[], None]]] = deque()
+        errors: list[BaseException] = []
+
+        def count_written() -> None:
+            while writing:
+                write, count = writing.popleft()
+                if error := write.exception():
+                    errors.append(error)
+                else:
+                    count()
+
+        def finish() -> str | None:
+            count_written()
+            for error in filter(is_fatal, errors):
+                raise error
+            return cause_of(errors[0]) if errors else None
+
         try:
             for computed in self._missing(chunks, result, resuming):
+                count_written()
+                if errors:
+                    break
                 store = self._store()
                 for stepped, interpolated in self._shared.take_efforts():
                     result.tally.add(Tally(stepped=stepped, interpolated=interpolated))
-                reused = {k: int(np.sum(x.pop(IS_REUSED, 0))) for k, x in computed.items()}
-                if store is None:
-                    result.chunks |= computed
-                for number in computed if store is None else self._written(computed, store):
-                    self._count(
-                        result, number, computed[number][STATUS.name], reused=reused[number]
-                    )
+                for number, arrays in computed.items():
+                    reused = int(np.sum(arrays.pop(IS_REUSED, 0)))
+                    count = partial(self._count, result, number, arrays[STATUS.name], reused=reused)
+                    if store is None:
+                        result.chunks[number] = arrays
+                        count()
+                    elif self._writers is None:
+                        store.write(number, arrays)
+                        count()
+                    else:
+                        writing.append((self._writers.submit(store.write, number, arrays), count))
         except Exception as error:
             if is_fatal(error):
                 raise
-            return cause_of(error)
-        return None
-
-    def _written(self, chunks: dict[int, Arrays], store: Results) -> Iterator[int]:
-        """A GPU computes large chunks faster than one core can write them."""
-
-        def write(number: int) -> int:
-            store.write(number, chunks[number])
-            return number
-
-        threads = min(_MOST_WRITERS, self._backend.cores, len(chunks))
-        if threads == 1:
-            yield from map(write, chunks)
-        else:
-            with ThreadPoolExecutor(threads) as pool:
-                yield from pool.map(write, chunks)
+            errors.append(error.with_traceback(None))  # which would keep a batch's arrays
+        return finish
 
     def _count(
         self, result: TaskResult, number: int, status: np.ndarray, kept: int = 0, reused: int = 0

@@ -31,7 +31,6 @@ _SPARE_NODE_EVERY = 20  # since the inside of a box may need more than the lines
 _SAMPLED_POINTS = 16
 _CALLS = 3  # that a patch takes to plan and step
 _LEAST_GAIN = 2.0
-_NODE_COST = 1.7  # in points, since a node is stepped to a tighter tolerance
 _PASSES = 6  # over an interpolated array
 # A node's share of the tolerance is 1 / (_MARGIN * _LEBESGUE^axes).
 _MARGIN, _LEBESGUE, _MOST_AXES = 3.0, 3.5, 4
@@ -69,9 +68,12 @@ class Planner:
         # A GPU would take longer to launch the work on a few numbers than the host takes to do it.
         self._for_coefficients = backend if source.watched.has_varying_matrices else CPU
         self._stepping_seconds = volume(self._box) * source.step_seconds
-        self._call_seconds = self._costs.launches + self._costs.least_points * source.step_seconds
+        idle_points = source.least_batch if self._costs.is_gpu else 0
+        self._call_seconds = self._costs.launches + idle_points * source.step_seconds
+        self._node_seconds = source.node_cost * source.step_seconds
         self._axes = [k for k in range(len(self._box)) if self._is_long(k)]
         self._margin = _MARGIN * _LEBESGUE ** min(len(self._axes), _MOST_AXES)
+        self._known_counts = {k: x for k, x in region.known.items() if x and k in self._axes}
         self._nodes_converge = True
 
     def plan(self) -> Design | Halves | None:
@@ -81,14 +83,16 @@ class Planner:
             return None
         if self._source.tolerance / self._margin < _TIGHTEST_TOLERANCE:
             return None
+        usual = {k: min(_USUAL_NODES, len(self._box[k]) // 3) for k in self._axes}
+        if not self._is_worthwhile(usual | self._known_counts, _CALLS):
+            return None
         unknown = [k for k in self._axes if k not in region.known]
         least = self._for_smooth_coefficients(self._box, unknown)
         for axis in (k for k in unknown if k not in least):
             if self._is_smooth_in_places(axis) and (parts := self.halved(axis)):
                 return parts
-        counts = {k: x for k, x in region.known.items() if x and k in self._axes}
-        usual = {k: max(x, min(_USUAL_NODES, len(self._box[k]) // 3)) for k, x in least.items()}
-        if not self._is_worthwhile(counts | usual, _CALLS) or self._tolerance < _TIGHTEST_TOLERANCE:
+        counts = self._known_counts.copy()
+        if not self._is_worthwhile(counts | least, _CALLS) or self._tolerance < _TIGHTEST_TOLERANCE:
             return None
         counts |= self._for_smooth_maps(least, counts)
         too_long = [k for k in least if k not in counts and len(self._box[k]) > 4 * self._most(k)]
@@ -105,7 +109,7 @@ class Planner:
         seconds = np.clip(
             _SHARE_OF_GRID * self._grid.size * step_seconds, _LEAST_SECONDS, _MOST_SECONDS
         )
-        is_slow = self._costs.has_many_workers and count * step_seconds > seconds
+        is_slow = not self._costs.is_gpu and count * step_seconds > seconds
         # Halves are worth less than the whole, so a slow patch is halved only while they still pay.
         is_slow = is_slow and self._is_worthwhile(counts, gain=2 * _LEAST_GAIN)
         if is_slow or 8 * count * self._source.entries > self._region.table_bytes:
@@ -183,7 +187,7 @@ class Planner:
 
         # Nodes that cost less than a call are better stepped now than in a second one.
         lines = max(1, sum(probes.line_starts(self._box, k).shape[1] for k in least))
-        free = int(self._call_seconds / (lines * _NODE_COST * self._source.step_seconds))
+        free = int(self._call_seconds / (lines * self._node_seconds))
         most = {k: self._most(k) for k in least}
         first = {k: min(max(least[k], _FIRST_NODES, free), most[k]) for k in least}
         is_worthwhile = partial(self._could_be_worthwhile, known)
@@ -203,11 +207,11 @@ class Planner:
             return False
         costs, source, points = self._costs, self._source, volume(self._box)
         nodes = math.prod(Nodes(self._grid, self._box, counts).shape)
-        seconds = calls * self._call_seconds + _NODE_COST * nodes * source.step_seconds
+        seconds = calls * self._call_seconds + nodes * self._node_seconds
         seconds += (
             points * source.entries * (_PASSES * costs.entry + max(counts.values()) * costs.product)
         )
-        for group in self._groups:
+        for group in self._groups if gain * seconds <= self._stepping_seconds else ():
             own = (
                 x for x, axis in zip(self._box, self._grid.axes, strict=True) if axis in group.axes
             )

@@ -35,6 +35,8 @@ class Source(Protocol):
     tolerance: float  # of the results
     entries: int  # real numbers in all the arrays of one point
     step_seconds: float  # to step one point, on one core
+    node_cost: float  # in points: a node has a tighter tolerance, and whole operators
+    least_batch: int  # the points that it takes to keep a GPU busy
 
     def tolerance_for(self, typical: Points) -> float:
         """The tolerance of `step` at which errors are just allowed, around these points."""
@@ -46,17 +48,16 @@ class Costs(NamedTuple):
     """In seconds on one core, or in what a GPU does meanwhile. They depend on no single machine."""
 
     launches: float  # of stepping a batch, however small
-    least_points: int  # that a batch needs to keep the device busy
     entry: float  # of one array operation on one number
     product: float  # of a multiplication and addition in a matrix product
     table_bytes: int  # the most for the patches that one row of the grid crosses
-    has_many_workers: bool
+    is_gpu: bool
 
     @classmethod
     def on(cls, backend: Backend) -> "Costs":
         if backend.memory_bytes is None:
-            return cls(0.005, 1, 2e-9, 2e-10, 128 * 2**20, has_many_workers=True)
-        return cls(20.0, 500, 1e-8, 3e-10, 2**30, has_many_workers=False)
+            return cls(0.005, 2e-9, 2e-10, 128 * 2**20, is_gpu=False)
+        return cls(20.0, 1e-8, 3e-10, 2**30, is_gpu=True)
 
 
 def typical_allowance(allowed: np.ndarray, may_vanish: bool = False) -> float:

@@ -24,12 +24,13 @@ class InterpolatingSolver(ABC):
 
     watched: Watched
     entries: int
+    node_cost: float
+    least_batch: int
 
     def __init__(self, sweep: Sweep, backend: Backend) -> None:
         self.sweep, self.backend, self.grid = sweep, backend, sweep.problem.grid
         self.tolerance, self.step_seconds = sweep.problem.tolerance, sweep.step_seconds
         self._efforts: deque[Effort] = deque()  # threads may add and take at the same time
-        backend.expect_many_operations()
         self._interpolator = None
         if sweep.may_interpolate:
             self._interpolator = Interpolator(self, self.grid, sweep.line_axis, backend)

@@ -64,6 +64,7 @@ class LinearSolver(InterpolatingSolver):
         self.entries = system.size * (
             system.size + 2 * len(self._averaged) if self._is_open else 2 * system.size
         )
+        self.node_cost, self.least_batch = 2.0, min(500, 10**6 // self.entries)
         # A point's own units are not smooth in the parameters, so the nodes all share one set.
         self._node_units, weights = np.ones(system.size), None
         if sweep.may_interpolate and not self._is_open:
