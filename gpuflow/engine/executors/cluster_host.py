@@ -32,7 +32,7 @@ _LOOK_SECONDS = 15.0  # between looks at Slurm's queue, after the first few
 GPU_THREADS = 2  # one reads or writes while the other has the GPU
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # None of these may touch a GPU when it is imported, or the forked workers could not use one.
-_WORKERS_IMPORT = ("distributed", "zarr", "gpuflow.launch", "gpuflow.engine.executors.dask_graph")
+_WORKERS_IMPORT = ("distributed", "gpuflow.launch", "gpuflow.engine.executors.dask_graph")
 _GPU_WORKERS_IMPORT = ("dask_cuda", "gpuflow.backends.cuda.backend")
 _submitting = threading.Lock()
 

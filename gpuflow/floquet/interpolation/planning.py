@@ -30,7 +30,7 @@ _SHORT_STRETCH = 48  # of an axis: if it is rough even over so few points, halvi
 _SPARE_NODE_EVERY = 20  # since the inside of a box may need more than the lines through it
 _SAMPLED_POINTS = 16
 _CALLS = 3  # that a patch takes to plan and step
-_LEAST_GAIN = 2.0
+_LEAST_GAIN, _LEAST_SURE_GAIN = 2.0, 1.3  # over stepping, before and after the nodes are known
 _PASSES = 6  # over an interpolated array
 # A node's share of the tolerance is 1 / (_MARGIN * _LEBESGUE^axes).
 _MARGIN, _LEBESGUE, _MOST_AXES = 3.0, 3.5, 4
@@ -102,7 +102,7 @@ class Planner:
 
     def with_nodes(self, counts: Mapping[int, int]) -> Design | Halves | None:
         counts = {k: x for k, x in sorted(counts.items()) if x <= _MOST_SHARE * len(self._box[k])}
-        if not self._is_worthwhile(counts):
+        if not self._is_worthwhile(counts, gain=_LEAST_SURE_GAIN):
             return None
         nodes = Nodes(self._grid, self._box, counts)
         count, step_seconds = math.prod(nodes.shape), self._source.step_seconds
@@ -197,7 +197,7 @@ class Planner:
         return {k: max(count + count // _SPARE_NODE_EVERY, least[k]) for k, count in found.items()}
 
     def _could_be_worthwhile(self, known: dict[int, int], least: dict[int, int]) -> bool:
-        return self._is_worthwhile(known | least, calls=2)
+        return self._is_worthwhile(known | least, 2, _LEAST_SURE_GAIN)
 
     def _is_worthwhile(
         self, counts: Mapping[int, int], calls: int = 1, gain: float = _LEAST_GAIN

@@ -39,7 +39,7 @@ class Solver(InterpolatingSolver, LevelSolver):
         self.watched = Watched([*system.segments, *guards], sweep.observables())
         matrices = 1 + sum(result.interpolated_matrices() or 0 for result in sweep.results)
         self.entries = 2 * system.size**2 * matrices
-        self.node_cost, self.least_batch = 1.7 if matrices == 1 else 3.0, 500
+        self.node_cost, self.least_batch = (1.7, 500) if matrices == 1 else (2.0, 200)
 
     def solve(self, batch: Batch) -> Levels:
         levels = self.solve_points(batch.points)
