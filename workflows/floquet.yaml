@@ -19,7 +19,7 @@ operators:
   n: transmon_charge(EJ, EC, ng, levels)
 
 sweep:
-  f: {start: 7.015, stop: 8.015, num: 121}
+  f: {start: 7.015, stop: 8.015, num: 101}
   amp: {start: 0, stop: 3.4, num: 171}
 
 hamiltonian: H0 + drive*n

@@ -48,6 +48,7 @@ def _jobs(count: int) -> dict[str, Workflow]:
             "parameters": {"omega": "2*pi*2"},
             "sweep": _axis(count),
             "hamiltonian": f"2*pi*({drive})",
+            "interpolate": False,  # so that the work is in proportion to the points
         },
         "eig": {
             "sweep": _axis(count),
@@ -149,11 +150,12 @@ def _scaling(table: Table, kind: str) -> None:
     def error(result: xarray.Dataset) -> float:
         return float(abs(result.singular_value[:, 0] - result.batch).max())
 
-    size = 100 if table.quick else 1_000_000 if kind == "cuda" else 2000
+    size = 100 if table.quick else 1_000_000 if kind == "cuda" else 40_000
     for name, count in (("floquet", size), ("svd", 20_000)):
         if not table.quick and table.begin(f"Ten times the points, as whole commands: {name}"):
             for points in (count, 10 * count):
-                _watch(table, f"{points:,} points", _jobs(points)[name], kind, any_flagged)
+                job = {key: x for key, x in _jobs(points)[name].items() if key != "interpolate"}
+                _watch(table, f"{points:,} points", job, kind, any_flagged)
     count = 200 if table.quick else 100_000
     if table.begin(f"{count:,} tasks of one point, as a whole command"):
         job = {"workflow": "svd", "sweep": _axis(count), "matrix": "batch", "chunks": {"batch": 1}}

@@ -136,7 +136,11 @@ class PeriodAverage:
     The segments are added one after another.
     """
 
-    def __init__(self, modes: Array, period: Array, tolerance: float, points: Points) -> None:
+    def __init__(
+        self, modes: Array, period: Array, tolerance: float, points: Points, is_strict: bool = False
+    ) -> None:
+        """`is_strict` says that the steps were chosen for a far tighter tolerance than usual."""
+        self._nodes_per_step = _NODES_PER_STEP / (2 if is_strict else 1)
         self._states, self._period, self._points = modes, period, points
         self._tolerance, self._xp = tolerance, points.backend.xp
         self._sums: dict[str, Array] = {}
@@ -209,7 +213,7 @@ class PeriodAverage:
             for name in quantities:
                 self._errors[name][path.slices.point[for_beats > _MOST_NODES]] = np.inf
             for_beats = xp.where(for_beats > _MOST_NODES, 0.0, for_beats)
-        wanted = xp.fmax(_NODES_PER_STEP * path.steps, for_beats)
+        wanted = xp.fmax(self._nodes_per_step * path.steps, for_beats)
         nodes = xp.clip(wanted, _FEWEST_NODES, _MOST_NODES)
         nodes = 2 ** xp.ceil(xp.log2(nodes))
 

@@ -104,7 +104,7 @@ def test_the_hint_keeps_overwrite_until_the_store_is_replaced(monkeypatch, stage
         "prepare": creation,
         "run": "gpuflow.engine.tasks.runner.Runner",
     }[stage]
-    target = (f"{owner}.run",) if stage == "run" else (owner, stage)
+    target = (f"{owner}.begin",) if stage == "run" else (owner, stage)
     monkeypatch.setattr(*target, interrupt)
     monkeypatch.setattr(sys, "argv", ["gpuflow", "sweep", "case.yaml", "--overwrite"])
     result = sweep(QUBIT, "--overwrite")

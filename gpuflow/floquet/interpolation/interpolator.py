@@ -16,7 +16,7 @@ from gpuflow.floquet.interpolation.source import MAP, Costs, Estimate, Source
 
 _MORE_NODES = 1.25  # along an axis, when the inside of a box needs more than its edges did
 _TRIES = 3
-_WASTE, _FEW_POINTS = 1.3, 64  # a box may hold so many more points than are wanted of it
+_WASTE, _FEW_POINTS = 2.5, 64  # a box may hold so many more points than are wanted of it
 _TABLES_KEPT = 1.5  # times the most that one row of the grid needs
 _BYTES_PER_NUMBER = 32  # with its temporaries
 

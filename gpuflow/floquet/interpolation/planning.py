@@ -92,7 +92,10 @@ class Planner:
             if self._is_smooth_in_places(axis) and (parts := self.halved(axis)):
                 return parts
         counts = self._known_counts.copy()
-        if not self._is_worthwhile(counts | least, _CALLS) or self._tolerance < _TIGHTEST_TOLERANCE:
+        if (
+            not self._is_worthwhile(counts | least, _CALLS)
+            or not self._tolerance >= _TIGHTEST_TOLERANCE
+        ):
             return None
         counts |= self._for_smooth_maps(least, counts)
         too_long = [k for k in least if k not in counts and len(self._box[k]) > 4 * self._most(k)]

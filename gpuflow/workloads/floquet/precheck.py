@@ -40,7 +40,7 @@ def precheck(
 
 
 def _batches(system: System, grid: Grid, sample: np.ndarray) -> Iterator[Points]:
-    length = max(1, 2**20 // system.varying_entries)
+    length = max(1, 2**22 // system.varying_entries)
     for first in range(0, len(sample), length):
         yield Points(grid, sample[first : first + length], CPU)
 

@@ -144,7 +144,9 @@ class Solver(InterpolatingSolver, LevelSolver):
                 quantities |= asked_by(result, path.segment)
         if not any(integrands):
             return None
-        average = PeriodAverage(solution.modes, solution.period, tolerance, solution.points)
+        average = PeriodAverage(
+            solution.modes, solution.period, tolerance, solution.points, tolerance < self.tolerance
+        )
         for path, quantities in zip(solution.paths, integrands, strict=True):
             average.add(path, quantities, len(integrands))
         return average
