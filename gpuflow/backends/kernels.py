@@ -8,7 +8,7 @@ which follow from the kernel's own structs, come back in its global `memory_need
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +46,10 @@ class Kernel(NamedTuple):
     threads_each: int = 1  # for one item
     block: int = BLOCK_THREADS
     entry_point: str = ""  # by default, the file's stem
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return (self.path, self.entry_point, self.block, *self.macros.items())
 
     def source(self, shared_limit: int = 0) -> str:
         """The whole text. Headers are pasted in, because compilers' caches miss a change in one."""
@@ -95,11 +99,16 @@ class Launcher(ABC):
     @abstractmethod
     def _compile(self, source: str, entry_point: str, block: int) -> Compiled: ...
 
+    def _build(self, kernel: Kernel) -> Compiled:
+        source, name = kernel.source(self.shared_limit), kernel.entry_point or kernel.path.stem
+        return self._compile(source, name, kernel.block)
+
+    def compile_ahead(self, kernels: Iterable[Kernel]) -> None:  # noqa: B027 (it is optional)
+        """These may be needed soon. A launcher that can compiles them side by side meanwhile."""
+
     def compiled(self, kernel: Kernel) -> Compiled:
-        key = (kernel.path, kernel.entry_point, kernel.block, *kernel.macros.items())
-        if key not in self._compiled:
-            source, name = kernel.source(self.shared_limit), kernel.entry_point or kernel.path.stem
-            self._compiled[key] = self._compile(source, name, kernel.block)
+        if (key := kernel.key) not in self._compiled:
+            self._compiled[key] = self._build(kernel)
         return self._compiled[key]
 
     def workspace(self, kernel: Kernel, count: int, xp: Any) -> Any:

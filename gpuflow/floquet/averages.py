@@ -140,7 +140,7 @@ class PeriodAverage:
         self, modes: Array, period: Array, tolerance: float, points: Points, is_strict: bool = False
     ) -> None:
         """`is_strict` says that the steps were chosen for a far tighter tolerance than usual."""
-        self._nodes_per_step = _NODES_PER_STEP / (2 if is_strict else 1)
+        self._is_strict = is_strict
         self._states, self._period, self._points = modes, period, points
         self._tolerance, self._xp = tolerance, points.backend.xp
         self._sums: dict[str, Array] = {}
@@ -213,7 +213,10 @@ class PeriodAverage:
             for name in quantities:
                 self._errors[name][path.slices.point[for_beats > _MOST_NODES]] = np.inf
             for_beats = xp.where(for_beats > _MOST_NODES, 0.0, for_beats)
-        wanted = xp.fmax(self._nodes_per_step * path.steps, for_beats)
+        wanted = xp.fmax(_NODES_PER_STEP * path.steps, for_beats)
+        if self._is_strict and path.segment.drives.bandwidth is not None:
+            # Fewer nodes follow those steps, but less than a whole panel would seldom do.
+            wanted = xp.fmax(xp.maximum(1.0 * path.steps, _PANEL), for_beats)
         nodes = xp.clip(wanted, _FEWEST_NODES, _MOST_NODES)
         nodes = 2 ** xp.ceil(xp.log2(nodes))
 

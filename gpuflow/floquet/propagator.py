@@ -160,6 +160,8 @@ class SegmentPropagator:
         structure, launcher = Structure.of(split, drives), backend.launcher
         if launcher is not None and structure.has_kernel(launcher.capability):
             self.methods.add("sixth-order splitting in a fused CUDA kernel")
+            # The probes come first, and have a kernel of their own.
+            launcher.compile_ahead([structure.kernel(self._size, launcher.capability)])
             return FusedStepper(structure, split, survey.inputs, backend, launcher)
         self.methods.add(f"sixth-order splitting by {backend.name} matrix products")
         return ArrayStepper(split, drives, survey.inputs, backend)

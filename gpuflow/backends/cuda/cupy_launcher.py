@@ -1,12 +1,16 @@
 """Compiling and launching the package's kernels through CuPy, which uses NVRTC."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import cupy
 import numpy as np
 
-from gpuflow.backends.kernels import MEMORY_NEEDS, Compiled, Launcher
+from gpuflow.backends.cpu.cores import cpu_cores
+from gpuflow.backends.kernels import MEMORY_NEEDS, Compiled, Kernel, Launcher
+
+_COMPILERS = 4
 
 
 class CupyLauncher(Launcher):
@@ -14,6 +18,18 @@ class CupyLauncher(Launcher):
         device = cupy.cuda.Device()
         limit = device.attributes["MaxSharedMemoryPerBlockOptin"]
         super().__init__(int(device.compute_capability), limit)
+        self._compilers = ThreadPoolExecutor(_COMPILERS, initializer=device.use)
+        self._ahead: dict[tuple[Any, ...], Future[Compiled]] = {}
+
+    def compile_ahead(self, kernels: Iterable[Kernel]) -> None:
+        for kernel in kernels:
+            is_new = kernel.key not in self._compiled and kernel.key not in self._ahead
+            if is_new and cpu_cores() > _COMPILERS:
+                self._ahead[kernel.key] = self._compilers.submit(super()._build, kernel)
+
+    def _build(self, kernel: Kernel) -> Compiled:
+        ahead = self._ahead.get(kernel.key)
+        return super()._build(kernel) if ahead is None else ahead.result()
 
     def _compile(self, source: str, entry_point: str, block: int) -> Compiled:
         module = cupy.RawModule(code=source, options=("--std=c++17",))

@@ -89,9 +89,6 @@ def _local(kind: str, workers: int, dashboard: str, devices: str | None) -> Any:
     if kind == "cuda":
         from dask_cuda import LocalCUDACluster
 
-        from gpuflow.backends.cuda import first_run
-
-        first_run.start(devices)
         return LocalCUDACluster(
             CUDA_VISIBLE_DEVICES=devices, threads_per_worker=GPU_THREADS, **common
         )

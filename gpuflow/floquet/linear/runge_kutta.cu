@@ -4,7 +4,7 @@
 // slope and of A in registers. Only the stage's argument goes through shared memory.
 //
 // Macros, from runge_kutta.py:
-//   N, COLUMNS, TILES                  sizes; TILES teams share a slice
+//   LEVELS, N, COLUMNS, TILES          sizes; N is the square of LEVELS, and TILES teams share a slice
 //   ENTRIES, ENTRY_DRIVES              the entries kept for each row; the drive DRIVES is the constant 1
 //   INTEGRALS, INTEGRAL_DRIVES         the drives f for which the integral of f X is wanted
 //   STAGES, STAGE_NODES, STAGE_WEIGHTS, STAGE_MATRIX   the Butcher tableau
@@ -16,8 +16,12 @@ struct Arguments {
   ARGUMENTS
 };
 
+// A commutator reads a density matrix down its columns. With an odd pitch those lie in different banks.
+constexpr int PITCH = LEVELS | 1;
+__device__ inline int slot_of(int row) { return row / LEVELS * PITCH + row % LEVELS; }
+
 struct Shared {
-  double x[2][COLUMNS][N];  // two of them, so that a stage needs only one barrier
+  double x[2][COLUMNS][LEVELS * PITCH];  // two of them, so that a stage needs only one barrier
   double f[2][STAGES][DRIVES + 1];
 };
 
@@ -47,11 +51,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) runge_kutta(long long coun
   const double start = all.starts[slice], width = all.widths[slice], h = width / steps;
 
   double a[ENTRIES];
-  int column_of[ENTRIES];
+  int slots[ENTRIES];
 #pragma unroll
   for (int e = 0; e < ENTRIES; ++e) {
     a[e] = h * all.entries[(point * N + row) * ENTRIES + e];
-    column_of[e] = all.columns[row * ENTRIES + e];
+    slots[e] = slot_of(all.columns[row * ENTRIES + e]);
   }
   double x[COLUMNS], integral[INTEGRALS + 1][COLUMNS] = {};
 #pragma unroll
@@ -72,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) runge_kutta(long long coun
 #pragma unroll
         for (int j = 0; j < stage; ++j)
           if (matrix[stage * STAGES + j] != 0) sum += matrix[stage * STAGES + j] * slope[j][c];
-        s.x[stage % 2][c][row] = argument[c] = x[c] + sum;
+        s.x[stage % 2][c][slot_of(row)] = argument[c] = x[c] + sum;
         slope[stage][c] = 0;
       }
       team_sync();
@@ -81,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) runge_kutta(long long coun
       for (int e = 0; e < ENTRIES; ++e) {
         const double entry = entry_drive[e] == DRIVES ? a[e] : a[e] * f[entry_drive[e]];
 #pragma unroll
-        for (int c = 0; c < COLUMNS; ++c) slope[stage][c] += entry * s.x[stage % 2][c][column_of[e]];
+        for (int c = 0; c < COLUMNS; ++c) slope[stage][c] += entry * s.x[stage % 2][c][slots[e]];
       }
       if (weight[stage] == 0) continue;
 #pragma unroll

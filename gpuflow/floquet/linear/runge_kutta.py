@@ -53,6 +53,7 @@ def kernel_for(
         Path(__file__).with_name("runge_kutta.cu"),
         size,
         ARGUMENTS=_ARGUMENTS,
+        LEVELS=math.isqrt(size),
         N=size,
         COLUMNS=columns,
         TILES=math.ceil(size / columns),

@@ -20,6 +20,7 @@ from gpuflow.floquet.results.base import Needs, Result, Solution
 from gpuflow.floquet.spectrum import FloquetSolver, Spectrum
 from gpuflow.floquet.survey import Fault, period_faults
 from gpuflow.floquet.system import Segment
+from gpuflow.linalg.dense.eig import unitary
 from gpuflow.linalg.ordering import reordered
 from gpuflow.outputs import Arrays
 from gpuflow.workloads.common.levels import Levels, LevelSolver
@@ -32,9 +33,10 @@ class Solver(InterpolatingSolver, LevelSolver):
         InterpolatingSolver.__init__(self, sweep, backend)
         LevelSolver.__init__(self, sweep.outputs, backend)
         system = self._system = sweep.problem.system
-        self._solver = FloquetSolver(system, self.tolerance, is_sambe, backend)
         self._for_nodes: dict[float, FloquetSolver] = {}  # by their tolerance
         self._needs_modes = sweep.line_axis is not None or sweep.needs(Needs.MODES)
+        unitary.compile_ahead(system.size, self._needs_modes, backend)
+        self._solver = FloquetSolver(system, self.tolerance, is_sambe, backend)
         guards = (guard for guard in system.guards if guard is not None)
         self.watched = Watched([*system.segments, *guards], sweep.observables())
         matrices = 1 + sum(result.interpolated_matrices() or 0 for result in sweep.results)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.cuda import eigh_kernels
 from gpuflow.backends.kernels import WARP, Kernel, team_kernel
 from gpuflow.backends.stacks import dagger, matmul, squared_modulus
 
@@ -50,6 +51,16 @@ def kernel_for(size: int, is_complex: bool, vectors: bool) -> Kernel:
     macros = {"N": size, "COMPLEX": is_complex, "VECTORS": vectors, "TINY": _TINY}
     path = Path(__file__).with_name("unitary.cu")
     return team_kernel(path, size, SLIGHT_MIXING=_SLIGHT_MIXING, **macros)
+
+
+def compile_ahead(size: int, vectors: bool, backend: Backend) -> None:
+    """The kernels for a real and a complex problem, since which it is shows only at the points."""
+    if (launcher := backend.dense_launcher) is not None:
+        for is_complex in (False, True):
+            if eigh_kernels.can_take(size, 16 if is_complex else 8, launcher):
+                launcher.compile_ahead([eigh_kernels.kernel_for(size, is_complex)])
+            if size <= WARP:
+                launcher.compile_ahead([kernel_for(size, is_complex, vectors)])
 
 
 def _attempt(
