@@ -10,7 +10,7 @@ from gpuflow.backends.stacks import any_of
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, Real
-from gpuflow.floquet.linear import runge_kutta
+from gpuflow.floquet.linear import runge_kutta, taylor
 from gpuflow.floquet.linear.steps import RADAU_STAGES, Scaled, magnus, radau
 from gpuflow.floquet.linear.stiffness import FEWEST_STEPS, MOST_FIRST_STEPS, StiffnessSurvey
 from gpuflow.floquet.slices import cut, time_ordered_products
@@ -71,6 +71,7 @@ class SegmentIntegrator:
         self.unresolved = unresolved | ~(self.first_steps <= MOST_FIRST_STEPS)
         self._fused: runge_kutta.FusedSteps | None = None
         self._is_fused = xp.zeros(len(steps), bool)
+        self._size, self._by_series = size, False
 
     def fuse(self, sparsity: runge_kutta.Sparsity, integrated: Sequence[Real]) -> None:
         """Give the kernel the points that are not stiff. It has no shadow: A must not amplify."""
@@ -86,11 +87,19 @@ class SegmentIntegrator:
             self._slices.point
         ]
 
+    def use_series(self) -> None:
+        """Take Taylor steps in place of Magnus steps. A must be real, and must not amplify."""
+        if self._driven:
+            xp, self._by_series = self._backend.xp, True
+            fewer = xp.maximum(xp.ceil(self._first_steps / taylor.RADIANS_PER_STEP), 2)
+            self._first_steps = xp.where(self._stiff, self._first_steps, fewer)
+
     def methods(self) -> set[str]:
         if not len(self._stiff):
             return set()
         used = {
-            "sixth-order Magnus steps": ~self._stiff & ~self._is_fused,
+            "Taylor steps" if self._by_series else "sixth-order Magnus steps": ~self._stiff
+            & ~self._is_fused,
             "Radau IIA steps": self._stiff,
             "eighth-order Runge-Kutta steps in a fused CUDA kernel": self._is_fused,
         }
@@ -156,9 +165,18 @@ class SegmentIntegrator:
             time = start[rows] + (number[rows] + fraction) * width[rows]
             return self._at(point[rows], time) * (width[rows, None, None] * factor)
 
+        def explicit(rows: Array) -> Scaled:
+            if not self._by_series:
+                return magnus(partial(samples, rows, 1.0), xp)
+            own, h = point[rows], width[rows]
+            times = start[rows] + (number[rows] + xp.asarray(taylor.FRACTIONS)[:, None]) * h
+            matrices = [x[own] * h[:, None, None] for x in (self._static, *self._driven)]
+            drives = self._drives.values(self._inputs[:, own], times, xp)
+            return taylor.steps(matrices, drives, self._size, xp)
+
         stiff = xp.flatnonzero(self._stiff[slices])
         if not len(stiff):
-            return magnus(partial(samples, slice(None), 1.0), xp)
+            return explicit(slice(None))
         maps = Scaled.identity(len(slices), size, self._static.dtype, xp)
         # Slow modes can be sensitive to the rounding of the large entries. Rounding them
         # differently in each run makes that a part of the estimated error.
@@ -167,7 +185,7 @@ class SegmentIntegrator:
         shift = (self._shift[slices] / steps)[stiff]
         maps[stiff] = radau(partial(samples, stiff, jitter), shift, xp)
         if len(rest := xp.flatnonzero(~self._stiff[slices])):
-            maps[rest] = magnus(partial(samples, rest, 1.0), xp)
+            maps[rest] = explicit(rest)
         return maps
 
 

@@ -183,6 +183,8 @@ class LinearSolver(InterpolatingSolver):
         integrators, start = self._integrators(steady, units, usable & ~invalid, points)
         for integrator in integrators:
             usable &= ~integrator.unresolved
+            if is_node and self._is_open and self.backend.launcher is None:
+                integrator.use_series()
         maps, error, rounding = monodromy(
             integrators, start, system.size, usable & ~invalid, tolerance, more, xp
         )

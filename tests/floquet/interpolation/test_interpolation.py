@@ -115,6 +115,7 @@ KEYS = {
     "steps": {"steps": [{"hamiltonian": "sz + x*t*sx", "duration": "0.5 + a"}, {"kick": "x*sy"}], "save": ["average_energy", "propagator"], "average": {"z": "sz"}},
     "a sector": {"parameters": {"omega": 9}, "hamiltonian": "(1 + a)*chain(2, sz, sz) + (0.5 + x*cos(omega*t))*chain(2, sx)", "sector": [{"operator": "kron(sx, sx)", "value": 1}], "save": ALL_SAVED, "times": 2},
     "collapse": SPIN | {"hamiltonian": "sz/2 + x*cos(omega*t)*sx", "collapse": ["a*sm"], "expect": {"y": "sy"}, "average": {"z": "sz", "up": "x*sp*exp(1j*omega*t)"}},
+    "collapse with steps": {"steps": [{"hamiltonian": "sz + x*abs(t - 0.3)*sx", "duration": 1}, {"kick": "a*sy"}, {"hamiltonian": "sx + cos(9*t)*sz", "duration": "x"}], "collapse": ["0.7*sm"], "average": {"z": "sz*t"}},
     "generator": {"parameters": {"omega": 2}, "generator": MATHIEU, "save": "propagator"},
     "generator in odd units": {"parameters": {"omega": 2}, "generator": "1e-2*[[0, 1], [0, 0]] - 1e2*(2.2 + a + x*cos(2*t))*[[0, 0], [1, 0]]"},
 }  # fmt: skip
