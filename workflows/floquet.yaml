@@ -1,7 +1,7 @@
 # Transmon ionisation: which readout frequencies and amplitudes excite a driven transmon
 #
 # Energies are in GHz times 2 pi and times in ns, so quasienergy / (2 pi) is in GHz.
-# This grid takes a dozen seconds on two CPU cores. On a GPU, try a million points:
+# This grid takes about ten seconds on two CPU cores. On a GPU, try a million points:
 #   gpuflow sweep floquet.yaml -o fine.zarr --set sweep.f.num=1000 --set sweep.amp.num=1000
 workflow: floquet
 

@@ -77,6 +77,8 @@ class Device:
     def set_current(self):
         pass
 
+    use = set_current
+
 
 def eigh(matrices):
     use()
