@@ -69,3 +69,17 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 def eager_interpolation():
     with campaign.eager_interpolation():
         yield
+
+
+@pytest.fixture(
+    params=[
+        "emulated",
+        *(pytest.param(x, marks=pytest.mark.gpu(backend=x)) for x in ("cupy", "pycuda")),
+    ]
+)
+def with_kernels(request):
+    if request.param != "emulated":
+        return open_backend(request.param)
+    if emulated_cuda.COMPILER is None:
+        pytest.skip("emulating CUDA needs g++")
+    return emulated_cuda.EmulatedBackend()

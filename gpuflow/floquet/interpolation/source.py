@@ -56,7 +56,7 @@ class Costs(NamedTuple):
     @classmethod
     def on(cls, backend: Backend) -> "Costs":
         if backend.memory_bytes is None:
-            return cls(0.005, 2e-9, 2e-10, 128 * 2**20, is_gpu=False)
+            return cls(0.015, 2e-9, 2e-10, 128 * 2**20, is_gpu=False)
         return cls(20.0, 1e-8, 3e-10, 2**30, is_gpu=True)
 
 

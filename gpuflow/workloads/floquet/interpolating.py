@@ -1,5 +1,6 @@
 """Solving a batch by interpolation where that meets the tolerance, and by stepping elsewhere."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
@@ -53,7 +54,8 @@ class InterpolatingSolver(ABC):
                     share,
                     typical_allowance(size, may_vanish=True) / np.nanmax(size, initial=1e-300),
                 )
-        return share * self.tolerance
+        # Each distinct tolerance needs a propagator of its own, so there are only a few.
+        return 2.0 ** round(math.log2(share)) * self.tolerance
 
     def step(self, points: Points, tolerance: float) -> dict[str, Stepped]:
         backend, parts = self.backend, []

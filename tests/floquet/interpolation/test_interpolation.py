@@ -9,6 +9,7 @@ from campaign import fine_trial
 from scipy.linalg import expm
 
 import gpuflow
+from gpuflow.floquet.interpolation.source import Costs
 
 pytestmark = pytest.mark.usefixtures("eager_interpolation")
 
@@ -197,3 +198,31 @@ def test_random_fine_grids_are_within_their_error(seed, backend):
     for outcome in fine_trial(seed, backend, largest=5):
         assert outcome.is_good, outcome
         assert outcome.true_error <= outcome.estimate, outcome
+
+
+@pytest.mark.parametrize("track", [None, "a", "x"])
+def test_a_grid_whose_nodes_do_not_fit_is_cut_into_patches(solve, monkeypatch, track):
+    monkeypatch.setattr(Costs, "on", lambda backend: Costs(0.0, 0.0, 0.0, 2**15, is_gpu=False))
+    axes = {"a": PLANE["a"] | {"num": 60}, "k": [0.9, 1, 1.3], "x": PLANE["x"] | {"num": 60}}
+    hamiltonian = "k*sz + x*cos(omega*t)*sx"
+    assert_same_as_stepped(
+        solve, 0.9, **SPIN | {"hamiltonian": hamiltonian}, sweep=axes, track=track
+    )
+
+
+def test_four_axes_are_interpolated_at_once(solve):
+    axes = {name: {"start": 1, "stop": 1.01, "num": 13} for name in "abcd"}
+    hamiltonian = "a*sz + b*cos(20*t + c)*sx + d*sy"
+    assert_same_as_stepped(solve, parameters={"omega": 20}, sweep=axes, hamiltonian=hamiltonian)
+
+
+def test_workers_agree_with_the_direct_loop():
+    axes = {"a": PLANE["a"] | {"num": 150}, "x": PLANE["x"] | {"num": 150}}
+    workflow, options = (
+        {"workflow": "floquet", **SPIN, "sweep": axes},
+        {"backend": "numpy", "quiet": True},
+    )
+    shared = gpuflow.sweep(workflow, cluster="cpu", workers=2, dashboard="127.0.0.1:0", **options)
+    assert counts(shared)[1] == 150 * 150
+    direct = gpuflow.sweep(workflow, cluster="direct", **options)
+    xarray.testing.assert_allclose(shared.quasienergy, direct.quasienergy, rtol=0, atol=1e-10)

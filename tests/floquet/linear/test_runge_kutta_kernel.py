@@ -1,10 +1,8 @@
 """The fused kernel for open systems gives what Magnus steps give on the CPU."""
 
-import emulated_cuda
 import numpy as np
 import pytest
 
-from gpuflow.backends.choice import open_backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.engine.workload import Batch
 from gpuflow.inputs.document import Document
@@ -38,22 +36,6 @@ SYSTEMS = {
     "one point is stiff": QUBIT
     | {"hamiltonian": "sz/2 + cos(3*t)*sx", "collapse": ["sqrt(10^(8*g - 3))*sm"]},
 }
-
-
-@pytest.fixture(
-    params=[
-        "emulated",
-        *(pytest.param(x, marks=pytest.mark.gpu(backend=x)) for x in ("cupy", "pycuda")),
-    ]
-)
-def with_kernels(request):
-    if request.param != "emulated":
-        return open_backend(request.param)
-    if emulated_cuda.COMPILER is None:
-        pytest.skip("emulating CUDA needs g++")
-    backend = emulated_cuda.EmulatedBackend()
-    backend.dense_launcher = None  # the eigensolver's kernel has its own tests
-    return backend
 
 
 @pytest.mark.parametrize("name", SYSTEMS)

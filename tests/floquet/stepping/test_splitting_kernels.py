@@ -1,11 +1,9 @@
 """The fused splitting kernels take the steps that the array operations take."""
 
-import emulated_cuda
 import numpy as np
 import pytest
 from matrices import normal
 
-from gpuflow.backends.choice import open_backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.expr import real
 from gpuflow.expr.grid import Axis, Grid
@@ -33,20 +31,6 @@ CASES = [
     ("block", 75, 2, "chain(4, jz(1), jz(1)) + g*cos(t)*chain(4, jx(1)) + sin(t)*chain(4, jy(1))"),
     ("block", 90, 1, "g*chain(7, sx) + sin(t)*chain(7, sy)"),
 ]
-
-
-@pytest.fixture(
-    params=[
-        "emulated",
-        *(pytest.param(x, marks=pytest.mark.gpu(backend=x)) for x in ("cupy", "pycuda")),
-    ]
-)
-def with_kernels(request):
-    if request.param != "emulated":
-        return open_backend(request.param)
-    if emulated_cuda.COMPILER is None:
-        pytest.skip("emulating CUDA needs g++")
-    return emulated_cuda.EmulatedBackend()
 
 
 def assert_steps_alike(stepper_for, backend, text, width):
