@@ -66,13 +66,13 @@ class Layout:
 
     def position(self, number: int) -> tuple[int, ...]:
         position, counts = [0] * len(self.shape), self.counts
-        for axis in reversed(_slowest_first(self.names, self.line_axis)):
+        for axis in reversed(slowest_first(self.names, self.line_axis)):
             number, position[axis] = divmod(number, counts[axis])
         return tuple(position)
 
     def number(self, positions: np.ndarray) -> np.ndarray:
         """The reverse of `position`, for an array (axes, chunks)."""
-        axes = _slowest_first(self.names, self.line_axis)
+        axes = slowest_first(self.names, self.line_axis)
         counts = [self.counts[k] for k in axes]
         return np.asarray(np.ravel_multi_index(tuple(positions[axes]), counts))
 
@@ -98,7 +98,8 @@ class Layout:
         return " ".join(parts) or "the only point"
 
 
-def _slowest_first(names: Sequence[str], line_axis: str | None) -> list[int]:
+def slowest_first(names: Sequence[str], line_axis: str | None) -> list[int]:
+    """The axes' numbers, in the order in which a run goes through them."""
     return sorted(range(len(names)), key=lambda axis: names[axis] == line_axis)
 
 
@@ -117,7 +118,7 @@ def chunk_shape(workload: Workload, wanted: Mapping[str, int]) -> tuple[int, ...
         max(workload.points / _CHUNKS_WANTED, _LEAST_CORE_SECONDS / cost),
     )
     names = list(sizes)
-    free = [names[k] for k in reversed(_slowest_first(names, workload.line_axis))]
+    free = [names[k] for k in reversed(slowest_first(names, workload.line_axis))]
     free = [name for name in free if name not in lengths]
     given = math.prod(lengths.values())
     units = _read_together(workload, free, given) if reader else dict.fromkeys(free, 1)

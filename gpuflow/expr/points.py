@@ -30,7 +30,7 @@ class Points:
             return self, slice(None)
         numbers = xp.zeros_like(self.numbers)
         for axis in grid.axes:
-            numbers += self._index(axis) * grid.stride(axis)
+            numbers += self.index(axis) * grid.stride(axis)
         numbers, spread = xp.unique(numbers, return_inverse=True)
         return Points(grid, numbers, self.backend), spread
 
@@ -51,7 +51,8 @@ class Points:
             self.value(matrix) if isinstance(matrix, Varying) else on_device(matrix, self.backend)
         )
 
-    def _index(self, axis: Axis) -> Array:
+    def index(self, axis: Axis) -> Array:
+        """Each point's place along the axis."""
         return self.numbers // self.grid.stride(axis) % self.grid.length(axis)
 
     def _real(self, node: Real) -> Array:
@@ -59,7 +60,7 @@ class Points:
         if node.op == "constant":
             return xp.full(len(self), node.data)
         if node.op == "axis":
-            return self.grid.at(node.data, self._index(node.data), xp)
+            return self.grid.at(node.data, self.index(node.data), xp)
         if node.op == "entry":
             array, index, part = node.data
             return getattr(self.value(array)[:, *index], part)

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
 from gpuflow.backends.base import Backend
 from gpuflow.outputs import Arrays
+
+_Found = TypeVar("_Found")
 
 
 def even_parts(count: int, most: int) -> list[slice]:
@@ -35,8 +38,8 @@ class Batcher:
         self.size, self._backend = size, backend
 
     def run(
-        self, compute: Callable[[slice], Arrays], count: int, points_each: int = 1
-    ) -> list[Arrays]:
+        self, compute: Callable[[slice], _Found], count: int, points_each: int = 1
+    ) -> list[_Found]:
         """Calls `compute` on consecutive ranges of `count` items."""
         results, done = [], 0
         while done < count:

@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array
-from gpuflow.expr.grid import Axis
+from gpuflow.expr.grid import Axis, Grid
 from gpuflow.expr.matrices import Matrix, Varying
 from gpuflow.expr.operators import STATIC
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import Node
+from gpuflow.floquet.interpolation.boxes import Box
 from gpuflow.floquet.interpolation.tables import as_rows, row_norms
 from gpuflow.floquet.slices import Slices, cut
 from gpuflow.floquet.survey import sample_fractions
@@ -61,6 +62,11 @@ class Group(NamedTuple):
     @property
     def work(self) -> int:
         return sum(factor.work for _, factor in self.factors)
+
+    def part_of(self, box: Box, grid: Grid) -> Box:
+        """The box with only its first point along the axes that these factors do not depend on."""
+        pairs = zip(grid.axes, box, strict=True)
+        return tuple(part if axis in self.axes else part[:1] for axis, part in pairs)
 
     def values(self, points: Points) -> Array:
         """(points, entries). The norm of a change in a row bounds this group's ∫‖δH‖dt."""

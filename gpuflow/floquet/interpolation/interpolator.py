@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpuflow.backends.base import Array, Backend
@@ -30,9 +30,10 @@ class Interpolated(NamedTuple):
 class Interpolator:
     """Built once on each worker. Its threads may use it at the same time."""
 
-    def __init__(self, source: Source, grid: Grid, line_axis: str | None, backend: Backend) -> None:
+    def __init__(self, source: Source, grid: Grid, order: Sequence[int], backend: Backend) -> None:
+        """`order` lists the axes from slowest to fastest, as the chunks do."""
         self._source, self._grid, self._backend = source, grid, backend
-        self._order = sorted(range(len(grid.axes)), key=lambda k: grid.names[k] == line_axis)
+        self._order = order
         self._whole = Region(tuple(map(range, grid.shape)), Costs.on(backend).table_bytes, {})
         self._plans: dict[Box, Design | Halves | None] = {}
         self._patches: OrderedDict[Box, Patch] = OrderedDict()  # the most recently used last
@@ -40,10 +41,10 @@ class Interpolator:
 
     def at(self, points: Points) -> Interpolated | None:
         """At those of the points that can be interpolated; None if there are none."""
-        xp, grid = self._backend.xp, self._grid
+        xp = self._backend.xp
         if self._resolved(self._whole) is None:
             return None
-        indices = [points.numbers // grid.stride(axis) % axis.size for axis in grid.axes]
+        indices = [points.index(axis) for axis in self._grid.axes]
         parts = list(self._within(self._whole, Selection.of(xp.arange(len(points)), indices, xp)))
         if len(parts) < 2:
             return parts[0] if parts else None

@@ -63,7 +63,7 @@ class Patch:
 
     def work(self, box: Box) -> int:
         """About how many numbers it takes to compare H with its interpolant on a box."""
-        return sum(x.work * boxes.volume(self._along(x, box)) for x, _ in self._coefficients)
+        return sum(x.work * boxes.volume(x.part_of(box, self._grid)) for x, _ in self._coefficients)
 
     def on(self, box: Box) -> dict[str, Estimate]:
         """Each array at all points of a box within the patch, in row-major order."""
@@ -76,17 +76,13 @@ class Patch:
             found[name] = Estimate(values, table.error + table.sensitivity * deviation)
         return found
 
-    def _along(self, group: Group, box: Box) -> Box:
-        pairs = zip(self._grid.axes, box, strict=True)
-        return tuple(part if axis in group.axes else part[:1] for axis, part in pairs)
-
     def _coefficient_tables(
         self, groups: list[Group], tolerance: float
     ) -> list[tuple[Group, Array]]:
         nodes, tables = self._nodes, []
         for group in groups:
             if any(self._grid.axes[k] in group.axes for k in nodes.counts):
-                shape = list(map(len, self._along(group, tuple(map(range, nodes.shape)))))
+                shape = list(map(len, group.part_of(tuple(map(range, nodes.shape)), self._grid)))
                 rows = group.values(nodes.points(shape, self._backend)).reshape(*shape, -1)
                 _require_within(nodes.truncation_errors(rows, self._backend), tolerance)
                 tables.append((group, rows))
@@ -97,7 +93,7 @@ class Patch:
         xp = self._backend.xp
         total = xp.zeros(tuple(map(len, box)))
         for group, table in self._coefficients:
-            numbers = boxes.numbers_in(self._grid, self._along(group, box), xp)
+            numbers = boxes.numbers_in(self._grid, group.part_of(box, self._grid), xp)
             interpolant = evaluated(table, rules)
             exact = group.values(Points(self._grid, numbers, self._backend))
             total += row_norms(exact.reshape(interpolant.shape) - interpolant, xp)

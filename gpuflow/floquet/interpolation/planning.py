@@ -214,9 +214,7 @@ class Planner:
         seconds += (
             points * source.entries * (_PASSES * costs.entry + max(counts.values()) * costs.product)
         )
-        for group in self._groups if gain * seconds <= self._stepping_seconds else ():
-            own = (
-                x for x, axis in zip(self._box, self._grid.axes, strict=True) if axis in group.axes
-            )
-            seconds += volume(tuple(own)) * group.work * costs.entry
-        return gain * seconds <= self._stepping_seconds
+        if gain * seconds > self._stepping_seconds:  # which spares working out the groups
+            return False
+        work = sum(x.work * volume(x.part_of(self._box, self._grid)) for x in self._groups)
+        return gain * (seconds + work * costs.entry) <= self._stepping_seconds

@@ -72,10 +72,12 @@ class SteadyStates:
         """The most (points,) that absolute errors in the map, and in the rows below, can do."""
         xp, length = self._xp, norms(steady.x)
         of_state = steady.amplification * of_map * length
-        # As in `difference`, the map's error must be far too small to hide a second steady state.
-        doubt = 2 * self._tolerance * _SAFE_MARGIN * steady.amplification * of_map
         of_averages = of_rows * length + of_state * steady.row_norm
-        return xp.maximum(xp.maximum(of_state, of_averages), doubt)
+        return xp.maximum(xp.maximum(of_state, of_averages), self._doubt(steady, of_map))
+
+    def _doubt(self, steady: Steady, of_map: Array) -> Array:
+        """An error that exceeds the tolerance if the map's own could hide a second steady state."""
+        return 2 * self._tolerance * _SAFE_MARGIN * steady.amplification * of_map
 
     def results(self, steady: Steady) -> tuple[Array, dict[str, Array], Array]:
         """ρ at t = 0 (points, n, n), the averages (points,) by name, and where ρ is unique.
@@ -99,5 +101,5 @@ class SteadyStates:
             changes = abs(after.averages - before.averages) / xp.maximum(abs(after.averages), 1.0)
             found = xp.fmax(found, changes.max(axis=1))
         # A step's own error can lift a degeneracy, and pick the same state in both runs.
-        doubt = 2 * self._tolerance * _SAFE_MARGIN * after.amplification * of_maps
+        doubt = self._doubt(after, of_maps)
         return xp.where(self.is_unique(after), xp.maximum(found, doubt), 0.0)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
+from gpuflow.engine.plan import slowest_first
 from gpuflow.engine.tasks.batches import Batcher
 from gpuflow.engine.workload import Effort, Status
 from gpuflow.expr.points import Points
@@ -34,7 +35,8 @@ class InterpolatingSolver(ABC):
         self._efforts: deque[Effort] = deque()  # threads may add and take at the same time
         self._interpolator = None
         if sweep.may_interpolate:
-            self._interpolator = Interpolator(self, self.grid, sweep.line_axis, backend)
+            order = slowest_first(self.grid.names, sweep.line_axis)
+            self._interpolator = Interpolator(self, self.grid, order, backend)
 
     @abstractmethod
     def by_stepping(self, points: Points) -> Levels: ...
@@ -58,16 +60,14 @@ class InterpolatingSolver(ABC):
         return 2.0 ** round(math.log2(share)) * self.tolerance
 
     def step(self, points: Points, tolerance: float) -> dict[str, Stepped]:
-        backend, parts = self.backend, []
+        backend = self.backend
 
-        def batch(some: slice) -> dict[str, np.ndarray]:
-            parts.append(
-                self.at_nodes(Points(points.grid, points.numbers[some], backend), tolerance)
-            )
-            return {}
+        def batch(some: slice) -> dict[str, Stepped]:
+            return self.at_nodes(Points(points.grid, points.numbers[some], backend), tolerance)
 
         node_bytes = self.sweep.working_bytes + 8 * _COPIES_AT_A_NODE * self.entries
-        Batcher(max(1, backend.batch_bytes() // node_bytes), backend).run(batch, len(points))
+        batcher = Batcher(max(1, backend.batch_bytes() // node_bytes), backend)
+        parts = batcher.run(batch, len(points))
         self._efforts.append(Effort(stepped=len(points)))
         joined = {}
         for name in parts[0]:
