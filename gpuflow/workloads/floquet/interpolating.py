@@ -52,10 +52,8 @@ class InterpolatingSolver(ABC):
         share = 1.0
         for result in self.sweep.results:
             for size in map(self.backend.to_host, result.operator_sizes(typical).values()):
-                share = min(
-                    share,
-                    typical_allowance(size, may_vanish=True) / np.nanmax(size, initial=1e-300),
-                )
+                largest = size.max(initial=1e-300, where=np.isfinite(size))  # beside any pole
+                share = min(share, typical_allowance(size, may_vanish=True) / largest)
         # Each distinct tolerance needs a propagator of its own, so there are only a few.
         return 2.0 ** round(math.log2(share)) * self.tolerance
 

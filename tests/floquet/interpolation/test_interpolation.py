@@ -167,6 +167,11 @@ def test_an_operator_that_vanishes_at_some_points_flags_none(solve):
     assert_same_as_stepped(solve, 0.5, **SPIN, sweep={"a": [0], "x": X}, average={"z": "x*jz(1)"})
 
 
+def test_a_pole_of_an_averaged_operator_flags_only_its_own_points(solve):
+    result = solve(**SPIN, sweep={"a": [1, 0, 2, 3, 4], "x": X}, average={"z": "jz(1)/a"})
+    assert (result.status == xarray.where(result.a == 0, 3, 1)).all()
+
+
 def test_results_do_not_depend_on_chunks_or_on_resuming(backend, tmp_path):
     workflow = {"workflow": "floquet", **SPIN, "sweep": PLANE, "track": "x"}
     options = {"backend": backend, "cluster": "direct", "quiet": True}
