@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 Key = tuple[str | int, ...]
+_CLOSE = 0.72  # the share of their letters that a word and its correction have in common
 
 
 class WorkflowError(ValueError):
@@ -41,8 +42,22 @@ def blame(*key: str | int) -> Iterator[None]:
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about a misspelt word; empty if nothing is close."""
     by_lower_case = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    word = word.lower()
+    # A short word shares most letters with many others, so only a slip of the hand counts there.
+    close = [name for name in by_lower_case if _is_slip(word, name)]
+    close += difflib.get_close_matches(word, by_lower_case, n=1, cutoff=_CLOSE)
+    if word in by_lower_case:
+        close = [word]
     return f"; did you mean '{by_lower_case[close[0]]}'?" if close else ""
+
+
+def _is_slip(word: str, name: str) -> bool:
+    """Whether two neighbouring letters are swapped, or a single one after the first is wrong."""
+    if len(word) != len(name) or len(word) < 3:
+        return False
+    wrong = [k for k, letter in enumerate(word) if letter != name[k]]
+    is_swap = len(wrong) == 2 and wrong[1] == wrong[0] + 1 and sorted(word) == sorted(name)
+    return is_swap or (len(wrong) == 1 and wrong[0] > 0)
 
 
 def remote_cause(url: str, error: Exception) -> str:

@@ -28,7 +28,7 @@ ARCHITECTURES = (75, 80, 90)  # without FP64 tensor cores, with narrow tiles, wi
 SHARED_BYTES = 96 * 1024
 EVERY_OPERATION = (
     "sin(t)^2*cos(t)^3 + tan(t)/exp(t) + log(sinh(t) - 1) + cosh(t)^1.5 + tanh(abs(t - 1))"
-    " + min(t, max(sqrt(t - 1), 2))"
+    " + min(t, max(sqrt(t - 1), 2)) + arcsin(t)*arccos(t) + erf(arctan(t)) + square(t)"
 )
 
 

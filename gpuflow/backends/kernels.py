@@ -130,6 +130,8 @@ class Launcher(ABC):
 
 
 def _address_or_number(value: Any) -> Any:
-    if isinstance(value, int | float | np.number):
-        return value
-    return value.ctypes.data if isinstance(value, np.ndarray) else value.data.ptr
+    return value if isinstance(value, int | float | np.number) else address_of(value)
+
+
+def address_of(array: Any) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)

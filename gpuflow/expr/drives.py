@@ -6,13 +6,15 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from gpuflow.backends.base import Array, ArrayModule
-from gpuflow.expr import real
+from gpuflow.backends.kernels import address_of
+from gpuflow.expr import real, waveforms
 from gpuflow.expr.intervals import Interval, enclose
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, TIME, ZERO, Real
 
 _MOST_TONES = 512
-_C_NAMES = {"abs": "fabs", "power": "pow"}
+_C_NAMES = {"abs": "fabs", "power": "pow", "arcsin": "asin", "arccos": "acos", "arctan": "atan"}
+_NOT_IN_C = {"besselj", "lookup", "remainder", "whole_within"}  # no function of the time has these
 _C_SYMBOLS = {"add": " + ", "multiply": " * ", "divide": " / "}
 
 
@@ -24,6 +26,7 @@ class Drives:
         self.steps = [node for node in real.walk(functions) if node.timed and node != TIME]
         arguments = (arg for node in self.steps for arg in node.args if not arg.timed)
         self._inputs = list(dict.fromkeys(arguments))
+        self.waveforms = [node for node in self.steps if node.op == "waveform"]
 
     def __len__(self) -> int:
         return len(self.functions)
@@ -57,10 +60,23 @@ class Drives:
             found[node] = operation(node, [found[arg] for arg in node.args])
         return found
 
+    @property
+    def has_cuda(self) -> bool:
+        return _NOT_IN_C.isdisjoint(node.op for node in self.steps)
+
     def cuda_macros(self) -> dict[str, Any]:
         """For a kernel that includes `drives.cuh`."""
-        sizes = {"DRIVES": len(self), "INPUTS": len(self._inputs)}
-        return sizes | {"DRIVE_CODE": self._cuda(), "REAL_WITHIN": real.REAL_WITHIN}
+        sizes = {"DRIVES": len(self), "INPUTS": len(self._inputs) + len(self.waveforms)}
+        constants = {"REAL_WITHIN": real.REAL_WITHIN, "NUDGE": waveforms.NUDGE}
+        return sizes | constants | {"DRIVE_CODE": self._cuda()}
+
+    def cuda_inputs(self, inputs: Array, xp: ArrayModule) -> Array:
+        """(points, INPUTS): the inputs, and then the address of each waveform's table."""
+        table = xp.empty((inputs.shape[1], len(inputs) + len(self.waveforms)))
+        table[:, : len(inputs)] = inputs.T
+        for column, node in enumerate(self.waveforms, len(inputs)):
+            table.view("i8")[:, column] = address_of(node.data.table(xp))
+        return table
 
     def _cuda(self) -> str:
         """Statements that fill `f[j]` from `t` and `input[i]`. They hold no text of the user's."""
@@ -73,6 +89,9 @@ class Drives:
             elif node.op == "raise":
                 power = f"pow({args[0]}, {node.data}.0)"
                 code = f"{args[0]} * {args[0]}" if node.data == 2 else power
+            elif node.op == "waveform":
+                table = f"input[{len(self._inputs) + self.waveforms.index(node)}]"
+                code = f"waveform<{node.data.cells}, {node.data.terms}>({table}, {', '.join(args)})"
             else:
                 code = f"{_C_NAMES.get(node.op, node.op)}({', '.join(args)})"
             names[node] = f"v{number}"
@@ -81,9 +100,9 @@ class Drives:
         return " ".join(lines)
 
     @cached_property
-    def _band(self) -> "_Band | None":
+    def slopes(self) -> dict[Real, Real]:
+        """For each node of the form a t + b, its a."""
         slopes: dict[Real, Real] = {TIME: ONE}
-        bands: dict[Real, _Band] = {}
         for node in self.steps:
             timed = [arg for arg in node.args if arg.timed]
             if all(arg in slopes for arg in timed):
@@ -91,8 +110,20 @@ class Drives:
                     slopes[node] = real.add(*(slopes[arg] for arg in timed))
                 elif node.op == "multiply" and len(timed) == 1:
                     slopes[node] = real.multiply(*(slopes.get(arg, arg) for arg in node.args))
-                elif node.op in ("sin", "cos"):
-                    bands[node] = _Band(real.apply("abs", slopes[timed[0]]), 1)
+        return slopes
+
+    @cached_property
+    def even_waveforms(self) -> list[Real]:
+        """Those whose knots come at evenly spaced times, and so need not be searched for."""
+        return [node for node in self.waveforms if node.args[0] in self.slopes]
+
+    @cached_property
+    def _band(self) -> "_Band | None":
+        bands: dict[Real, _Band] = {}
+        for node in self.steps:
+            timed = [arg for arg in node.args if arg.timed]
+            if node.op in ("sin", "cos") and timed[0] in self.slopes:
+                bands[node] = _Band(real.apply("abs", self.slopes[timed[0]]), 1)
             elif all(arg in bands for arg in timed) and node.op in ("add", "multiply", "raise"):
                 bands[node] = _combined(node.op, node.data, [bands[arg] for arg in timed])
         if not all(function in bands for function in self.functions):

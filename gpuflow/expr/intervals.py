@@ -10,8 +10,10 @@ from functools import reduce
 from typing import Any
 
 from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.expr import special
 
 Interval = tuple[Array, Array]
+COMPARISONS = ("less", "less_equal", "equal")
 
 
 def enclose(op: str, data: Any, args: Sequence[Interval], xp: ArrayModule) -> Interval:
@@ -40,8 +42,23 @@ def _enclose(op: str, data: Any, args: Sequence[Interval], xp: ArrayModule) -> I
         case "power":
             low, high = _corners(lambda a, b: a**b, magnitude(x, xp), args[1], xp)
             return xp.where(x[0] < 0, -high, low), high
-        case "exp" | "sinh" | "tanh":
+        case "exp" | "sinh" | "tanh" | "arctan" | "floor":
             return getattr(xp, op)(x[0]), getattr(xp, op)(x[1])
+        case "erf":
+            return special.erf(x[0], xp), special.erf(x[1], xp)
+        case "arcsin" | "arccos":
+            low, high = (getattr(xp, op)(xp.clip(end, -1.0, 1.0)) for end in x)
+            return (low, high) if op == "arcsin" else (high, low)
+        case "besselj":
+            return xp.where(x[0] >= 0, -1.0, -math.inf), xp.where(x[0] >= 0, 1.0, math.inf)
+        case "ohmic":
+            return xp.maximum(x[0], 0.0), xp.maximum(x[1], 0.0) + args[1][1]
+        case "less" | "less_equal" | "equal":
+            return xp.zeros_like(x[0]), xp.ones_like(x[0])
+        case "waveform":
+            row = xp.where(args[1][0] == args[1][1], args[1][0], math.nan)
+            low, high = data.enclose(*x, row, xp)
+            return low, high
         case "sqrt" | "log":
             return getattr(xp, op)(xp.maximum(x[0], 0.0)), getattr(xp, op)(x[1])
         case "abs":

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpuflow import limits
 from gpuflow.errors import WorkflowError
 from gpuflow.expr import matrices, real
@@ -127,6 +129,19 @@ class Operator:
         if self.timed:
             raise WorkflowError(f"{purpose} needs an operator without t")
         return self.by_drive().terms.get(ONE, LocalSum.identity(self.size) * 0)
+
+    def split_number(self) -> tuple[Scalar, "Operator"]:
+        """The varying multiples of the identity among the terms, as one number; and the others."""
+        numbers, rest = [], {}
+        for coefficient, matrix in self.terms.items():
+            entries = np.empty(0)
+            if coefficient != ONE and isinstance(matrix, FixedMatrix) and matrix.is_diagonal:
+                entries = np.unique(matrix.diagonal())
+            if len(entries) == 1:
+                numbers.append(Scalar(coefficient) * Scalar.of(complex(entries[0])))
+            else:
+                rest[coefficient] = matrix
+        return total(numbers), Operator(self.size, rest)
 
     def function(self, name: str) -> "Operator":
         return Operator.of(function_of(name, self.as_matrix(f"the matrix function {name}")))

@@ -18,14 +18,17 @@ import numpy as np
 from gpuflow import limits
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.errors import WorkflowError
+from gpuflow.expr import special
 from gpuflow.expr.grid import Axis
-from gpuflow.expr.intervals import enclose
+from gpuflow.expr.intervals import COMPARISONS, enclose
+from gpuflow.expr.waveforms import Waveforms
 
 WHOLE_WITHIN = 1e-9
 REAL_WITHIN = 1e-12  # an imaginary part below this share of the real one is rounding
 _EVEN = {"cos", "cosh", "abs"}
-_ODD = {"sin", "tan", "sinh", "tanh"}
-_KEEP_WHOLE = {"add", "multiply", "raise", "abs", "minimum", "maximum", "remainder"}
+_ODD = {"sin", "tan", "sinh", "tanh", "arcsin", "arctan", "erf"}
+_KEEP_WHOLE = {"add", "multiply", "raise", "abs", "minimum", "maximum", "remainder", "where"}
+_ALWAYS_WHOLE = {"floor", *COMPARISONS}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -134,6 +137,12 @@ def compute(op: str, data: Any, args: Sequence[Array], xp: ArrayModule) -> Array
         case "lookup":
             bad = xp.isnan(x)
             return xp.where(bad, math.nan, xp.asarray(data)[xp.where(bad, 0.0, x).astype(int)])
+        case "less" | "less_equal" | "equal":
+            return xp.where(xp.isnan(x) | xp.isnan(args[1]), math.nan, getattr(xp, op)(*args))
+        case "erf" | "besselj" | "ohmic":
+            return getattr(special, op)(*args, xp=xp)
+        case "waveform":
+            return data.at(*args, xp=xp)
     return getattr(xp, op)(*args)
 
 
@@ -141,7 +150,7 @@ def _operation(op: str, args: Sequence[Real], data: Any = None) -> Real:
     with np.errstate(all="ignore"):
         if all(arg.op == "constant" for arg in args):
             return constant(compute(op, data, [np.float64(arg.data) for arg in args], np))
-        whole = op in _KEEP_WHOLE and all(arg.whole for arg in args)
+        whole = op in _ALWAYS_WHOLE or (op in _KEEP_WHOLE and all(arg.whole for arg in args))
         if op == "lookup":
             label, low, high = digest(data), data.min(), data.max()
             whole = bool(np.all(data == np.rint(data)))
@@ -249,6 +258,7 @@ def apply(name: str, *args: Real) -> Real:
     """A function that NumPy has under this name, or one of these.
 
     "angle" takes (y, x), "if_real" takes (re, im), and "where" takes (1 or 0, if 1, if 0).
+    Those of `special.py` have its names. A comparison gives 1, 0 or NaN.
     """
     x = args[0]
     if name == "abs" and x.low >= 0:
@@ -285,6 +295,11 @@ def lookup(table: np.ndarray, index: Real) -> Real:
     return _operation("lookup", [index], np.asarray(table, dtype=float))
 
 
+def waveform(waveforms: Waveforms, x: Real, row: Real) -> Real:
+    """One of the waveforms, at x. The row is valid or NaN."""
+    return _operation("waveform", [x, row], waveforms)
+
+
 def equals(whole: Real, value: int) -> Real:
     """1 where a whole number has this value, else 0."""
     return apply("maximum", ZERO, subtract(ONE, apply("abs", subtract(whole, constant(value)))))
@@ -314,11 +329,11 @@ def at_time(x: Real, time: Real) -> Real:
 
 
 def substituted(x: Real, replacements: Mapping[Real, Real]) -> Real:
-    """x with other nodes in place of t, or of arguments of its functions of t."""
+    """x with other nodes in place of some. What the entry of an array depends on stays."""
     rebuild: dict[str, Callable[..., Real]] = {"add": add, "multiply": multiply, "divide": divide}
-    new = {TIME: TIME, **replacements}
+    new = dict(replacements)
     for node in walk([x], new):
-        if node.timed:
+        if any(arg in new for arg in node.args):
             args = [new.get(arg, arg) for arg in node.args]
             builder = rebuild.get(node.op)
             new[node] = builder(*args) if builder else _operation(node.op, args, node.data)

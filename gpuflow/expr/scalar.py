@@ -1,12 +1,14 @@
 """Complex numbers as pairs of real nodes, so that everything downstream is real."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 from gpuflow.errors import WorkflowError
 from gpuflow.expr import real
 from gpuflow.expr.real import ONE, ZERO, Real, add, apply, divide, multiply, negate
 
+FOR_JUMPS = "write a drive with jumps with square or samples, or as steps"
 _HALF, _TWO = real.constant(0.5), real.constant(2)
 
 
@@ -57,8 +59,13 @@ class Scalar:
 
     def __mod__(self, other: "Scalar") -> "Scalar":
         if self.timed or other.timed:
-            raise WorkflowError("% cannot act on t: write a drive with jumps as steps")
+            raise WorkflowError(f"% and // cannot act on t; {FOR_JUMPS}")
         return Scalar(apply("remainder", self.as_real("a side of %"), other.as_real("a side of %")))
+
+    def __floordiv__(self, other: "Scalar") -> "Scalar":
+        """As in Python, it is the quotient that leaves the remainder of %."""
+        quotient = (self + -(self % other)) / other
+        return Scalar(apply("floor", add(quotient.as_real("a side of //"), _HALF)))
 
     def __pow__(self, other: "Scalar") -> "Scalar":
         if self.im == other.im == ZERO and (self.re.low >= 0 or other.re.whole):
@@ -137,7 +144,15 @@ def tanh(z: Scalar) -> Scalar:
     return Scalar(apply("tanh", z.re)) if z.im == ZERO else sinh(z) / cosh(z)
 
 
-FUNCTIONS = {
+def _of_real(name: str, z: Scalar) -> Scalar:
+    x = z.as_real(f"the argument of {name}")
+    if name == "floor" and x.timed:
+        raise WorkflowError(f"floor cannot act on t; {FOR_JUMPS}")
+    return Scalar(apply(name, x))
+
+
+FUNCTIONS: dict[str, Callable[[Scalar], Scalar]] = {
+    **{name: partial(_of_real, name) for name in ("arcsin", "arccos", "arctan", "erf", "floor")},
     **{f.__name__: f for f in (sin, cos, tan, exp, log, sqrt, sinh, cosh, tanh, conj)},
     "abs": modulus,
     "real": lambda z: Scalar(z.re),

@@ -283,8 +283,7 @@ def _integrate(
     sums: dict[str, Array] = {}
     slices, steps = path.slices.take(rows), path.steps[rows]
     weights = xp.asarray(np.stack([rule.weights, rule.excess, rule.null], axis=1))
-    # A drive may jump, or be 0/0, exactly at the end of a slice.
-    times = np.clip(rule.nodes, 1e-12, 1 - 1e-12).tolist()
+    times = slices.inside(xp.asarray(rule.nodes)[:, None], xp)
     for k, (before, node) in enumerate(pairwise([0.0, *rule.nodes.tolist()])):
         if k:
             start = slices.start + before * slices.width
@@ -292,9 +291,8 @@ def _integrate(
             some_steps = xp.ceil(steps * (node - before)).astype(np.int64)
             states = path.advance(part, some_steps, states, xp)
         seen = path.in_users_basis(states, slices.point, xp)
-        time = slices.start + times[k] * slices.width
         for name, quantity in stretch.quantities.items():
-            values = quantity(seen, time, slices.point)
+            values = quantity(seen, times[k], slices.point)
             terms = _spread(weights[k], values[None]) * values
             if k:
                 sums[name] += terms

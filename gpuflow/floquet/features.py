@@ -27,7 +27,7 @@ def suspects(drives: Drives, inputs: Array, time: Interval, xp: ArrayModule) -> 
     """Test one interval of time (count,) for each column of inputs, by interval arithmetic."""
     bounds, kinked = drives.bounds(inputs, time, xp), xp.zeros(len(time[0]), bool)
     for node in drives.steps:
-        kinked |= _is_kinked(node, [bounds[arg] for arg in node.args])
+        kinked |= _is_kinked(drives, node, [bounds[arg] for arg in node.args], xp)
     return Suspects(_any(_roughness(drives, bounds, xp), kinked, xp), kinked)
 
 
@@ -56,7 +56,7 @@ def sampled_suspects(drives: Drives, inputs: Array, time: Interval, xp: ArrayMod
         bound, terms = enclose(node.op, node.data, args, xp), [samples[x] for x in node.args]
         for arg in node.args:
             is_irregular[node] |= is_irregular[arg]
-        has_kink = _is_kinked(node, args)
+        has_kink = _is_kinked(drives, node, args, xp)
         if node.op == "add":
             bound = tightened(bound, terms, is_irregular[node])
         elif node.op in ("minimum", "maximum"):
@@ -136,6 +136,13 @@ def _is_rough(
             return (x[1] - x[0] > 1) | (value[1] - value[0] > 8 + magnitude(value, xp)[0])
         case "tanh":
             return _outruns(x, change=4, saturates_at=40, xp=xp)
+        case "erf":
+            return _outruns(x, change=3, saturates_at=6, xp=xp)
+        case "arctan":
+            return x[1] - x[0] > 4 * (1 + magnitude(x, xp)[0])
+        case "arcsin" | "arccos":
+            low, high = magnitude(x, xp)
+            return _nears_zero((1 - high, 1 - low), None, xp)
         case "exp" | "sinh" | "cosh":
             return _outruns(x, change=8, saturates_at=745, xp=xp)
         case "divide":
@@ -174,8 +181,10 @@ def _is_steep_power(base: Interval, exponent: Array, xp: ArrayModule) -> Array:
     return _outruns(logarithm, change=8, saturates_at=745, xp=xp)
 
 
-def _is_kinked(node: Real, args: list[Interval]) -> Array:
+def _is_kinked(drives: Drives, node: Real, args: list[Interval], xp: ArrayModule) -> Array:
     match node.op:
+        case "waveform" if node not in drives.even_waveforms:
+            return node.data.has_knot_between(*args[0], xp)
         case "abs":
             return _may_change_sign(args[0])
         case "minimum" | "maximum":

@@ -2,19 +2,25 @@
 
 Sampling cannot rule out a narrow pulse, but interval arithmetic can. A slice is halved while the
 argument of some function in the drive changes so much across it that the function could do
-something on a far shorter scale. Kinks are located the same way and become ends of slices.
+something on a far shorter scale. Kinks are located the same way and become ends of slices, as do
+the knots of a sampled waveform.
 """
 
 from typing import NamedTuple
 
+import numpy as np
+
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.expr.drives import Drives
+from gpuflow.expr.intervals import Interval
 from gpuflow.floquet.features import sampled_suspects, suspects
 
-_HALVINGS = 42  # leaves about 2000 representable times in a slice
+_NARROWEST = 2.0**-42  # of the segment; it leaves about 2000 representable times in a slice
 _MANY_OPEN_SLICES = 32  # more suggest that intervals overlook a cancellation
 _MOST_OPEN_SLICES = 2**16  # for one point, at one depth
-_HALVINGS_BEFORE_SETTLING = 24  # a point that gets crowded earlier is given up
+_SETTLES_BELOW = 2.0**-24  # a point that gets crowded with wider slices is given up
+_MOST_KNOTS = 2**19  # of one waveform in a segment
+_SAME_KNOT = 2.0**-49  # of the segment
 _BYTES_PER_SLICE = 256
 
 
@@ -27,6 +33,13 @@ class Slices(NamedTuple):
 
     def take(self, rows: Array | slice) -> "Slices":
         return Slices(self.point[rows], self.start[rows], self.width[rows])
+
+    def inside(self, fraction: Array, xp: ArrayModule) -> Array:
+        """The times at this fraction. A drive may jump, or be 0/0, exactly at a slice's end."""
+        margin = xp.minimum(self.width / 4, 1e-12 * self.width + 2e-15 * abs(self.start))
+        return self.start + xp.minimum(
+            xp.maximum(fraction * self.width, margin), self.width - margin
+        )
 
     def counts(self, points: int, xp: ArrayModule) -> Array:
         """How many slices each point has."""
@@ -86,39 +99,65 @@ def cut(
     Also returns a mask (points,) of those whose drives could not be resolved.
     """
     xp, count = backend.xp, len(start)
-    point = xp.arange(count)
-    unresolved = xp.zeros(count, bool)
     if drives.bandwidth is not None:
-        return Slices(point, start, duration), unresolved
-    left = xp.zeros(count)  # as a fraction of the segment, which makes every cut exact
-    cuts = [(point, left)]
+        return Slices(xp.arange(count), start, duration), xp.zeros(count, bool)
     usable = xp.isfinite(abs(inputs).sum(axis=0) + start + duration) & (duration > 0)
-    point, left = point[usable], left[usable]
-    for depth in range(_HALVINGS + 1):
-        if not len(point):
-            break
+    # Times are fractions of the segment from here on, which makes every halving exact.
+    pieces, unresolved = _between_knots(drives, inputs, (start, start + duration), usable, backend)
+    cuts, knots = [(pieces.point, pieces.start)], pieces.counts(count, xp) - 1
+    point, left, width = pieces.take(usable[pieces.point] & ~unresolved[pieces.point])
+    while len(point):
         _affordable(len(point) + sum(len(made) for made, _ in cuts), cuts[0][0], backend)
-        width = 0.5**depth
         time = tuple(start[point] + duration[point] * end for end in (left, left + width))
         rough, kinked = suspects(drives, inputs[:, point], time, xp)
-        siblings = _totals(point, 1.0, count, xp)[point]
+        siblings = (_totals(point, 1.0, count, xp) - knots)[point]
         if len(rows := xp.flatnonzero((rough | kinked) & (siblings > _MANY_OPEN_SLICES))):
             some = time[0][rows], time[1][rows]
             rough[rows], kinked[rows] = sampled_suspects(drives, inputs[:, point[rows]], some, xp)
-        suspect, last = rough | kinked, (siblings > _MOST_OPEN_SLICES) | (depth == _HALVINGS)
-        if depth < _HALVINGS_BEFORE_SETTLING:
-            unresolved[point[suspect & last]] = True
-        else:
-            settled = suspect & last
-            cuts += [(point[settled], left[settled] + end) for end in (0.0, width)]
+        suspect, last = rough | kinked, (siblings > _MOST_OPEN_SLICES) | (width <= _NARROWEST)
+        unresolved[point[suspect & last & (width > _SETTLES_BELOW)]] = True
+        settled = xp.flatnonzero(suspect & last)
+        cuts += [(point[settled], end[settled]) for end in (left, left + width)]
         # A cut made only to close in on a kink is not kept.
-        cuts.append((point[rough & ~last], left[rough & ~last] + width / 2))
-        point, left = point[suspect & ~last], left[suspect & ~last]
-        point, left = xp.concatenate([point, point]), xp.concatenate([left, left + width / 2])
+        cuts.append((point[rough & ~last], (left + width / 2)[rough & ~last]))
+        point, left, width = Slices(point, left, width / 2).take(suspect & ~last)
+        left = xp.concatenate([left, left + width])
+        point, width = xp.concatenate([point, point]), xp.concatenate([width, width])
+    point, left, width = _between(cuts, 0.0, xp)
+    slices = Slices(point, start[point] + duration[point] * left, duration[point] * width)
+    return slices.take(~unresolved[point]), unresolved
+
+
+def _between_knots(
+    drives: Drives, inputs: Array, time: Interval, usable: Array, backend: Backend
+) -> tuple[Slices, Array]:
+    """The fractions of that time between evenly spaced knots; and the points with too many."""
+    xp, everyone = backend.xp, backend.xp.arange(len(usable))
+    cuts, crowded = [(everyone, xp.zeros(len(usable)))], xp.zeros(len(usable), bool)
+    if not drives.even_waveforms:
+        return Slices(*cuts[0], xp.ones(len(usable))), crowded
+    at_ends = drives.node_values(inputs, xp.stack(time), xp)
+    for x, cells in dict.fromkeys((f.args[0], f.data.cells) for f in drives.even_waveforms):
+        first, last = at_ends[x] * cells
+        lowest = xp.floor(xp.minimum(first, last)) + 1
+        counts = xp.maximum(xp.ceil(xp.maximum(first, last)) - lowest, 0)
+        crowded |= usable & ~(counts <= _MOST_KNOTS)
+        ends = xp.cumsum(xp.where(usable & ~crowded, counts, 0).astype(np.int64))
+        numbers = xp.arange(_affordable(int(ends[-1]), everyone, backend))
+        point = xp.searchsorted(ends, numbers, side="right")
+        knots = lowest[point] + ranks(point, xp)
+        cuts.append((point, (knots - first[point]) / (last - first)[point]))
+    return _between(cuts, _SAME_KNOT, xp), crowded
+
+
+def _between(cuts: list[tuple[Array, Array]], same: float, xp: ArrayModule) -> Slices:
+    """From each point's cuts to the next, or to 1. Those within `same` of each other are one."""
     point, left = (xp.concatenate(column) for column in zip(*cuts, strict=True))
     order = xp.lexsort(xp.stack([left, point.astype(float)]))
     point, left = point[order], left[order]
+    is_kept = left < 1 - same
+    is_kept[1:] &= (point[1:] != point[:-1]) | (left[1:] - left[:-1] > same)
+    point, left = point[is_kept], left[is_kept]
     right = xp.ones_like(left)
     right[:-1] = xp.where(point[1:] == point[:-1], left[1:], 1.0)
-    slices = Slices(point, start[point] + duration[point] * left, duration[point] * (right - left))
-    return slices.take((right > left) & ~unresolved[point]), unresolved
+    return Slices(point, left, right - left)

@@ -48,6 +48,7 @@ class Survey(NamedTuple):
     inputs: Array  # of the drives
     slices: Slices  # of the points without a fault; of a mirrored point, only the first half
     peaks: Array  # (drives, slices): about the largest |f| in each slice
+    only_joins: Array  # (points,): H(t + T) is not H(t), but its ends join smoothly
 
 
 def sample_fractions(drives: Drives) -> np.ndarray:
@@ -91,8 +92,9 @@ class Surveyor:
 
         fault = xp.where(unresolved, Fault.UNRESOLVED.value, Fault.NONE.value)
         fault = xp.where(xp.isfinite(size), fault, Fault.NOT_FINITE.value)
+        only_joins = xp.zeros(count, bool)
         if segment.must_be_periodic and f:
-            broken = sampled.breaks_period(hermitian, f, self._tolerance)
+            broken, only_joins = sampled.breaks_period(hermitian, f, self._tolerance)
             fault = xp.where(broken, Fault.NOT_PERIODIC.value, fault)
         neglected = xp.zeros(count)
         if segment.is_hermitian and not self._sketches.is_surely_hermitian:
@@ -114,7 +116,7 @@ class Surveyor:
         if fault.max():
             kept = xp.flatnonzero(fault[slices.point] == Fault.NONE.value)
             slices, peaks = slices.take(kept), peaks[:, kept]
-        return Survey(fault, neglected, mirrored, inputs, slices, peaks)
+        return Survey(fault, neglected, mirrored, inputs, slices, peaks, only_joins)
 
     def rough_steps(self, points: Points, survey: Survey) -> Array:
         """A guess at each point's step count from its drives alone, good enough for planning."""
@@ -178,13 +180,16 @@ class _Sampled:
         even = _mean_squares(sketches.imag, [a + b for a, b in pairs], static=True)
         return self._root_integral(odd + 4 * even)
 
-    def breaks_period(self, sketches: Array, f: list[Array], tolerance: float) -> Array:
+    def breaks_period(
+        self, sketches: Array, f: list[Array], tolerance: float
+    ) -> tuple[Array, Array]:
+        """Where H neither repeats nor joins at its ends, and where it only joins."""
         period = self._duration
         later = self.drives(self.times + period[self._owner])
         shift = self.integral(sketches, [b - a for a, b in zip(f, later, strict=True)])
         repeats = shift <= tolerance
         if all_of(repeats):
-            return ~repeats
+            return ~repeats, ~repeats
         first, last = self._near_end(period, 0, 1), self._near_end(period, 1, -1)
 
         def jump(derivative: int) -> Array:
@@ -195,7 +200,8 @@ class _Sampled:
         rounding = _ROUNDING * self.integral(sketches, f)
         allowed = _JOINS_WITHIN * self.integral(sketches, change) + tolerance + rounding
         joins = (jump(0) <= allowed) & (jump(1) <= 10 * math.tau * allowed + rounding / _END_OFFSET)
-        return ~(joins | (shift <= allowed)) & self._xp.isfinite(allowed)
+        differs = ~(shift <= allowed) & self._xp.isfinite(allowed)
+        return differs & ~joins, differs & joins
 
     def _near_end(self, period: Array, end: int, sign: int) -> list[tuple[Array, Array]]:
         """Each drive's value and slope against t/T, taken from inside, where sin(t)/t exists."""

@@ -28,7 +28,7 @@ def listed_axis(name: str, values: Value) -> Axis:
     return Axis.of(name, numbers)
 
 
-def range_axis(name: str, given: dict[str, Value], log: bool) -> Axis:
+def range_axis(name: str, given: dict[str, Value], log: bool, endpoint: bool) -> Axis:
     def number(part: str) -> float:
         with blame("sweep", name, part):
             return as_constant(given[part], part)
@@ -41,6 +41,8 @@ def range_axis(name: str, given: dict[str, Value], log: bool) -> Axis:
     if "step" in given:
         if log:
             raise WorkflowError("scale: log needs num, not step")
+        if not endpoint:
+            raise WorkflowError("endpoint: false needs num, not step")
         return _stepped(name, start, stop, number("step"))
     with blame("sweep", name, "num"):
         size = as_count(given["num"], "num", 1, limits.AXIS_LENGTH)
@@ -51,7 +53,10 @@ def range_axis(name: str, given: dict[str, Value], log: bool) -> Axis:
     if size == 1:
         return Axis.of(name, [start])
     span = math.log10(abs(stop)) - math.log10(abs(start)) if log else stop - start
-    return Axis(name, size, start, stop, span / (size - 1), log)
+    step = span / (size - 1 if endpoint else size)
+    if not endpoint:
+        stop = start * 10 ** (step * (size - 1)) if log else start + step * (size - 1)
+    return Axis(name, size, start, stop, step, log)
 
 
 def _stepped(name: str, start: float, stop: float, step: float) -> Axis:

@@ -71,7 +71,8 @@ def from_python(value: Any) -> Any | None:
     """The array in a NumPy, SciPy sparse or QuTiP object; None for anything else."""
     if type(value).__module__.startswith("qutip") and hasattr(value, "data_as"):
         # QuTiP's own conversion would drop entries below 1e-14, whatever their unit.
-        value = sparse.csr_array(value.data_as())
+        is_ket, value = value.isket and value.shape[0] > 1, sparse.csr_array(value.data_as())
+        value = value.toarray().ravel() if is_ket else value
     elif not sparse.issparse(value) and not hasattr(value, "__array__"):
         return None
     return checked_array(value if sparse.issparse(value) else plain_array(value))

@@ -7,10 +7,12 @@ normal form that the solver happens to use.
 
 import hashlib
 import json
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from gpuflow.errors import WorkflowError
 from gpuflow.expr import scalar
 from gpuflow.expr.grid import Axis
 from gpuflow.expr.language.interpreter import interpret
@@ -87,10 +89,13 @@ class Fingerprints:
         is_arithmetic = is_function or tree.kind in ("sum", "product", "power")
         if is_arithmetic and not any(isinstance(part, str) for part in parts):
             numbers = tuple(Syntax("number", part) for part in parts)
-            folded = interpret(Syntax(tree.kind, tree.value, numbers), {}, self._names.files.load)
-            number = as_scalar(folded, "it").constant
-            assert number is not None
-            return number
+            with suppress(WorkflowError):  # a branch that is not taken may divide by zero
+                folded = interpret(
+                    Syntax(tree.kind, tree.value, numbers), {}, self._names.files.load
+                )
+                number = as_scalar(folded, "it").constant
+                assert number is not None
+                return number
         return _digest(json.dumps([tree.kind, tree.value, *map(self._text, parts)]))
 
     def _text(self, part: complex | str) -> str:

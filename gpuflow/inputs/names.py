@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from gpuflow import limits
 from gpuflow.errors import Key, WorkflowError, blame, suggestion
 from gpuflow.expr import real
 from gpuflow.expr.grid import Axis
-from gpuflow.expr.language.interpreter import interpret
+from gpuflow.expr.language.interpreter import Factors, interpret
 from gpuflow.expr.language.syntax import Syntax, parse
 from gpuflow.expr.language.values import Value, as_constant
 from gpuflow.expr.matrix_functions import HALF_THE_DIGITS
@@ -20,6 +20,7 @@ from gpuflow.inputs.files import Files, from_python
 from gpuflow.inputs.settings import Range, SweepSettings, shown
 
 _SECTIONS = ("parameters", "operators", "sweep")
+_AS_SAMPLES = "give its values over one period as a parameter w, and write 'samples(w, t/T)'"
 TOLERANCE = "<tolerance>"  # the name under which that key's expression is defined
 
 
@@ -41,8 +42,32 @@ def to_syntax(raw: Any, *key: str | int) -> Syntax:
             entries = [to_syntax(item, *key, i) for i, item in enumerate(raw)]
             return Syntax("list", None, tuple(entries))
         if (array := from_python(raw)) is not None:
-            return Syntax("given", array)
+            is_qobj = getattr(raw, "isoper", False)
+            return Syntax("given", array, factors=tuple(raw.dims[0]) if is_qobj else ())
+        if callable(raw):
+            raise WorkflowError(
+                "a Python function cannot run on the device; write it as text, such as "
+                f"'cos(omega*t)', or {_AS_SAMPLES}"
+            )
         raise WorkflowError(f"must be an expression, a number or a list, but is {shown(raw)}")
+
+
+def summed_terms(tree: Syntax, *key: str | int) -> Syntax:
+    """QuTiP's [H0, [H1, coefficient], ...] as H0 + coefficient*H1 + ...; other trees stay."""
+
+    def is_matrix(part: Syntax) -> bool:
+        return part.kind == "given" and part.value.ndim == 2
+
+    terms = [x.children if x.kind == "list" else (x,) for x in tree.children]
+    if tree.kind != "list" or not any(term and is_matrix(term[0]) for term in terms):
+        return tree
+    for i, term in enumerate(terms):
+        if len(term) not in (1, 2):
+            raise WorkflowError("a term is an operator, or [operator, coefficient]", (*key, i))
+        if term[-1].kind == "list" or (term[-1].kind == "given" and term[-1].value.ndim == 1):
+            raise WorkflowError(f"a coefficient cannot be an array; {_AS_SAMPLES}", (*key, i, 1))
+    products = tuple(Syntax("product", ("*",) * len(term), term) for term in terms)
+    return Syntax("sum", ("+",) * len(products), products)
 
 
 def written_definitions(settings: SweepSettings) -> dict[str, Definition]:
@@ -76,10 +101,17 @@ class Namespace:
     """Every definition, evaluated after those that it uses."""
 
     def __init__(
-        self, settings: SweepSettings, definitions: Mapping[str, Definition], files: Files
+        self,
+        settings: SweepSettings,
+        definitions: Mapping[str, Definition],
+        files: Files,
+        variables: Mapping[str, Value] | None = None,
     ) -> None:
+        """`variables` are further names, which the workload defines."""
         self.definitions, self.files = definitions, files
         self.values: dict[str, Value] = dict.fromkeys(definitions, "")  # for suggestions
+        self.values |= variables or {}
+        self._factorings: dict[str, set[Factors]] = {name: set() for name in definitions}
         self._uses = {
             name: d.tree.free_names() & definitions.keys() for name, d in definitions.items()
         }
@@ -91,7 +123,7 @@ class Namespace:
         for name in sorted(self.order, key=lambda name: name not in first):
             key, tree = definitions[name]
             with blame(*key):
-                value = interpret(tree, self.values, files.load, accuracy)
+                value = interpret(tree, self.values, files.load, accuracy, self._factorings[name])
                 if name == TOLERANCE:
                     accuracy = _tolerance(value)
                 if name in settings.sweep:
@@ -106,6 +138,17 @@ class Namespace:
             needed.add(name := pending.pop())
             pending += self._uses[name] - needed
         return needed
+
+    def uses(self, name: str, variable: str) -> bool:
+        """Whether a definition has the variable in it, with its names written out."""
+        trees = (self.definitions[x].tree for x in self._needed_for(name))
+        return any(variable in tree.free_names() for tree in trees)
+
+    def factorings(self, names: Iterable[str], size: int) -> set[Factors]:
+        """How the lattices and Qobjs of this size in these definitions split their space."""
+        needed = set().union(*map(self._needed_for, names))
+        found = (x for name in needed for x in self._factorings[name])
+        return {x for x in found if len(x) > 1 and math.prod(x) == size}
 
     def _sorted(self) -> list[str]:
         graph = {name: sorted(used) for name, used in self._uses.items()}
@@ -123,6 +166,7 @@ class Namespace:
             for name, value in self.values.items()
             if name.isidentifier() and name not in self.grid.names
             if isinstance(value, Scalar) and not value.timed and value.constant is None
+            if (value.re.axes | value.im.axes).issubset(self.grid.axes)
         }
 
     def refuse_unused(self, added: set[Key]) -> None:
@@ -146,4 +190,4 @@ def _axis(name: str, settings: Any, value: Value) -> Axis:
         return listed_axis(name, value)
     assert isinstance(value, tuple)
     parts = dict(zip(_range_parts(settings), value, strict=True))
-    return range_axis(name, parts, log=settings.scale == "log")
+    return range_axis(name, parts, settings.scale == "log", settings.endpoint is not False)

@@ -40,11 +40,13 @@ class Range(Model):
     start: Expression
     stop: Expression
     num: Expression = None
-    """How many values, both ends included."""
+    """How many values. Both ends are included, unless endpoint is false."""
     step: Expression = None
     """The spacing; stop is included when a step lands on it."""
     scale: Literal["linear", "log"] = "linear"
     """With log and num, the spacing is geometric."""
+    endpoint: bool | None = None
+    """With num, false leaves stop out, as for an axis over one period."""
 
 
 class Settings(Model):

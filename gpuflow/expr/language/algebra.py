@@ -14,6 +14,7 @@ from gpuflow.expr.language.values import (
     as_list,
     as_operator,
     as_position,
+    as_real,
     as_scalar,
     as_whole,
     from_array,
@@ -26,7 +27,7 @@ from gpuflow.expr.real import MINUS_ONE, ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
 
 
-def _entry_by_entry(function: Callable[..., Value], *args: Value) -> Value:
+def entry_by_entry(function: Callable[..., Value], *args: Value) -> Value:
     lists = {i: as_list(arg, "the list") for i, arg in enumerate(args) if is_list(arg)}
     for arg in args:
         if not is_list(arg) and not isinstance(arg, Scalar):
@@ -44,7 +45,7 @@ def _entry_by_entry(function: Callable[..., Value], *args: Value) -> Value:
 
 def add(*terms: Value) -> Value:
     if any(map(is_list, terms)):
-        return _entry_by_entry(add, *terms)
+        return entry_by_entry(add, *terms)
     number = scalar.total([term for term in terms if isinstance(term, Scalar)])
     rest = [as_operator(term, "a term") for term in terms if not isinstance(term, Scalar)]
     if not rest:
@@ -56,7 +57,7 @@ def add(*terms: Value) -> Value:
 
 def multiply(a: Value, b: Value) -> Value:
     if is_list(a) or is_list(b):
-        return _entry_by_entry(multiply, a, b)
+        return entry_by_entry(multiply, a, b)
     if isinstance(a, Scalar):
         return a * b if isinstance(b, Scalar) else as_operator(b, "a factor").scaled(a)
     if isinstance(b, Scalar):
@@ -70,21 +71,27 @@ def negate(value: Value) -> Value:
 
 def divide(a: Value, b: Value) -> Value:
     if is_list(a) or is_list(b):
-        return _entry_by_entry(divide, a, b)
+        return entry_by_entry(divide, a, b)
     divisor = as_scalar(b, "a divisor")
     return a / divisor if isinstance(a, Scalar) else multiply(Scalar(ONE) / divisor, a)
 
 
 def remainder(a: Value, b: Value) -> Value:
     if is_list(a) or is_list(b):
-        return _entry_by_entry(remainder, a, b)
+        return entry_by_entry(remainder, a, b)
     return as_scalar(a, "a side of %") % as_scalar(b, "a side of %")
+
+
+def floor_divide(a: Value, b: Value) -> Value:
+    if is_list(a) or is_list(b):
+        return entry_by_entry(floor_divide, a, b)
+    return as_scalar(a, "a side of //") // as_scalar(b, "a side of //")
 
 
 def power(base: Value, exponent: Value, accuracy: float) -> Value:
     """`accuracy` is the relative error that an inverse may have."""
     if is_list(base) or is_list(exponent):
-        return _entry_by_entry(partial(power, accuracy=accuracy), base, exponent)
+        return entry_by_entry(partial(power, accuracy=accuracy), base, exponent)
     if isinstance(base, Scalar):
         return base ** as_scalar(exponent, "an exponent")
     operator = as_operator(base, "the base of a power")
@@ -98,14 +105,43 @@ def power(base: Value, exponent: Value, accuracy: float) -> Value:
 
 def function(name: str, value: Value) -> Value:
     if is_list(value):
-        return _entry_by_entry(lambda entry: function(name, entry), value)
+        return entry_by_entry(lambda entry: function(name, entry), value)
     if isinstance(value, Scalar):
         return scalar.FUNCTIONS[name](value)
     if name in ("exp", "sin", "cos"):
-        return as_operator(value, f"the argument of {name}").function(name)
+        return _matrix_function(name, as_operator(value, f"the argument of {name}"))
     if name in ("dag", "conj", "real", "imag"):
         return as_operator(value, f"the argument of {name}").rearranged(name)
     raise WorkflowError(f"{name} needs a number, but was given {kind(value)}")
+
+
+def _matrix_function(name: str, operator: Operator) -> Value:
+    """A number f(t) commutes with the rest, so the addition theorems take it out."""
+    if not operator.timed:
+        return operator.function(name)
+    number, rest = operator.split_number()
+    if rest.timed:
+        raise WorkflowError(
+            f"the matrix function {name} takes t only in a number that is added to the operator"
+        )
+    if name == "exp":
+        return rest.function("exp").scaled(scalar.exp(number))
+    cosine, sine = rest.function("cos"), rest.function("sin")
+    if name == "cos":
+        return add(cosine.scaled(scalar.cos(number)), sine.scaled(-scalar.sin(number)))
+    return add(sine.scaled(scalar.cos(number)), cosine.scaled(scalar.sin(number)))
+
+
+def of_reals(name: str, timed: bool, **args: Value) -> Value:
+    """A function of several real numbers, which may depend on t only if it is `timed`."""
+    if any(map(is_list, args.values())):
+        return entry_by_entry(
+            lambda *entries: of_reals(name, timed, **dict(zip(args, entries, strict=True))),
+            *args.values(),
+        )
+    named = ((f"the argument {k}", x) for k, x in args.items())
+    numbers = (as_scalar(x, k).as_real(k) if timed else as_real(x, k) for k, x in named)
+    return Scalar(real.apply(name, *numbers))
 
 
 def extreme(name: str, *args: Value) -> Value:

@@ -10,15 +10,14 @@ import numpy as np
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.expr import matrices, real
-from gpuflow.expr.grid import Grid
-from gpuflow.expr.language.values import Value, as_list, as_operator, is_list
+from gpuflow.expr.language.values import Value, as_list, as_operator, grid_of, is_list
 from gpuflow.expr.matrices import Matrix, Varying
 from gpuflow.expr.operators import Operator, split_time
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
 
-_MAY_GIVE_NAN = {"whole_within", "if_real", "remainder"}
+_MAY_GIVE_NAN = {"whole_within", "if_real", "remainder", "arcsin", "arccos", "besselj", "ohmic"}
 _MAY_HAVE_POLES = {"divide", "log", "power", "tan"}
 _SAMPLE_ENTRIES = 2**14
 
@@ -30,27 +29,29 @@ def gated(present: Real, value: Value) -> Value:
     if is_list(value):
         return tuple(gated(present, entry) for entry in as_list(value, "the list"))
     if isinstance(value, Scalar):
-        return Scalar(_gated_real(present, value.re), _gated_real(present, value.im))
+        return Scalar(gated_real(present, value.re), gated_real(present, value.im))
     operator = as_operator(value, "a factor")
     terms = (
-        (_gated_real(present, coefficient), _gated_matrix(present, matrix))
+        (gated_real(present, coefficient), _gated_matrix(present, matrix))
         for coefficient, matrix in operator.terms.items()
     )
     return Operator.collect(operator.size, terms)
 
 
-def _gated_real(present: Real, x: Real) -> Real:
-    if present == ZERO or _is_surely_finite(x):
+def gated_real(present: Real, x: Real) -> Real:
+    if present == ONE:
+        return x
+    if present == ZERO or is_surely_finite(x):
         return real.multiply(present, x)
     drive, amplitude = split_time(x)
-    if not _is_surely_finite(drive):
+    if not is_surely_finite(drive):
         drive = _with_harmless_inputs(drive, present)
-    if _is_surely_finite(amplitude):
+    if is_surely_finite(amplitude):
         return real.multiply(present, amplitude, drive)
     return real.multiply(real.apply("where", present, amplitude, ZERO), drive)
 
 
-def _is_surely_finite(x: Real) -> bool:
+def is_surely_finite(x: Real) -> bool:
     def is_suspect(node: Real) -> bool:
         # The time has no upper bound, so only a pole counts against a function of it.
         needs_bounds = not node.timed or node.op in _MAY_HAVE_POLES
@@ -64,7 +65,7 @@ def _with_harmless_inputs(drive: Real, present: Real) -> Real:
     """Where it is absent, the drive takes the form that it has at a point where it is present."""
     timed = [node for node in real.walk([drive]) if node.timed]
     inputs = {arg for node in timed for arg in node.args if arg.axes and not arg.timed}
-    grid = Grid(tuple(sorted(drive.axes | present.axes, key=lambda axis: axis.name)))
+    grid = grid_of(drive, present)
     count = max(1, _SAMPLE_ENTRIES // max(drive.peak_entries, present.peak_entries))
     points = Points(grid, grid.sample(count), CPU)
     is_usable = points.value(present) == 1

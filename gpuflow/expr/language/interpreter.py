@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,35 +10,62 @@ from scipy import sparse
 
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.expr import real
-from gpuflow.expr.language import algebra, library
-from gpuflow.expr.language.gates import gated
+from gpuflow.expr.language import algebra, conditions, library
+from gpuflow.expr.language.gates import gated, gated_real
 from gpuflow.expr.language.loops import (
     Passes,
     Scope,
     counted_passes,
     is_range,
+    later_operands,
     range_passes,
     refuse_too_many_terms,
 )
 from gpuflow.expr.language.syntax import Syntax
-from gpuflow.expr.language.values import Value, as_list, from_array, kind
+from gpuflow.expr.language.values import (
+    Value,
+    as_constant,
+    as_list,
+    from_array,
+    kind,
+    needed_only_where,
+)
 from gpuflow.expr.matrix_functions import HALF_THE_DIGITS
 from gpuflow.expr.operators import Operator
-from gpuflow.expr.real import ONE, TIME, Real
-from gpuflow.expr.scalar import Scalar
+from gpuflow.expr.real import ONE, TIME, ZERO, Real
+from gpuflow.expr.scalar import FOR_JUMPS, Scalar
 
-_JUMPS = {"sign", "sgn", "heaviside", "step", "square", "sawtooth", "floor", "ceil", "round", "mod"}
-_PRODUCT = {"*": algebra.multiply, "/": algebra.divide, "%": algebra.remainder}
+_JUMPS = {"sign", "sgn", "heaviside", "step", "sawtooth", "ceil", "round", "mod"}
+_OTHER_SPELLINGS = {
+    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2")},
+    "ln": "log",
+    "expm": "exp",
+    "jv": "besselj",
+    "tensor": "kron",
+    "qeye": "eye",
+}
+_PRODUCT = {
+    "*": algebra.multiply,
+    "/": algebra.divide,
+    "//": algebra.floor_divide,
+    "%": algebra.remainder,
+}
+Factors = tuple[int, ...]
 
 
 def interpret(
-    tree: Syntax, names: Scope, load: Callable[..., Any], accuracy: float = HALF_THE_DIGITS
+    tree: Syntax,
+    names: Scope,
+    load: Callable[..., Any],
+    accuracy: float = HALF_THE_DIGITS,
+    factorings: set[Factors] | None = None,
 ) -> Value:
     """The value of an expression.
 
     `load(path, key)` returns a dense or sparse array. An inverse may be off by `accuracy`.
+    `factorings` gets the sizes of the tensor factors of each lattice and Qobj that is met.
     """
-    interpreter = _Interpreter(load, accuracy)
+    interpreter = _Interpreter(load, accuracy, set() if factorings is None else factorings)
     with np.errstate(all="ignore"):
         counted_passes(tree, names, interpreter)
         return interpreter.value(tree, names)
@@ -48,13 +76,13 @@ def _from_data(array: Any) -> Value:
 
 
 class _Interpreter:
-    def __init__(self, load: Callable[..., Any], accuracy: float) -> None:
+    def __init__(self, load: Callable[..., Any], accuracy: float, factorings: set[Factors]) -> None:
         self._functions: dict[str, Callable[..., Value]] = library.FUNCTIONS | {
             "inv": self._inverse,
             "load": self._load,
             "range": self._range_as_list,
         }
-        self._read, self._accuracy = load, accuracy
+        self._read, self._accuracy, self._factorings = load, accuracy, factorings
 
     def value(self, tree: Syntax, scope: Scope) -> Value:
         match tree.kind:
@@ -63,6 +91,7 @@ class _Interpreter:
             case "text":
                 return str(tree.value)
             case "given":
+                self._factorings.add(tree.factors)
                 return _from_data(tree.value)
             case "name":
                 return self._name(tree.value, scope)
@@ -70,6 +99,14 @@ class _Interpreter:
                 return self._call(tree, scope)
             case "loop":
                 return self._fixed_loop(tree, scope)
+            case "choice":
+                condition, *branches = (partial(self.value, x, scope) for x in tree.children)
+                return conditions.choice(conditions.truth(condition()), *branches)
+            case "and" | "or":
+                first = self.value(tree.children[0], scope)
+                holds, rest = conditions.truth(first), later_operands(tree)
+                goes_on = holds if tree.kind == "and" else conditions.negation(holds)
+                return conditions.choice(goes_on, partial(self.value, rest, scope), lambda: first)
         parts: list[Value] = []
         for child in tree.children:
             if tree.kind == "list" and child.kind == "loop":
@@ -88,7 +125,11 @@ class _Interpreter:
         if name in self._functions:
             raise WorkflowError(f"'{name}' is a function and needs arguments")
         known = [*scope, *library.CONSTANTS]
-        hint = "; the imaginary unit is 1j" if name in ("i", "j") else suggestion(name, known)
+        hint = suggestion(name, known)
+        if name in ("i", "j"):
+            hint = "; the imaginary unit is 1j"
+        elif name == "not":
+            hint = "; to negate a condition that starts with a sign, write not (...)"
         raise WorkflowError(f"unknown name '{name}'{hint}")
 
     def _call(self, tree: Syntax, scope: Scope) -> Value:
@@ -98,7 +139,9 @@ class _Interpreter:
         if name not in self._functions:
             hint = suggestion(name, self._functions)
             if name.lower() in _JUMPS:
-                hint = "; write a square wave, or any drive with jumps, as steps"
+                hint = f"; {FOR_JUMPS}"
+            elif name in _OTHER_SPELLINGS:
+                hint = f"; did you mean '{_OTHER_SPELLINGS[name]}'?"
             raise WorkflowError(f"unknown function '{name}'{hint}")
         if name in ("sum", "prod") and [child.kind for child in tree.children] == ["loop"]:
             return self._reduction(name, tree.children[0], scope)
@@ -111,7 +154,12 @@ class _Interpreter:
             raise WorkflowError(
                 f"{name} takes ({wanted}), but was given {len(tree.children)} arguments"
             ) from None
-        return function(*[self.value(child, scope) for child in tree.children])
+        args = [self.value(child, scope) for child in tree.children]
+        value = function(*args)
+        if isinstance(value, Operator) and "L" in (named := signature.bind(*args).arguments):
+            sites = round(as_constant(named["L"], "the number of sites"))
+            self._factorings.add((round(value.size ** (1 / sites)),) * sites)
+        return value
 
     def _reduction(self, name: str, loop: Syntax, scope: Scope) -> Value:
         if name == "sum":
@@ -131,18 +179,24 @@ class _Interpreter:
         return tuple(value for _, value in passes)
 
     def _loop(self, loop: Syntax, scope: Scope, outer: Real) -> Iterator[tuple[Real, Value]]:
-        """Each pass's value, with a factor that is 0 at the points whose range ends before it."""
-        source, body = loop.children
-        if loop.value == "t":
+        """Each pass's value, with a factor that is 0 at the points that leave it out."""
+        if loop.kind not in ("loop", "filter"):
+            with needed_only_where(outer):
+                value = self.value(loop, scope)
+            yield outer, value
+        elif loop.kind == "filter":
+            with needed_only_where(outer):
+                holds = conditions.truth(self.value(loop.children[0], scope))
+            if holds != ZERO:
+                yield from self._loop(loop.children[1], scope, gated_real(outer, holds))
+        elif loop.value == "t":
             raise WorkflowError("t is the time and cannot be a loop's variable")
-        passes, inner = self.passes(source, scope), dict(scope)
-        for k in range(passes.length):
-            present, inner[loop.value] = passes.at(k)
-            present = present if outer == ONE else real.multiply(outer, present)
-            if body.kind == "loop":
-                yield from self._loop(body, inner, present)
-            else:
-                yield present, self.value(body, inner)
+        else:
+            with needed_only_where(outer):
+                passes, inner = self.passes(loop.children[0], scope), dict(scope)
+            for k in range(passes.length):
+                present, inner[loop.value] = passes.at(k)
+                yield from self._loop(loop.children[1], inner, gated_real(outer, present))
 
     def passes(self, source: Syntax, scope: Scope) -> Passes:
         if is_range(source, scope):
@@ -177,6 +231,10 @@ def _combine(tree: Syntax, parts: list[Value], accuracy: float) -> Value:
             return result
         case "power":
             return algebra.power(parts[0], parts[1], accuracy)
+        case "comparison":
+            return conditions.comparison(tree.value, parts)
+        case "not":
+            return Scalar(conditions.negation(conditions.truth(parts[0])))
         case "index":
             return algebra.index(parts[0], parts[1:])
     return tuple(parts)

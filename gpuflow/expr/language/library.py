@@ -10,7 +10,8 @@ from scipy import sparse
 from gpuflow import limits
 from gpuflow.errors import WorkflowError
 from gpuflow.expr import operators, scalar
-from gpuflow.expr.language import algebra, disorder
+from gpuflow.expr.language import algebra, disorder, eigenbasis, sampled
+from gpuflow.expr.language.fluxonium import fluxonium
 from gpuflow.expr.language.transmon import transmon
 from gpuflow.expr.language.values import (
     Value,
@@ -108,10 +109,11 @@ def _lattice(closed: bool, L: Value, a: Value, *more: Value) -> Operator:  # noq
     return operators.add([nothing, *(on_sites(run, first, count) for first in firsts)])
 
 
-def _reflection(L: Value) -> Operator:  # noqa: N803
-    count = _site_count(L, 2)
-    states = np.arange(2**count)
-    mirrored = states.reshape((2,) * count).T.ravel()
+def _reflection(L: Value, d: Value = Scalar.of(2)) -> Operator:  # noqa: B008, N803
+    levels = as_size(d, "the number of levels")
+    count = _site_count(L, levels)
+    states = np.arange(levels**count)
+    mirrored = states.reshape((levels,) * count).T.ravel() if levels > 1 else states
     return Operator.of(sparse.coo_array((np.ones(len(states)), (mirrored, states))))
 
 
@@ -128,6 +130,13 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     **{name: partial(algebra.function, name) for name in scalar.FUNCTIONS},
     "min": partial(algebra.extreme, "minimum"),
     "max": partial(algebra.extreme, "maximum"),
+    "arctan2": lambda y, x: algebra.of_reals("angle", timed=True, y=y, x=x),
+    "besselj": lambda n, x: algebra.of_reals("besselj", timed=False, n=n, x=x),
+    "ohmic": lambda nu, temperature: algebra.of_reals(
+        "ohmic", timed=False, nu=nu, temperature=temperature
+    ),
+    "square": sampled.square,
+    "samples": sampled.samples,
     "sum": lambda terms: algebra.add(*as_list(terms, "the argument of sum")),
     "prod": lambda factors: algebra.product(as_list(factors, "the argument of prod")),
     "uniform": disorder.uniform,
@@ -148,4 +157,9 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "reflection": _reflection,
     "transmon": partial(transmon, "energies"),
     "transmon_charge": partial(transmon, "charge"),
+    "fluxonium": partial(fluxonium, "energies"),
+    "fluxonium_phase": partial(fluxonium, "phase"),
+    "fluxonium_charge": partial(fluxonium, "charge"),
+    "lowest": eigenbasis.lowest,
+    "in_eigenbasis": eigenbasis.in_eigenbasis,
 }

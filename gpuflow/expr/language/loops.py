@@ -10,14 +10,16 @@ import numpy as np
 from gpuflow import limits
 from gpuflow.errors import WorkflowError
 from gpuflow.expr import real
+from gpuflow.expr.language import conditions
 from gpuflow.expr.language.syntax import Syntax
-from gpuflow.expr.language.values import Value, as_count, as_whole
+from gpuflow.expr.language.values import Value, as_count, as_whole, needed_only_where
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
 
 Scope = Mapping[str, Value]
 
+_CONDITIONAL = ("choice", "filter", "and", "or")
 # A sum within the limit repeats so few terms in the sample with a probability of 1e-11.
 _EXPECTED_REPEATS, _FEW_REPEATS = 100, 40
 
@@ -82,6 +84,8 @@ def is_range(tree: Syntax, scope: Scope) -> bool:
 
 def counted_passes(tree: Syntax, scope: Scope, evaluator: Evaluator) -> int:
     """Count the passes of all loops and ranges. Only what they run over is evaluated."""
+    if tree.kind in _CONDITIONAL and _has_loops(tree):
+        return _counted_if_reached(tree, scope, evaluator)
     if tree.kind != "loop":
         count = _within_limit(sum(counted_passes(x, scope, evaluator) for x in tree.children))
         own = evaluator.passes(tree, scope).length if is_range(tree, scope) else 0
@@ -97,6 +101,33 @@ def counted_passes(tree: Syntax, scope: Scope, evaluator: Evaluator) -> int:
     return count
 
 
+def _counted_if_reached(tree: Syntax, scope: Scope, evaluator: Evaluator) -> int:
+    """What a loop runs over may have no meaning in a branch that is not taken."""
+    first, *rest = tree.children
+    count = counted_passes(first, scope, evaluator)
+    holds = conditions.truth(evaluator.value(first, scope))
+    fails = conditions.negation(holds)
+    branches = list(zip((holds, fails), rest, strict=False))
+    if tree.kind in ("and", "or"):
+        branches = [(holds if tree.kind == "and" else fails, later_operands(tree))]
+    for condition, branch in branches:
+        if condition != ZERO:
+            with needed_only_where(condition):
+                count = _within_limit(count + counted_passes(branch, scope, evaluator))
+    return count
+
+
+def later_operands(tree: Syntax) -> Syntax:
+    """An `and` or an `or` without its first operand."""
+    _, *rest = tree.children
+    return Syntax(tree.kind, None, tuple(rest)) if len(rest) > 1 else rest[0]
+
+
+def _has_loops(tree: Syntax) -> bool:
+    is_loop = tree.kind == "loop" or (tree.kind == "call" and tree.value == "range")
+    return is_loop or any(map(_has_loops, tree.children))
+
+
 def _within_limit(count: int) -> int:
     if count > limits.LIST_LENGTH:
         raise WorkflowError(f"the loops run more often than the limit of {limits.LIST_LENGTH:,}")
@@ -106,6 +137,8 @@ def _within_limit(count: int) -> int:
 def _names_in_sources(tree: Syntax) -> set[str]:
     """The names on which the number of passes in an expression may depend."""
     if tree.kind == "call" and tree.value == "range":
+        return tree.free_names()
+    if tree.kind in _CONDITIONAL and _has_loops(tree):
         return tree.free_names()
     own = tree.children[0].free_names() if tree.kind == "loop" else set()
     return own.union(*map(_names_in_sources, tree.children))
@@ -122,6 +155,8 @@ def refuse_too_many_terms(loop: Syntax, scope: Scope, evaluator: Evaluator) -> N
         if nested.keys() & {loop.value, *source.free_names()}:
             return
         nested[loop.value], loop = evaluator.passes(source, scope), body
+    if loop.kind == "filter":
+        return
     lengths = [passes.length for passes in nested.values()]
     count, most = math.prod(lengths), limits.OPERATOR_TERMS
     if count <= most:

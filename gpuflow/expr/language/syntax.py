@@ -18,8 +18,14 @@ Kind = Literal[
     "list",  # children: entries; a loop among them gives an entry for each pass
     "loop",  # value: the variable; children: what it runs over, the body
     "sum",  # value: "+" or "-" for each child
-    "product",  # value: "*", "/" or "%" for each child
+    "product",  # value: "*", "/", "//" or "%" for each child
     "power",  # children: base, exponent
+    "comparison",  # value: the symbols between the children
+    "not",  # children: the condition
+    "and",  # children: the operands
+    "or",
+    "choice",  # children: the condition, the value if it holds, the value otherwise
+    "filter",  # only as the body of a loop; children: the condition, the body
 ]
 
 
@@ -28,6 +34,7 @@ class Syntax:
     kind: Kind
     value: Any = None
     children: tuple["Syntax", ...] = ()
+    factors: tuple[int, ...] = ()  # the sizes of a given matrix's tensor factors, if it has any
     depth: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -50,6 +57,9 @@ def _check_nesting(depth: int) -> None:
         raise WorkflowError(f"the expression is nested deeper than the limit of {limits.NESTING}")
 
 
+_KEYWORDS = ("if", "else", "and", "or", "for")  # of those that can follow a value
+
+
 class _Token(NamedTuple):
     kind: str
     text: str
@@ -59,7 +69,7 @@ class _Token(NamedTuple):
 _TOKEN = re.compile(
     r"""(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?[jJ]?)
       | (?P<text>"[^"]*"|'[^']*')
-      | (?P<symbol>\*\*|[-+*/%^@()\[\],])
+      | (?P<symbol>\*\*|//|[<>=!]=|[-+*/%^@()\[\],<>])
       | (?P<name>[^\s\-+*/%^@()\[\],"'.=<>!&|:;{}]+)
       | (?P<other>\S)""",
     re.VERBOSE,
@@ -82,16 +92,18 @@ class _Parser:
         self._text = text
         self._tokens = _tokens(text)
         self._next = next(self._tokens)
+        self._after_next = next(self._tokens, self._next)
         self._depth = 0
 
     def whole(self) -> Syntax:
-        tree = self._sum()
+        tree = self._choice()
         if self._next.kind != "end":
             raise self._unexpected("an operator such as *")
         return tree
 
     def _advance(self) -> _Token:
-        token, self._next = self._next, next(self._tokens)
+        token, self._next = self._next, self._after_next
+        self._after_next = next(self._tokens, self._next)
         return token
 
     def _accept(self, *words: str) -> str:
@@ -109,6 +121,38 @@ class _Parser:
         where = f"after '{before}'" if before else "at the start"
         return WorkflowError(f"expected {wanted} {where}, but found '{word[:30]}'")
 
+    def _choice(self) -> Syntax:
+        """A keyword counts as one only where no name could stand, so each can be a name too."""
+        options, value = [], self._condition()
+        while self._accept("if"):
+            options.append((self._condition(), value))
+            self._expect("else")
+            value = self._condition()
+        for condition, earlier in reversed(options):
+            value = Syntax("choice", None, (condition, earlier, value))
+        return value
+
+    def _condition(self) -> Syntax:
+        alternatives = [[self._comparison()]]
+        while word := self._accept("and", "or"):
+            if word == "or":
+                alternatives.append([])
+            alternatives[-1].append(self._comparison())
+        return _joined("or", [_joined("and", operands) for operands in alternatives])
+
+    def _comparison(self) -> Syntax:
+        negations = 0
+        while self._next.text == "not" and _starts_operand(self._after_next):
+            negations += bool(self._advance())
+        symbols, sides = [], [self._sum()]
+        while symbol := self._accept("<", "<=", ">", ">=", "==", "!="):
+            symbols.append(symbol)
+            sides.append(self._sum())
+        tree = Syntax("comparison", tuple(symbols), tuple(sides)) if symbols else sides[0]
+        for _ in range(negations):
+            tree = Syntax("not", None, (tree,))
+        return tree
+
     def _sum(self) -> Syntax:
         signs, terms = ["+"], [self._product()]
         while sign := self._accept("+", "-"):
@@ -118,7 +162,7 @@ class _Parser:
 
     def _product(self) -> Syntax:
         symbols, factors = ["*"], [self._factor()]
-        while symbol := self._accept("*", "@", "/", "%"):
+        while symbol := self._accept("*", "@", "/", "//", "%"):
             symbols.append("*" if symbol == "@" else symbol)
             factors.append(self._factor())
         return Syntax("product", tuple(symbols), tuple(factors)) if len(factors) > 1 else factors[0]
@@ -139,7 +183,7 @@ class _Parser:
 
     def _atom(self) -> Syntax:
         if self._accept("("):
-            inner = self._sum()
+            inner = self._choice()
             self._expect(")")
             return inner
         if self._accept("["):
@@ -158,7 +202,7 @@ class _Parser:
     def _entries(self, closing: str) -> tuple[Syntax, ...]:
         entries = []
         while not self._accept(closing):
-            entry = self._sum()
+            entry = self._choice()
             entries.append(self._loop(entry) if self._next.text == "for" else entry)
             if not self._accept(","):
                 self._expect(closing)
@@ -167,15 +211,26 @@ class _Parser:
 
     def _loop(self, body: Syntax) -> Syntax:
         clauses = []
-        while self._accept("for"):
-            if self._next.kind != "name":
-                raise self._unexpected("a name")
-            variable = self._advance().text
-            self._expect("in")
-            clauses.append((variable, self._sum()))
-        for variable, source in reversed(clauses):
-            body = Syntax("loop", variable, (source, body))
+        while word := self._accept("for", "if"):
+            variable = None
+            if word == "for":
+                if self._next.kind != "name":
+                    raise self._unexpected("a name")
+                variable = self._advance().text
+                self._expect("in")
+            clauses.append((variable, self._condition()))
+        for variable, clause in reversed(clauses):
+            body = Syntax("loop" if variable else "filter", variable, (clause, body))
         return body
+
+
+def _joined(kind: Kind, operands: list[Syntax]) -> Syntax:
+    return Syntax(kind, None, tuple(operands)) if len(operands) > 1 else operands[0]
+
+
+def _starts_operand(token: _Token) -> bool:
+    """Whether it cannot follow a name. A sign or a bracket could, and then `not` is that name."""
+    return token.text == "(" or (token.kind in ("number", "name") and token.text not in _KEYWORDS)
 
 
 def parse(text: str) -> Syntax:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.errors import WorkflowError
 from gpuflow.expr.language.values import Value, as_count, as_real
@@ -54,11 +54,15 @@ def _solve(backend: Backend, part: str, levels: int, ej: Array, ec: Array, ng: A
         above_ground = (energies[:, :levels] - energies[:, :1]) * ec[:, None]
         return above_ground[:, :, None] * xp.eye(levels)
     states = states[:, :, :levels]
-    n = states.swapaxes(1, 2) @ (charge @ states)
-    signs = xp.ones((len(n), levels))
-    signs[:, 1:] = xp.cumprod(xp.where(n.diagonal(1, 1, 2) < 0, -1.0, 1.0), axis=1)
-    n *= signs[:, :, None] * signs[:, None, :]
-    return (n + n.swapaxes(1, 2)) / 2 + pairs[:, None, None] * xp.eye(levels)
+    n = with_rising_signs(states.swapaxes(1, 2) @ (charge @ states), xp)
+    return n + pairs[:, None, None] * xp.eye(levels)
+
+
+def with_rising_signs(stack: Array, xp: ArrayModule) -> Array:
+    """Real symmetric matrices, with the signs of the basis chosen so that M[k, k+1] ≥ 0."""
+    signs = xp.ones(stack.shape[:2])
+    signs[:, 1:] = xp.cumprod(xp.where(stack.diagonal(1, 1, 2) < 0, -1.0, 1.0), axis=1)
+    return (stack + stack.swapaxes(1, 2)) / 2 * (signs[:, :, None] * signs[:, None, :])
 
 
 def _operators(cutoff: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,9 @@
 """The kinds of value that an expression can have, and conversions that refuse the wrong kind."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeAlias
 
 import numpy as np
@@ -13,7 +16,7 @@ from gpuflow.expr import real
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.operators import Operator, check_size
 from gpuflow.expr.points import Points
-from gpuflow.expr.real import ONE, Real
+from gpuflow.expr.real import ONE, Node, Real
 from gpuflow.expr.scalar import Scalar
 
 # An array is a table of constants; a tuple is a list of anything. A square one is an operator too.
@@ -21,6 +24,24 @@ Value: TypeAlias = Scalar | Operator | np.ndarray | tuple["Value", ...] | str
 
 LARGEST_EXACT_WHOLE = 2**53 - 1
 _SAMPLE_ENTRIES = 2**16
+_IS_NEEDED: ContextVar[Real] = ContextVar("is_needed", default=ONE)
+
+
+@contextmanager
+def needed_only_where(condition: Real) -> Iterator[None]:
+    """In this block, a number that is wrong only where the condition is 0 is not refused."""
+    outer = _IS_NEEDED.get()
+    token = _IS_NEEDED.set(condition if outer == ONE else real.multiply(outer, condition))
+    try:
+        yield
+    finally:
+        _IS_NEEDED.reset(token)
+
+
+def grid_of(*nodes: Node) -> Grid:
+    """The grid of the axes on which these depend."""
+    axes = frozenset().union(*(node.axes for node in nodes))
+    return Grid(tuple(sorted(axes, key=lambda axis: axis.name)))
 
 
 def kind(value: Value) -> str:
@@ -77,11 +98,14 @@ def as_whole(value: Value, what: str, low: int, high: int) -> Real:
     number = as_real(value, what)
     if number.constant is not None and number.whole and low <= number.constant <= high:
         return number
-    grid = Grid(tuple(sorted(number.axes, key=lambda axis: axis.name)))
-    numbers = grid.sample(max(1, _SAMPLE_ENTRIES // number.peak_entries))
+    grid = grid_of(number, is_needed := _IS_NEEDED.get())
+    numbers = grid.sample(
+        max(1, _SAMPLE_ENTRIES // max(number.peak_entries, is_needed.peak_entries))
+    )
     with np.errstate(all="ignore"):
-        found = Points(grid, numbers, CPU).value(number)
-        bad = np.flatnonzero(np.isnan(real.compute("whole_within", (low, high), [found], np)))
+        found, needed = map(Points(grid, numbers, CPU).value, (number, is_needed))
+        is_wrong = np.isnan(real.compute("whole_within", (low, high), [found], np))
+    bad = np.flatnonzero(is_wrong & (needed == 1))
     if len(bad):
         where = f" at {grid.describe(numbers[bad[0]])}" if grid.axes else ""
         raise WorkflowError(

@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array
+from gpuflow.expr.drives import Drives
 from gpuflow.expr.grid import Axis, Grid
 from gpuflow.expr.matrices import Matrix, Varying
 from gpuflow.expr.operators import STATIC
 from gpuflow.expr.points import Points
-from gpuflow.expr.real import Node
+from gpuflow.expr.real import Node, Real, constant, multiply
 from gpuflow.floquet.interpolation.boxes import Box
 from gpuflow.floquet.interpolation.tables import as_rows, row_norms
 from gpuflow.floquet.slices import Slices, cut
@@ -95,6 +96,14 @@ def coefficient_groups(watched: Watched, sample: Points, typical: Points) -> lis
     return [Group(axes, members) for axes, members in groups.items() if axes]
 
 
+class _Timed(NamedTuple):
+    """The functions of time that are compared over a segment."""
+
+    drives: Drives
+    start: Real
+    duration: Real
+
+
 class _Sizes:
     """A segment's factors, and the action duration |amplitude| |f| ‖M‖ of each term at most."""
 
@@ -142,14 +151,23 @@ class _Sizes:
 
     def _add_drives(self, segment: Segment, typical: Points) -> list[float]:
         """All of them are one factor, in which each is divided by its own size."""
-        drives, count = segment.drives, len(segment.drives)
-        fractions = _fractions(segment, typical)
-        unscaled = _drive_values(segment, fractions, np.ones(count), False, self._sample)
-        sizes = self._largest(unscaled.reshape(len(unscaled), count, -1))
+        drives = segment.drives
+        # A waveform's knots can move between the times that are looked at, so its argument is
+        # compared. For a fixed waveform that says all, however many knots it has.
+        fixed = [f for f in drives.even_waveforms if not f.args[1].axes]
+        sizes = {f: max(*map(abs, f.data.bounds), _SMALLEST) for f in drives.waveforms}
+        shifts = [multiply(constant(f.data.variation / sizes[f]), f.args[0]) for f in sizes]
+        others = [f for f in drives.functions if f not in fixed]
+        timed = _Timed(Drives(others + shifts), segment.start, segment.duration)
+        fractions, divisors = _fractions(timed, typical), np.ones(len(timed.drives))
+        unscaled = _drive_values(timed, fractions, divisors, False, self._sample)
+        largest = self._largest(unscaled.reshape(len(unscaled), len(divisors), -1))
+        divisors[: len(others)] = largest[: len(others)]
+        sizes |= zip(others, largest, strict=False)
         axes = segment.start.axes.union(segment.duration.axes, *(f.axes for f in drives.functions))
-        values = partial(_drive_values, segment, fractions, np.array(sizes), True)
+        values = partial(_drive_values, timed, fractions, divisors, True)
         self._factors[segment] = Factor(axes, values, len(fractions) * len(drives.steps)), 1.0
-        return sizes
+        return [sizes[f] for f in drives.functions]
 
     def _largest(self, rows: Array) -> list[float]:
         """The largest finite norm (k,) of rows (points, k, entries)."""
@@ -163,7 +181,7 @@ def _node_values(node: Node, units: np.ndarray | None, points: Points) -> Array:
     return as_rows(values if units is None else values * xp.asarray(units), xp)
 
 
-def _slices(segment: Segment, points: Points) -> tuple[Slices, Array]:
+def _slices(segment: _Timed, points: Points) -> tuple[Slices, Array]:
     """As fractions of the segment; and where the drives could not be resolved."""
     start, duration = points.value(segment.start), points.value(segment.duration)
     inputs = segment.drives.inputs(points)
@@ -172,7 +190,7 @@ def _slices(segment: Segment, points: Points) -> tuple[Slices, Array]:
     return slices.take(~(slices.width <= _AROUND_A_KINK)), unresolved
 
 
-def _fractions(segment: Segment, typical: Points) -> np.ndarray:
+def _fractions(segment: _Timed, typical: Points) -> np.ndarray:
     """The times, as rising fractions of the segment, at which all points' drives are compared."""
     evenly = np.sort(sample_fractions(segment.drives))
     if segment.drives.bandwidth is not None:
@@ -188,7 +206,7 @@ def _fractions(segment: Segment, typical: Points) -> np.ndarray:
 
 
 def _drive_values(
-    segment: Segment, fractions: np.ndarray, sizes: np.ndarray, is_checked: bool, points: Points
+    segment: _Timed, fractions: np.ndarray, sizes: np.ndarray, is_checked: bool, points: Points
 ) -> Array:
     """(points, drives x times), weighted so that a drive's norm is its root mean square.
 

@@ -158,11 +158,11 @@ class SegmentIntegrator:
     def _steps(self, slices: Array, number: Array, steps: Array, run: int) -> Scaled:
         """Each is the map of step `number` of a slice that is cut into `steps`."""
         xp, size = self._backend.xp, self._static.shape[1]
-        point, start, width = self._slices.take(slices)
-        width = width / steps
+        point, start, width = whole = self._slices.take(slices)
+        width, latest = width / steps, whole.inside(1.0, xp)
 
         def samples(rows: Array, factor: Array, fraction: float) -> Array:
-            time = start[rows] + (number[rows] + fraction) * width[rows]
+            time = xp.minimum(start[rows] + (number[rows] + fraction) * width[rows], latest[rows])
             return self._at(point[rows], time) * (width[rows, None, None] * factor)
 
         def explicit(rows: Array) -> Scaled:

@@ -116,7 +116,7 @@ class FusedSteps:
         rows = xp.arange(size)[:, None]
         entries = [terms[drive][:, rows, xp.asarray(x)] for drive, x in sparsity.columns.items()]
         self._fields = {
-            "inputs": xp.ascontiguousarray(inputs.T),
+            "inputs": drives.cuda_inputs(inputs, xp),
             "columns": xp.asarray(np.hstack([*sparsity.columns.values()]), np.int32, order="C"),
             "entries": xp.ascontiguousarray(xp.concatenate(entries, axis=2)),
         }

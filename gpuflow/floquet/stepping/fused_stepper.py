@@ -119,7 +119,7 @@ class FusedStepper:
         xp = self._xp = backend.xp
         self._structure, self._launcher = structure, launcher
         self._levels = xp.stack([row.levels for row in split.rows], axis=1)
-        self._inputs = xp.ascontiguousarray(inputs.T)
+        self._inputs = structure.drives.cuda_inputs(inputs, xp)
         self._links = _packed_links(split, complex if structure.complex_links else float, xp)
         self._link_stride = self._links[0].size if len(self._links) > 1 else 0
 

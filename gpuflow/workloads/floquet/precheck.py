@@ -1,6 +1,7 @@
 """Refusing a system that is wrong at a sample of the grid, before the run."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,24 +20,28 @@ _MOST_SLICES = 2**19
 _FIRST_BATCH = 8
 
 
+class Checked(NamedTuple):
+    steps: float  # a rough count of those that a point needs, for planning
+    warnings: tuple[str, ...]
+
+
 def precheck(
     system: System, grid: Grid, tolerance: float, parts: list[SegmentKeys], period_key: Key
-) -> float:
-    """Returns a rough count of the steps that a point needs, for planning."""
+) -> Checked:
     count = min(_MOST_POINTS, max(_FIRST_BATCH, _MOST_ENTRIES // system.varying_entries))
     sample = grid.sample(count)
-    steps = 0.0
+    segments = []
     with np.errstate(all="ignore"):
         for points in _batches(system, grid, sample):
             _check_period(system, points, period_key)
         for segment, part in zip(system.segments, parts, strict=False):
             surveyor = Surveyor(segment, segment_tolerance(system, tolerance))
-            steps += _check_segment(surveyor, system, grid, sample, part)
+            segments.append(_check_segment(surveyor, system, grid, sample, part))
         for guard, part in zip(system.guards, parts, strict=False):
             if guard is not None and not is_hermitian(guard, grid, tolerance):
                 cause = f"its operators must commute with {dotted(part.operator)}, but do not"
                 raise WorkflowError(cause, ("sector",))
-    return steps
+    return Checked(sum(x.steps for x in segments), sum((x.warnings for x in segments), ()))
 
 
 def _batches(system: System, grid: Grid, sample: np.ndarray) -> Iterator[Points]:
@@ -69,13 +74,14 @@ def _check_period(system: System, points: Points, key: Key) -> None:
 
 def _check_segment(
     surveyor: Surveyor, system: System, grid: Grid, sample: np.ndarray, part: SegmentKeys
-) -> float:
+) -> Checked:
     # In a random order, so that what fits in the budget of slices is spread over the grid.
     # Band-limited drives always fit, and neighbours in a batch often share their matrices.
     if any(segment.drives.bandwidth is None for segment in system.segments):
         sample = np.random.default_rng(0).permutation(sample)
     waiting = list(_batches(system, grid, sample))[::-1]
     slices, steps, any_finite = 0, [], False
+    warnings: tuple[str, ...] = ()
     while waiting and slices < _MOST_SLICES:
         points = waiting.pop()
         try:
@@ -86,13 +92,19 @@ def _check_segment(
             waiting += [Points(grid, half, CPU) for half in np.array_split(points.numbers, 2)]
             continue
         _refuse(survey.fault, points, part)
+        if survey.only_joins.any() and not warnings:
+            warnings = (
+                f"{dotted(part.operator)} does not repeat with the period T"
+                f"{_where(points, survey.only_joins.argmax())}, though its ends join. It is read "
+                "on [0, T) and repeated; if that is meant, say repeat: true",
+            )
         any_finite = any_finite or bool((survey.fault != Fault.NOT_FINITE).any())
         given_up = (survey.fault == Fault.UNRESOLVED).sum()
         slices += len(survey.slices.point) + _MOST_SLICES // 4 * given_up
         steps.append(surveyor.rough_steps(points, survey))
     if not any_finite:
         raise WorkflowError("it is NaN or Inf at every point that was tried", part.operator)
-    return float(np.concatenate(steps).mean())
+    return Checked(float(np.concatenate(steps).mean()), warnings)
 
 
 def _refuse(fault: np.ndarray, points: Points, part: SegmentKeys) -> None:
@@ -108,6 +120,6 @@ def _refuse(fault: np.ndarray, points: Points, part: SegmentKeys) -> None:
         case Fault.NOT_PERIODIC:
             raise WorkflowError(
                 f"it does not repeat with the period T{where}, and its value or slope jumps "
-                "from t = T to t = 0; check omega or T, or write a drive with jumps as steps",
+                "from t = T to t = 0; check omega or T, or say repeat: true to repeat it all the same",
                 part.operator,
             )

@@ -13,7 +13,7 @@ from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
 from gpuflow.floquet.sector import within
 from gpuflow.floquet.system import Segment, System
-from gpuflow.inputs.names import Definition, Namespace, to_syntax, written_definitions
+from gpuflow.inputs.names import Definition, Namespace, summed_terms, to_syntax, written_definitions
 from gpuflow.operators.sectors import eigenspace
 from gpuflow.workloads.common.swept import name_of, operator_at
 from gpuflow.workloads.floquet.settings import FloquetSettings
@@ -74,7 +74,10 @@ def definitions(settings: FloquetSettings, parts: list[SegmentKeys]) -> dict[str
     """The written names, the expressions under the other keys, and T and omega if they follow."""
     found = written_definitions(settings)
     for key, expression in expressions(settings).items():
-        found[name_of(key)] = Definition(key, to_syntax(expression, *key))
+        tree = to_syntax(expression, *key)
+        if key[0] in ("generator", "collapse") or key[-1] == "hamiltonian":
+            tree = summed_terms(tree, *key)
+        found[name_of(key)] = Definition(key, tree)
     if "T" not in found and "omega" not in found:
         if settings.steps is None:
             cause = "the period is missing: define omega or T as a parameter or an axis"

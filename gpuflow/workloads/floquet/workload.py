@@ -48,7 +48,9 @@ def build(settings: FloquetSettings, document: Document) -> Workload:
     require_axis(settings.track, names.grid)
     needs_paths = any(Needs.PATHS in result.needs for result in settings.results())
     idle = needs_paths or bool(settings.save or settings.collapse)
-    system = system_of(names, parts, periodic=settings.steps is None, idle=idle)
+    system = system_of(
+        names, parts, periodic=settings.steps is None and not settings.repeat, idle=idle
+    )
     problem = Problem("hamiltonian", system, names.grid, tolerance)
     is_unitary = settings.generator is None and settings.collapse is None
     computation = (_unitary if is_unitary else _linear)(settings, names, problem, parts)
@@ -61,7 +63,7 @@ def _unitary(
     system = in_sector(problem.system, names, len(settings.sector or []))
     if is_sambe := settings.method == "sambe":
         _check_sambe(settings, system)
-    steps = precheck(system, names.grid, problem.tolerance, parts, names.definitions["T"].key)
+    steps = precheck(system, names.grid, problem.tolerance, parts, names.definitions["T"].key).steps
     n, omega = system.size, system.omega.constant
     levels = per_level("quasienergy", {"level": n}, "float64", "quasienergy, in [-ω/2, ω/2)")
     outputs = [
@@ -93,7 +95,7 @@ def _linear(
         system = linear.damped(given, names, len(settings.collapse))
         precheck(given, grid, tolerance, parts, period_key)
         parts = [part._replace(operator=("collapse",)) for part in parts]
-    steps = precheck(system, grid, tolerance, parts, period_key) + len(system.segments)
+    steps = precheck(system, grid, tolerance, parts, period_key).steps + len(system.segments)
     outputs = linear.own_outputs(system.size, problem)
     results = _results(settings, names, problem, outputs)
     seconds = _PRODUCTS_PER_ROUGH_STEP * steps * _product_seconds(system.size)
