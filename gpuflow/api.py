@@ -1,6 +1,7 @@
 """`gpuflow.sweep`"""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +54,9 @@ def sweep(
     Raises:
         WorkflowError: For bad input, before anything is started or written.
         RunError: If the run fails. Calling again keeps the finished chunks.
+
+    Warns:
+        UserWarning: If points are flagged. The message has a line for each cause.
     """
     options = {name: x for name, x in locals().items() if name not in ("workflow", "set")}
     # Imported here so that `import gpuflow`, and with it `gpuflow --help`, stays instant.
@@ -61,7 +65,11 @@ def sweep(
     from gpuflow.inputs.paths import zarr_store
     from gpuflow.launch import Options, launch
 
-    url, finished = launch(workflow, Options(assignments=set or {}, **options))
+    doubts: list[str] = []
+    chosen = Options(assignments=set or {}, on_warning=doubts.append, **options)
+    url, finished = launch(workflow, chosen)
+    for text in doubts:  # only now, so that a warning that is made an error costs no results
+        warnings.warn(text, stacklevel=2)
     if finished.in_memory is not None:
         return finished.in_memory.dataset()
     if url is None or dry_run:

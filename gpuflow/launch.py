@@ -40,6 +40,7 @@ class Options:
     quiet: bool = False
     chunks_per_task: int | None = None
     on_prepared: Callable[[], None] = lambda: None  # called once the output is this run's store
+    on_warning: Callable[[str], None] = lambda text: None
 
 
 def launch(
@@ -68,7 +69,7 @@ def launch(
             chunks_per_task=options.chunks_per_task,
             source=_source(options.reuse, workload),
         )
-        with closing(Reporter(options.quiet, options.on_prepared)) as reporter:
+        with closing(Reporter(options.quiet, options.on_prepared, options.on_warning)) as reporter:
             return request.url, run(request, reporter)
 
 

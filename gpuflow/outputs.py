@@ -17,6 +17,7 @@ class Output(NamedTuple):
     details: tuple[tuple[str, str | float], ...] = ()  # more attributes, for whoever reads it
     level_dims: tuple[str, ...] = ()  # those that run over the levels, which tracking reorders
     integer_fill: int = -1  # what an invalid point holds if the type has no NaN
+    doubtful_below: float | None = None  # the summary names the smallest value if it is below this
 
     @property
     def fill_value(self) -> Any:

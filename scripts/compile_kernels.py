@@ -12,14 +12,19 @@ import gpuflow
 from gpuflow.backends.cuda import eigh_kernels
 from gpuflow.backends.kernels import Kernel
 from gpuflow.bench.elementwise import VECTORS
+from gpuflow.expr import real
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.language.interpreter import interpret
 from gpuflow.expr.language.syntax import parse
-from gpuflow.expr.language.values import as_scalar
+from gpuflow.expr.language.values import as_real, as_scalar
 from gpuflow.expr.observables import COLUMN_PRODUCTS
+from gpuflow.expr.scalar import Scalar
 from gpuflow.floquet.linear import runge_kutta
+from gpuflow.floquet.sidebands import even
+from gpuflow.floquet.sidebands.bath import NU, spectrum_of
 from gpuflow.floquet.stepping.array_stepper import phase_kernel
 from gpuflow.floquet.stepping.fused_stepper import Structure
+from gpuflow.linalg import assignment
 from gpuflow.linalg.dense.eig import eig_kernel, unitary
 from gpuflow.linalg.dense.svd import gram_kernels, svd_kernel
 from gpuflow.linalg.masked import patches
@@ -59,6 +64,11 @@ def variants(architecture: int) -> Iterator[Kernel]:
             yield patches.product_kernel(np.dtype(code), np.dtype(code), **switches)
             yield patches.softmax_kernel(np.result_type(code, "f"), on)
     simple, every = drives_of("cos(t)"), drives_of(EVERY_OPERATION)
+    yield from (assignment.kernel_for(1), assignment.kernel_for(128))
+    nu = {NU.name: Scalar(real.along(NU))}
+    for text in ("1", "ohmic(nu, 2)*floor(nu)^0.5 if nu == 1 or 2 < nu <= 3 else 0"):
+        spectrum = as_real(interpret(parse(text), nu, load=Path), "the spectrum")
+        yield even.kernel_for(spectrum_of(spectrum))
     yield runge_kutta.kernel_for(4, simple, (1, 1, 0), ())
     yield runge_kutta.kernel_for(144, every, (2, 2, 2, 0, 0, 1, 1), (2, 0))
     one, two, three = [(0, 0)], [(0, -1), (1, 0)], [(0, -1), (1, 0), (2, 1)]

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from gpuflow.engine.causes import CAUSE
 from gpuflow.engine.store.reader import Stored
 from gpuflow.engine.store.record import read_record
 from gpuflow.engine.workload import STATUS, Batch, Identity, LineSolver, Solver, Status, Workload
@@ -146,7 +147,7 @@ class Reuser:
             if (old := self._chunk(number)) is not None:
                 for name, array in arrays.items():
                     array[rows] = old[name][within]
-        return arrays
+        return arrays | {CAUSE: np.zeros(len(points), np.uint8)}
 
     def compute(self, batch: Batch) -> Arrays:
         arrays = self._copied(batch.points)
@@ -170,5 +171,5 @@ class Reuser:
 
 
 def _insert(arrays: Arrays, rows: np.ndarray, computed: Arrays) -> None:
-    for name, array in arrays.items():
-        array[rows] = computed[name]
+    for name in arrays.keys() & computed.keys():
+        arrays[name][rows] = computed[name]

@@ -1,11 +1,28 @@
 """Counting what has been done."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.engine.workload import Status
+from gpuflow.engine.causes import CAUSE, cause_text
+from gpuflow.engine.workload import STATUS, Status
+from gpuflow.outputs import Arrays, Output
+
+
+class Flagged(NamedTuple):
+    points: int
+    first: int
+
+
+class Doubt(NamedTuple):
+    """The smallest value that a result has at a good point, if that is a cause for doubt."""
+
+    value: float
+    point: int
+    entry: int
 
 
 @dataclass
@@ -17,7 +34,8 @@ class Tally:
     reused: int = 0  # points copied from another store
     stepped: int = 0  # points computed in full by a solver that can also interpolate
     interpolated: int = 0
-    first_flagged: dict[int, int] = field(default_factory=dict)  # a point for each bad status
+    flags: dict[tuple[int, str], Flagged] = field(default_factory=dict)  # by status and cause
+    doubts: dict[str, Doubt] = field(default_factory=dict)  # by the result's name
     devices: set[str] = field(default_factory=set)
     solvers: set[str] = field(default_factory=set)
     versions: dict[str, str] = field(default_factory=dict)
@@ -41,12 +59,26 @@ class Tally:
             return None
         return f"{self.stepped:,} points stepped, {self.interpolated:,} interpolated"
 
-    def count(self, points: np.ndarray, status: np.ndarray) -> None:
-        for value, count in enumerate(np.bincount(status.ravel()).tolist()):
-            if count:
-                self.statuses[value] += count
-                if value != Status.GOOD:
-                    self._flag(value, int(points[status == value].min()))
+    @classmethod
+    def of(cls, points: np.ndarray, arrays: Arrays, outputs: Sequence[Output]) -> "Tally":
+        """Count one chunk, whose points have these numbers."""
+        tally, status = cls(), arrays[STATUS.name]
+        tally.statuses = +Counter(dict(enumerate(np.bincount(status.ravel()).tolist())))
+        if tally.flagged:
+            codes, is_flagged = arrays.get(CAUSE, 0 * status), status != Status.GOOD
+            for value, code in np.unique([status[is_flagged], codes[is_flagged]], axis=1).T:
+                found = points[(status == value) & (codes == code)]
+                tally.flags[int(value), cause_text(code)] = Flagged(len(found), int(found.min()))
+        for output in (x for x in outputs if x.doubtful_below is not None):
+            values = arrays[output.name].reshape(points.size, -1)
+            if tally.flagged:
+                values = np.where(status.reshape(-1, 1) == Status.GOOD, values, np.inf)
+            row, entry = divmod(int(values.argmin()), values.shape[1])
+            if values[row, entry] < output.doubtful_below:
+                tally.doubts[output.name] = Doubt(
+                    float(values[row, entry]), int(points.flat[row]), entry
+                )
+        return tally
 
     def add(self, other: "Tally") -> None:
         self.statuses += other.statuses
@@ -54,11 +86,13 @@ class Tally:
         self.reused += other.reused
         self.stepped += other.stepped
         self.interpolated += other.interpolated
-        for status, point in other.first_flagged.items():
-            self._flag(status, point)
+        for kind, flagged in other.flags.items():
+            earlier = self.flags.get(kind, Flagged(0, flagged.first))
+            self.flags[kind] = Flagged(
+                earlier.points + flagged.points, min(earlier.first, flagged.first)
+            )
+        for name, doubt in other.doubts.items():
+            self.doubts[name] = min(doubt, self.doubts.get(name, doubt))
         self.devices |= other.devices
         self.solvers |= other.solvers
         self.versions |= other.versions
-
-    def _flag(self, status: int, point: int) -> None:
-        self.first_flagged[status] = min(point, self.first_flagged.get(status, point))

@@ -138,6 +138,7 @@ class Workload:
     # With a line axis, a task owns whole lines along it, and the solver must be a LineSolver.
     line_axis: str | None = None
     reader: Reader | None = None  # not with a line axis
+    warnings: tuple[str, ...] = ()  # about input that is accepted, but may not be what was meant
 
     @property
     def all_sizes(self) -> dict[str, int]:

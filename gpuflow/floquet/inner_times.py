@@ -7,7 +7,7 @@ the states have a control of their own: the steps are doubled until two runs agr
 from collections.abc import Sequence
 
 from gpuflow.backends.base import Array
-from gpuflow.backends.stacks import any_of, squared_modulus
+from gpuflow.backends.stacks import squared_modulus
 from gpuflow.expr.points import Points
 from gpuflow.floquet.paths import Path
 
@@ -17,34 +17,34 @@ _MOST_DOUBLINGS = 7
 def states_at(
     paths: Sequence[Path],
     states: Array,
+    rows: Array,
     times: Array,
     is_wanted: Array,
     tolerance: float,
     points: Points,
 ) -> tuple[Array, Array]:
-    """U(t) x (points, times, n, k) for states x (points, n, k), and where that is converged.
+    """U(t) x (rows, times, n, k) for states x (points, n, k), and where that is converged.
 
-    `times` is (points, times). At the time of a kick, the state is that just before it. Only the
-    points where `is_wanted` is set are refined.
+    `rows` are some of the points, and `times` is (rows, times). At the time of a kick, the state
+    is that just before it. Only the rows where `is_wanted` is set are refined.
     """
     xp = points.backend.xp
     paths = [path.joined(path.mirrored, xp) for path in paths]
-    found = _followed(paths, states, times, 1, tolerance, points)
+    found = _followed(paths, states, rows, times, 1, tolerance, points)
     is_open = is_wanted & any(len(path.segment.drives) for path in paths)
     for doublings in range(1, _MOST_DOUBLINGS + 1):
-        if not any_of(is_open):
+        if not len(some := xp.flatnonzero(is_open)):
             break
-        paths = [path.only(is_open, xp) for path in paths]
-        rows = xp.flatnonzero(is_open)
-        finer = _followed(paths, states, times, 2**doublings, tolerance, points)[rows]
-        change = squared_modulus(finer - found[rows]).sum(axis=2).max(axis=(1, 2)) ** 0.5
-        found[rows], is_open[rows] = finer, ~(change <= tolerance / 2)
+        finer = _followed(paths, states, rows[some], times[some], 2**doublings, tolerance, points)
+        change = squared_modulus(finer - found[some]).sum(axis=2).max(axis=(1, 2)) ** 0.5
+        found[some], is_open[some] = finer, ~(change <= tolerance / 2)
     return found, ~is_open
 
 
 def _followed(
     paths: Sequence[Path],
     states: Array,
+    rows: Array,
     times: Array,
     refinement: int,
     tolerance: float,
@@ -52,23 +52,26 @@ def _followed(
 ) -> Array:
     xp = points.backend.xp
     found = xp.empty((*times.shape, *states.shape[1:]), complex)
-    found[:] = states[:, None]
+    found[:] = states[rows, None]
     slack = 1e-12 * times.max(axis=1, keepdims=True)
+    is_row = xp.zeros(len(points), bool)
+    is_row[rows] = True
     for path in paths:
-        start = points.value(path.segment.start)[:, None]
-        end = start + points.value(path.segment.duration)[:, None]
+        start = points.value(path.segment.start)[rows, None]
+        end = start + points.value(path.segment.duration)[rows, None]
         inside = (times > start + slack) & (times <= end + slack) & (not path.segment.is_kick)
-        point, column = xp.nonzero(inside)
-        path, wanted = path.cut_at(point, times[point, column], xp)
+        row, column = xp.nonzero(inside)
+        path, wanted = path.only(is_row, xp).cut_at(rows[row], times[row, column], xp)
         path = path.with_steps(refinement * path.steps, tolerance, xp)
-        states = _record(path, states, points, found, wanted, column)
+        places = row * times.shape[1] + column
+        states = _record(path, states, points, found.reshape(-1, *states.shape[1:]), wanted, places)
     return found
 
 
 def _record(
-    path: Path, states: Array, points: Points, found: Array, wanted: Array, column: Array
+    path: Path, states: Array, points: Points, found: Array, wanted: Array, places: Array
 ) -> Array:
-    """Go through a segment. A slice with `wanted` = j starts at the time in `column[j]`."""
+    """Go through a segment. A slice with `wanted` = j starts with the state for places[j]."""
     xp, start = points.backend.xp, points.value(path.segment.start)
 
     def visit(rows: Array, before: Array) -> Array:
@@ -77,7 +80,7 @@ def _record(
             owner = slices.point[kept]
             phase = xp.exp(-1j * path.offset[owner] * (slices.start[kept] - start[owner]))
             seen = path.in_users_basis(before[kept], owner, xp) * phase[:, None, None]
-            found[owner, column[wanted[rows[kept]]]] = seen
+            found[places[wanted[rows[kept]]]] = seen
         return path.advance(slices, path.steps[rows], before, xp)
 
     return path.follow(states, points, visit)

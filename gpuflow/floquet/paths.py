@@ -124,9 +124,10 @@ class Path(NamedTuple):
 
     def rounds(self, xp: ArrayModule) -> Iterator[Array]:
         """Every point's first slice, then every second slice, and so on."""
-        earlier = ranks(self.slices.point, xp)
-        for rank in range(int(earlier.max()) + 1 if len(earlier) else 0):
-            yield xp.flatnonzero(earlier == rank)
+        if len(earlier := ranks(self.slices.point, xp)):
+            order, first = xp.argsort(earlier, kind="stable"), 0
+            for count in xp.bincount(earlier).tolist():
+                yield order[first : (first := first + count)]
 
     def follow(
         self, states: Array, points: Points, visit: Callable[[Array, Array], Array] | None = None

@@ -123,7 +123,7 @@ def cut(
         point, left, width = Slices(point, left, width / 2).take(suspect & ~last)
         left = xp.concatenate([left, left + width])
         point, width = xp.concatenate([point, point]), xp.concatenate([width, width])
-    point, left, width = _between(cuts, 0.0, xp)
+    point, left, width = between_cuts(cuts, 0.0, xp)
     slices = Slices(point, start[point] + duration[point] * left, duration[point] * width)
     return slices.take(~unresolved[point]), unresolved
 
@@ -147,10 +147,10 @@ def _between_knots(
         point = xp.searchsorted(ends, numbers, side="right")
         knots = lowest[point] + ranks(point, xp)
         cuts.append((point, (knots - first[point]) / (last - first)[point]))
-    return _between(cuts, _SAME_KNOT, xp), crowded
+    return between_cuts(cuts, _SAME_KNOT, xp), crowded
 
 
-def _between(cuts: list[tuple[Array, Array]], same: float, xp: ArrayModule) -> Slices:
+def between_cuts(cuts: list[tuple[Array, Array]], same: float, xp: ArrayModule) -> Slices:
     """From each point's cuts to the next, or to 1. Those within `same` of each other are one."""
     point, left = (xp.concatenate(column) for column in zip(*cuts, strict=True))
     order = xp.lexsort(xp.stack([left, point.astype(float)]))

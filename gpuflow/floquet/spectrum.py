@@ -26,7 +26,7 @@ Frame = Callable[[Array], Array]
 class Spectrum(NamedTuple):
     quasienergy: Array  # (points, n), ascending in [-ω/2, ω/2)
     error: Array  # (points,): infinite where the point was given up
-    invalid: Array  # (points,)
+    fault: Array  # (points,)
     modes: Array  # (points, n, n), in columns, with any phases; None unless asked for
     propagator: Array  # (points, n, n); None unless asked for
     paths: tuple[Path, ...]
@@ -94,7 +94,9 @@ class FloquetSolver:
         values, eigen_error, vectors = self._diagonalise(period, modes)
         error = period.error + eigen_error
         given_up = fault == Fault.UNRESOLVED.value
-        invalid = (fault > Fault.UNRESOLVED.value) | (xp.isnan(error) & ~given_up)
+        fault = xp.where(
+            xp.isnan(error) & (fault == Fault.NONE.value), Fault.NOT_FINITE.value, fault
+        )
 
         edge = points.value(self._system.omega)[:, None] / 2
         phases = xp.arctan2(values.imag, values.real)
@@ -104,7 +106,7 @@ class FloquetSolver:
         if frame is not None and matrix is not None:
             matrix = _out_of(frame, matrix)
         error = xp.where(given_up, math.inf, error)
-        spectrum = Spectrum(xp.sort(energies), error, invalid, None, matrix, period.paths)
+        spectrum = Spectrum(xp.sort(energies), error, fault, None, matrix, period.paths)
         if vectors is None:
             return spectrum
         vectors = reordered(vectors, xp.argsort(energies), xp)

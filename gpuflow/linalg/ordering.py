@@ -18,8 +18,8 @@ def order_with_ties(first: Array, second: Array, within: Array | float, xp: Arra
 
 
 def reordered(array: Array, order: Array, xp: ArrayModule) -> Array:
-    """y[b, ..., k] = x[b, ..., order[b, k]], for x (batch, ..., n) and an order (batch, n)."""
+    """y[b, ..., k] = x[b, ..., order[b, k]], for x (batch, ..., n) and an order (batch, m)."""
     # One flat index takes a third of the GPU launches of take_along_axis.
     *rows, length = array.shape
     starts = xp.arange(0, array.size, length).reshape(*rows, 1)
-    return array.take(starts + order.reshape(len(order), *[1] * (array.ndim - 2), length))
+    return array.take(starts + order.reshape(len(order), *[1] * (array.ndim - 2), -1))

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.backends.stacks import dagger, squared_modulus
+from gpuflow.linalg.assignment import best_matches
 from gpuflow.linalg.ordering import reordered
 
 
@@ -45,7 +46,7 @@ def track(
         references[fresh] = first_reference(fresh)
     overlaps = squared_modulus(dagger(references) @ modes)
     del references
-    matches = _best_matches(overlaps, backend)
+    matches = best_matches(overlaps, backend)
 
     # A point that is not good is matched like any other, but the chain passes it by.
     links = xp.where(xp.asarray(good.ravel())[:, None], matches, xp.arange(size))
@@ -60,23 +61,6 @@ def track(
     last = xp.asarray(latest[moved, -1])
     ahead[xp.asarray(np.flatnonzero(moved))] = reordered(modes[last], order[last], xp)
     return order, overlap, TrackingState(ahead, state.started | moved)
-
-
-def _best_matches(overlaps: Array, backend: Backend) -> Array:
-    """For each row, its column in the one-to-one match with the largest total."""
-    xp, (count, size, _) = backend.xp, overlaps.shape
-    matches = overlaps.argmax(axis=2)
-    taken = xp.zeros((count, size))
-    taken[xp.arange(count)[:, None], matches] = 1
-    # Where every row's favourite is a different column, nothing can do better.
-    contested = xp.flatnonzero(taken.min(axis=1) == 0)
-    if len(contested):
-        from scipy.optimize import linear_sum_assignment  # slow to import, and seldom needed
-
-        weights = np.nan_to_num(backend.to_host(overlaps[contested]))
-        solved = [linear_sum_assignment(matrix, maximize=True)[1] for matrix in weights]
-        matches[contested] = xp.asarray(np.array(solved))
-    return matches
 
 
 def _running_compositions(permutations: Array, xp: ArrayModule) -> Array:

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from gpuflow.engine.run import Planned
 from gpuflow.engine.tally import Tally
-from gpuflow.engine.workload import Status
+from gpuflow.report.flags import doubt_lines, flag_lines
 from gpuflow.report.text import counted, duration, printable, rate, size
 
 _SECONDS_BETWEEN_LINES = 10.0  # where there is no terminal for a bar
@@ -24,17 +24,18 @@ _CLUSTERS = {
     "slurm": "Slurm jobs",
     "running": "running Dask cluster",
 }
-_FLAGS = {
-    Status.NOT_CONVERGED: "did not reach the tolerance (status 2)",
-    Status.INVALID: "invalid (status 3)",
-}
 
 
 class Reporter:
     """Listens to a run. Close it, so that a failure leaves the terminal tidy."""
 
-    def __init__(self, quiet: bool, on_prepared: Callable[[], None] = lambda: None) -> None:
-        self._quiet, self._on_prepared = quiet, on_prepared
+    def __init__(
+        self,
+        quiet: bool,
+        on_prepared: Callable[[], None] = lambda: None,
+        on_warning: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self._quiet, self._on_prepared, self._on_warning = quiet, on_prepared, on_warning
         self._bar: Progress | None = None
 
     def close(self) -> None:
@@ -87,6 +88,9 @@ class Reporter:
     def _extras(self, planned: Planned) -> None:
         request, placement = planned.request, planned.request.placement
         self._report = placement.report
+        for warning in request.workload.warnings:
+            self._alert(warning)
+            self._on_warning(warning)
         if planned.lacking_bytes:
             self._alert(f"the disk is too small for it, by {size(planned.lacking_bytes)}")
         if planned.lacking_memory:
@@ -150,11 +154,12 @@ class Reporter:
         self._line("Done", text + ("" if tally.flagged else "; all good"))
         if tally.interpolation:
             self._line("Method", tally.interpolation)
-        for status, meaning in _FLAGS.items():
-            if count := tally.statuses[status]:
-                where = self._workload.describe(tally.first_flagged[status])
-                first = f", first at {where}" if where else ""
-                self._alert(f"{counted(count, 'point')} {meaning}{first}", "Flagged")
+        for line in doubt_lines(tally, self._workload):
+            self._line("Note", line)
+        for line in (flags := flag_lines(tally, self._workload)):
+            self._alert(line, "Flagged")
+        if flags:
+            self._on_warning("\n".join(flags))
         if self._report is not None:
             self._line("Report", self._report)
         if self._url is not None:

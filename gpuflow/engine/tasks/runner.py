@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from gpuflow.backends.choice import open_backend
+from gpuflow.engine.causes import CAUSE
 from gpuflow.engine.plan import Layout, batch_points
 from gpuflow.engine.reuse import IS_REUSED, Reuser, Source
 from gpuflow.engine.store import lease
@@ -117,7 +118,10 @@ class Runner:
                     result.tally.add(Tally(stepped=stepped, interpolated=interpolated))
                 for number, arrays in computed.items():
                     reused = int(np.sum(arrays.pop(IS_REUSED, 0)))
-                    count = partial(self._count, result, number, arrays[STATUS.name], reused=reused)
+                    count = partial(
+                        self._count, result, number, self._tally(number, arrays, reused=reused)
+                    )
+                    arrays.pop(CAUSE, None)
                     if store is None:
                         result.chunks[number] = arrays
                         count()
@@ -132,17 +136,19 @@ class Runner:
             errors.append(error.with_traceback(None))  # which would keep a batch's arrays
         return finish
 
-    def _count(
-        self, result: TaskResult, number: int, status: np.ndarray, kept: int = 0, reused: int = 0
-    ) -> None:
+    def _tally(self, number: int, arrays: Arrays, kept: int = 0, reused: int = 0) -> Tally:
+        tally = Tally.of(self._job.layout.points(number), arrays, self._job.workload.outputs)
+        tally.kept, tally.reused = kept, reused
+        return tally
+
+    def _count(self, result: TaskResult, number: int, tally: Tally) -> None:
         if number in result.done:
             return
         result.done.add(number)
-        result.tally.count(self._job.layout.points(number), status)
-        result.tally.add(Tally(kept=kept, reused=reused))
-        if reused and self._reuser is not None:
+        result.tally.add(tally)
+        if tally.reused and self._reuser is not None:
             result.tally.add(Tally(devices=self._reuser.devices, solvers=self._reuser.methods))
-        if kept + reused < status.size:
+        if tally.computed:
             result.tally.add(Tally(devices={self._backend.device}, solvers=self._shared.methods))
             result.tally.versions = versions()
 
@@ -177,21 +183,21 @@ class Runner:
         self, row: list[int], store: Results, result: TaskResult
     ) -> tuple[int, Lines | None]:
         """Keep the finished chunks at the start of a row, if the rest can follow on from them."""
-        layout, statuses, last, begun = self._job.layout, [], {}, None
+        layout, kept, last, begun = self._job.layout, [], {}, None
         for number in row:
             if (arrays := store.finished(number)) is None:
                 break
             last = arrays
-            statuses.append(arrays[STATUS.name])
-        if 0 < len(statuses) < len(row):
-            begun = Lines([row[len(statuses) :]], layout, self._batcher)
-            if not begun.pick_up(row[len(statuses) - 1], last, self._solver):
-                statuses, begun = [], None
-        for number, status in zip(row, statuses, strict=False):
-            self._count(result, number, status, kept=status.size)
-        for number in row[len(statuses) :]:
+            kept.append(self._tally(number, arrays, kept=arrays[STATUS.name].size))
+        if 0 < len(kept) < len(row):
+            begun = Lines([row[len(kept) :]], layout, self._batcher)
+            if not begun.pick_up(row[len(kept) - 1], last, self._solver):
+                kept, begun = [], None
+        for number, tally in zip(row, kept, strict=False):
+            self._count(result, number, tally)
+        for number in row[len(kept) :]:
             store.discard(number)
-        return len(statuses), begun
+        return len(kept), begun
 
     def _independent(self, numbers: list[int]) -> dict[int, Arrays]:
         points = {number: self._job.layout.points(number) for number in numbers}

@@ -12,7 +12,11 @@ _TABLE = (
     "average_energy:AverageEnergy",
     "transition_probability:TransitionProbability",
     "gap_ratio:GapRatio",
+    "average_energy:Unfolded",
+    "baths:Baths",
     "observables:Expect",
     "observables:Average",
+    "entanglement:Entanglement",
+    "harmonics:Harmonics",
 )
 RESULTS: tuple[type[Result], ...] = tuple(resolve_name(f"{__name__}.{line}") for line in _TABLE)

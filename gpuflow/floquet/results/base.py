@@ -11,6 +11,7 @@ from gpuflow.backends.base import Array
 from gpuflow.backends.stacks import matmul, with_fixed_phases
 from gpuflow.errors import Key
 from gpuflow.expr.grid import Grid
+from gpuflow.expr.language.values import Value
 from gpuflow.expr.observables import Observable
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
@@ -23,6 +24,7 @@ from gpuflow.keys import Model
 from gpuflow.outputs import Coordinate, Output
 
 Equation = Literal["hamiltonian", "generator", "collapse"]
+AVERAGE_FAILED = "a period average did not converge"
 
 
 class Needs(Flag):
@@ -51,6 +53,15 @@ class Problem(NamedTuple):
     tolerance: float
 
 
+class Given(NamedTuple):
+    """What a workflow gives a result. The keys are those of the result's `expressions`."""
+
+    settings: Any
+    value: Callable[..., Value]
+    operator: Callable[..., Operator]  # of the system's size, in the user's basis
+    dims: Callable[[], tuple[int, ...]]  # the sizes of the tensor factors
+
+
 @dataclass
 class Solution:
     """A batch of solved points. What no result needs, or the equation does not have, is None."""
@@ -58,7 +69,7 @@ class Solution:
     system: System
     points: Points
     error: Array  # (points,)
-    converged: Array  # (points,): a result clears it where it misses the tolerance
+    converged: Array  # (points,): see `require`
     quasienergy: Array = None  # (points, levels), ascending
     modes: Array = None  # (points, levels, levels): columns in the sector's basis, with any phases
     propagator: Array = None  # (points, levels, levels), in that basis
@@ -67,6 +78,14 @@ class Solution:
     averages: dict[str, Array] = field(default_factory=dict)  # of the integrands, by name
     # If U(T) was interpolated, so were these arrays of the results, and there are no paths.
     interpolated: dict[str, Estimate] = field(default_factory=dict)
+    # Why points are not converged, or invalid: masks (points,) by their cause, in words.
+    failures: dict[str, Array] = field(default_factory=dict)
+    faults: dict[str, Array] = field(default_factory=dict)
+
+    def require(self, holds: Array, cause: str) -> None:
+        """Give status 2, with this cause, to the points where a result misses the tolerance."""
+        self.converged = self.converged & holds
+        self.failures[cause] = ~holds | self.failures.get(cause, False)
 
     @property
     def period(self) -> Array:
@@ -78,6 +97,13 @@ class Solution:
         backend = self.points.backend
         return with_fixed_phases(self.system.embedded(self.modes, backend), backend.xp)
 
+    @cached_property
+    def phased_modes(self) -> Array:
+        """Like `modes`, with the phases of `users_modes`."""
+        if self.system.embedding is None:
+            return self.users_modes
+        return self.system.embedding.adjoint().apply(self.users_modes, self.points.backend)
+
 
 class Result(ABC):
     """An optional result. It is built once, from the workflow, and sent to the workers."""
@@ -88,9 +114,9 @@ class Result(ABC):
     equations: ClassVar[tuple[Equation, ...]] = ("hamiltonian",)
     needs: ClassVar[Needs] = Needs(0)
     picture: ClassVar[Picture] = Picture()
+    checks_itself: ClassVar[bool] = False  # if not, a value that is not finite gives status 3
 
-    def __init__(self, problem: Problem, settings: Any, operator: Callable[..., Operator]) -> None:
-        """`operator(*key)` gives the value of one of the result's `expressions`."""
+    def __init__(self, problem: Problem, given: Given) -> None:
         self.problem = problem
         self.coordinates: list[Coordinate] = []
         self.identity: dict[str, str] = {}  # its plain settings that change the numbers
@@ -120,6 +146,10 @@ class Result(ABC):
         """The operators to average over this segment. In a kick they count as delta functions."""
         return {} if segment.is_kick else self.averaged
 
+    def watched_in(self, segment: Segment) -> dict[str, Observable]:
+        """The operators that go into its interpolated arrays, by the names of those."""
+        return self.observables_in(segment)
+
     def integrands(self, solution: Solution, segment: Segment) -> dict[str, Quantity]:
         """What to integrate over this segment, on the way to `solution.averages`."""
         named = self.observables_in(segment)
@@ -135,16 +165,19 @@ class Result(ABC):
         return {name: MovingOperator(x, points) for name, x in self.observables_in(segment).items()}
 
     def node_arrays(self, node: Solution, tolerance: float) -> dict[str, Array]:
-        """Other arrays to interpolate, of norm 1, from a solution whose modes are the identity."""
+        """Other arrays to interpolate, from a solution whose modes are the identity.
+
+        One that has the name of a watched operator is of that operator's size, and any other of 1.
+        """
         return {}
 
     def operator_sizes(self, points: Points) -> dict[str, Array]:
-        """The mean of ‖O(t)‖_F / √n over the period (points,), for each averaged operator."""
+        """The mean of ‖O(t)‖_F / √n over the period (points,), for each watched operator."""
         system = self.problem.system
         sizes: dict[str, Array] = {}
         for segment in system.segments:
             start, duration = points.value(segment.start), points.value(segment.duration)
-            for name, observable in self.observables_in(segment).items():
+            for name, observable in self.watched_in(segment).items():
                 size = mean_size(observable, start, duration, points) * duration
                 sizes[name] = sizes.get(name, 0) + size / points.value(system.period)
         return sizes
@@ -154,12 +187,10 @@ class Result(ABC):
         points, modes = solution.points, solution.modes
         for name, size in self.operator_sizes(points).items():
             xp, (operator, error) = points.backend.xp, solution.interpolated[name]
-            values = solution.averages[name] = (modes.conj() * matmul(operator, modes, xp)).sum(
-                axis=1
-            )
-            solution.converged &= error <= self.problem.tolerance * xp.maximum(
-                size, abs(values).max(axis=1)
-            )
+            values = (modes.conj() * matmul(operator, modes, xp)).sum(axis=1)
+            allowed = self.problem.tolerance * xp.maximum(size, abs(values).max(axis=1))
+            solution.averages[name] = values
+            solution.require(error <= allowed, AVERAGE_FAILED)
 
     def compute(self, solution: Solution) -> dict[str, Array]:
         """Each output (points, ...), on the device. By default it is the average of its name."""

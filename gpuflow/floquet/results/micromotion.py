@@ -1,8 +1,7 @@
 """`save: micromotion`: Φ(t) = exp(iεt) U(t) φ at evenly spaced times in the period."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -10,11 +9,12 @@ from pydantic import Field
 from gpuflow import limits
 from gpuflow.backends.base import Array
 from gpuflow.backends.stacks import matmul
-from gpuflow.expr.operators import Operator
 from gpuflow.floquet.inner_times import states_at
-from gpuflow.floquet.results.base import Needs, Problem, Result, Solution
+from gpuflow.floquet.results.base import Given, Needs, Problem, Result, Solution
 from gpuflow.keys import Model
 from gpuflow.outputs import Coordinate, Output, per_level
+
+_FAILED = "the micromotion did not converge"
 
 
 class MicromotionKeys(Model):
@@ -27,9 +27,9 @@ class Micromotion(Result):
     Keys = MicromotionKeys
     needs = Needs.MODES | Needs.PATHS
 
-    def __init__(self, problem: Problem, settings: Any, operator: Callable[..., Operator]) -> None:
-        super().__init__(problem, settings, operator)
-        self._times = settings.times
+    def __init__(self, problem: Problem, given: Given) -> None:
+        super().__init__(problem, given)
+        self._times = given.settings.times
         self.identity["times"] = str(self._times)
         fractions = partial(np.take, np.arange(self._times) / self._times)
         self.coordinates.append(Coordinate("time", ("time",), "float64", fractions))
@@ -55,21 +55,20 @@ class Micromotion(Result):
 
     def _carried(self, states: Array, solution: Solution, tolerance: float) -> Array:
         times, is_wanted = self._moments(solution), solution.error <= tolerance
+        everyone = solution.points.backend.xp.arange(len(times))
         states, settled = states_at(
-            solution.paths, states, times, is_wanted, tolerance, solution.points
+            solution.paths, states, everyone, times, is_wanted, tolerance, solution.points
         )
-        solution.converged &= settled
+        solution.require(settled, _FAILED)
         return states
 
     def compute(self, solution: Solution) -> dict[str, Array]:
         system, points, tolerance = solution.system, solution.points, self.problem.tolerance
-        xp, modes = points.backend.xp, solution.users_modes
-        if system.embedding is not None:
-            modes = system.embedding.adjoint().apply(modes, points.backend)
+        xp, modes = points.backend.xp, solution.phased_modes
         if solution.interpolated:
             propagators, error = solution.interpolated[self.name]
             states = matmul(propagators, modes[:, None], xp)
-            solution.converged &= error <= tolerance
+            solution.require(error <= tolerance, _FAILED)
         else:
             states = self._carried(modes, solution, tolerance)
         times = self._moments(solution)

@@ -1,15 +1,13 @@
 """`expect` and `average`: a user's named operators, in each mode or in the steady state."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 from gpuflow.backends.base import Array
 from gpuflow.errors import Key
 from gpuflow.expr.observables import Expectation, Observable
-from gpuflow.expr.operators import Operator
 from gpuflow.expr.real import ZERO
 from gpuflow.floquet.means import mean_size
-from gpuflow.floquet.results.base import Needs, Picture, Problem, Result, Solution
+from gpuflow.floquet.results.base import Given, Needs, Picture, Problem, Result, Solution
 from gpuflow.floquet.sector import restricted
 from gpuflow.floquet.survey import is_hermitian
 from gpuflow.floquet.system import Segment
@@ -31,17 +29,16 @@ class _NamedOperators(Result):
     is_saved = False
     when: ClassVar[str]
 
-    def __init__(self, problem: Problem, settings: Any, operator: Callable[..., Operator]) -> None:
-        super().__init__(problem, settings, operator)
+    def __init__(self, problem: Problem, given: Given) -> None:
+        super().__init__(problem, given)
         system, self._outputs, self.observables = problem.system, [], {}
         sizes = {} if problem.equation == "collapse" else {"level": system.size}
-        for name in getattr(settings, self.name):
-            given = operator(self.name, name)
-            is_real = is_hermitian(Segment(given, ZERO, system.period), problem.grid, 0.0)
+        for name in getattr(given.settings, self.name):
+            operator = given.operator(self.name, name)
+            is_real = is_hermitian(Segment(operator, ZERO, system.period), problem.grid, 0.0)
             dtype = "float64" if is_real else "complex128"
             self._outputs.append(per_level(name, sizes, dtype, f"{name}, {self.when}"))
-            inside = given if system.embedding is None else restricted(given, system.embedding)
-            self.observables[name] = Observable(inside)
+            self.observables[name] = Observable(restricted(operator, system.embedding))
         self._doubtful = {k: x for k, x in self.observables.items() if not x.is_surely_hermitian}
 
     @classmethod
@@ -84,8 +81,8 @@ class Average(_NamedOperators):
     needs = Needs.MODES | Needs.PATHS
     picture = Picture(rank=3)
 
-    def __init__(self, problem: Problem, settings: Any, operator: Callable[..., Operator]) -> None:
-        super().__init__(problem, settings, operator)
+    def __init__(self, problem: Problem, given: Given) -> None:
+        super().__init__(problem, given)
         self.averaged = self.observables
 
     def doubtful_sizes(self, solution: Solution) -> dict[str, Array]:

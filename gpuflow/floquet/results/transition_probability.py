@@ -9,7 +9,7 @@ from gpuflow.expr.drives import Drives
 from gpuflow.expr.points import Points
 from gpuflow.floquet.averages import Quantity
 from gpuflow.floquet.degeneracy import Degeneracies
-from gpuflow.floquet.results.base import Needs, Picture, Result, Solution
+from gpuflow.floquet.results.base import AVERAGE_FAILED, Needs, Picture, Result, Solution
 from gpuflow.floquet.system import Segment, System
 from gpuflow.outputs import Output
 
@@ -37,7 +37,7 @@ class TransitionProbability(Result):
         solution.averages[self.name] = _Transitions(solution).from_projectors(
             projectors, solution.modes
         )
-        solution.converged &= error <= self.problem.tolerance
+        solution.require(error <= self.problem.tolerance, AVERAGE_FAILED)
 
 
 def _has_real_basis(system: System) -> bool:

@@ -8,10 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.stacks import squared_modulus
+from gpuflow.engine.causes import CAUSE
 from gpuflow.engine.workload import STATUS, Batch, Status
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
+from gpuflow.linalg.assignment import best_matches
 from gpuflow.linalg.ordering import reordered
 from gpuflow.linalg.tracking import TrackingState, track
 from gpuflow.outputs import Arrays, Output, per_level
@@ -22,14 +25,22 @@ _IMAGINARY_WITHIN = 1e-9
 class Levels(NamedTuple):
     arrays: dict[str, Array]  # (points, ...), on the device
     status: np.ndarray
-    vectors: Array  # (points, n, n), in columns; they are needed only for tracking
+    vectors: Array  # (points, n, n), in columns; they are needed only for tracking or labels
+    causes: np.ndarray | None = None  # the codes of why points are flagged, if the solver knows
+
+    @property
+    def flags(self) -> Arrays:
+        return {STATUS.name: self.status} | ({} if self.causes is None else {CAUSE: self.causes})
 
 
 class LevelSolver(ABC):
-    """A solver whose outputs can have their levels put in tracked order."""
+    """A solver whose outputs can have their levels put in tracked order, or labelled."""
 
-    def __init__(self, outputs: Sequence[Output], backend: Backend) -> None:
-        self.outputs, self.backend = outputs, backend
+    def __init__(
+        self, outputs: Sequence[Output], backend: Backend, labels: Sequence[int] = ()
+    ) -> None:
+        """With `labels`, only the levels that match those states of the basis are kept."""
+        self.outputs, self.backend, self.labels = outputs, backend, list(labels)
         self.methods: set[str] = set()
 
     @abstractmethod
@@ -44,21 +55,37 @@ class LevelSolver(ABC):
         """Solve good points again, with the levels as stored; None if those are ambiguous."""
 
     def compute(self, batch: Batch) -> Arrays:
-        return self._on_host(self.solve(batch))
+        found, xp = self.solve(batch), self.backend.xp
+        if not self.labels:
+            return self._on_host(found)
+        weights, labels = squared_modulus(found.vectors), xp.asarray(self.labels)
+        order = best_matches(weights, self.backend)[:, labels]
+        return self._in_order(found, order, weights[xp.arange(len(order))[:, None], labels, order])
 
     def follow(
         self, points: np.ndarray, state: TrackingState | None
     ) -> tuple[Arrays, TrackingState]:
-        found, xp = self.solve(Batch(points.ravel(), {})), self.backend.xp
+        found = self.solve(Batch(points.ravel(), {}))
         is_good = (found.status == Status.GOOD).reshape(points.shape)
         first = partial(self.first_vectors, points.ravel(), found.vectors)
+        if self.labels:
+            first = partial(self._labelled_first, found.vectors.shape[1])
         order, overlap, state = track(found.vectors, is_good, state, first, self.backend)
+        kept = slice(len(self.labels) or None)
+        return self._in_order(found, order[:, kept], overlap[:, kept]), state
+
+    def _labelled_first(self, size: int, rows: Array) -> Array:
+        others = np.setdiff1d(np.arange(size), self.labels)
+        return self.backend.xp.asarray(np.eye(size)[:, [*self.labels, *others]])
+
+    def _in_order(self, found: Levels, order: Array, overlap: Array) -> Arrays:
+        xp = self.backend.xp
         for output in (x for x in self.outputs if x.name in found.arrays):
             for axis in (1 + list(output.sizes).index(dim) for dim in output.level_dims):
                 levels_last = found.arrays[output.name].swapaxes(axis, -1)
                 found.arrays[output.name] = reordered(levels_last, order, xp).swapaxes(axis, -1)
         found.arrays["overlap"] = overlap
-        return self._on_host(found), state
+        return self._on_host(found)
 
     def state_after(self, points: np.ndarray, stored: Arrays) -> TrackingState | None:
         """From the last good point of each line, if every line has one."""
@@ -71,7 +98,7 @@ class LevelSolver(ABC):
 
     def _on_host(self, found: Levels) -> Arrays:
         arrays = {x.name: self.backend.to_host(found.arrays[x.name]) for x in self.outputs}
-        return arrays | {STATUS.name: found.status}
+        return arrays | found.flags
 
 
 def require_axis(track: str | None, grid: Grid) -> None:
@@ -80,10 +107,11 @@ def require_axis(track: str | None, grid: Grid) -> None:
         raise WorkflowError(f"must name an axis, but is '{track}'{hint}", ("track",))
 
 
-def overlap_output(levels: int, axis: str) -> Output:
-    description = "squared overlap with the point before"
+def overlap_output(levels: int, axis: str | None) -> Output:
+    """Below 1/2, another mode may have as good a claim to the level's label."""
+    description = f"squared overlap with {'the point before' if axis else 'the product state'}"
     output = per_level("overlap", {"level": levels}, "float64", description)
-    return output._replace(details=(("along", axis),))
+    return output._replace(details=(("along", axis),) if axis else (), doubtful_below=0.5)
 
 
 def make_real(

@@ -46,6 +46,7 @@ class Computation(NamedTuple):
     line_axis: str | None = None
     coordinates: tuple[Coordinate, ...] = ()  # along the outputs' own dimensions
     revision: int = 1
+    warnings: tuple[str, ...] = ()
 
 
 def workload(
@@ -65,13 +66,14 @@ def workload(
         summary=computation.summary,
         sizes=dict(zip(names.grid.names, names.grid.shape, strict=True)),
         outputs=computation.outputs,
-        coordinates=_coordinates(names, computation.outputs) + computation.coordinates,
+        coordinates=_coordinates(names, computation) + computation.coordinates,
         solver=computation.solver,
         cost=computation.cost,
         provenance=Provenance(
             identity, resolved, paths, GRID_KEYS, computation.revision, later_keys
         ),
         line_axis=computation.line_axis,
+        warnings=computation.warnings,
     )
 
 
@@ -94,8 +96,8 @@ def operator_at(names: Namespace, size: int, *key: str | int) -> Operator:
     return operator
 
 
-def require_free(section: str, name: str, outputs: list[Output], axes: Collection[str]) -> None:
-    taken = dict.fromkeys(axes, "an axis")
+def require_free(section: str, name: str, outputs: Sequence[Output], axes: Collection[str]) -> None:
+    taken = dict.fromkeys(axes, "an axis or a coordinate")
     taken |= {dim: "a dimension of the results" for output in outputs for dim in output.sizes}
     taken |= {output.name: "another result" for output in (*outputs, STATUS)}
     if name in taken:
@@ -105,14 +107,15 @@ def require_free(section: str, name: str, outputs: list[Output], axes: Collectio
         raise WorkflowError(cause, (section, name))
 
 
-def _coordinates(names: Namespace, outputs: Sequence[Output]) -> tuple[Coordinate, ...]:
+def _coordinates(names: Namespace, computation: Computation) -> tuple[Coordinate, ...]:
     """The axes, and the named numbers that vary along them."""
     found = [Coordinate(axis.name, (axis.name,), "float64", axis.at) for axis in names.grid.axes]
     for name, value in names.varying_scalars().items():
         grid = names.grid.along(value.re.axes | value.im.axes)
         dtype = "float64" if value.im == ZERO else "complex128"
         found.append(Coordinate(name, grid.names, dtype, partial(_values, value, grid)))
-    taken = names_taken(outputs)
+    taken = {x.name: "a coordinate of the results" for x in computation.coordinates}
+    taken |= names_taken(computation.outputs)
     for coordinate in found:
         key = names.definitions[coordinate.name].key
         if coordinate.name in taken:

@@ -98,7 +98,7 @@ class InterpolatingSolver(ABC):
             source[rows] = np.arange(len(rows))
             status = np.zeros(len(numbers), np.uint8)
             status[rows] = levels.status
-            levels = _taken(levels, xp.asarray(source))._replace(status=status)
+            levels = _taken(levels, xp.asarray(source), status)
         rest = np.flatnonzero(levels.status != Status.GOOD)
         if len(rest):
             stepped = self.by_stepping(Points(self.grid, numbers[rest], backend))
@@ -107,9 +107,12 @@ class InterpolatingSolver(ABC):
         return levels
 
 
-def _taken(levels: Levels, rows: Array) -> Levels:
+def _taken(levels: Levels, rows: Array, status: np.ndarray) -> Levels:
+    """Only good points will stay, and those have no causes."""
     arrays = {name: x[rows] for name, x in levels.arrays.items()}
-    return Levels(arrays, levels.status, None if levels.vectors is None else levels.vectors[rows])
+    return Levels(
+        arrays, status, None if levels.vectors is None else levels.vectors[rows], 0 * status
+    )
 
 
 def _with_rows(levels: Levels, rows: np.ndarray, new: Levels, backend: Backend) -> Levels:
@@ -120,7 +123,8 @@ def _with_rows(levels: Levels, rows: np.ndarray, new: Levels, backend: Backend) 
         old[on_device] = part
         return old
 
-    levels.status[rows] = new.status
+    for name, flags in levels.flags.items():
+        flags[rows] = new.flags[name]
     arrays = {name: replaced(x, new.arrays[name]) for name, x in levels.arrays.items()}
     vectors = None if levels.vectors is None else replaced(levels.vectors, new.vectors)
-    return Levels(arrays, levels.status, vectors)
+    return levels._replace(arrays=arrays, vectors=vectors)

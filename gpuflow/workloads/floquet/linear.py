@@ -12,11 +12,24 @@ from gpuflow.outputs import Output, per_level
 from gpuflow.workloads.common.swept import operator_at
 from gpuflow.workloads.floquet.settings import FloquetSettings
 
+# Why a key has no meaning: with `generator`, and with `collapse`.
+_NO_MODES = (
+    "it is defined for the orthonormal modes of a Hamiltonian",
+    "it is defined for the modes of a Hamiltonian, and an open system has a steady state instead",
+)
+_REASONS = {
+    "collapse": ("damping is a part of the generator",) * 2,
+    "method": ("its Floquet matrix must be Hermitian",) * 2,
+    "sector": ("only a Hamiltonian is checked to keep a sector",) * 2,
+    "baths": (_NO_MODES[0], "they are two models of damping, and baths need the undamped modes"),
+}
+
 
 def refuse_unsupported(settings: FloquetSettings, equation: Equation) -> None:
     unsupported = {
         "collapse": settings.generator is not None and settings.collapse is not None,
         "track": settings.track is not None,
+        "states": settings.states is not None,
         "sector": bool(settings.sector),
         "method": settings.method != "propagator",
     }
@@ -25,10 +38,14 @@ def refuse_unsupported(settings: FloquetSettings, equation: Equation) -> None:
     for key, is_given in unsupported.items():
         if is_given:
             what = "sambe" if key == "method" else "this key"
-            raise WorkflowError(f"{what} cannot be used with {equation}", (key,))
+            reason = _REASONS.get(key, _NO_MODES)[equation == "collapse"]
+            raise WorkflowError(f"{what} cannot be used with {equation}: {reason}", (key,))
     if others:
         name = min(result.name for result in others)
-        raise WorkflowError(f"{name} cannot be saved with {equation}", ("save",))
+        raise WorkflowError(
+            f"{name} cannot be saved with {equation}: {_NO_MODES[equation == 'collapse']}",
+            ("save",),
+        )
 
 
 def general(system: System) -> System:

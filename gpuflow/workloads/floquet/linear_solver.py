@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuflow.backends.base import EPSILON, Array, Backend
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.engine.workload import Batch, statuses
+from gpuflow.engine.workload import Batch
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, Real
 from gpuflow.floquet.interpolation.coefficients import Watched
@@ -30,6 +30,7 @@ from gpuflow.floquet.system import Segment, System
 from gpuflow.linalg.dense.eig import eigen
 from gpuflow.outputs import Arrays
 from gpuflow.workloads.common.levels import Levels
+from gpuflow.workloads.floquet.flags import flags_of
 from gpuflow.workloads.floquet.interpolating import InterpolatingSolver
 from gpuflow.workloads.floquet.sweep import Sweep
 
@@ -42,13 +43,13 @@ class _Maps(NamedTuple):
 
     maps: Scaled
     error: Array  # (points,): relative
-    invalid: Array  # (points,)
+    fault: Array  # (points,)
     steady: SteadyStates | None  # with `collapse`
     units: Array | None  # (points, n), with `generator`: those in which the maps are
 
 
 class LinearSolver(InterpolatingSolver):
-    def __init__(self, sweep: Sweep, system: System, backend: Backend) -> None:
+    def __init__(self, sweep: Sweep, backend: Backend, system: System) -> None:
         """Each segment of `system` holds its generator."""
         super().__init__(sweep, backend)
         self._system, (equation, given, *_) = system, sweep.problem
@@ -76,8 +77,8 @@ class LinearSolver(InterpolatingSolver):
         self.watched = Watched(system.segments, sweep.observables(), weights)
 
     def compute(self, batch: Batch) -> Arrays:
-        arrays, status, _ = self.solve_points(batch.points)
-        return {name: self.backend.to_host(x) for name, x in arrays.items()} | {"status": status}
+        found = self.solve_points(batch.points)
+        return {name: self.backend.to_host(x) for name, x in found.arrays.items()} | found.flags
 
     def by_stepping(self, points: Points) -> Levels:
         found, _ = self._stepped(points, self.tolerance, is_node=False)
@@ -86,7 +87,7 @@ class LinearSolver(InterpolatingSolver):
     def by_interpolation(self, points: Points, found: Interpolated) -> Levels:
         xp, (matrix, error) = self.backend.xp, found.arrays[MAP]
         steady, units = self._frame(points)
-        invalid, states = period_faults(self._system, points) != Fault.NONE.value, None
+        fault, states = period_faults(self._system, points), None
         maps = Scaled(matrix, xp.zeros(len(points)))
         if steady is None:
             ratios = units / xp.asarray(self._node_units)
@@ -100,7 +101,7 @@ class LinearSolver(InterpolatingSolver):
                 of_rows = xp.maximum(of_rows, own_error / scale)
             states = steady.of(maps)
             error = xp.maximum(error / norms(matrix), steady.error(states, error, of_rows))
-        return self._measured(_Maps(maps, error, invalid, steady, units), states, points)
+        return self._measured(_Maps(maps, error, fault, steady, units), states, points)
 
     def tolerance_for(self, typical: Points) -> float:
         """Slow relaxation, or maps of very different sizes, ask more of the nodes."""
@@ -173,48 +174,52 @@ class LinearSolver(InterpolatingSolver):
         fault = period_faults(system, points)
         for surveyor in self._surveyors:
             fault = xp.maximum(fault, surveyor.survey(points).fault)
-        usable, invalid = fault == Fault.NONE.value, fault > Fault.UNRESOLVED.value
         (steady, units), more = self._frame(points), None
         if steady is not None:
-            invalid |= ~xp.isfinite(steady.scales.sum(axis=1))
+            fault = xp.where(
+                xp.isfinite(steady.scales.sum(axis=1)),
+                fault,
+                xp.maximum(fault, Fault.NOT_FINITE.value),
+            )
             more = difference_with_rows(xp) if is_node else steady.difference
         elif self.sweep.needs(Needs.PROPAGATOR):
             more = difference_in_users_units(units, xp)
-        integrators, start = self._integrators(steady, units, usable & ~invalid, points)
+        usable = fault == Fault.NONE.value
+        integrators, start = self._integrators(steady, units, usable, points)
         for integrator in integrators:
-            usable &= ~integrator.unresolved
+            usable = usable & ~integrator.unresolved
             if is_node and self._is_open and self.backend.launcher is None:
                 integrator.use_series()
         maps, error, rounding = monodromy(
-            integrators, start, system.size, usable & ~invalid, tolerance, more, xp
+            integrators, start, system.size, usable, tolerance, more, xp
         )
         self.methods = self.methods.union(*(x.methods() for x in integrators))
-        return _Maps(maps, error, invalid, steady, units), rounding
+        return _Maps(maps, error, fault, steady, units), rounding
 
     def _measured(self, found: _Maps, states: Steady | None, points: Points) -> Levels:
         sweep, backend, xp, size = self.sweep, self.backend, self.backend.xp, self._system.size
-        maps, error, invalid, steady, units = found
+        maps, error, fault, steady, units = found
         solved = multipliers(maps, size, steady is None and sweep.needs(Needs.MODES), backend)
-        converged = (
-            ~solved.failed & (error <= self.tolerance) & xp.isfinite(solved.multiplier[:, 0])
-        )
-        solution = Solution(sweep.problem.system, points, error, converged)
+        solution = Solution(sweep.problem.system, points, error, error <= self.tolerance)
+        solution.require(~solved.failed, "the eigensolver did not converge")
+        solution.require(xp.isfinite(solved.multiplier[:, 0]), "a multiplier overflows")
         if solved.modes is not None:
             solution.modes = users_modes(solved.modes, units, xp)
         if units is not None and sweep.needs(Needs.PROPAGATOR):
             solution.propagator = in_units(maps.unscaled(xp), 1 / units).astype(complex)
         if steady is not None and states is not None:
             solution.steady_state, solution.averages, is_unique = steady.results(states)
-            solution.converged &= is_unique
-        arrays, wrong = sweep.measure(solution)
+            solution.require(is_unique, "the steady state is not unique")
+        arrays = sweep.measure(solution)
         arrays |= {
             "multiplier": solved.multiplier,
             "exponent": solved.logarithm / solution.period[:, None],
         }
         arrays = {"error": error, "steady_state": solution.steady_state} | arrays
         self.methods = self.methods | {eigen.method(len(points), size, "general", False, backend)}
-        status = statuses(invalid | (wrong & solution.converged), ~solution.converged, backend)
-        return Levels({x.name: arrays[x.name] for x in sweep.outputs}, status, None)
+        solution.faults = {cause: x & solution.converged for cause, x in solution.faults.items()}
+        status, causes = flags_of(solution, fault, self.tolerance)
+        return Levels({x.name: arrays[x.name] for x in sweep.outputs}, status, None, causes)
 
     def _integrators(
         self, steady: SteadyStates | None, units: Array | None, usable: Array, points: Points

@@ -120,6 +120,6 @@ def _refuse(fault: np.ndarray, points: Points, part: SegmentKeys) -> None:
         case Fault.NOT_PERIODIC:
             raise WorkflowError(
                 f"it does not repeat with the period T{where}, and its value or slope jumps "
-                "from t = T to t = 0; check omega or T, or say repeat: true to repeat it all the same",
+                "from t = T to t = 0; check omega or T, or say repeat: true if that is meant",
                 part.operator,
             )

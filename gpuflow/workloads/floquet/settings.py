@@ -44,9 +44,9 @@ class FloquetSettings(_ResultKeys, SweepSettings):  # type: ignore[misc]
     """Lindblad operators, rates included."""
     repeat: bool = False
     """Read H on [0, T) and repeat it, whatever its ends."""
-    dims: list[Expression] | None = None
+    dims: Expression = None
     """The sizes of the tensor factors. Default: those of H's lattice terms or Qobjs."""
-    states: list[Expression] | None = None
+    states: Expression = None
     """Product states, by the level of each factor. Only the levels that match them are kept."""
     tolerance: Expression = 1e-8
     """Bound on each eigenphase's error; with generator or collapse, on the map's relative error."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.stacks import reorthogonalised
-from gpuflow.engine.workload import Batch, statuses
+from gpuflow.engine.workload import Batch
 from gpuflow.expr.points import Points
 from gpuflow.floquet.averages import PeriodAverage, Quantity
 from gpuflow.floquet.interpolation.coefficients import Watched
@@ -16,7 +16,7 @@ from gpuflow.floquet.interpolation.source import MAP, Stepped
 from gpuflow.floquet.interpolation.tables import as_rows, row_norms
 from gpuflow.floquet.means import mean_hamiltonian
 from gpuflow.floquet.propagator import Propagated
-from gpuflow.floquet.results.base import Needs, Result, Solution
+from gpuflow.floquet.results.base import AVERAGE_FAILED, Needs, Result, Solution
 from gpuflow.floquet.spectrum import FloquetSolver, Spectrum
 from gpuflow.floquet.survey import Fault, period_faults
 from gpuflow.floquet.system import Segment
@@ -24,17 +24,18 @@ from gpuflow.linalg.dense.eig import unitary
 from gpuflow.linalg.ordering import reordered
 from gpuflow.outputs import Arrays
 from gpuflow.workloads.common.levels import Levels, LevelSolver
+from gpuflow.workloads.floquet.flags import flags_of
 from gpuflow.workloads.floquet.interpolating import InterpolatingSolver
 from gpuflow.workloads.floquet.sweep import Sweep
 
 
 class Solver(InterpolatingSolver, LevelSolver):
-    def __init__(self, sweep: Sweep, is_sambe: bool, backend: Backend) -> None:
+    def __init__(self, sweep: Sweep, backend: Backend, is_sambe: bool) -> None:
         InterpolatingSolver.__init__(self, sweep, backend)
-        LevelSolver.__init__(self, sweep.outputs, backend)
+        LevelSolver.__init__(self, sweep.outputs, backend, sweep.labels)
         system = self._system = sweep.problem.system
         self._for_nodes: dict[float, FloquetSolver] = {}  # by their tolerance
-        self._needs_modes = sweep.line_axis is not None or sweep.needs(Needs.MODES)
+        self._needs_modes = bool(sweep.line_axis or sweep.labels) or sweep.needs(Needs.MODES)
         unitary.compile_ahead(system.size, self._needs_modes, backend)
         self._solver = FloquetSolver(system, self.tolerance, is_sambe, backend)
         guards = (guard for guard in system.guards if guard is not None)
@@ -63,8 +64,8 @@ class Solver(InterpolatingSolver, LevelSolver):
             solution, self.tolerance, lambda x, s: x.integrands(solution, s)
         ):
             solution.averages, converged = average.results()
-            solution.converged &= converged
-        return self._measured(solution, spectrum.invalid)
+            solution.require(converged, AVERAGE_FAILED)
+        return self._measured(solution, spectrum.fault)
 
     def by_interpolation(self, points: Points, found: Interpolated) -> Levels:
         (matrix, error), saves_u = found.arrays[MAP], self.sweep.needs(Needs.PROPAGATOR)
@@ -79,7 +80,7 @@ class Solver(InterpolatingSolver, LevelSolver):
         solution.interpolated = found.arrays
         for result in self.sweep.results:
             result.average_interpolated(solution)
-        return self._measured(solution, spectrum.invalid)
+        return self._measured(solution, spectrum.fault)
 
     def at_nodes(self, points: Points, tolerance: float) -> dict[str, Stepped]:
         system, xp, to_host = self._system, self.backend.xp, self.backend.to_host
@@ -93,9 +94,10 @@ class Solver(InterpolatingSolver, LevelSolver):
         sizes: dict[str, Array] = {}
         if average := self._average(node, tolerance, lambda x, s: x.node_integrands(points, s)):
             arrays, converged, sizes = average.operators(period.columns)
-            node.converged &= converged
+            node.require(converged, AVERAGE_FAILED)
         for result in self.sweep.results:
-            arrays |= result.node_arrays(node, tolerance)
+            if own := result.node_arrays(node, tolerance):
+                arrays, sizes = arrays | own, result.operator_sizes(points) | sizes
         ones = np.ones(len(points))
         found = {
             MAP: Stepped(
@@ -127,11 +129,11 @@ class Solver(InterpolatingSolver, LevelSolver):
             self._system, points, error, converged, quasienergy, modes, propagator, paths
         )
 
-    def _measured(self, solution: Solution, invalid: Array) -> Levels:
-        arrays, wrong = self.sweep.measure(solution)
-        invalid = invalid | (wrong & (solution.error < 1))
+    def _measured(self, solution: Solution, fault: Array) -> Levels:
+        arrays = self.sweep.measure(solution)
         arrays |= {"quasienergy": solution.quasienergy, "error": solution.error}
-        return Levels(arrays, statuses(invalid, ~solution.converged, self.backend), solution.modes)
+        status, causes = flags_of(solution, fault, self.tolerance)
+        return Levels(arrays, status, solution.modes, causes)
 
     def _average(
         self,
@@ -161,12 +163,14 @@ class Solver(InterpolatingSolver, LevelSolver):
     def vectors_in_order(self, points: np.ndarray, stored: Arrays) -> Array | None:
         to_host, xp, tracked = self.backend.to_host, self.backend.xp, stored["quasienergy"]
         again = self.solve_points(points)
-        period = to_host(Points(self.grid, points, self.backend).value(self._system.period))[
-            :, None
-        ]
-        phases, ranks = to_host(again.arrays["quasienergy"]) * period, tracked.argsort(1).argsort(1)
-        as_stored = np.take_along_axis(phases, ranks, 1)
-        is_same = abs(as_stored - tracked * period) <= 2 * self.tolerance
-        if not (is_same.all() and (np.diff(phases, axis=1) > 4 * self.tolerance).all()):
+        period = to_host(Points(self.grid, points, self.backend).value(self._system.period))
+        energies = to_host(again.arrays["quasienergy"])
+        distances = abs(tracked[:, :, None] - energies[:, None, :]) * period[:, None, None]
+        is_same = distances <= 2 * self.tolerance
+        if not (
+            is_same.any(axis=2).all() and ((distances <= 4 * self.tolerance).sum(axis=2) == 1).all()
+        ):
             return None
-        return reordered(again.vectors, xp.asarray(ranks), xp)
+        # The levels that `states` leaves out follow in any order.
+        places = np.where(is_same.any(axis=1), is_same.argmax(axis=1), tracked.shape[1])
+        return reordered(again.vectors, xp.asarray(places.argsort(axis=1)), xp)

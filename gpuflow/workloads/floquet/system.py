@@ -12,13 +12,17 @@ from gpuflow.expr.operators import Operator
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
 from gpuflow.floquet.sector import within
+from gpuflow.floquet.sidebands.bath import NU
 from gpuflow.floquet.system import Segment, System
+from gpuflow.inputs.document import Document
+from gpuflow.inputs.files import Files
 from gpuflow.inputs.names import Definition, Namespace, summed_terms, to_syntax, written_definitions
 from gpuflow.operators.sectors import eigenspace
 from gpuflow.workloads.common.swept import name_of, operator_at
 from gpuflow.workloads.floquet.settings import FloquetSettings
 
 _SYSTEMS = ("hamiltonian", "steps", "generator")
+_ALWAYS_USED = {(section, name) for section in ("parameters", "sweep") for name in ("T", "omega")}
 _TAU = real.constant(math.tau)
 
 
@@ -57,7 +61,7 @@ def parts_of(settings: FloquetSettings) -> list[SegmentKeys]:
 def expressions(settings: FloquetSettings) -> dict[Key, Any]:
     """Those under keys other than the named ones."""
     found: dict[Key, Any] = {("tolerance",): settings.tolerance}
-    for key in ("hamiltonian", "generator"):
+    for key in ("hamiltonian", "generator", "dims", "states"):
         if (expression := getattr(settings, key)) is not None:
             found[key,] = expression
     found |= {("collapse", i): x for i, x in enumerate(settings.collapse or [])}
@@ -70,12 +74,32 @@ def expressions(settings: FloquetSettings) -> dict[Key, Any]:
     return found
 
 
-def definitions(settings: FloquetSettings, parts: list[SegmentKeys]) -> dict[str, Definition]:
+def namespace(settings: FloquetSettings, parts: list[SegmentKeys], document: Document) -> Namespace:
+    """With `baths`, any definition may use nu, on the way to a spectrum."""
+    found = _definitions(settings, parts)
+    variables = {NU.name: Scalar(real.along(NU))} if settings.baths else {}
+    for variable in variables.keys() & found.keys():
+        raise WorkflowError(
+            "with baths, nu is the frequency in a spectrum; rename it", found[variable].key
+        )
+    names = Namespace(settings, found, Files(document.folder), variables)
+    names.refuse_unused(document.added - _ALWAYS_USED)
+    for name, (key, _) in found.items() if variables else ():
+        is_free = key[0] in ("parameters", "operators") and name not in ("T", "omega")
+        if not is_free and key[::2] != ("baths", "spectrum") and names.uses(name, NU.name):
+            raise WorkflowError("only a bath's spectrum can depend on nu", key)
+    return names
+
+
+def _definitions(settings: FloquetSettings, parts: list[SegmentKeys]) -> dict[str, Definition]:
     """The written names, the expressions under the other keys, and T and omega if they follow."""
     found = written_definitions(settings)
     for key, expression in expressions(settings).items():
         tree = to_syntax(expression, *key)
-        if key[0] in ("generator", "collapse") or key[-1] == "hamiltonian":
+        if key[0] in ("generator", "collapse") or key[::2] in [
+            ("hamiltonian",),
+            ("steps", "hamiltonian"),
+        ]:
             tree = summed_terms(tree, *key)
         found[name_of(key)] = Definition(key, tree)
     if "T" not in found and "omega" not in found:

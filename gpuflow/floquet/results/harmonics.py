@@ -1,0 +1,65 @@
+"""`harmonics`: X[k, a, b] = (1/T) ∫ exp(-ikωt) ⟨Φ_a(t)|O|Φ_b(t)⟩ dt for named operators O."""
+
+import math
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from gpuflow import limits
+from gpuflow.backends.base import Array
+from gpuflow.errors import Key
+from gpuflow.floquet.results.base import Given, Picture, Problem, Solution
+from gpuflow.floquet.results.sidebands import Samples, Sidebands
+from gpuflow.keys import Model, NamedExpressions
+from gpuflow.outputs import Coordinate, Output
+
+
+class HarmonicsKeys(Model):
+    harmonics: NamedExpressions
+    """Named operators, whose Fourier components between all pairs of modes are wanted."""
+    sidebands: Annotated[int, Field(ge=0, le=limits.SIDEBANDS)] = 5
+    """The harmonics run from -sidebands to sidebands."""
+
+
+class Harmonics(Sidebands):
+    name = "harmonics"
+    Keys = HarmonicsKeys
+    picture = Picture(rank=7, least_axes=1, default_entry=(("other_level", 1),))
+    failure = "the harmonics did not converge"
+
+    def __init__(self, problem: Problem, given: Given) -> None:
+        self._most: int = given.settings.sidebands
+        self._names = {f"<harmonics {name}>": name for name in given.settings.harmonics}
+        operators = {key: given.operator(self.name, name) for key, name in self._names.items()}
+        super().__init__(problem, given, operators, self._most)
+        self.identity["sidebands"] = str(self._most)
+        numbers = partial(np.add, -self._most)
+        self.coordinates.append(Coordinate("harmonic", ("harmonic",), "int64", numbers))
+
+    @classmethod
+    def expressions(cls, settings: Any) -> dict[Key, Any]:
+        return {(cls.name, name): x for name, x in settings.harmonics.items()}
+
+    def outputs(self) -> list[Output]:
+        levels = ("level", "other_level")
+        sizes = {"harmonic": 2 * self._most + 1, **dict.fromkeys(levels, self.problem.system.size)}
+        return [
+            Output(x, sizes, "complex128", f"{x}, harmonics", level_dims=levels)
+            for x in self._names.values()
+        ]
+
+    def compute(self, solution: Solution) -> dict[str, Array]:
+        xp, count = solution.points.backend.xp, len(solution.points)
+        found = {x.name: xp.full((count, *x.shape), math.nan, complex) for x in self.outputs()}
+        self._sample(solution, solution.phased_modes, found)
+        return found
+
+    def _measure(
+        self, name: str, samples: Samples, solution: Solution, found: dict[str, Array]
+    ) -> Array:
+        rows, sampling, elements, phases, noise = samples
+        harmonics, is_resolved = sampling.harmonics(elements, phases, self._most, noise)
+        found[self._names[name]][rows] = harmonics.swapaxes(1, 2)
+        return is_resolved

@@ -1,0 +1,157 @@
+"""What `harmonics` and `baths` share: operators between the modes, at times through the period."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import ClassVar, NamedTuple
+
+from gpuflow.backends.base import Array
+from gpuflow.backends.stacks import dagger
+from gpuflow.expr.observables import Observable
+from gpuflow.expr.operators import Operator
+from gpuflow.floquet.averages import MovingOperator
+from gpuflow.floquet.inner_times import states_at
+from gpuflow.floquet.results.base import Given, Needs, Problem, Result, Solution
+from gpuflow.floquet.sector import restricted
+from gpuflow.floquet.sidebands.planning import Planner
+from gpuflow.floquet.sidebands.sampling import Sampling
+from gpuflow.floquet.system import Segment
+
+_MOST_DOUBLINGS = 4
+_COPIES = 8  # of a point's samples that exist at once
+_USUAL_TIMES = 200  # for planning, if no times serve all points
+
+
+class Samples(NamedTuple):
+    """One operator's, at some points of a batch."""
+
+    rows: Array
+    sampling: Sampling
+    elements: Array  # (rows, a, time, b): ⟨φ_a|U(t)† O(t) U(t)|φ_b⟩
+    phases: Array  # (rows, n): εT
+    noise: Array  # (rows,): the tolerance times the operator's size
+
+
+class Sidebands(Result):
+    is_saved = False
+    needs = Needs.MODES | Needs.PATHS
+    checks_itself = True
+    failure: ClassVar[str]
+
+    def __init__(
+        self, problem: Problem, given: Given, operators: Mapping[str, Operator], most: int | None
+    ) -> None:
+        """`most` is the last harmonic that must be accurate by itself, if any."""
+        super().__init__(problem, given)
+        embedding = problem.system.embedding
+        self._operators = {k: Observable(restricted(x, embedding)) for k, x in operators.items()}
+        drives = [x.drives for x in self._operators.values()]
+        self._planner = Planner(problem.system, drives, most, problem.tolerance)
+        self._shared = self._planner.shared(problem.grid)
+
+    @abstractmethod
+    def _measure(
+        self, name: str, samples: Samples, solution: Solution, found: dict[str, Array]
+    ) -> Array:
+        """Put what follows from one operator into those rows of `found`.
+
+        Returns where the samples resolve it. The other rows come again, with more times.
+        """
+
+    def cost(self, steps: float) -> float:
+        times = self._shared.times if self._shared else _USUAL_TIMES
+        return 60 * (steps + times) + 10 * times * len(self._operators)
+
+    def watched_in(self, segment: Segment) -> dict[str, Observable]:
+        return {} if segment.is_kick else self._operators
+
+    def interpolated_matrices(self) -> int | None:
+        return self._shared and self._shared.times * len(self._operators)
+
+    def node_arrays(self, node: Solution, tolerance: float) -> dict[str, Array]:
+        """They are divided by √times, so that their norm bounds that of every harmonic."""
+        assert self._shared is not None
+        rows = node.points.backend.xp.arange(len(node.points))
+        sampling = self._planner.sampling(self._shared, node.points)
+        arrays, settled = self._stepped(node, node.modes, rows, sampling, tolerance)
+        node.require(settled & self._planner.is_served_by(self._shared, node.points), self.failure)
+        return {name: x / math.sqrt(self._shared.times) for name, x in arrays.items()}
+
+    def average_interpolated(self, solution: Solution) -> None:
+        """There is nothing to average."""
+
+    def _sample(self, solution: Solution, modes: Array, found: dict[str, Array]) -> None:
+        """Measure every operator at every point, and flag the points that stay unresolved."""
+        points, xp = solution.points, solution.points.backend.xp
+        noise = {k: self.problem.tolerance * x for k, x in self.operator_sizes(points).items()}
+        is_finite = xp.isfinite(sum(noise.values()))
+        solution.faults[f"an operator under {self.name} is NaN or Inf"] = ~is_finite
+        phases, is_done = (
+            solution.quasienergy * solution.period[:, None],
+            xp.zeros(len(points), bool),
+        )
+
+        def measure(rows: Array, sampling: Sampling, name: str, elements: Array) -> Array:
+            samples = Samples(rows, sampling, elements, phases[rows], noise[name][rows])
+            return self._measure(name, samples, solution, found)
+
+        rows = xp.arange(len(points))
+        if solution.interpolated:
+            assert self._shared is not None
+            sampling, is_done = self._planner.sampling(self._shared, points), ~is_done
+            for name in self._operators:
+                operators, error = solution.interpolated[name]
+                is_done &= measure(rows, sampling, name, _between(modes, operators)) & (
+                    error <= noise[name]
+                )
+            solution.require(is_done, self.failure)
+            return
+        rows, is_settled = xp.flatnonzero((solution.error < 1) & is_finite), ~is_done
+        for doublings in range(_MOST_DOUBLINGS + 1):
+            for some, sampling in self._blocks(solution, rows, 2**doublings):
+                arrays, is_settled[some] = self._stepped(
+                    solution, modes, some, sampling, self.problem.tolerance
+                )
+                is_done[some] = True
+                for name, elements in arrays.items():
+                    is_done[some] &= measure(some, sampling, name, elements)
+            rows = rows[(~is_done & is_settled & (solution.error <= self.problem.tolerance))[rows]]
+        solution.require(is_done & is_settled, self.failure)
+
+    def _blocks(
+        self, solution: Solution, rows: Array, refinement: int
+    ) -> Iterator[tuple[Array, Sampling]]:
+        points, matrix_bytes = solution.points, 16 * solution.system.size**2
+        for members, group in self._planner.groups(points, rows, refinement) if len(rows) else ():
+            point_bytes = (_COPIES + len(self._operators)) * group.times * matrix_bytes
+            length = max(1, points.backend.batch_bytes() // point_bytes)
+            for some in (slice(k, k + length) for k in range(0, len(members), length)):
+                yield members[some], group.sampling(some, points)
+
+    def _stepped(
+        self, solution: Solution, modes: Array, rows: Array, sampling: Sampling, tolerance: float
+    ) -> tuple[dict[str, Array], Array]:
+        """Each operator's elements, and where the states that they come from are converged."""
+        points, xp = solution.points, solution.points.backend.xp
+        times, is_wanted = (
+            sampling.fractions * solution.period[rows, None],
+            solution.error[rows] <= tolerance,
+        )
+        states, settled = states_at(
+            solution.paths, modes, rows, times, is_wanted, tolerance, points
+        )
+        flat, owners = states.reshape(-1, *modes.shape[1:]), xp.repeat(rows, times.shape[1])
+        found = {}
+        for name, operator in self._operators.items():
+            elements = MovingOperator(operator, points)(flat, times.ravel(), owners)
+            found[name] = xp.ascontiguousarray(elements.reshape(states.shape).swapaxes(1, 2))
+        return found, settled
+
+
+def _between(modes: Array, operators: Array) -> Array:
+    """φ† M φ for M (points, n, times, n) from `node_arrays`, as two wide products at each point."""
+    count, size, times, _ = operators.shape
+    images = operators.reshape(count, -1, size) @ modes
+    return (math.sqrt(times) * dagger(modes) @ images.reshape(count, size, -1)).reshape(
+        operators.shape
+    )

@@ -1,0 +1,77 @@
+// The sums over sidebands k of S(gap + k omega) |X_k|^2, from a matrix element at evenly spaced times.
+//
+// One thread owns one pair of levels at one point, and TILE pairs of harmonics +k and -k. It makes
+// the samples periodic and transforms them as it reads them, so no harmonic is ever stored. The
+// samples j and times - j share a cosine and a sine, as do +k and -k, which saves three quarters of
+// the work. The tiles of a point run side by side, so that they share its samples in the cache.
+//
+// Macros: TILE, and those of drives.cuh, whose one drive is S, with the frequency as t.
+
+#include "complex.cuh"
+#include "drives.cuh"
+
+struct Arguments {
+  ARGUMENTS
+};
+
+__device__ inline double spectrum(double t, [[maybe_unused]] const double* input) {
+  double f[DRIVES];
+  DRIVE_CODE
+  return f[0];
+}
+
+__device__ inline Complex turned_by(double angle) {
+  Complex turn;
+  sincos(angle, &turn.im, &turn.re);
+  return turn;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) golden_rule(long long count, Arguments all) {
+  const long long index = blockIdx.x * (long long)THREADS + threadIdx.x;
+  if (index >= count) return;
+  const int pairs = all.size * all.size, pair = index % pairs, tile = index / pairs % all.tiles;
+  const int a = pair / all.size, b = pair % all.size, half = all.times / 2;
+  const long long point = index / pairs / all.tiles;
+  const Complex* samples = all.elements + (point * all.size + a) * all.times * all.size + b;
+  const double gap = all.phases[point * all.size + a] - all.phases[point * all.size + b];
+
+  Complex with_cosine[TILE] = {}, with_sine[TILE] = {};
+  const Complex step = turned_by(-gap / all.times);
+  Complex rising(1, 0), falling = turned_by(-gap);
+  for (int j = 0; j <= half; ++j) {
+    const Complex early = rising * samples[j * all.size];
+    const Complex late = j == 0 || j == half ? Complex{} : falling * samples[(all.times - j) * all.size];
+    const Complex sum = early + late, difference = early - late;
+    const Complex* twiddles = all.twiddles + (j * all.tiles + tile) * TILE;
+#pragma unroll
+    for (int k = 0; k < TILE; ++k) {
+      const Complex twiddle = twiddles[k];
+      with_cosine[k] = plus_product(with_cosine[k], twiddle.re, sum);
+      with_sine[k] = plus_product(with_sine[k], twiddle.im, difference);
+    }
+    rising = rising * step, falling = falling * conjugate(step);
+  }
+
+  double powers[2 * TILE];
+#pragma unroll
+  for (int k = 0; k < TILE; ++k) {
+    const Complex turned(with_sine[k].im, -with_sine[k].re);
+    powers[2 * k] = squared_modulus(with_cosine[k] + turned);
+    powers[2 * k + 1] = squared_modulus(with_cosine[k] - turned);
+  }
+  const double omega = all.omegas[point], noise = all.noises[point];
+  double value = 0, linear = 0, total_weight = 0, at_edge = 0;
+#pragma unroll 2
+  for (int side = 0; side < 2 * TILE; ++side) {
+    const int k = tile * TILE + side / 2;
+    const double power = a == b ? 0 : powers[side];
+    if (k >= all.edge && k <= half) at_edge = maximum(at_edge, power);
+    if (k >= half || (k == 0 && side % 2)) continue;
+    const double frequency = gap * (omega / 6.283185307179586) + omega * (side % 2 ? -k : k);
+    double weight = spectrum(frequency, all.inputs + point * INPUTS);
+    if (!(weight >= 0 && isfinite(weight))) weight = power > noise * noise ? nan("") : 0;
+    value += weight * power, linear += weight * sqrt(power), total_weight += weight;
+  }
+  double* sums = all.sums + tile * (count / all.tiles) + point * pairs + pair;
+  sums[0] = value, sums[count] = linear, sums[2 * count] = total_weight, sums[3 * count] = at_edge;
+}
