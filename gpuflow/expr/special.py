@@ -25,7 +25,9 @@ def besselj(order: Array, x: Array, xp: ArrayModule) -> Array:
 
 def ohmic(frequency: Array, temperature: Array, xp: ArrayModule) -> Array:
     """ν / (1 - exp(-ν / T)), which tends to T at ν = 0 and to max(ν, 0) at T = 0."""
-    ratio = xp.divide(frequency, abs(temperature))
-    at_zero = (frequency == 0) | (ratio == 0)
-    value = xp.where(at_zero, temperature, frequency / -xp.expm1(-ratio))
+    temperature = xp.asarray(temperature)
+    ratio = xp.where(frequency == 0 * temperature, 0.0, frequency / abs(temperature))
+    value = xp.where(
+        ratio == 0, temperature, frequency / -xp.expm1(-xp.where(ratio == 0, 1.0, ratio))
+    )
     return xp.where(temperature < 0, math.nan, value)

@@ -7,7 +7,7 @@ the states have a control of their own: the steps are doubled until two runs agr
 from collections.abc import Sequence
 
 from gpuflow.backends.base import Array
-from gpuflow.backends.stacks import squared_modulus
+from gpuflow.backends.stacks import matmul, squared_modulus
 from gpuflow.expr.points import Points
 from gpuflow.floquet.paths import Path
 
@@ -63,24 +63,30 @@ def _followed(
         row, column = xp.nonzero(inside)
         path, wanted = path.only(is_row, xp).cut_at(rows[row], times[row, column], xp)
         path = path.with_steps(refinement * path.steps, tolerance, xp)
-        places = row * times.shape[1] + column
-        states = _record(path, states, points, found.reshape(-1, *states.shape[1:]), wanted, places)
+        states, passed = _recorded(path, states, kept := xp.flatnonzero(wanted >= 0), points)
+        found[row[wanted[kept]], column[wanted[kept]]] = passed
     return found
 
 
-def _record(
-    path: Path, states: Array, points: Points, found: Array, wanted: Array, places: Array
-) -> Array:
-    """Go through a segment. A slice with `wanted` = j starts with the state for places[j]."""
-    xp, start = points.backend.xp, points.value(path.segment.start)
+def _recorded(path: Path, states: Array, kept: Array, points: Points) -> tuple[Array, Array]:
+    """The states at the end of a segment, and those (kept, n, k) at the starts of some slices."""
+    xp, count, (size, columns) = points.backend.xp, len(path.steps), states.shape[1:]
+    passed = xp.empty((len(kept) + 1, size, columns), complex)
+    place = xp.full(count, len(kept))  # the last place takes what is not kept
+    place[kept] = xp.arange(len(kept))
+    propagators = None
+    if size == columns and 0 < count <= 2 * len(kept):
+        # Whole propagators cost no more than the states, and all slices can run side by side.
+        propagators = path.advance(path.slices, path.steps, xp.eye(size, dtype=complex), xp)
 
     def visit(rows: Array, before: Array) -> Array:
-        slices, kept = path.slices.take(rows), xp.flatnonzero(wanted[rows] >= 0)
-        if len(kept):
-            owner = slices.point[kept]
-            phase = xp.exp(-1j * path.offset[owner] * (slices.start[kept] - start[owner]))
-            seen = path.in_users_basis(before[kept], owner, xp) * phase[:, None, None]
-            found[places[wanted[rows[kept]]]] = seen
-        return path.advance(slices, path.steps[rows], before, xp)
+        passed[place[rows]] = before
+        if propagators is not None:
+            return matmul(propagators[rows], before, xp)
+        return path.advance(path.slices.take(rows), path.steps[rows], before, xp)
 
-    return path.follow(states, points, visit)
+    states, (owner, time, _) = path.follow(states, points, visit), path.slices.take(kept)
+    if not len(kept):
+        return states, passed[:0]
+    phase = xp.exp(-1j * path.offset[owner] * (time - points.value(path.segment.start)[owner]))
+    return states, path.in_users_basis(passed[:-1], owner, xp) * phase[:, None, None]

@@ -24,11 +24,12 @@ def some_factors(value: Value, dims: Sequence[int]) -> list[int]:
 def entropies(
     states: Array, dims: Sequence[int], factors: Sequence[int], backend: Backend
 ) -> Array:
-    """-tr(ρ ln ρ) (count, k) for unit columns (count, n, k), with ρ their state on these factors."""
+    """-tr(ρ ln ρ) (count, k) of unit columns (count, n, k), with ρ their state on the factors."""
     xp, (count, size, columns) = backend.xp, states.shape
     inside = math.prod(dims[i] for i in factors)
     # The other factors have the same entropy, and the smaller side is the cheaper.
     is_kept = [(i in factors) == (inside**2 <= size) for i in range(len(dims))]
+    # Neighbours on one side are merged, since an array can have only so many dimensions.
     runs: list[tuple[bool, int]] = []
     for side, length in zip(is_kept, dims, strict=True):
         runs.append((side, length * (runs.pop()[1] if runs and runs[-1][0] == side else 1)))

@@ -125,7 +125,7 @@ def test_a_name_hides_a_built_in_and_a_loop_hides_a_name():
         ("1/0", "divides by zero"),
         ("9^9^9", "not a finite number"),
         ("sqrt(sx)", "sqrt needs a number"),
-        ("cos(t*sx)", "without t"),
+        ("cos(t*sx)", "only in a number"),
         ("1/sx", "divisor must be a number"),
         ("sx^0.5", "whole number"),
         ("sp^-1", "invertible"),

@@ -112,6 +112,10 @@ def as_whole(value: Value, what: str, low: int, high: int) -> Real:
             f"{what} must be a whole number from {low:,} to {high:,}, "
             f"but is {found[bad[0]]:.15g}{where}"
         )
+    is_loose = number.low < low or number.high > high
+    if is_loose and len(numbers) == grid.size and len(seen := np.rint(found[needed == 1])):
+        # Bounds on a quotient can be infinite, and each possible value may cost a term or a pass.
+        low, high = int(seen.min()), int(seen.max())
     return real.whole_within(number, low, high)
 
 

@@ -173,7 +173,11 @@ def test_a_pulse_between_any_even_times_counts(solve):
         for sign, at in ((1, 0.411), (-1, 0.414))
     )
     smooth = solve(
-        parameters={"T": 1}, hamiltonian=f"sz + ({pulses})*sx", harmonics={"x": "sz"}, sidebands=0
+        parameters={"T": 1},
+        hamiltonian=f"sz + ({pulses})*sx",
+        repeat=True,
+        harmonics={"x": "sz"},
+        sidebands=0,
     )
     assert smooth.status == 1
     assert abs(smooth.x[0, 0, 0]) == pytest.approx(1 - 0.003 * (1 - np.cos(2)), abs=3e-4)
@@ -295,14 +299,14 @@ def test_interpolated_as_stepped(solve, eager_interpolation, system):
         QUBIT
         | {
             "hamiltonian": None,
-            "sweep": {"A": {"start": 0.2, "stop": 0.6, "num": 60}},
+            "sweep": {"A": {"start": 0.2, "stop": 0.6, "num": 150}},
             "baths": OHMIC,
             "harmonics": {"x": "A*sy"},
         }
         | system
     )
     fast, stepped = solve(**keys), solve(**keys, interpolate=False)
-    assert any("60 interpolated" in method for method in fast.attrs["solvers"])
+    assert any("150 interpolated" in method for method in fast.attrs["solvers"])
     assert (fast.status == 1).all()
     for name in ("rate", "dephasing_rate", "population", "x"):
         np.testing.assert_allclose(
