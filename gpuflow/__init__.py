@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gpuflow._version import __version__
-from gpuflow.api import sweep
+from gpuflow.api import plot, sweep
 from gpuflow.errors import RunError, WorkflowError
 
 if TYPE_CHECKING:
-    from gpuflow import linalg
+    from gpuflow import analysis, linalg
 
-__all__ = ["RunError", "WorkflowError", "__version__", "linalg", "sweep"]
+__all__ = ["RunError", "WorkflowError", "__version__", "analysis", "linalg", "plot", "sweep"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "linalg":  # imported on first use, so that `gpuflow --help` stays instant
-        return import_module("gpuflow.linalg")
+    if name in ("analysis", "linalg"):  # on first use, so that `gpuflow --help` stays instant
+        return import_module(f"gpuflow.{name}")
     raise AttributeError(f"module 'gpuflow' has no attribute '{name}'")

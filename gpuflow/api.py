@@ -1,13 +1,14 @@
-"""`gpuflow.sweep`"""
+"""`gpuflow.sweep` and `gpuflow.plot`"""
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import xarray
     from distributed import Client
+    from matplotlib.figure import Figure
 
 
 def sweep(
@@ -77,3 +78,29 @@ def sweep(
     # Given as text, a path with :: in it would be taken for a chain of URLs.
     result: xarray.Dataset = xarray.open_zarr(zarr_store(url) if "::" in url else url)
     return result
+
+
+def plot(
+    result: "xarray.Dataset | xarray.DataArray | str | os.PathLike[str]",
+    variable: str | None = None,
+    select: Mapping[str, float] | None = None,
+    x: str | None = None,
+    levels: Sequence[int] | None = None,
+    log: bool = False,
+) -> "Figure":
+    """Draw the picture that suits a result, as ``gpuflow plot`` does. It needs no display.
+
+    Args:
+        result: What `sweep` returned, a store's path, or an array that was made from a result.
+        variable: The one to show. One with a value for each level is drawn as a curve for each.
+        select: Axes, or dimensions such as ``level``, to fix at their nearest value.
+        x: The coordinate to draw against. By default it is the first axis.
+        levels: Only these levels. Over two axes, each gets a map.
+        log: Show the values on a logarithmic scale.
+
+    Raises:
+        WorkflowError: If the result has no such variable, coordinate or level.
+    """
+    from gpuflow.report.plot import draw
+
+    return draw(result, variable, select or {}, x, levels, log)

@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [x for page in PAGES for x in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.S)]
 TUTORIAL, DEVELOPMENT = ROOT / "docs/tutorial.md", ROOT / "docs/development.md"
+GALLERY = ROOT / "docs/gallery.md"  # its code runs in test_gallery.py
 
 
 def blocks(page, language):
@@ -27,7 +28,10 @@ def blocks(page, language):
 
 
 PROGRAMS = [
-    x for page in PAGES if page not in (TUTORIAL, DEVELOPMENT) for x in blocks(page, "python")
+    x
+    for page in PAGES
+    if page not in (TUTORIAL, DEVELOPMENT, GALLERY)
+    for x in blocks(page, "python")
 ]
 
 
@@ -38,8 +42,8 @@ def test_workflow(text):
 
 @pytest.mark.parametrize("code", PROGRAMS, ids=range(len(PROGRAMS)))
 def test_program(code):
-    if "import qutip" in code:
-        pytest.importorskip("qutip")
+    for package in re.findall(r"^import (qutip|scqubits)", code, re.M):
+        pytest.importorskip(package)
     names = {"gpuflow": gpuflow, "numpy": np}
     exec(code, names)
     assert {"result", "w", "s", "attention"} & set(names)

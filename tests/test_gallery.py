@@ -1,16 +1,22 @@
 """Each bundled workflow reproduces the known value that docs/gallery.md gives."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray as xr
 from commands import command
+from matplotlib import colors, pyplot
 from matrices import masked_reference
-from scipy.special import jn_zeros
+from reference import integrate
+from scipy.special import j1, jn_zeros
 
 import gpuflow
 from gpuflow.cli.new import bundled_workflows
 from gpuflow.linalg import to_dense
+
+PAGE = (Path(__file__).parents[1] / "docs/gallery.md").read_text()
 
 
 @pytest.fixture
@@ -30,9 +36,18 @@ def run(backend):
     return sweep
 
 
+def drawn_by_the_gallery(name):
+    """Runs the page's own code for a picture, on the store that a test has made."""
+    (code,) = [x for x in re.findall(r"```python\n(.*?)```", PAGE, re.S) if f'"{name}.png"' in x]
+    names = {"gpuflow": gpuflow, "numpy": np, "xarray": xr, "colors": colors, "pyplot": pyplot}
+    exec(code, names)
+    pyplot.close("all")
+    assert Path(f"{name}.png").exists()
+    return names
+
+
 def test_every_workflow_has_its_section_and_picture():
-    page = (Path(__file__).parents[1] / "docs/gallery.md").read_text()
-    assert [name for name in bundled_workflows() if f"pictures/{name}.png" not in page] == []
+    assert [name for name in bundled_workflows() if f"pictures/{name}.png" not in PAGE] == []
 
 
 def test_transmon_ionisation(run):
@@ -45,6 +60,77 @@ def test_transmon_ionisation(run):
         assert float(result.photons[gap.argmin("amp")]) == pytest.approx(photons, abs=2)
         assert gap.min() < 0.03
     np.testing.assert_allclose(result.excitation[0], np.arange(20), atol=1e-6)
+
+
+def test_the_resonance_map_passes_through_the_crossings(run):
+    run("floquet", sweep__f={"start": 7.465, "stop": 7.565, "num": 3}, average={}, track=None)
+    mixing = drawn_by_the_gallery("floquet")["mixing"].sel(f=7.515, method="nearest")
+    for level, photons in [(1, 82), (0, 166)]:
+        near = mixing.isel(level=level).where(abs(mixing.photons - photons) < 12)
+        assert near.photons.values[near.argmax("amp")] == pytest.approx(photons, abs=3)
+        assert near.max() > 0.2
+    assert mixing[:50, :2].max() == 1e-3
+
+
+def test_fluxonium(run):
+    static = run(
+        "fluxonium",
+        sweep={},
+        parameters__flux=0.5,
+        parameters__amp=0,
+        states=[0, 1, 2, 3],
+        save="unfolded",
+    )
+    np.testing.assert_allclose(
+        static.unfolded_quasienergy / (2 * np.pi), [0, 0.581849, 3.970436, 6.574488], atol=1e-6
+    )
+    result = run(
+        "fluxonium", sweep__amp=[0.03, 0.05], sweep__flux={"start": 0.515, "stop": 0.54, "num": 51}
+    )
+    slope = result.quasienergy.diff("level").differentiate("flux").isel(level=0)
+    dephasing = result.dephasing_rate.isel(level=0, other_level=1)
+    np.testing.assert_array_equal(dephasing.idxmin("flux"), abs(slope).idxmin("flux"))
+    assert (dephasing.min("flux") < dephasing.max("flux") / 30).all()
+    drawn_by_the_gallery("fluxonium")
+
+
+def test_parametric_gate(run):
+    result = run(
+        "parametric-gate", sweep__f={"start": 0.6, "stop": 0.603, "num": 61}, sweep__depth=[0.3]
+    ).isel(depth=0)
+    turns = np.exp(1j * result.quasienergy * result["T"])
+    gaps = abs(np.angle(turns[:, 2] / turns[:, 1])) / result["T"].values
+    gap, f = gaps.min(), float(result.f[gaps.argmin()])
+    assert gap / (2 * np.pi) == pytest.approx(2 * 0.02 * j1(0.3 / f), rel=0.02)
+    lowering = np.diag(np.sqrt([1, 2]), 1)
+    a, b = np.kron(lowering, np.eye(3)), np.kron(np.eye(3), lowering)
+    static = 5.5 * a.T @ a - 0.1 * a.T @ a.T @ a @ a + 4.9 * b.T @ b - 0.11 * b.T @ b.T @ b @ b
+    static += 0.02 * (a + a.T) @ (b + b.T)
+    u = integrate(
+        lambda t: 2 * np.pi * (static + 0.3 * np.cos(2 * np.pi * f * t) * a.T @ a), 0, 1 / f
+    )
+    periods = np.arange(130)
+    swapped = [abs(np.linalg.matrix_power(u, k)[1, 3]) ** 2 for k in periods]
+    np.testing.assert_allclose(swapped, np.sin(gap * periods / f / 2) ** 2, atol=0.01)
+
+
+def test_graphene(run):
+    run("graphene", sweep__k1__num=24, sweep__k2__num=24)
+    found = drawn_by_the_gallery("graphene")
+    assert [found[name].values.tolist() for name in ("chern", "w0", "w1")] == [
+        [-3, -1],
+        [-1, -1],
+        [2, 0],
+    ]
+
+
+def test_lattice_bulk(run):
+    result = run("lattice-bulk", sweep__J=["2.5*pi"])
+    assert not gpuflow.analysis.chern_number(result).any()
+    assert [
+        abs(gpuflow.analysis.winding_number(result, ("k1", "k2"), gap)) for gap in (0, np.pi)
+    ] == [1, 1]
+    drawn_by_the_gallery("lattice-bulk")
 
 
 def test_tunnelling(run):

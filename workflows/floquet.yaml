@@ -3,6 +3,7 @@
 # Energies are in GHz times 2 pi and times in ns, so quasienergy / (2 pi) is in GHz.
 # This grid takes about ten seconds on two CPU cores. On a GPU, try a million points:
 #   gpuflow sweep floquet.yaml -o fine.zarr --set sweep.f.num=1000 --set sweep.amp.num=1000
+# Its modes would take 6.4 GB. Only the resonance map needs them; --set save=[] leaves them out.
 workflow: floquet
 
 parameters:
@@ -26,3 +27,4 @@ hamiltonian: H0 + drive*n
 track: amp
 average:
   excitation: number(levels)
+save: modes

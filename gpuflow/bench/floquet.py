@@ -30,6 +30,7 @@ SYSTEMS = Path(__file__).with_name("systems")
 # The lengths of the axes without a GPU, and how many points one core steps in about a second.
 _ON_THE_CPU = {
     "transmon": ((200, 200), 900),
+    "transmon-bath": ((100, 100), 64),
     "qubit": ((500, 500), 10_000),
     "readout": ((2, 2), 4),
     "coupler": ((4, 4), 16),
@@ -45,6 +46,7 @@ _QUICK_LENGTHS = (10, 10)
 _OBSERVABLES = {"no observable": None, "track and expect": "expect", "track and average": "average"}
 _OURS, _THEIRS = 1e-8, 1e-2  # QuTiP's defaults reach 1e-3
 _PEER_SECONDS = 1.0
+_CORE_SECONDS_ON_A_GPU = 5000  # the most work that a GPU is given to step point by point
 
 
 @dataclass
@@ -163,7 +165,9 @@ def run(table: Table) -> None:
             lengths, few = (_QUICK_LENGTHS, 90) if table.quick else _ON_THE_CPU[name]
             small = _System(name, table, pool, lengths)
             system = _System(name, table, pool) if has_gpu and not table.quick else small
-            most = system.points if has_gpu else few * cpu_cores()
+            most = (
+                min(system.points, few * _CORE_SECONDS_ON_A_GPU) if has_gpu else few * cpu_cores()
+            )
             own = partial(system.time_own, threads=threads, cluster=address, backend=backend)
             if table.begin(f"Against every core: {name}, {system.points:,} points"):
                 cluster = "direct" if has_gpu else address

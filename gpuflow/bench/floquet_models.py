@@ -14,6 +14,7 @@ Point = dict[str, float]
 Coefficient = Callable[[float], complex]
 _X, _Z, _DOWN = np.array([[0.0, 1], [1, 0]]), np.diag([1.0, -1]), np.eye(2, k=-1)
 KICKED_PERIOD = 0.8
+BATH_STRENGTH, BATH_TEMPERATURE = 1e-5, math.tau * 0.5
 
 
 class Driven(NamedTuple):
@@ -23,6 +24,7 @@ class Driven(NamedTuple):
     static: np.ndarray
     drives: Sequence[tuple[np.ndarray, Coefficient]]
     collapse: Sequence[np.ndarray] = ()
+    has_bath: bool = False  # an ohmic one, that acts through the first drive's matrix
 
 
 def _cosine(amplitude: float, rate: float, phase: float = 0.0) -> Coefficient:
@@ -120,6 +122,7 @@ def _open_kerr(p: Point) -> Driven:
 
 DRIVEN: dict[str, Callable[[Point], Driven]] = {
     "transmon": lambda p: _transmon(**p),
+    "transmon-bath": lambda p: _transmon(**p)._replace(has_bath=True),
     "qubit": lambda p: _one_tone(_X / 2, _Z / 2, p["A"], p["omega"]),
     "readout": lambda p: _readout(**p),
     "coupler": lambda p: _coupler(**p),

@@ -13,7 +13,15 @@ import numpy as np
 from scipy import sparse
 from scipy.integrate import solve_ivp
 
-from gpuflow.bench.floquet_models import DRIVEN, KICKED_PERIOD, Driven, Point, kicked_propagator
+from gpuflow.bench.floquet_models import (
+    BATH_STRENGTH,
+    BATH_TEMPERATURE,
+    DRIVEN,
+    KICKED_PERIOD,
+    Driven,
+    Point,
+    kicked_propagator,
+)
 
 Solved = tuple[float, np.ndarray]
 
@@ -75,10 +83,19 @@ def by_qutip(name: str, point: Point) -> Solved:
     def operator(matrix: np.ndarray) -> Any:
         return qutip.Qobj(matrix).to("csr" if (matrix == 0).mean() >= 0.5 else "dense")
 
-    period, static, drives, collapse = DRIVEN[name](point)
+    period, static, drives, collapse, has_bath = DRIVEN[name](point)
     hamiltonian = qutip.QobjEvo([operator(static), *([operator(x), f] for x, f in drives)])
+    couplings = [operator(drives[0][0])]
+
+    def closed() -> Any:
+        basis = qutip.FloquetBasis(hamiltonian, period)
+        if has_bath:
+            spectra = [lambda nu: BATH_STRENGTH * nu * (nu > 0)]
+            qutip.floquet_tensor(basis, couplings, spectra, w_th=BATH_TEMPERATURE)
+        return basis.e_quasi
+
     if not collapse:
-        seconds, energies = _timed(lambda: qutip.FloquetBasis(hamiltonian, period).e_quasi)
+        seconds, energies = _timed(closed)
         return seconds, np.exp(-1j * period * energies)
     jumps, started = list(map(operator, collapse)), time.perf_counter()
     one_period = qutip.propagator(hamiltonian, period, c_ops=jumps)

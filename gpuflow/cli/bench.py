@@ -32,7 +32,7 @@ def bench(name: str, as_json: bool, plot: str | None, quick: bool, only: tuple[s
     """Compare gpuflow with other ways to do the same, on this machine."""
     from gpuflow.bench import machine, printing
     from gpuflow.bench.table import Case, Table
-    from gpuflow.report.plot import FORMATS
+    from gpuflow.cli.plot import FORMATS
 
     def say(text: str) -> None:
         if not as_json:

@@ -1,5 +1,6 @@
 """`gpuflow plot`"""
 
+import re
 from pathlib import Path
 
 import click
@@ -7,6 +8,8 @@ import click
 from gpuflow.cli.exits import Exit, leave
 from gpuflow.errors import WorkflowError
 from gpuflow.report.text import printable
+
+FORMATS = (".png", ".svg", ".pdf")
 
 
 @click.command()
@@ -19,18 +22,45 @@ from gpuflow.report.text import printable
     metavar="AXIS=VALUE",
     help="Fix an axis at its nearest value, or a dimension such as level. May be repeated.",
 )
-def plot(store: str, output: str | None, variable: str | None, select: tuple[str, ...]) -> None:
+@click.option(
+    "--x", metavar="NAME", help="The coordinate to draw against.  [default: the first axis]"
+)
+@click.option("--levels", metavar="LIST", help="Only these levels, as in 0,1,4-7.")
+@click.option("--log", is_flag=True, help="Show the values on a logarithmic scale.")
+def plot(
+    store: str,
+    output: str | None,
+    variable: str | None,
+    select: tuple[str, ...],
+    x: str | None,
+    levels: str | None,
+    log: bool,
+) -> None:
     """Draw the picture that suits the result in STORE."""
     from gpuflow.inputs.paths import resolve, usable_path
-    from gpuflow.report.plot import save_plot
+    from gpuflow.report.plot import draw
 
     try:
         url = resolve(store, Path.cwd())
         path = usable_path(output or f"{Path(url).stem}.png")
-        save_plot(url, path, variable, dict(map(_selection, select)))
+        if path.suffix.lower() not in FORMATS:
+            raise WorkflowError(f"--output must end in {', '.join(FORMATS)}, but is {path}")
+        chosen = None if levels is None else _levels(levels)
+        figure = draw(url, variable, dict(map(_selection, select)), x, chosen, log)
+        try:
+            figure.savefig(path, dpi=150)
+        except OSError as error:
+            raise WorkflowError(f"{path} cannot be written: {error.strerror}") from None
     except WorkflowError as error:
         leave(Exit.BAD_INPUT, f"error: {error}")
     print(printable(f"Wrote {path}"))
+
+
+def _levels(text: str) -> list[int]:
+    runs = [re.fullmatch(r"\s*([0-9]{1,6})(?:-([0-9]{1,6}))?\s*", part) for part in text.split(",")]
+    if None in runs:
+        raise WorkflowError(f"--levels needs numbers and ranges, as in 0,1,4-7, but got '{text}'")
+    return [k for run in runs if run for k in range(int(run[1]), int(run[2] or run[1]) + 1)]
 
 
 def _selection(text: str) -> tuple[str, float]:

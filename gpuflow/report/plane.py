@@ -15,7 +15,7 @@ def complex_plane(figure: Figure, view: View, name: str, colour: str | None) -> 
     view, flagged, missing = thinned_spectra(view)
     axes, values = figure.subplots(), view.data[name].where(view.data.status == 1).values
     tint: dict[str, Any] = {"color": "#31688e"}
-    label = colour or next(iter(view.axes), None)
+    label = colour or (view.horizontal if view.axes else None)
     if colour is not None:
         shades, label = real_values(view.data[colour], view)
         tint = {"c": shades.ravel()}

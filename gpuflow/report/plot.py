@@ -1,6 +1,6 @@
 """Choosing the picture that suits a result."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import dask
@@ -14,46 +14,56 @@ from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.floquet.results.base import Picture
 from gpuflow.floquet.spectrum import zone_gaps
 from gpuflow.report import pictures
+from gpuflow.report.opening import ResultOrPath, opened, result_pictures, standard_results
 from gpuflow.report.plane import complex_plane
 from gpuflow.report.product import product_and_mask
-from gpuflow.report.selection import View, narrowed, open_result, result_pictures, standard_results
+from gpuflow.report.selection import View, narrowed, with_levels
 from gpuflow.report.singular import singular_values
+from gpuflow.report.statistics import level_statistics
 from gpuflow.report.text import printable
 
-FORMATS = (".png", ".svg", ".pdf")
 _SPECTRA = ("quasienergy", "eigenvalue", "multiplier", "exponent")
 _PRODUCTS = ("product", "blocks")
 _MAIN_RESULTS = ("quasienergy", "eigenvalue", "singular_value", *_PRODUCTS)
+# Without a status, which has just the axes, these are taken for a result's own dimensions.
+_OWN_DIMS = ("level", "other_level", "harmonic", "basis", "row", "column", "final", "initial")
+_MOST_MAPS = 4
 
 
-def save_plot(url: str, output: Path, variable: str | None, selected: Mapping[str, float]) -> None:
-    if output.suffix.lower() not in FORMATS:
-        raise WorkflowError(f"--output must end in {', '.join(FORMATS)}, but is {output}")
-    figure = draw(url, variable, selected)
-    try:
-        figure.savefig(output, dpi=150)
-    except OSError as error:
-        raise WorkflowError(f"{output} cannot be written: {error.strerror}") from None
-
-
-def draw(url: str, variable: str | None, selected: Mapping[str, float]) -> Figure:
+def draw(
+    result: ResultOrPath | xarray.DataArray,
+    variable: str | None,
+    selected: Mapping[str, float],
+    x: str | None = None,
+    levels: Sequence[int] | None = None,
+    log: bool = False,
+) -> Figure:
     figure = Figure(figsize=(7, 4.6), layout="constrained")
-    with dask.config.set(scheduler="synchronous"):  # one chunk in memory at a time
-        data = open_result(url)
+    if isinstance(result, xarray.DataArray):
+        result = result.to_dataset(name=(variable := str(result.name or "value")))
+    with dask.config.set(scheduler="synchronous"), opened(result) as data:  # a chunk at a time
+        source = Path(data.encoding.get("source", "")).stem
+        data = _prepared(data if levels is None else with_levels(data, levels))
         is_product = variable != "status" and not standard_results(data).isdisjoint(_PRODUCTS)
-        view = narrowed(data, selected, most_axes=0 if is_product else 2)
-        try:
-            _draw(figure, view, _variable(view, variable))
-        except ValueError as error:
-            if "checksum" not in str(error):
-                raise
-            raise WorkflowError(
-                f"{url} has a damaged chunk; run its sweep again to mend it"
-            ) from None
+        view = narrowed(data, selected, 0 if is_product else 2, x)._replace(log=log)
+        _draw(figure, view, _variable(view, variable), variable is not None, levels is not None)
     chosen = ", ".join(f"{dim} = {value:.6g}" for dim, value in view.fixed.items())
-    title = figure.suptitle(Path(url).stem + (f", at {chosen}" if chosen else ""))
+    title = figure.suptitle(", ".join(filter(None, [source, chosen and f"at {chosen}"])))
     _keep_as_text(title, *_labels(figure))
     return figure
+
+
+def _prepared(data: xarray.Dataset) -> xarray.Dataset:
+    if not data.data_vars:
+        raise WorkflowError("the result is empty, as that of a dry run is")
+    if "status" not in data:
+        axes = {dim: size for dim, size in data.sizes.items() if dim not in _OWN_DIMS}
+        data = data.assign(status=(tuple(axes), np.ones(tuple(axes.values()), np.uint8)))
+    # An input's dates and labels are shown, and selected, by their position.
+    numeric = {dim for dim, index in data.indexes.items() if index.dtype.kind in "iuf"}
+    return data.assign_coords(
+        {dim: np.arange(n) for dim, n in data.status.sizes.items() if dim not in numeric}
+    )
 
 
 def _labels(figure: Figure) -> Iterator[Text]:
@@ -86,36 +96,59 @@ def _variable(view: View, asked: str | None) -> str:
         ranks = {}  # each is a single number
     wanted = sorted(ranks, key=ranks.__getitem__)
     wanted += [name for name in (*spectra, *_MAIN_RESULTS) if name in standard]
-    return next((name for name in wanted if name in names), "status")
+    return next((name for name in wanted if name in names), names[0])
 
 
-def _draw(figure: Figure, view: View, name: str) -> None:
+def _draw(figure: Figure, view: View, name: str, is_asked: bool, has_levels: bool) -> None:
+    """`is_asked` says that the user chose the variable, and `has_levels` some levels."""
+    if missing := [axis for axis in view.axes if axis not in view.data[name].dims]:
+        raise WorkflowError(f"{name} does not vary along {missing[0]}")
     inner = [str(dim) for dim in view.data[name].dims if dim not in view.axes]
     whole_spectrum = inner == ["level"] and "level" not in view.fixed
     standard = standard_results(view.data)
     kind = name if name in standard else None
-    spectrum = name if kind in _SPECTRA else next((x for x in _SPECTRA if x in standard), name)
-    colour = None if name == spectrum else name
+    spectrum = name if kind in _SPECTRA else next((x for x in _SPECTRA if x in standard), None)
     style = result_pictures(view.data).get(name, Picture()).style
     if kind in _PRODUCTS:
-        product_and_mask(figure, view, name)
+        product_and_mask(figure, _linear(view), name)
     elif kind == "singular_value" and inner == ["component"] and "component" not in view.fixed:
         singular_values(figure, view)
-    elif style == "level statistics" and len(view.axes) < 2:
-        pictures.statistics(figure, view)
+    elif style == "level statistics" and len(view.axes) < 2 and "quasienergy" in standard:
+        level_statistics(figure, view)
     elif whole_spectrum and len(view.axes) < 2:
-        is_complex = view.data[spectrum].dtype.kind == "c"
-        (complex_plane if is_complex else pictures.levels)(figure, view, spectrum, colour)
+        if spectrum is None or (name != spectrum and (is_asked or view.log)):
+            pictures.level_curves(figure, view, name)
+        elif view.data[spectrum].dtype.kind == "c":
+            complex_plane(figure, _linear(view), spectrum, None if name == spectrum else name)
+        else:
+            pictures.levels(figure, view, spectrum, None if name == spectrum else name)
     elif whole_spectrum and name == spectrum:
         pictures.colour_map(figure, _with(view, name, _summary(view, name)), name)
     elif not view.axes:
         _draw_one_point(figure, view, name, inner)
+    elif len(view.axes) == 1:
+        pictures.curve(figure.subplots(), _with(view, name, _entry(view, name, inner)), name)
+    elif has_levels and "level" in inner and "level" not in view.fixed:
+        _draw_maps(figure, view, name, [dim for dim in inner if dim != "level"])
     else:
-        view = _with(view, name, _entry(view, name, inner))
-        if len(view.axes) == 2:
-            pictures.colour_map(figure, view, name)
-        else:
-            pictures.curve(figure.subplots(), view, name)
+        pictures.colour_map(figure, _with(view, name, _entry(view, name, inner)), name)
+
+
+def _linear(view: View) -> View:
+    if view.log:
+        raise WorkflowError("--log: this picture has no logarithmic form")
+    return view
+
+
+def _draw_maps(figure: Figure, view: View, name: str, inner: list[str]) -> None:
+    """One for each level, side by side."""
+    if (count := view.data.sizes["level"]) > _MOST_MAPS:
+        raise WorkflowError(f"--levels: each level gets a map, so choose at most {_MOST_MAPS}")
+    figure.set_size_inches(1.5 + 5 * count, 4.6)
+    maps = _entry(view, name, inner)
+    for k, panel in enumerate(figure.subfigures(1, count, squeeze=False)[0]):
+        pictures.colour_map(panel, _with(view, name, maps.isel(level=k, drop=True)), name)
+        panel.axes[0].set_title(pictures.level_names(view)[k])
 
 
 def _draw_one_point(figure: Figure, view: View, name: str, inner: list[str]) -> None:
@@ -131,8 +164,9 @@ def _entry(view: View, name: str, dims: list[str]) -> xarray.DataArray:
     indices, picture = {}, result_pictures(view.data).get(name, Picture())
     for dim in dims:
         values = view.data[dim].values
-        default = values[min(dict(picture.default_entry).get(dim, 0), len(values) - 1)]
-        indices[dim] = int(abs(values - view.fixed.setdefault(dim, default)).argmin())
+        wanted = view.fixed.get(dim, dict(picture.default_entry).get(dim, values[0]))
+        indices[dim] = int(abs(values - wanted).argmin())
+        view.fixed[dim] = values[indices[dim]]
     return view.data[name].isel(indices, drop=True)
 
 

@@ -1,76 +1,73 @@
-"""Opening a store and narrowing it to what one picture can show."""
+"""Narrowing a result to what one picture can show."""
 
-import json
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 import xarray
 
-from gpuflow.engine.store.reader import open_record
-from gpuflow.errors import WorkflowError, remote_cause, suggestion
-from gpuflow.floquet.results import RESULTS
-from gpuflow.floquet.results.base import Picture
-from gpuflow.inputs.paths import zarr_store
+from gpuflow.errors import WorkflowError, suggestion
+from gpuflow.report.opening import level_positions, omega_of
 
 
 class View(NamedTuple):
     data: xarray.Dataset  # lazy
     axes: tuple[str, ...]  # that are still free: at most two
     fixed: dict[str, float]  # what was selected, for the title
+    x: str | None = None  # a coordinate to draw against, in place of the first axis
+    log: bool = False
+
+    @property
+    def horizontal(self) -> str:
+        return self.x or self.axes[0]
 
     def omega(self) -> xarray.DataArray:
         """The width of the zone at each point; NaN for levels that have no zone."""
-        found: Any = math.nan
-        if "quasienergy" in standard_results(self.data):
-            found = self.data.coords.get("omega", self.data.quasienergy.attrs.get("omega", found))
-        omega: xarray.DataArray = xarray.ones_like(self.data.status, dtype=float) * found
-        return omega
+        return omega_of(self.data)
 
 
-def result_pictures(data: xarray.Dataset) -> dict[str, Picture]:
-    """For each optional result in the store, how it is shown."""
-    workflow = json.loads(data.attrs["workflow"])
-    return {name: result.picture for result in RESULTS for name in result.names(workflow)}
+def narrowed(
+    data: xarray.Dataset, selected: Mapping[str, float], most_axes: int, x: str | None = None
+) -> View:
+    """At the nearest value of each selection, and the first value of any further axis.
 
-
-def standard_results(data: xarray.Dataset) -> set[str]:
-    """Those that the workload itself names. A user's may have any name, and mean something else."""
-    written = set(json.loads(data.attrs["gpuflow"])["arrays"]).intersection(data.data_vars)
-    workflow = json.loads(data.attrs["workflow"])
-    return written.difference(*(x.names(workflow) for x in RESULTS if not x.is_saved))
-
-
-def open_result(url: str) -> xarray.Dataset:
-    """With gpuflow's attributes, even if xarray has replaced them."""
-    _, record = open_record(url)
-    try:
-        data: xarray.Dataset = xarray.open_zarr(zarr_store(url))
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        data = xarray.Dataset()
-    except Exception as error:
-        raise WorkflowError(f"{url} cannot be read: {remote_cause(url, error)}") from None
-    if "status" not in data:
-        raise WorkflowError(f"{url} has lost some metadata; run its sweep again to mend it")
-    data = data.assign_attrs(record.attributes)
-    # An input's dates and labels are shown, and selected, by their position.
-    numeric = {dim for dim, index in data.indexes.items() if index.dtype.kind in "iuf"}
-    positions = {
-        dim: np.arange(size) for dim, size in data.status.sizes.items() if dim not in numeric
-    }
-    return data.assign_coords(positions)
-
-
-def narrowed(data: xarray.Dataset, selected: Mapping[str, float], most_axes: int) -> View:
-    """At the nearest value of each selection, and the first value of any further axis."""
+    The dimensions of the coordinate x come first, and count as axes.
+    """
     indices = {dim: _nearest(data, dim, value) for dim, value in selected.items()}
-    others = [str(dim) for dim in data.status.dims if dim not in indices]
-    axes = [dim for dim in others if data.sizes[dim] > 1][:most_axes]
+    first = [] if x is None else _free_dims(data, x, indices, most_axes)
+    if inner := {dim: data.sizes[dim] for dim in first if dim not in data.status.dims}:
+        data = data.assign_coords({dim: data[dim] for dim in inner})
+        data = data.assign(status=data.status.variable.set_dims({**data.status.sizes, **inner}))
+    others = [str(dim) for dim in data.status.dims if dim not in (*indices, *first)]
+    axes = (first + [dim for dim in others if data.sizes[dim] > 1])[:most_axes]
     indices |= {dim: 0 for dim in others if dim not in axes}
     fixed = {dim: float(data[dim][index]) for dim, index in indices.items()}
     along_axes = {d: i for d, i in indices.items() if d in data.status.dims}
-    return View(data.isel(along_axes), tuple(axes), fixed)
+    return View(data.isel(along_axes).transpose(*axes, ...), tuple(axes), fixed, x)
+
+
+def _free_dims(data: xarray.Dataset, x: str, selected: Collection[str], most: int) -> list[str]:
+    names = [str(name) for name in {**data.sizes, **data.coords}]
+    if x not in names:
+        hint = suggestion(x, names) or f"; the store has {', '.join(names)}"
+        raise WorkflowError(f"--x: there is no coordinate '{x}'{hint}")
+    dims = [str(dim) for dim in data[x].dims if dim not in selected]
+    if not 0 < len(dims) <= most:
+        cause = f"varies along {' and '.join(dims)}; select some" if dims else "is fixed"
+        raise WorkflowError(f"--x: {x} {cause}")
+    if data[x].dtype.kind == "c":
+        raise WorkflowError(f"--x: {x} is complex")
+    return dims
+
+
+def with_levels(data: xarray.Dataset, levels: Sequence[int]) -> xarray.Dataset:
+    """Only these levels, which keep their numbers."""
+    if "level" not in data.sizes:
+        raise WorkflowError("--levels: the store has no levels")
+    chosen = level_positions(levels, data.sizes["level"], "--levels")
+    return data.assign_coords(level=data.level).isel(level=chosen)
 
 
 def _nearest(data: xarray.Dataset, dim: str, value: float) -> int:
@@ -78,6 +75,8 @@ def _nearest(data: xarray.Dataset, dim: str, value: float) -> int:
     if dim not in names:
         hint = suggestion(dim, names) or f"; the store has {', '.join(names)}"
         raise WorkflowError(f"--select: there is no axis or dimension '{dim}'{hint}")
+    if not isinstance(value, Real):
+        raise WorkflowError(f"--select: {dim} needs a number, but was given {value!r}")
     values = data[dim].values
     slack = np.ptp(values) / max(len(values) - 1, 1) / 2 + 1e-9 * abs(value)
     if not values.min() - slack <= value <= values.max() + slack:

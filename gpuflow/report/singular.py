@@ -22,7 +22,10 @@ def singular_values(figure: Figure, view: View) -> None:
         return
     view, flagged, missing = thinned(view, _MOST_CURVES)
     values = np.atleast_2d(pictures.real_values(view.data.singular_value, view)[0])
-    axes, shades = figure.subplots(), view.data[view.axes[0]].values if view.axes else np.zeros(1)
+    axes, shades = (
+        figure.subplots(),
+        view.data[view.horizontal].values if view.axes else np.zeros(1),
+    )
     if (values > 0).any():
         axes.set_yscale("log")
         values = np.where(values > 0, values, np.nan)
@@ -35,5 +38,5 @@ def singular_values(figure: Figure, view: View) -> None:
     axes.locator_params(axis="x", integer=True)
     axes.set(xlabel="component", ylabel="singular value")
     if view.axes:
-        figure.colorbar(curves, label=view.axes[0])
+        figure.colorbar(curves, label=view.horizontal)
     pictures.note_left_out(figure, flagged, missing)

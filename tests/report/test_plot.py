@@ -11,8 +11,10 @@ from commands import QUBIT, command, sweep
 from matplotlib.collections import LineCollection, PathCollection, QuadMesh
 from matplotlib.text import Text
 
+import gpuflow
 from gpuflow.report import pictures
 from gpuflow.report.plot import draw
+from gpuflow.report.statistics import ratio_density
 
 MEASURED = (
     QUBIT
@@ -84,8 +86,8 @@ def test_gap_ratios_beside_the_ensembles(axis, histograms):
 @pytest.mark.parametrize(("beta", "mean"), [(0, 0.386), (1, 0.536), (2, 0.603)])
 def test_the_ensembles_curves(beta, mean):
     r = (np.arange(1000) + 0.5) / 1000
-    assert pictures.ratio_density(r, beta).mean() == pytest.approx(1, abs=1e-5)
-    assert (r * pictures.ratio_density(r, beta)).mean() == pytest.approx(mean, abs=1e-3)
+    assert ratio_density(r, beta).mean() == pytest.approx(1, abs=1e-5)
+    assert (r * ratio_density(r, beta)).mean() == pytest.approx(mean, abs=1e-3)
 
 
 @pytest.mark.parametrize("selected", [{}, {"bias": 0}, {"bias": 0, "A": 0}])
@@ -186,3 +188,73 @@ def test_dates_and_labels_are_taken_by_position():
     data.to_zarr("in.zarr", zarr_format=2)
     sweep("workflow: eig\ninput: in.zarr\n")
     assert labels(draw("case.zarr", None, {"site": 1})) == plane("eigenvalue", "time")
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        ({"x": "A"}, ["A", "bias", "z, averaged over a period"]),
+        (
+            {"x": "power", "select": {"bias": 1}, "variable": "z"},
+            ["power", "z, averaged over a period"],
+        ),
+        ({"x": "sum"}, ["sum", "A", "z, averaged over a period"]),
+        (
+            {"levels": [1, 0], "variable": "overlap", "log": True},
+            ["bias", "A", "squared overlap with the point before"] * 2,
+        ),
+        (
+            {"x": "harmonic", "variable": "lines", "select": {"bias": 1, "A": 1}, "log": True},
+            ["harmonic", "modulus of lines, harmonics"],
+        ),
+        (
+            {"x": "state", "variable": "z", "select": {"bias": 1, "A": 1}},
+            ["state", "z, averaged over a period"],
+        ),
+        ({"variable": "z", "select": {"bias": 1, "A": 1}}, ["level", "z, averaged over a period"]),
+        ({"levels": [1], "select": {"bias": 1}}, ["A", "quasienergy", "z, averaged over a period"]),
+    ],
+)
+def test_the_options_from_python(options, wanted):
+    more = "track: A\nstates: [0, 1]\naverage: {z: sz}\nharmonics: {lines: sx}\n"
+    sweep(QUBIT + more, "--set", "operators={power: A^2, sum: A + bias}")
+    for result in ("case.zarr", xr.open_zarr("case.zarr").load()):
+        assert labels(gpuflow.plot(result, **options)) == wanted
+
+
+def test_a_variable_over_level_is_its_own_curves():
+    workflow = {
+        "workflow": "floquet",
+        "sweep": {"g": [0.1, 0.2, 0.3]},
+        "steps": [{"kick": "jz(1) + g*jx(1)"}],
+        "states": [0, 1, 2],
+    }
+    result = gpuflow.sweep(workflow, cluster="direct")
+    for figure in (
+        gpuflow.plot(result, "overlap", levels=[2, 1], log=True),
+        gpuflow.plot(result.overlap, levels=[2, 1], log=True),
+    ):
+        (axes,) = figure.axes
+        assert axes.get_yscale() == "log"
+        assert [line.get_label() for line in axes.lines] == ["state 2", "state 1"]
+        np.testing.assert_array_equal(
+            [line.get_ydata() for line in axes.lines], result.overlap.T[[2, 1]]
+        )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--x", "bais"], "did you mean 'bias'"),
+        (["--x", "A", "--select", "A=1"], "A is fixed"),
+        (["--x", "level", "--variable", "error"], "error does not vary along level"),
+        (["--levels", "0,2"], "from 0 to 1"),
+        (["--levels", "one"], "as in 0,1,4-7"),
+        (["--log", "--variable", "quasienergy", "--select", "level=0"], "needs positive values"),
+    ],
+)
+def test_wrong_options(arguments, words):
+    sweep(QUBIT)
+    refused = command("plot", "case.zarr", *arguments)
+    assert refused.exit_code == 2
+    assert words in refused.output

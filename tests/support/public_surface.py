@@ -9,12 +9,12 @@ import json
 from click.testing import CliRunner
 
 import gpuflow
-from gpuflow import linalg
+from gpuflow import analysis, linalg
 from gpuflow.cli.main import main
 
 
 def python_names():
-    for module in (gpuflow, linalg):
+    for module in (gpuflow, linalg, analysis):
         for name in module.__all__:
             value, name = getattr(module, name), f"{module.__name__}.{name}"
             yield name

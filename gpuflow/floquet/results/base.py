@@ -41,7 +41,9 @@ class Picture(NamedTuple):
     rank: int | None = None  # of the results that have one, the lowest is shown by default
     least_axes: int = 0  # that must be free for it to be the default
     style: Literal["level statistics"] | None = None
-    default_entry: tuple[tuple[str, int], ...] = ()  # along its own dimensions, if not the first
+    default_entry: tuple[
+        tuple[str, int], ...
+    ] = ()  # values on its own dimensions, if not the first
 
 
 class Problem(NamedTuple):

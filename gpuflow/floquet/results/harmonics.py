@@ -26,7 +26,7 @@ class HarmonicsKeys(Model):
 class Harmonics(Sidebands):
     name = "harmonics"
     Keys = HarmonicsKeys
-    picture = Picture(rank=7, least_axes=1, default_entry=(("other_level", 1),))
+    picture = Picture(rank=7, least_axes=1, default_entry=(("harmonic", 0), ("other_level", 1)))
     failure = "the harmonics did not converge"
 
     def __init__(self, problem: Problem, given: Given) -> None:
