@@ -15,7 +15,7 @@ LEAST_GAP = 30
 # Beyond these, a plaquette may hold 2π more flux than it seems to.
 _LONGEST_STEP, _MOST_FLUX = 1.0, 2.2  # radians
 # Near a transition one plaquette holds nearly ±π. Its corners see the gap's mass with an error of
-# the second order, so the margin to π must grow with the plaquette's side, as an angle of the torus.
+# the second order, so the margin to π must grow with the plaquette's side, an angle of the torus.
 _MARGIN_PER_SIDE = 3.0
 
 

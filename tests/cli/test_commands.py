@@ -159,7 +159,7 @@ def test_the_deepest_expression_can_be_sent_to_workers():
 
 def test_a_function_is_not_an_expression():
     workflow = {"workflow": "floquet", "parameters": {"T": 1}, "hamiltonian": lambda t: SZ}
-    with pytest.raises(gpuflow.WorkflowError, match=r"^hamiltonian: must be an expression"):
+    with pytest.raises(gpuflow.WorkflowError, match=r"^hamiltonian: a Python function"):
         gpuflow.sweep(workflow)
 
 

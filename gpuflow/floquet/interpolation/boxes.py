@@ -100,3 +100,8 @@ class Selection(NamedTuple):
         for index, part in zip(self.indices, self.box, strict=True):
             places = places * len(part) + (index - part.start)
         return places
+
+
+def slice_within(part: range, whole: range) -> slice:
+    """Where some indices of an axis lie among a run of them."""
+    return slice(part.start - whole.start, part[-1] + 1 - whole.start, part.step)

@@ -15,6 +15,7 @@ from gpuflow.floquet.interpolation.source import MAP, Estimate, Source, Stepped,
 from gpuflow.floquet.interpolation.tables import Rule, as_rows, evaluated, row_norms
 
 _WITNESSES = 9
+_COMPARED_AT_ONCE = 2**16  # numbers of H: so few take no longer for a whole patch than for a batch
 _SHARE = 0.8  # of what is allowed; the rest is for H's own deviation and for the eigensolver
 
 
@@ -41,6 +42,7 @@ class Patch:
         self._nodes, self._backend = design.nodes, backend
         self._grid, shape = design.nodes.grid, design.nodes.shape
         self._coefficients = self._coefficient_tables(design.groups, source.tolerance)
+        self._deviations: dict[int, Array] = {}  # of some of those, over the whole patch
         witnesses = boxes.thinned(design.nodes.box, _WITNESSES)
         indices = np.array([x.ravel() for x in np.meshgrid(*witnesses, indexing="ij")])
         at_nodes = np.meshgrid(*map(design.nodes.values, range(len(shape))), indexing="ij")
@@ -90,14 +92,25 @@ class Patch:
 
     def _deviation(self, box: Box, rules: list[Rule]) -> Array:
         """A bound (volume,) on ∫‖H - H̃‖dt. Each factor is compared only along its own axes."""
-        xp = self._backend.xp
+        xp, whole = self._backend.xp, self._nodes.box
         total = xp.zeros(tuple(map(len, box)))
-        for group, table in self._coefficients:
-            numbers = boxes.numbers_in(self._grid, group.part_of(box, self._grid), xp)
-            interpolant = evaluated(table, rules)
-            exact = group.values(Points(self._grid, numbers, self._backend))
-            total += row_norms(exact.reshape(interpolant.shape) - interpolant, xp)
+        for number, (group, table) in enumerate(self._coefficients):
+            if group.work * boxes.volume(group.part_of(whole, self._grid)) > _COMPARED_AT_ONCE:
+                total += self._compared(group, table, box, rules)
+                continue
+            if number not in self._deviations:
+                self._deviations[number] = self._compared(
+                    group, table, whole, self._nodes.rules(whole, xp)
+                )
+            within = list(map(boxes.slice_within, box, whole))
+            total += evaluated(self._deviations[number], within)
         return total.ravel()
+
+    def _compared(self, group: Group, table: Array, box: Box, rules: list[Rule]) -> Array:
+        numbers = boxes.numbers_in(self._grid, group.part_of(box, self._grid), self._backend.xp)
+        interpolant = evaluated(table, rules)
+        exact = group.values(Points(self._grid, numbers, self._backend))
+        return row_norms(exact.reshape(interpolant.shape) - interpolant, self._backend.xp)
 
     def _table(self, name: str, stepped: Stepped) -> _Table:
         nodes, values = self._nodes, stepped.values

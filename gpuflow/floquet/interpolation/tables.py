@@ -10,7 +10,7 @@ from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
 from gpuflow.floquet.interpolation import chebyshev
-from gpuflow.floquet.interpolation.boxes import Box
+from gpuflow.floquet.interpolation.boxes import Box, slice_within
 from gpuflow.floquet.interpolation.chebyshev import Span
 
 # For each axis: the weights (length, nodes) that interpolate, or else the entries to take.
@@ -92,7 +92,7 @@ class Nodes(NamedTuple):
                 values = axis.at(xp.arange(part.start, part.stop, part.step), xp)
                 rules.append(Span.of(axis, whole).weights(self.counts[k], values, xp))
             else:
-                rules.append(slice(part.start - whole.start, part[-1] + 1 - whole.start, part.step))
+                rules.append(slice_within(part, whole))
         return rules
 
     def truncation_errors(self, table: Array, backend: Backend) -> dict[int, float]:

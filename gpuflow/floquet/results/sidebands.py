@@ -45,8 +45,7 @@ class Sidebands(Result):
         super().__init__(problem, given)
         embedding = problem.system.embedding
         self._operators = {k: Observable(restricted(x, embedding)) for k, x in operators.items()}
-        drives = [x.drives for x in self._operators.values()]
-        self._planner = Planner(problem.system, drives, most, problem.tolerance)
+        self._planner = Planner(problem.system, self._operators.values(), most, problem.tolerance)
         self._shared = self._planner.shared(problem.grid)
 
     @abstractmethod
@@ -66,7 +65,7 @@ class Sidebands(Result):
         return {} if segment.is_kick else self._operators
 
     def interpolated_matrices(self) -> int | None:
-        return self._shared and self._shared.times * len(self._operators)
+        return self._shared and self._shared.samples * len(self._operators)
 
     def node_arrays(self, node: Solution, tolerance: float) -> dict[str, Array]:
         """They are divided by √times, so that their norm bounds that of every harmonic."""
@@ -75,7 +74,7 @@ class Sidebands(Result):
         sampling = self._planner.sampling(self._shared, node.points)
         arrays, settled = self._stepped(node, node.modes, rows, sampling, tolerance)
         node.require(settled & self._planner.is_served_by(self._shared, node.points), self.failure)
-        return {name: x / math.sqrt(self._shared.times) for name, x in arrays.items()}
+        return {name: x / math.sqrt(self._shared.samples) for name, x in arrays.items()}
 
     def average_interpolated(self, solution: Solution) -> None:
         """There is nothing to average."""
@@ -99,11 +98,19 @@ class Sidebands(Result):
         if solution.interpolated:
             assert self._shared is not None
             sampling, is_done = self._planner.sampling(self._shared, points), ~is_done
+            if self._shared.is_mirrored and modes.dtype.kind == "c":
+                modes, is_done = (
+                    modes.real,
+                    abs(modes.imag).max(axis=(1, 2)) <= self.problem.tolerance,
+                )
             for name in self._operators:
                 operators, error = solution.interpolated[name]
-                is_done &= measure(rows, sampling, name, _between(modes, operators)) & (
-                    error <= noise[name]
-                )
+                is_done &= measure(
+                    rows,
+                    sampling,
+                    name,
+                    _between(modes, operators, math.sqrt(self._shared.samples)),
+                ) & (error <= noise[name])
             solution.require(is_done, self.failure)
             return
         rows, is_settled = xp.flatnonzero((solution.error < 1) & is_finite), ~is_done
@@ -144,14 +151,14 @@ class Sidebands(Result):
         found = {}
         for name, operator in self._operators.items():
             elements = MovingOperator(operator, points)(flat, times.ravel(), owners)
-            found[name] = xp.ascontiguousarray(elements.reshape(states.shape).swapaxes(1, 2))
+            found[name] = sampling.packed(
+                xp.ascontiguousarray(elements.reshape(states.shape).swapaxes(1, 2))
+            )
         return found, settled
 
 
-def _between(modes: Array, operators: Array) -> Array:
-    """φ† M φ for M (points, n, times, n) from `node_arrays`, as two wide products at each point."""
-    count, size, times, _ = operators.shape
+def _between(modes: Array, operators: Array, scale: float) -> Array:
+    """scale φ† M φ for M (points, n, times, n), as two wide products at each point."""
+    count, size = operators.shape[:2]
     images = operators.reshape(count, -1, size) @ modes
-    return (math.sqrt(times) * dagger(modes) @ images.reshape(count, size, -1)).reshape(
-        operators.shape
-    )
+    return (scale * dagger(modes) @ images.reshape(count, size, -1)).reshape(operators.shape)

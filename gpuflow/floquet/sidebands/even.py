@@ -19,7 +19,7 @@ from gpuflow.floquet.sidebands.sampling import Sampling
 _TILE = 9  # pairs of harmonics that one thread sums
 _MOST_TIMES_IN_THE_KERNEL = 256  # its transform takes their square
 _ARGUMENTS = Struct(
-    elements="const Complex*",  # (points, size, times, size)
+    elements="const Number*",  # (points, size, times, size), or as Mirrored packs them
     phases="const double*",  # (points, size)
     omegas="const double*",  # (points,)
     noises="const double*",
@@ -33,8 +33,13 @@ _ARGUMENTS = Struct(
 )
 
 
-def kernel_for(spectrum: Drives) -> Kernel:
-    macros = {"ARGUMENTS": _ARGUMENTS, "TILE": _TILE, **spectrum.cuda_macros()}
+def kernel_for(spectrum: Drives, is_complex: bool) -> Kernel:
+    macros = {
+        "ARGUMENTS": _ARGUMENTS,
+        "TILE": _TILE,
+        "COMPLEX": is_complex,
+        **spectrum.cuda_macros(),
+    }
     return Kernel(Path(__file__).with_name("golden_rule.cu"), macros)
 
 
@@ -45,9 +50,16 @@ class Even(Sampling):
         self._times, self._edge = times, edge
         self._inner = backend.xp.asarray(np.r_[: times // 2, 1 - times // 2 : 0])
 
+    def _fft(self, periodic: Array) -> Array:
+        return self.xp.fft.fft(periodic, axis=2, norm="forward")
+
+    def _diagonal(self, elements: Array) -> Array:
+        """E_aa (points, time, a), for a Hermitian O."""
+        return elements.diagonal(0, 1, 3).real
+
     def _transform(self, periodic: Array) -> tuple[Array, Array]:
         """X (points, a, k, b), with k in the FFT's order, and its largest power at the edge."""
-        x, middle = self.xp.fft.fft(periodic, axis=2, norm="forward"), self._times // 2
+        x, middle = self._fft(periodic), self._times // 2
         return x, squared_modulus(x[:, :, middle - self._edge + 1 : middle + self._edge]).max(
             axis=2
         )
@@ -92,7 +104,7 @@ class Even(Sampling):
         angles = np.outer(np.arange(half + 1), np.arange(tiles * _TILE)) % self._times
         sums = xp.empty((4, tiles, count, size, size))
         arrays = {
-            "elements": xp.ascontiguousarray(elements, complex),
+            "elements": xp.ascontiguousarray(elements),
             "phases": xp.ascontiguousarray(phases),
             "omegas": xp.ascontiguousarray(bath.omega),
             "noises": xp.ascontiguousarray(bath.noise),
@@ -100,12 +112,18 @@ class Even(Sampling):
             "twiddles": xp.asarray(np.exp(1j * math.tau / self._times * angles) / self._times),
         }
         sizes = {"size": size, "times": self._times, "tiles": tiles, "edge": half - self._edge + 1}
-        launcher.run(kernel_for(bath.spectrum), sums[0].size, sums=sums, **arrays, **sizes)
+        launcher.run(
+            kernel_for(bath.spectrum, elements.dtype.kind == "c"),
+            sums[0].size,
+            sums=sums,
+            **arrays,
+            **sizes,
+        )
         return Sums(*sums[:3].sum(axis=1)), sums[3].max(axis=0)
 
     def _dephasing(self, elements: Array, bath: Bath) -> tuple[Array, Array]:
         """All pairs share their frequencies, so the squared differences come from one product."""
-        xp, diagonal = self.xp, elements.diagonal(0, 1, 3).real
+        xp, diagonal = self.xp, self._diagonal(elements)
         x, at_edge = self._transform((diagonal - diagonal.mean(axis=2, keepdims=True))[:, None])
         x = x[:, :, self._inner]
         powers = squared_modulus(x).max(axis=3, keepdims=True)
@@ -115,3 +133,27 @@ class Even(Sampling):
         value = xp.maximum((own[:, :, None] + own[:, None]) / 2 - gram, 0.0)
         sums = Sums(value, None, weights.sum(axis=2))
         return value, bath.allows(4 * sums.weight * at_edge, sums, xp)
+
+
+class Mirrored(Even):
+    """Half of the times, for a real O, real modes and H(T - t) = H(t)ᵀ. Then P(T - t) = conj(P(t)).
+
+    Each time's real and imaginary parts are packed as two, so that all products are real.
+    """
+
+    def __init__(self, times: int, edge: int, backend: Backend) -> None:
+        super().__init__(times, edge, backend)
+        self.fractions = self.fractions[:, : times // 2 + 1]
+
+    def packed(self, elements: Array) -> Array:
+        count, size, _, _ = elements.shape
+        return self.xp.stack([elements.real, elements.imag], axis=3).reshape(count, size, -1, size)
+
+    def periodic(self, elements: Array, phases: Array) -> Array:
+        return super().periodic(elements[:, :, ::2] + 1j * elements[:, :, 1::2], phases)
+
+    def _fft(self, periodic: Array) -> Array:
+        return self.xp.fft.hfft(periodic, self._times, axis=2, norm="forward")
+
+    def _diagonal(self, elements: Array) -> Array:
+        return super()._diagonal(elements[:, :, ::2])

@@ -5,7 +5,8 @@
 // samples j and times - j share a cosine and a sine, as do +k and -k, which saves three quarters of
 // the work. The tiles of a point run side by side, so that they share its samples in the cache.
 //
-// Macros: TILE, and those of drives.cuh, whose one drive is S, with the frequency as t.
+// Macros: TILE; COMPLEX, which is 0 for the samples of Mirrored in even.py; and those of drives.cuh,
+// whose one drive is S, with the frequency as t.
 
 #include "complex.cuh"
 #include "drives.cuh"
@@ -26,28 +27,47 @@ __device__ inline Complex turned_by(double angle) {
   return turn;
 }
 
+// With y = P(t_j) and z = P(T - t_j), or 0 if that is no other sample: y + z, and -i (y - z).
+struct Folded {
+  Number even, odd;
+};
+
+// `rising` and `falling` make the samples at t_j and at T - t_j periodic.
+__device__ inline Folded folded(const Number* samples, int j, int times, int stride, Complex rising,
+                                [[maybe_unused]] Complex falling) {
+  const bool is_alone = j == 0 || 2 * j == times;
+#if COMPLEX
+  const Complex early = rising * samples[j * stride];
+  const Complex late = is_alone ? Complex{} : falling * samples[(times - j) * stride];
+  return {early + late, Complex(early.im - late.im, late.re - early.re)};
+#else
+  const Complex early = rising * Complex(samples[2 * j * stride], samples[(2 * j + 1) * stride]);
+  return {is_alone ? early.re : 2 * early.re, 2 * early.im};
+#endif
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) golden_rule(long long count, Arguments all) {
   const long long index = blockIdx.x * (long long)THREADS + threadIdx.x;
   if (index >= count) return;
   const int pairs = all.size * all.size, pair = index % pairs, tile = index / pairs % all.tiles;
   const int a = pair / all.size, b = pair % all.size, half = all.times / 2;
   const long long point = index / pairs / all.tiles;
-  const Complex* samples = all.elements + (point * all.size + a) * all.times * all.size + b;
+  const int stored = COMPLEX ? all.times : all.times + 2;
+  const Number* samples = all.elements + (point * all.size + a) * stored * all.size + b;
   const double gap = all.phases[point * all.size + a] - all.phases[point * all.size + b];
 
-  Complex with_cosine[TILE] = {}, with_sine[TILE] = {};
+  Number with_cosine[TILE] = {}, with_sine[TILE] = {};
   const Complex step = turned_by(-gap / all.times);
   Complex rising(1, 0), falling = turned_by(-gap);
+#pragma unroll 5
   for (int j = 0; j <= half; ++j) {
-    const Complex early = rising * samples[j * all.size];
-    const Complex late = j == 0 || j == half ? Complex{} : falling * samples[(all.times - j) * all.size];
-    const Complex sum = early + late, difference = early - late;
+    const Folded sample = folded(samples, j, all.times, all.size, rising, falling);
     const Complex* twiddles = all.twiddles + (j * all.tiles + tile) * TILE;
 #pragma unroll
     for (int k = 0; k < TILE; ++k) {
       const Complex twiddle = twiddles[k];
-      with_cosine[k] = plus_product(with_cosine[k], twiddle.re, sum);
-      with_sine[k] = plus_product(with_sine[k], twiddle.im, difference);
+      with_cosine[k] = plus_product(with_cosine[k], twiddle.re, sample.even);
+      with_sine[k] = plus_product(with_sine[k], twiddle.im, sample.odd);
     }
     rising = rising * step, falling = falling * conjugate(step);
   }
@@ -55,9 +75,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) golden_rule(long long coun
   double powers[2 * TILE];
 #pragma unroll
   for (int k = 0; k < TILE; ++k) {
-    const Complex turned(with_sine[k].im, -with_sine[k].re);
-    powers[2 * k] = squared_modulus(with_cosine[k] + turned);
-    powers[2 * k + 1] = squared_modulus(with_cosine[k] - turned);
+    powers[2 * k] = squared_modulus(with_cosine[k] + with_sine[k]);
+    powers[2 * k + 1] = squared_modulus(with_cosine[k] - with_sine[k]);
   }
   const double omega = all.omegas[point], noise = all.noises[point];
   double value = 0, linear = 0, total_weight = 0, at_edge = 0;

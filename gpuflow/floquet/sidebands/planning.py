@@ -1,7 +1,7 @@
 """Choosing the times at which to sample P(t), from bounds on H alone."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +10,11 @@ from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.backends.stacks import frobenius
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.grid import Grid
+from gpuflow.expr.observables import Observable
 from gpuflow.expr.points import Points, few_points
 from gpuflow.expr.real import ONE
 from gpuflow.floquet.means import drive_peaks
-from gpuflow.floquet.sidebands.even import Even
+from gpuflow.floquet.sidebands.even import Even, Mirrored
 from gpuflow.floquet.sidebands.panels import RADIANS, Panels
 from gpuflow.floquet.sidebands.sampling import Sampling
 from gpuflow.floquet.slices import Slices, between_cuts, cut, ranks
@@ -32,17 +33,22 @@ class Shared(NamedTuple):
     times: int
     edge: int  # for evenly spaced times; else 0
     panels: tuple[int, ...] = ()  # in each segment
+    is_mirrored: bool = False  # half of the evenly spaced times are enough
+
+    @property
+    def samples(self) -> int:
+        return self.times // 2 + 1 if self.is_mirrored else self.times
 
 
 class Planner:
     def __init__(
-        self, system: System, drives: Sequence[Drives], most: int | None, tolerance: float
+        self, system: System, operators: Collection[Observable], most: int | None, tolerance: float
     ) -> None:
-        """`drives` are those of the operators. `most` is the last harmonic that must be accurate
-        by itself, if any: sums of squares need fewer times."""
+        """`most` is the last harmonic that must be accurate by itself; None for rates."""
         self._system, self._most = system, most
         self._segments = [x for x in system.segments if not x.is_kick]
-        own = [f for some in drives for f in some.functions]
+        own = [f for operator in operators for f in operator.drives.functions]
+        self._may_mirror = most is None and all(x.is_symmetric for x in operators)
         self._drives = [
             Drives([*dict.fromkeys([*x.drives.functions, *own])]) for x in self._segments
         ]
@@ -66,30 +72,32 @@ class Planner:
 
     def shared(self, grid: Grid) -> Shared | None:
         """What a sample of the grid needs; None if that is too much, or if a drive has knots."""
-        needs = []
+        needs, is_mirrored = [], self._may_mirror
         with np.errstate(all="ignore"):
             for point in few_points(grid, self._system.entries_per_point * 16):
                 times, edge = self._even_times(point)
+                is_mirrored = is_mirrored and bool(self._is_mirrored(point)[0])
                 needs.append([*times, *edge] if self._surveyor else self._even_panels(point)[0])
         most = np.fmax.reduce(needs)
         times = most[0] if self._surveyor else _MANY_NODES * most.sum()
         if not times <= _MOST_INTERPOLATED_TIMES or any(x.waveforms for x in self._drives):
             return None
         if self._surveyor:
-            return Shared(int(times), int(most[1]))
+            return Shared(int(times), int(most[1]), (), is_mirrored)
         return Shared(int(times), 0, tuple(map(int, most)))
 
     def is_served_by(self, shared: Shared, points: Points) -> Array:
         """Where no feature can hide between the shared times. The samples then judge themselves."""
         if not shared.panels:
-            return self._even_times(points)[0] <= 1.5 * shared.times
+            is_fine = self._even_times(points)[0] <= 1.5 * shared.times
+            return is_fine & self._is_mirrored(points) if shared.is_mirrored else is_fine
         excess = self._even_panels(points) - 2 * points.backend.xp.asarray(shared.panels)
         return excess.max(axis=1) <= 0
 
     def sampling(self, shared: Shared, points: Points) -> Sampling:
         backend, xp, period = points.backend, points.backend.xp, points.value(self._system.period)
         if not shared.panels:
-            return Even(shared.times, shared.edge, backend)
+            return (Mirrored if shared.is_mirrored else Even)(shared.times, shared.edge, backend)
         starts, widths = [], []
         for segment, count in zip(self._segments, shared.panels, strict=True):
             start, duration = (
@@ -99,6 +107,11 @@ class Planner:
             starts.append(start + duration * (xp.arange(count) / count))
             widths.append(duration * xp.full(count, 1 / count))
         return Panels(xp.hstack(starts), xp.hstack(widths), _MANY_NODES, backend)
+
+    def _is_mirrored(self, points: Points) -> Array:
+        if self._surveyor is None:
+            return points.backend.xp.zeros(len(points), bool)
+        return self._surveyor.survey(points).mirrored
 
     def _even_times(self, points: Points) -> tuple[Array, Array]:
         """How many evenly spaced times (points,), or NaN if those will not do; and their edge."""

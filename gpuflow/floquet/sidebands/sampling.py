@@ -16,6 +16,10 @@ class Sampling(ABC):
         self.fractions = fractions  # (points or 1, times): t/T
         self.backend, self.xp = backend, backend.xp
 
+    def packed(self, elements: Array) -> Array:
+        """Samples in the form that the other methods take. It is linear, and keeps their norm."""
+        return elements
+
     def periodic(self, elements: Array, phases: Array) -> Array:
         """P_ab(t) = exp(-i(ε_a - ε_b)t) E_ab(t)."""
         turns = self.xp.exp(1j * self.fractions[:, :, None] * phases[:, None, :])

@@ -17,7 +17,7 @@ from gpuflow.expr.language.syntax import parse
 from gpuflow.expr.points import Points
 from gpuflow.expr.scalar import Scalar
 from gpuflow.floquet.sidebands.bath import NU, Bath, spectrum_of
-from gpuflow.floquet.sidebands.even import Even
+from gpuflow.floquet.sidebands.even import Even, Mirrored
 
 QUBIT = {"parameters": {"omega": 1.3}, "hamiltonian": "sz/2 + 0.7*cos(omega*t)*sx"}
 OHMIC = [{"operator": "sx + 0.3*sz", "spectrum": "0.01*ohmic(nu, 0.4)"}]
@@ -356,10 +356,15 @@ def test_refusals(changes, words):
         gpuflow.sweep({"workflow": "floquet", **QUBIT, **changes}, dry_run=True)
 
 
-@pytest.mark.parametrize(("size", "times"), [(1, 16), (3, 24), (12, 34)])
-def test_the_kernel_equals_the_arrays(with_kernels, size, times):
+@pytest.mark.parametrize(
+    ("kind", "size", "times"), [(Even, 1, 16), (Even, 12, 34), (Mirrored, 3, 24)]
+)
+def test_the_kernel_equals_the_arrays(with_kernels, kind, size, times):
     rng = np.random.default_rng(size)
-    elements = rng.standard_normal((3, size, times, size, 2)) @ [1, 1j]
+    sampling = kind(times, 2, CPU)
+    elements = sampling.packed(
+        rng.standard_normal((3, size, sampling.fractions.size, size, 2)) @ [1, 1j]
+    )
     text = "ohmic(nu, 0.7) + samples([1, 2, 4], nu, 'cubic') if nu > -20 else -1"
     spectrum = spectrum_of(interpret(parse(text), {"nu": Scalar(real.along(NU))}, None).re)
     inputs = spectrum.inputs(Points(Grid(()), np.zeros(3, int), CPU))
@@ -373,7 +378,7 @@ def test_the_kernel_equals_the_arrays(with_kernels, size, times):
 
     def rates(backend):
         elements, phases, *bath = map(backend.xp.asarray, arrays)
-        return Even(times, 2, backend).rates(elements, phases, Bath(spectrum, *bath, 1e-8))[0]
+        return kind(times, 2, backend).rates(elements, phases, Bath(spectrum, *bath, 1e-8))[0]
 
     for found, expected in zip(rates(with_kernels), rates(CPU), strict=True):
         np.testing.assert_allclose(with_kernels.to_host(found), expected, rtol=1e-11, atol=1e-12)
