@@ -16,7 +16,7 @@ __device__ inline double equal(double a, double b) { return a != a || b != b ? n
 __device__ inline double where(double condition, double a, double b) { return condition == 0 ? b : condition * a; }
 
 __device__ inline double ohmic(double frequency, double temperature) {
-  const double ratio = frequency / fabs(temperature);
+  const double ratio = frequency * (1 / fabs(temperature));  // a loop then divides only once
   if (temperature < 0) return nan("");
   return frequency == 0 || ratio == 0 ? temperature : frequency / -expm1(-ratio);
 }

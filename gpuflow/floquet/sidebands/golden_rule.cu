@@ -72,24 +72,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) golden_rule(long long coun
     rising = rising * step, falling = falling * conjugate(step);
   }
 
-  double powers[2 * TILE];
-#pragma unroll
-  for (int k = 0; k < TILE; ++k) {
-    powers[2 * k] = squared_modulus(with_cosine[k] + with_sine[k]);
-    powers[2 * k + 1] = squared_modulus(with_cosine[k] - with_sine[k]);
-  }
   const double omega = all.omegas[point], noise = all.noises[point];
   double value = 0, linear = 0, total_weight = 0, at_edge = 0;
-#pragma unroll 2
+#pragma unroll
   for (int side = 0; side < 2 * TILE; ++side) {
     const int k = tile * TILE + side / 2;
-    const double power = a == b ? 0 : powers[side];
+    const Number harmonic = with_cosine[side / 2] + (side % 2 ? -1.0 : 1.0) * with_sine[side / 2];
+    const double power = a == b ? 0 : squared_modulus(harmonic);
+    const double size = COMPLEX ? sqrt(power) : (a != b) * modulus(harmonic);
     if (k >= all.edge && k <= half) at_edge = maximum(at_edge, power);
     if (k >= half || (k == 0 && side % 2)) continue;
     const double frequency = gap * (omega / 6.283185307179586) + omega * (side % 2 ? -k : k);
     double weight = spectrum(frequency, all.inputs + point * INPUTS);
     if (!(weight >= 0 && isfinite(weight))) weight = power > noise * noise ? nan("") : 0;
-    value += weight * power, linear += weight * sqrt(power), total_weight += weight;
+    value += weight * power, linear += weight * size, total_weight += weight;
   }
   double* sums = all.sums + tile * (count / all.tiles) + point * pairs + pair;
   sums[0] = value, sums[count] = linear, sums[2 * count] = total_weight, sums[3 * count] = at_edge;

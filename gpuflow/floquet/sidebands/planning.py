@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.stacks import frobenius
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.observables import Observable
-from gpuflow.expr.points import Points, few_points
+from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE
 from gpuflow.floquet.means import drive_peaks
 from gpuflow.floquet.sidebands.even import Even, Mirrored
@@ -25,6 +26,7 @@ MOST_TIMES = 2**20
 _FEW_NODES, _MANY_NODES = RADIANS
 _SAME_EDGE = 1e-9  # of the period
 _MOST_INTERPOLATED_TIMES = 1024
+_SAMPLED_POINTS, _SAMPLE_ENTRIES = 32, 2**20
 
 
 class Shared(NamedTuple):
@@ -72,15 +74,20 @@ class Planner:
 
     def shared(self, grid: Grid) -> Shared | None:
         """What a sample of the grid needs; None if that is too much, or if a drive has knots."""
-        needs, is_mirrored = [], self._may_mirror
+        if any(x.waveforms for x in self._drives):
+            return None
+        count = int(np.clip(_SAMPLE_ENTRIES // self._system.entries_per_point, 2, _SAMPLED_POINTS))
+        points = Points(grid, grid.sample(count), CPU)
         with np.errstate(all="ignore"):
-            for point in few_points(grid, self._system.entries_per_point * 16):
-                times, edge = self._even_times(point)
-                is_mirrored = is_mirrored and bool(self._is_mirrored(point)[0])
-                needs.append([*times, *edge] if self._surveyor else self._even_panels(point)[0])
+            needs = (
+                np.stack(self._even_times(points), 1)
+                if self._surveyor
+                else self._even_panels(points)
+            )
+            is_mirrored = self._may_mirror and bool(self._is_mirrored(points).all())
         most = np.fmax.reduce(needs)
         times = most[0] if self._surveyor else _MANY_NODES * most.sum()
-        if not times <= _MOST_INTERPOLATED_TIMES or any(x.waveforms for x in self._drives):
+        if not times <= _MOST_INTERPOLATED_TIMES:
             return None
         if self._surveyor:
             return Shared(int(times), int(most[1]), (), is_mirrored)
