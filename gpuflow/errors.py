@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 Key = tuple[str | int, ...]
-_CLOSE = 0.72  # the share of their letters that a word and its correction have in common
+_CLOSE = 0.7  # the share of their letters that a word and its correction have in common
 
 
 class WorkflowError(ValueError):

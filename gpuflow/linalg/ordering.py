@@ -22,4 +22,4 @@ def reordered(array: Array, order: Array, xp: ArrayModule) -> Array:
     # One flat index takes a third of the GPU launches of take_along_axis.
     *rows, length = array.shape
     starts = xp.arange(0, array.size, length).reshape(*rows, 1)
-    return array.take(starts + order.reshape(len(order), *[1] * (array.ndim - 2), -1))
+    return array.take(starts + order.reshape(len(order), *[1] * (array.ndim - 2), order.shape[1]))
