@@ -19,6 +19,7 @@ from gpuflow.expr.language.syntax import parse
 from gpuflow.expr.language.values import as_real, as_scalar
 from gpuflow.expr.observables import COLUMN_PRODUCTS
 from gpuflow.expr.scalar import Scalar
+from gpuflow.floquet.large import gate_passes
 from gpuflow.floquet.linear import runge_kutta
 from gpuflow.floquet.sidebands import even
 from gpuflow.floquet.sidebands.bath import NU, spectrum_of
@@ -28,6 +29,7 @@ from gpuflow.linalg import assignment
 from gpuflow.linalg.dense.eig import eig_kernel, unitary
 from gpuflow.linalg.dense.svd import gram_kernels, svd_kernel
 from gpuflow.linalg.masked import patches
+from gpuflow.operators import hops
 
 ARCHITECTURES = (75, 80, 90)  # without FP64 tensor cores, with narrow tiles, with wide ones
 SHARED_BYTES = 96 * 1024
@@ -64,6 +66,11 @@ def variants(architecture: int) -> Iterator[Kernel]:
             yield patches.product_kernel(np.dtype(code), np.dtype(code), **switches)
             yield patches.softmax_kernel(np.result_type(code, "f"), on)
     simple, every = drives_of("cos(t)"), drives_of(EVERY_OPERATION)
+    yield from (
+        hops.kernel_for(2, True),
+        hops.kernel_for(3, False),
+        *map(gate_passes.kernel_for, (8, 11, 12)),
+    )
     yield from (assignment.kernel_for(1), assignment.kernel_for(128))
     nu = {NU.name: Scalar(real.along(NU))}
     for text in ("1", "ohmic(nu, 2)*floor(nu)^0.5 if nu == 1 or 2 < nu <= 3 else 0"):

@@ -47,8 +47,11 @@ class Backend(Protocol):
 
     def to_host(self, array: Array) -> np.ndarray: ...
 
-    def sparse_matrix(self, matrix: Any) -> Any:
-        """A SciPy CSR array, as one that multiplies this back end's arrays."""
+    def sparse_matrix(self, matrix: Any, shape: tuple[int, int] | None = None) -> Any:
+        """A CSR matrix that multiplies this back end's arrays.
+
+        It is made from SciPy's, or with a shape from (values, (rows, columns)), which are summed.
+        """
 
     def eigensolver(self, size: int) -> str:
         """What `eigh` uses at this size."""

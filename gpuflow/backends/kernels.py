@@ -130,7 +130,7 @@ class Launcher(ABC):
 
 
 def _address_or_number(value: Any) -> Any:
-    return value if isinstance(value, int | float | np.number) else address_of(value)
+    return value if isinstance(value, int | float | np.number | list) else address_of(value)
 
 
 def address_of(array: Any) -> int:

@@ -127,6 +127,15 @@ def _planned(
     dashboard: str | None,
 ) -> Planned:
     plan = plan_tasks(request.workload, layout, workers, request.chunks_per_task)
+    lacking_memory, cost = _lacking_memory(request, workers), request.workload.cost
+    if lacking_memory and cost.must_fit and not request.dry_run:
+        needed, available = (
+            x / 2**30 for x in (cost.working_bytes, cost.working_bytes - lacking_memory)
+        )
+        raise WorkflowError(
+            f"the vectors of one point ({request.workload.summary}) need {needed:,.1f} GiB, "
+            f"but a worker has {available:,.1f} GiB"
+        )
     return Planned(
         request,
         plan,
@@ -134,7 +143,7 @@ def _planned(
         dashboard,
         resuming=existing.record is not None,
         lacking_bytes=_lacking_bytes(request, location, existing),
-        lacking_memory=_lacking_memory(request, workers),
+        lacking_memory=lacking_memory,
         is_outdated=_revision(request, existing) < request.workload.provenance.revision,
     )
 

@@ -78,6 +78,7 @@ class Cost(NamedTuple):
 
     core_seconds: float  # roughly, on one CPU core
     working_bytes: int  # in a batch
+    must_fit: bool = False  # the bytes are known so well that a smaller worker is refused
 
 
 class Batch(NamedTuple):

@@ -8,9 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from gpuflow import limits
 from gpuflow.backends.base import Array, Backend
 from gpuflow.expr.real import ONE, Node, Real, digest, lineage
 from gpuflow.operators.matrix import FixedMatrix, WrittenOut
+from gpuflow.operators.symmetries import LatticeMap, Monomial
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,6 +42,8 @@ def _label(arg: Any) -> bytes:
 def recipe(
     function: Callable[..., Array], shape: tuple[int, ...], *args: Any, peak_entries: int = 1
 ) -> Varying:
+    what = f"this needs a dense matrix of size {max(shape):,} at each point, which is"
+    limits.require_within(max(shape) if len(shape) > 1 else 0, limits.MATRIX_SIZE, what)
     label = b",".join([function.__qualname__.encode(), *map(_label, args)])
     sources = [arg for arg in args if isinstance(arg, Node)]
     fields = lineage(label, sources, max(peak_entries, math.prod(shape)))
@@ -89,6 +93,8 @@ def _combination(backend: Backend, *parts: Array) -> Array:
 
 def product(a: Matrix, b: Matrix) -> Matrix:
     if isinstance(a, FixedMatrix) and isinstance(b, FixedMatrix):
+        if isinstance(b, LatticeMap) and (found := Monomial.of(a)) is not None:
+            a = LatticeMap(*found)
         return a @ b
     return recipe(_product, (a.shape[0], b.shape[1]), a, b)
 

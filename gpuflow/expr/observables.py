@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuflow import limits
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.kernels import Kernel
 from gpuflow.backends.stacks import frobenius, matmul
@@ -16,6 +17,8 @@ from gpuflow.operators.matrix import FixedMatrix
 
 COLUMN_PRODUCTS = Kernel(Path(__file__).with_name("column_products.cu"), {})
 _MOST_SEPARATE_TERMS = 4  # more are summed at each point, to save products
+_LARGEST_SUMMED = 2048  # the sum is dense
+_LONGEST_FOR_A_THREAD = 4096
 
 
 class Observable:
@@ -23,13 +26,17 @@ class Observable:
 
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
-        if len(operator.terms) > _MOST_SEPARATE_TERMS:
+        if len(operator.terms) > _MOST_SEPARATE_TERMS and operator.size <= _LARGEST_SUMMED:
             operator = operator.by_drive()
         self.terms, self.drives = operator.driven_terms, operator.drives
         self.is_surely_hermitian = Sketches(operator).is_surely_hermitian
         self._fixed = {k: m for k, (*_, m) in enumerate(self.terms) if isinstance(m, FixedMatrix)}
-        diagonals = {k: m.diagonal() for k, m in self._fixed.items() if m.is_diagonal}
-        self.real_diagonals = {k: x for k, x in diagonals.items() if x.dtype.kind == "f"}
+
+    @cached_property
+    def real_diagonals(self) -> dict[int, np.ndarray]:
+        small = ((k, m) for k, m in self._fixed.items() if m.shape[0] <= limits.MATRIX_SIZE)
+        diagonals = {k: m.diagonal() for k, m in small if m.is_diagonal}
+        return {k: x for k, x in diagonals.items() if x.dtype.kind == "f"}
 
     @cached_property
     def is_symmetric(self) -> bool:
@@ -98,7 +105,7 @@ class Expectation:
 
 def _column_products(x: Array, weights: Array, y: Array, backend: Backend) -> Array:
     """Σ_i conj(x_ij) w_i y_ij (count, k), for x and y (count, n, k) and real w (n,)."""
-    if backend.launcher is None:
+    if backend.launcher is None or x.shape[1] > _LONGEST_FOR_A_THREAD:
         return weights @ (x.conj() * y)
     sums = backend.xp.empty(x.shape[::2], complex)
     arrays = map(backend.xp.ascontiguousarray, (x, weights, y))

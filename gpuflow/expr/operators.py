@@ -1,12 +1,15 @@
 """Operators as sums of a real coefficient, which may depend on t, times a matrix, which may not."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from gpuflow import limits
 from gpuflow.errors import WorkflowError
@@ -34,6 +37,13 @@ class Term(NamedTuple):
 
 def check_size(size: int) -> int:
     limits.require_within(size, limits.MATRIX_SIZE, f"a matrix of size {size:,} is")
+    return size
+
+
+def check_space(size: int, is_local: bool) -> int:
+    """The size of an operator that is sparse, or even a sum of local terms."""
+    most = limits.SPACE_SIZE if is_local else limits.VECTOR_SIZE
+    limits.require_within(size, most, f"a matrix of size {size:,} is")
     return size
 
 
@@ -74,12 +84,15 @@ class Operator:
     @classmethod
     def of(cls, matrix: Any) -> "Operator":
         """From a `Matrix`, or a NumPy or SciPy array."""
-        size, is_matrix = check_size(matrix.shape[0]), isinstance(matrix, Matrix)
-        return cls.collect(size, [(ONE, matrix if is_matrix else WrittenOut(matrix))])
+        size = matrix.shape[0]
+        if not isinstance(matrix, Matrix):
+            check_space(size, is_local=False) if sparse.issparse(matrix) else check_size(size)
+            matrix = WrittenOut(matrix)
+        return cls.collect(size, [(ONE, matrix)])
 
     @classmethod
     def identity(cls, size: int) -> "Operator":
-        return cls.of(LocalSum.identity(check_size(size)))
+        return cls.of(LocalSum.identity(check_space(size, is_local=True)))
 
     @property
     def timed(self) -> bool:
@@ -184,9 +197,46 @@ def add(operators: Sequence[Operator]) -> Operator:
 
 
 def kron(*operators: Operator) -> Operator:
-    return reduce(
-        lambda a, b: _bilinear(matrices.kron, check_size(a.size * b.size), a, b), operators
+    size = math.prod(operator.size for operator in operators)
+    if size > limits.MATRIX_SIZE:
+        if (on_a_lattice := _as_sites(operators, check_space(size, is_local=True))) is not None:
+            return on_a_lattice
+        check_size(size)
+    return reduce(lambda a, b: _bilinear(matrices.kron, a.size * b.size, a, b), operators)
+
+
+def _as_sites(operators: Sequence[Operator], size: int) -> Operator | None:
+    """Their tensor product as local terms, if each is one site, or a lattice, of equal levels."""
+    fixed = [matrix for operator in operators for matrix in operator.terms.values()]
+    acting = [x for x in fixed if not isinstance(x, LocalSum) or any(x.terms)]
+    levels = min(
+        (x.levels if isinstance(x, LocalSum) else x.shape[0] for x in acting if x.shape[0] > 1),
+        default=2,
     )
+    counts = [round(math.log(operator.size, levels)) for operator in operators]
+    product, sites = Operator.identity(size), sum(counts)
+    for operator, count, first in zip(operators, counts, accumulate([0, *counts]), strict=False):
+        terms = []
+        for coefficient, matrix in operator.terms.items():
+            if not isinstance(matrix, FixedMatrix) or levels**count != operator.size:
+                return None
+            if (
+                matrix.is_diagonal
+                and not isinstance(matrix, LocalSum)
+                and len(x := np.unique(matrix.diagonal())) == 1
+            ):
+                matrix = LocalSum.identity(operator.size) * x[0]
+            if isinstance(matrix, LocalSum) and (matrix.levels == levels or not any(matrix.terms)):
+                moved = (
+                    (tuple((first + i, x) for i, x in term), c) for term, c in matrix.terms.items()
+                )
+                terms.append((coefficient, LocalSum(sites, levels, moved)))
+            elif count == 1:
+                terms.append((coefficient, LocalSum.on_site(matrix, first, sites)))
+            else:
+                return None
+        product = product @ Operator.collect(size, terms)
+    return product
 
 
 def on_sites(run: Sequence[Operator], first: int, sites: int) -> Operator:
@@ -209,7 +259,8 @@ def on_sites(run: Sequence[Operator], first: int, sites: int) -> Operator:
 def _bilinear(
     pair: Callable[[Matrix, Matrix], Matrix], size: int, a: Operator, b: Operator
 ) -> Operator:
-    if len(a.terms) * len(b.terms) > max(_EXPANDED_TERMS, len(a.terms), len(b.terms)):
+    is_many = len(a.terms) * len(b.terms) > max(_EXPANDED_TERMS, len(a.terms), len(b.terms))
+    if is_many and size <= limits.MATRIX_SIZE:
         a, b = a.by_drive(), b.by_drive()
     _check_terms(len(a.terms) * len(b.terms))
     return Operator.collect(

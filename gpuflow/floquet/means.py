@@ -21,7 +21,7 @@ def mean_hamiltonian(system: System, points: Points) -> Array:
     xp = points.backend.xp
     total = xp.zeros((len(points), system.size, system.size), complex)
     for segment in system.segments:
-        of_drives = _drive_integrals(segment, points)
+        of_drives = drive_integrals(segment, points)
         integrals = dict(zip(segment.drives.functions, of_drives, strict=True))
         integrals[ONE] = points.value(segment.duration)
         for drive, matrix in segment.matrices.items():
@@ -29,7 +29,7 @@ def mean_hamiltonian(system: System, points: Points) -> Array:
     return (total + dagger(total)) / 2
 
 
-def _drive_integrals(segment: Segment, points: Points) -> list[Array]:
+def drive_integrals(segment: Segment, points: Points) -> list[Array]:
     backend, xp, drives = points.backend, points.backend.xp, segment.drives
     start, duration = points.value(segment.start), points.value(segment.duration)
     inputs = drives.inputs(points)

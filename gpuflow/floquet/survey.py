@@ -6,8 +6,10 @@ terms answer it.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from enum import IntEnum
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -129,6 +131,18 @@ class Surveyor:
         if drives.bandwidth is not None:
             rate += points.value(drives.bandwidth)[slices.point]
         return slices.total(xp.minimum(15 + rate * slices.width, 1e6), len(points), xp)
+
+
+class SystemSurveyor:
+    """For a solver that does not survey each segment as it goes."""
+
+    def __init__(self, system: System, others: Iterable[Segment], tolerance: float) -> None:
+        segments = (*system.segments, *filter(None, system.guards), *others)
+        self._system, self._surveyors = system, [Surveyor(x, tolerance) for x in segments]
+
+    def faults(self, points: Points) -> Array:
+        found = (x.survey(points).fault for x in self._surveyors)
+        return reduce(points.backend.xp.maximum, found, period_faults(self._system, points))
 
 
 def is_hermitian(segment: Segment, grid: Grid, tolerance: float) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from gpuflow import limits
 from gpuflow.backends.base import Array, Backend
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.matrices import Matrix
@@ -50,6 +51,10 @@ class System:
     @property
     def users_size(self) -> int:
         return self.size if self.embedding is None else int(self.embedding.shape[0])
+
+    def require_whole_states(self) -> None:
+        subject = f"it needs states of the whole space, and its {self.users_size:,} entries are"
+        limits.require_within(self.users_size, limits.VECTOR_SIZE, subject)
 
     def embedded(self, states: Array, backend: Backend) -> Array:
         """States (..., size, k) of the sector, if there is one, as (..., users_size, k)."""

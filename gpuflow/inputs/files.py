@@ -14,7 +14,7 @@ from scipy import sparse
 
 from gpuflow import limits
 from gpuflow.errors import WorkflowError, remote_cause
-from gpuflow.expr.operators import check_size
+from gpuflow.expr.operators import check_space
 from gpuflow.inputs import zarr_arrays
 from gpuflow.inputs.paths import filesystem_of, resolve
 from gpuflow.linalg.dispatch import plain_array
@@ -83,11 +83,11 @@ def checked_array(array: Any) -> Any:
     if sparse.issparse(array):
         if array.ndim != 2 or array.shape[0] != array.shape[1]:
             raise WorkflowError(f"a sparse matrix must be square, but has shape {array.shape}")
-        check_size(array.shape[0])
+        check_space(array.shape[0], is_local=False)
         array = sparse.csr_array(array, copy=True)
         array.check_format()
         array.sum_duplicates()
-    _check_header(array.shape, array.dtype)
+    _check_header((array.nnz,) if sparse.issparse(array) else array.shape, array.dtype)
     array = array.astype(complex if array.dtype.kind == "c" else float, copy=False)
     if not np.isfinite(array.data if sparse.issparse(array) else array).all():
         raise WorkflowError("the array holds NaN or Inf, or has missing values")

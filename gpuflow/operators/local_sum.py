@@ -1,16 +1,26 @@
 """Sums of products of one-site operators, which need not be written out to be used."""
 
 import math
-from collections.abc import Iterable
-from functools import cached_property, reduce
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial, reduce
+from itertools import starmap
 from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
+from gpuflow import limits
 from gpuflow.backends.base import Array, Backend
+from gpuflow.operators.hops import Hops
 from gpuflow.operators.kronecker import apply_factor
-from gpuflow.operators.matrix import Action, FixedMatrix, WrittenOut, require_finite
+from gpuflow.operators.matrix import (
+    Action,
+    FixedMatrix,
+    WrittenOut,
+    length,
+    require_finite,
+    require_writable,
+)
 
 # A product of one-site operators: for rising sites, the site and its complex matrix as bytes.
 Product: TypeAlias = tuple[tuple[int, bytes], ...]
@@ -31,15 +41,24 @@ class LocalSum(FixedMatrix):
         self.terms = {product: c for product, c in merged.items() if c}
         require_finite(list(self.terms.values()))
 
+    @property
+    def is_large(self) -> bool:
+        """Whether it is too large to be dense. It is then written out only as a last resort."""
+        return self.shape[0] > limits.MATRIX_SIZE
+
     @classmethod
     def identity(cls, size: int) -> "LocalSum":
         return cls(1, size, [((), 1)])
 
     @classmethod
-    def on_site(cls, matrix: FixedMatrix, site: int, sites: int) -> "LocalSum":
-        return cls(sites, matrix.shape[0], [_term({site: matrix.dense()}, 1)])
+    def product(cls, factors: dict[int, np.ndarray], sites: int, levels: int) -> "LocalSum":
+        return cls(sites, levels, [_term(factors, 1)])
 
-    def _factors(self, product: Product) -> dict[int, np.ndarray]:
+    @classmethod
+    def on_site(cls, matrix: FixedMatrix, site: int, sites: int) -> "LocalSum":
+        return cls.product({site: matrix.dense()}, sites, matrix.shape[0])
+
+    def factors(self, product: Product) -> dict[int, np.ndarray]:
         shape = self.levels, self.levels
         return {site: np.frombuffer(data, complex).reshape(shape) for site, data in product}
 
@@ -60,20 +79,27 @@ class LocalSum(FixedMatrix):
         return LocalSum(self.sites, self.levels, [(p, c * factor) for p, c in self.terms.items()])
 
     def __matmul__(self, other: FixedMatrix) -> FixedMatrix:
+        if not any(self.terms) and not isinstance(other, LocalSum):
+            return other * self.terms.get((), 0)
         if not isinstance(other, LocalSum) or (lattice := self._lattice_with(other)) is None:
             return super().__matmul__(other)
-        if len(self.terms) * len(other.terms) > max(1, self.shape[0] / _STATES_PER_TERM):
+        count = len(self.terms) * len(other.terms)
+        if self.is_large:
+            limits.require_within(
+                count, limits.LOCAL_TERMS, f"the product has {count:,} local terms,"
+            )
+        elif count > max(1, self.shape[0] / _STATES_PER_TERM):
             return super().__matmul__(other)
         terms = []
         for left, c in self.terms.items():
             for right, d in other.terms.items():
-                a, b = lattice._factors(left), lattice._factors(right)
+                a, b = lattice.factors(left), lattice.factors(right)
                 terms.append(_term(a | b | {i: a[i] @ b[i] for i in a.keys() & b.keys()}, c * d))
         return LocalSum(lattice.sites, lattice.levels, terms)
 
     def adjoint(self) -> FixedMatrix:
         terms = (
-            _term({site: x.T.conj() for site, x in self._factors(product).items()}, c.conjugate())
+            _term({site: x.T.conj() for site, x in self.factors(product).items()}, c.conjugate())
             for product, c in self.terms.items()
         )
         return LocalSum(self.sites, self.levels, terms)
@@ -91,36 +117,87 @@ class LocalSum(FixedMatrix):
         def is_diagonal(factor: np.ndarray) -> bool:
             return bool(np.count_nonzero(factor) == np.count_nonzero(factor.diagonal()))
 
-        return [x for x in self.terms if not all(map(is_diagonal, self._factors(x).values()))]
+        return [x for x in self.terms if not all(map(is_diagonal, self.factors(x).values()))]
+
+    def split_diagonal(self) -> tuple["LocalSum", "LocalSum"]:
+        """Its diagonal terms, and the others."""
+        moving = set(self._off_diagonal_terms)
+        parts = (
+            [x for x in self.terms.items() if (x[0] in moving) == side] for side in (False, True)
+        )
+        diagonal, rest = (LocalSum(self.sites, self.levels, part) for part in parts)
+        return diagonal, rest
+
+    def _sizes(self, size_of: Callable[[np.ndarray], Any]) -> np.ndarray:
+        """Each term's, from those of its factors."""
+        terms = self.terms.items()
+        return np.array(
+            [abs(c) * math.prod(map(size_of, self.factors(x).values())) for x, c in terms]
+        )
+
+    def norm_bound(self, backend: Backend) -> float:
+        return float(self._sizes(partial(np.linalg.norm, ord=2)).sum())
+
+    @property
+    def root_mean_square(self) -> float:
+        if not self.is_large:
+            return super().root_mean_square
+        # This takes the terms for orthogonal, as different products of Pauli matrices are.
+        return length(self._sizes(lambda x: np.linalg.norm(x) / math.sqrt(self.levels)))
+
+    def between_products(self, u: np.ndarray, v: np.ndarray) -> np.ndarray:
+        """uᵀ M v (count,) for product vectors (sites, levels, count) with uᵀv = 1 on each site."""
+        total = np.zeros(u.shape[2], complex)
+        for product, c in self.terms.items():
+            each = (
+                (u[site] * (x @ v[site])).sum(axis=0) for site, x in self.factors(product).items()
+            )
+            total += math.prod(each, start=c)
+        return total
+
+    def mapped(
+        self, change: Callable[[int, np.ndarray], tuple[int, np.ndarray]], sites: int
+    ) -> "LocalSum":
+        """With each factor changed, or moved to another of so many sites."""
+        terms = (
+            _term(dict(starmap(change, self.factors(x).items())), c) for x, c in self.terms.items()
+        )
+        return LocalSum(sites, self.levels, terms)
 
     def diagonal(self) -> np.ndarray:
+        require_writable(self.shape[0])
         total = np.zeros(self.shape[0], complex)
         for product, coefficient in self.terms.items():
             term = np.full(self.shape[0], coefficient, complex)
-            for site, factor in self._factors(product).items():
+            for site, factor in self.factors(product).items():
                 term.reshape(self.levels**site, self.levels, -1)[...] *= factor.diagonal()[:, None]
             total += term
         return total if total.imag.any() else total.real
 
     def _action(self, backend: Backend) -> Action:
-        """On a GPU, one sparse product is faster than a launch for each factor."""
-        return self._apply_terms if backend.xp is np else super()._action(backend)
+        """On a GPU, one launch for all the terms is faster than one for each factor."""
+        if backend.xp is np:
+            return self._apply_terms
+        if not self.is_large:
+            return super()._action(backend)
+        return partial(Hops([self], backend).apply_to_columns, np.ones((1, 1)))
 
     def _apply_terms(self, columns: Array) -> Array:
         total = np.zeros(columns.shape, complex)
         for product, coefficient in self.terms.items():
             image = columns
-            for site, factor in self._factors(product).items():
+            for site, factor in self.factors(product).items():
                 image = apply_factor(factor, self.levels**site, image, np)
             total += coefficient * image
         return total
 
     @cached_property
     def entries(self) -> Any:
+        require_writable(self.shape[0])
         total = sparse.csr_array(self.shape)
         for product, coefficient in self.terms.items():
             factors, done = [], 0
-            for site, factor in self._factors(product).items():
+            for site, factor in self.factors(product).items():
                 factors += [sparse.eye_array(self.levels ** (site - done)), factor]
                 done = site + 1
             factors.append(coefficient * sparse.eye_array(self.levels ** (self.sites - done)))

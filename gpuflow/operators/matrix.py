@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import norm
 
+from gpuflow import limits
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.stacks import matmul
@@ -54,7 +55,7 @@ class FixedMatrix(ABC):
     def _action(self, backend: Backend) -> Action:
         if not sparse.issparse(self.entries):
             return self._dense_action(backend)
-        return partial(_sparse_product, backend.sparse_matrix(self.entries))
+        return partial(sparse_product, backend.sparse_matrix(self.entries))
 
     def diagonal(self) -> np.ndarray:
         """M_ii, as (n,)."""
@@ -62,6 +63,8 @@ class FixedMatrix(ABC):
 
     def dense(self) -> np.ndarray:
         """M as a NumPy array (n, n)."""
+        what = f"this needs a dense matrix of size {self.shape[0]:,}, which is"
+        limits.require_within(math.isqrt(math.prod(self.shape)), limits.MATRIX_SIZE, what)
         return np.asarray(self.entries.toarray() if sparse.issparse(self.entries) else self.entries)
 
     @property
@@ -81,6 +84,11 @@ class FixedMatrix(ABC):
     def root_mean_square(self) -> float:
         """‖M‖_F / √n, the root mean square of the singular values."""
         return length(stored_values(self.entries).ravel()) / math.sqrt(self.shape[0])
+
+    def norm_bound(self, backend: Backend) -> float:
+        """At least ‖M‖₂. A form that must be written out for it does so on this back end."""
+        sizes = abs(self.entries)
+        return math.sqrt(sizes.sum(axis=0).max() * sizes.sum(axis=1).max())
 
     def __add__(self, other: "FixedMatrix") -> "FixedMatrix":
         return WrittenOut(self.entries + other.entries)
@@ -146,7 +154,12 @@ def length(vector: np.ndarray) -> float:
     return float(norm(vector, check_finite=False))
 
 
-def _sparse_product(matrix: Any, columns: Array) -> Array:
+def require_writable(size: int) -> None:
+    what = f"this needs an operator written out on {size:,} states, which are"
+    limits.require_within(size, limits.VECTOR_SIZE, what)
+
+
+def sparse_product(matrix: Any, columns: Array) -> Array:
     """The libraries take one wide matrix, so the stack's columns are put side by side."""
     rows_first = columns.swapaxes(0, -2)
     product = matrix @ rows_first.reshape(len(rows_first), -1)

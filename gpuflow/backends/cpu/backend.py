@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from gpuflow.backends.base import Array, ArrayModule, Eigensystem, Factors
 from gpuflow.backends.cpu import geev
@@ -40,8 +41,8 @@ class NumpyBackend:
     def to_host(self, array: Array) -> np.ndarray:
         return np.asarray(array)
 
-    def sparse_matrix(self, matrix: Any) -> Any:
-        return matrix
+    def sparse_matrix(self, matrix: Any, shape: tuple[int, int] | None = None) -> Any:
+        return matrix if shape is None else sparse.csr_array(matrix, shape=shape)
 
     def eigensolver(self, size: int) -> str:
         return self.library

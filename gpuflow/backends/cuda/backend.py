@@ -72,9 +72,11 @@ class CupyBackend:
         host: np.ndarray = cupy.asnumpy(array, out=pinned)
         return host
 
-    def sparse_matrix(self, matrix: Any) -> Any:
-        from cupyx.scipy.sparse import csr_matrix  # slow to import, and seldom needed
+    def sparse_matrix(self, matrix: Any, shape: tuple[int, int] | None = None) -> Any:
+        from cupyx.scipy.sparse import coo_matrix, csr_matrix  # slow to import, and seldom needed
 
+        if shape is not None:
+            return coo_matrix(matrix, shape=shape).tocsr()
         arrays = tuple(map(cupy.asarray, (matrix.data, matrix.indices, matrix.indptr)))
         return csr_matrix(arrays, shape=matrix.shape)
 

@@ -8,6 +8,7 @@ import numpy as np
 from gpuflow import limits
 from gpuflow.errors import WorkflowError
 from gpuflow.expr import matrices, operators, real, scalar
+from gpuflow.expr.language import vectors
 from gpuflow.expr.language.gates import gated
 from gpuflow.expr.language.values import (
     Value,
@@ -26,6 +27,8 @@ from gpuflow.expr.operators import Operator
 from gpuflow.expr.real import MINUS_ONE, ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
 
+_LONG_LIST = 4096
+
 
 def entry_by_entry(function: Callable[..., Value], *args: Value) -> Value:
     lists = {i: as_list(arg, "the list") for i, arg in enumerate(args) if is_list(arg)}
@@ -43,7 +46,23 @@ def entry_by_entry(function: Callable[..., Value], *args: Value) -> Value:
     )
 
 
+def _long_constants(*values: Value) -> list[np.ndarray] | None:
+    """Constant numbers and equally long lists as arrays, if the lists are too long for a loop."""
+    lengths = {x.shape for x in values if isinstance(x, np.ndarray)}
+    arrays = [x if isinstance(x, np.ndarray) else getattr(x, "constant", None) for x in values]
+    if (
+        len(lengths) != 1
+        or len(shape := lengths.pop()) != 1
+        or shape[0] < _LONG_LIST
+        or any(x is None for x in arrays)
+    ):
+        return None
+    return [np.asarray(x if np.imag(x).any() else np.real(x)) for x in map(np.asarray, arrays)]
+
+
 def add(*terms: Value) -> Value:
+    if arrays := _long_constants(*terms):
+        return np.asarray(reduce(np.add, arrays))
     if any(map(is_list, terms)):
         return entry_by_entry(add, *terms)
     number = scalar.total([term for term in terms if isinstance(term, Scalar)])
@@ -56,6 +75,10 @@ def add(*terms: Value) -> Value:
 
 
 def multiply(a: Value, b: Value) -> Value:
+    if arrays := _long_constants(a, b):
+        return np.asarray(np.multiply(*arrays))
+    if is_list(b) and not is_list(a) and not isinstance(a, Scalar):
+        return vectors.applied(as_operator(a, "a factor"), b)
     if is_list(a) or is_list(b):
         return entry_by_entry(multiply, a, b)
     if isinstance(a, Scalar):
@@ -70,6 +93,8 @@ def negate(value: Value) -> Value:
 
 
 def divide(a: Value, b: Value) -> Value:
+    if isinstance(b, Scalar) and _long_constants(a, b):
+        return multiply(a, Scalar(ONE) / b)
     if is_list(a) or is_list(b):
         return entry_by_entry(divide, a, b)
     divisor = as_scalar(b, "a divisor")

@@ -10,7 +10,7 @@ from scipy import sparse
 from gpuflow import limits
 from gpuflow.errors import WorkflowError
 from gpuflow.expr import operators, scalar
-from gpuflow.expr.language import algebra, disorder, eigenbasis, sampled
+from gpuflow.expr.language import algebra, disorder, eigenbasis, lattices, sampled, vectors
 from gpuflow.expr.language.fluxonium import fluxonium
 from gpuflow.expr.language.transmon import transmon
 from gpuflow.expr.language.values import (
@@ -23,8 +23,9 @@ from gpuflow.expr.language.values import (
     as_size,
     as_whole,
     from_entries,
+    is_list,
 )
-from gpuflow.expr.operators import Operator, common_size, on_sites
+from gpuflow.expr.operators import Operator
 from gpuflow.expr.scalar import Scalar
 
 
@@ -34,6 +35,8 @@ def _band(values: np.ndarray, offset: int = 0) -> Operator:
 
 
 def _eye(n: Value, k: Value = Scalar.of(0)) -> Value:  # noqa: B008
+    if k == Scalar.of(0) and as_constant(n, "a matrix's size") > limits.MATRIX_SIZE:
+        return Operator.identity(as_count(n, "a matrix's size", 1, limits.SPACE_SIZE))
     size = as_size(n)
     diagonal = as_whole(k, "the diagonal's number", -size, size)
     return algebra.choose(diagonal, lambda offset: Operator.of(sparse.eye_array(size, k=offset)))
@@ -76,45 +79,11 @@ def _spin(component: str, j: Value) -> Operator:
 
 
 def _kron(a: Value, *more: Value) -> Value:
+    if any(map(is_list, (a, *more))):
+        return vectors.kron(a, *more)
     numbers = [x for x in (a, *more) if isinstance(x, Scalar)]
     factors = [as_operator(x, "each factor") for x in (a, *more) if not isinstance(x, Scalar)]
-    operators.check_size(math.prod(factor.size for factor in factors))
     return algebra.product([*numbers, operators.kron(*factors)] if factors else numbers)
-
-
-def _site_count(length: Value, states: int) -> int:
-    count = as_count(length, "the number of sites", 1, limits.MATRIX_SIZE)
-    if count * math.log2(states) > math.log2(limits.MATRIX_SIZE):
-        raise WorkflowError(
-            f"{count} sites give a matrix of size {states}^{count}, "
-            f"over the limit of {limits.MATRIX_SIZE:,}"
-        )
-    return count
-
-
-def _site(op: Value, i: Value, L: Value) -> Value:  # noqa: N803
-    operator = as_operator(op, "the first argument of site")
-    count = _site_count(L, operator.size)
-    site = as_position(i, "the site", count)
-    return algebra.choose(site, lambda k: on_sites([operator], k, count))
-
-
-def _lattice(closed: bool, L: Value, a: Value, *more: Value) -> Operator:  # noqa: N803
-    run = [as_operator(x, "each argument after the number of sites") for x in (a, *more)]
-    count = _site_count(L, common_size(run))
-    if closed and len(run) > count:
-        raise WorkflowError(f"a ring of {count} sites has no room for {len(run)} operators")
-    firsts = range(count if closed else count - len(run) + 1)
-    nothing = Operator(run[0].size ** count, {})
-    return operators.add([nothing, *(on_sites(run, first, count) for first in firsts)])
-
-
-def _reflection(L: Value, d: Value = Scalar.of(2)) -> Operator:  # noqa: B008, N803
-    levels = as_size(d, "the number of levels")
-    count = _site_count(L, levels)
-    states = np.arange(levels**count)
-    mirrored = states.reshape((levels,) * count).T.ravel() if levels > 1 else states
-    return Operator.of(sparse.coo_array((np.ones(len(states)), (mirrored, states))))
 
 
 CONSTANTS: dict[str, Value] = {
@@ -151,10 +120,13 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "jy": partial(_spin, "y"),
     "jz": partial(_spin, "z"),
     "diag": _diag,
-    "site": _site,
-    "chain": partial(_lattice, False),
-    "ring": partial(_lattice, True),
-    "reflection": _reflection,
+    "ket": vectors.ket,
+    "site": lattices.site,
+    "chain": partial(lattices.summed, False),
+    "ring": partial(lattices.summed, True),
+    "fermion": lattices.fermion,
+    "translation": lattices.translation,
+    "reflection": lattices.reflection,
     "transmon": partial(transmon, "energies"),
     "transmon_charge": partial(transmon, "charge"),
     "fluxonium": partial(fluxonium, "energies"),

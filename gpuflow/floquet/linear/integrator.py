@@ -11,10 +11,11 @@ from gpuflow.expr.drives import Drives
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, Real
 from gpuflow.floquet.linear import runge_kutta, taylor
+from gpuflow.floquet.linear.balancing import in_units
 from gpuflow.floquet.linear.steps import RADAU_STAGES, Scaled, magnus, radau
 from gpuflow.floquet.linear.stiffness import FEWEST_STEPS, MOST_FIRST_STEPS, StiffnessSurvey
 from gpuflow.floquet.slices import cut, time_ordered_products
-from gpuflow.floquet.system import Segment
+from gpuflow.floquet.system import Segment, System
 
 _COPIES = 40  # of a step's matrix that exist at once, generously
 _SHADOW_ROUNDING = 8 * EPSILON
@@ -187,6 +188,43 @@ class SegmentIntegrator:
         if len(rest := xp.flatnonzero(~self._stiff[slices])):
             maps[rest] = explicit(rest)
         return maps
+
+
+def integrators_of(
+    system: System,
+    rows: Mapping[Real, Array] | None,
+    units: Array | None,
+    sparsities: Mapping[Segment, runge_kutta.Sparsity | None],
+    usable: Array,
+    points: Points,
+) -> tuple[list[SegmentIntegrator], Scaled]:
+    """One for each segment, and the map before the first.
+
+    A Lindblad equation has `rows` to go below each drive's matrix, and any other has `units`.
+    """
+    xp, size = points.backend.xp, system.size
+    whole = size + max((x.shape[-2] for x in (rows or {}).values()), default=0)
+    own = [
+        {drive: points.matrix(matrix) for drive, matrix in segment.matrices.items()}
+        for segment in system.segments
+    ]
+    dtype = np.result_type(float, *{x.dtype for terms in own for x in terms.values()})
+
+    def integrator(segment: Segment, matrices: dict[Real, Array]) -> SegmentIntegrator:
+        below = {} if rows is None or segment.is_kick else rows
+        drives = dict.fromkeys((ONE, *matrices, *below))
+        terms = {drive: xp.zeros((len(points), whole, whole), dtype) for drive in drives}
+        for drive, matrix in matrices.items():
+            terms[drive][:, :size, :size] = matrix if units is None else in_units(matrix, units)
+        for drive, values in below.items():
+            terms[drive][:, size:, :size] = values
+        found = SegmentIntegrator(segment, terms, size, usable, rows is None, points)
+        if sparsity := sparsities.get(segment):
+            found.fuse(sparsity, list(below))
+        return found
+
+    integrators = [integrator(*pair) for pair in zip(system.segments, own, strict=True)]
+    return integrators, Scaled.identity(len(points), whole, dtype, xp)
 
 
 def _continue(maps: Scaled, owner: Array, factors: Scaled, xp: ArrayModule) -> None:

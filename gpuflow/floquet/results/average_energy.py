@@ -19,6 +19,7 @@ class AverageEnergy(Result):
     name = "average_energy"
     needs = Needs.MODES | Needs.PATHS
     picture = Picture(rank=5)
+    fits_a_window = True
 
     @cached_property
     def _energies(self) -> dict[Segment, Observable]:

@@ -7,6 +7,7 @@ from enum import Flag, auto
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from gpuflow import limits
 from gpuflow.backends.base import Array
 from gpuflow.backends.stacks import matmul, with_fixed_phases
 from gpuflow.errors import Key
@@ -18,6 +19,7 @@ from gpuflow.expr.points import Points
 from gpuflow.floquet.averages import MovingExpectation, MovingOperator, Quantity
 from gpuflow.floquet.interpolation.source import Estimate
 from gpuflow.floquet.means import mean_size
+from gpuflow.floquet.nearest import Nearest
 from gpuflow.floquet.paths import Path
 from gpuflow.floquet.system import Segment, System
 from gpuflow.keys import Model
@@ -53,6 +55,7 @@ class Problem(NamedTuple):
     system: System  # with `collapse`, that of the Hamiltonian alone
     grid: Grid
     tolerance: float
+    nearest: Nearest | None = None
 
 
 class Given(NamedTuple):
@@ -104,6 +107,8 @@ class Solution:
         """Like `modes`, with the phases of `users_modes`."""
         if self.system.embedding is None:
             return self.users_modes
+        if self.system.users_size > limits.VECTOR_SIZE:  # then no `modes` can be saved
+            return with_fixed_phases(self.modes, self.points.backend.xp)
         return self.system.embedding.adjoint().apply(self.users_modes, self.points.backend)
 
 
@@ -116,6 +121,7 @@ class Result(ABC):
     equations: ClassVar[tuple[Equation, ...]] = ("hamiltonian",)
     needs: ClassVar[Needs] = Needs(0)
     picture: ClassVar[Picture] = Picture()
+    fits_a_window: ClassVar[bool] = False  # it needs no more than a few levels and their modes
     checks_itself: ClassVar[bool] = False  # if not, a value that is not finite gives status 3
 
     def __init__(self, problem: Problem, given: Given) -> None:

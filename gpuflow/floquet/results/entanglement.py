@@ -21,6 +21,7 @@ class Entanglement(Result):
     Keys = EntanglementKeys
     needs = Needs.MODES
     picture = Picture(rank=6)
+    fits_a_window = True
 
     def __init__(self, problem: Problem, given: Given) -> None:
         super().__init__(problem, given)
@@ -28,6 +29,7 @@ class Entanglement(Result):
         self.identity["the factors"] = str(list(self._dims))
         for name in given.settings.entanglement:
             with blame(self.name, name):
+                problem.system.require_whole_states()
                 self._factors[name] = some_factors(given.value(self.name, name), self._dims)
 
     @classmethod

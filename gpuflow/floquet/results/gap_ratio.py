@@ -1,7 +1,8 @@
 """`save: gap_ratio`: the mean ratio of neighbouring gaps, which tells chaos from order."""
 
 from gpuflow.backends.base import Array, ArrayModule
-from gpuflow.floquet.results.base import Picture, Result, Solution
+from gpuflow.errors import WorkflowError
+from gpuflow.floquet.results.base import Given, Picture, Problem, Result, Solution
 from gpuflow.floquet.spectrum import zone_gaps
 from gpuflow.outputs import Output
 
@@ -9,13 +10,24 @@ from gpuflow.outputs import Output
 class GapRatio(Result):
     name = "gap_ratio"
     picture = Picture(rank=1, style="level statistics")
+    fits_a_window = True
+
+    def __init__(self, problem: Problem, given: Given) -> None:
+        super().__init__(problem, given)
+        if problem.nearest is not None and problem.nearest.levels < 3:
+            raise WorkflowError("gap_ratio needs two gaps, so at least 3", ("nearest", "count"))
 
     def outputs(self) -> list[Output]:
         return [Output(self.name, {}, "float64", "mean ratio of neighbouring gaps")]
 
     def compute(self, solution: Solution) -> dict[str, Array]:
-        omega, xp = solution.points.value(solution.system.omega), solution.points.backend.xp
-        return {self.name: gap_ratios(solution.quasienergy, omega, xp).mean(axis=1)}
+        points, levels, inner = solution.points, solution.quasienergy, slice(None)
+        omega, xp = points.value(solution.system.omega), points.backend.xp
+        if (nearest := self.problem.nearest) is not None:
+            offsets = nearest.offsets(levels, solution.system, points)
+            levels = xp.sort(xp.take_along_axis(offsets, nearest.among(offsets, xp), axis=1))
+            inner = slice(1, -1)  # the first and the last ratio have the gap outside the window
+        return {self.name: gap_ratios(levels, omega, xp)[:, inner].mean(axis=1)}
 
 
 def gap_ratios(ascending: Array, omega: Array, xp: ArrayModule) -> Array:

@@ -9,6 +9,7 @@ class Modes(Result):
     name = "modes"
     equations = ("hamiltonian", "generator")
     needs = Needs.MODES
+    fits_a_window = True
 
     def outputs(self) -> list[Output]:
         system, is_unitary = self.problem.system, self.problem.equation == "hamiltonian"

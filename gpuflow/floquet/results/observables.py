@@ -27,6 +27,7 @@ class AverageKeys(Model):
 
 class _NamedOperators(Result):
     is_saved = False
+    fits_a_window = True
     when: ClassVar[str]
 
     def __init__(self, problem: Problem, given: Given) -> None:

@@ -7,11 +7,13 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
+from gpuflow.backends.cpu.backend import CPU
 from gpuflow.errors import WorkflowError, blame
 from gpuflow.expr.language.values import Value, as_count, as_list
 from gpuflow.expr.scalar import Scalar
 from gpuflow.inputs.names import Namespace
 from gpuflow.operators.matrix import FixedMatrix
+from gpuflow.operators.sector_basis import SectorBasis
 from gpuflow.outputs import Coordinate
 from gpuflow.workloads.common.swept import name_of
 
@@ -56,7 +58,6 @@ def labelled_states(
     given: Value, dims: tuple[int, ...], embedding: FixedMatrix | None
 ) -> tuple[list[int], Coordinate]:
     """For the key `states`: each one's number in the basis that is solved in, and their names."""
-    columns = None if embedding is None else _sector_columns(embedding)
     texts: dict[int, str] = {}
     with blame("states"):
         if not (values := as_list(given, "it")):
@@ -65,7 +66,7 @@ def labelled_states(
         with blame("states", i):
             state = product_state(value, dims)
             label, text = position_of(state, dims), ",".join(map(str, state))
-            if columns is not None and (label := int(columns[label])) < 0:
+            if embedding is not None and (label := _sector_column(embedding, label)) < 0:
                 raise WorkflowError(f"the state {text} lies outside the sector")
             if label in texts:
                 cause = (
@@ -79,8 +80,11 @@ def labelled_states(
     return list(texts), Coordinate("state", ("level",), "str", names)
 
 
-def _sector_columns(embedding: FixedMatrix) -> np.ndarray:
-    """For each product state, the one state of the sector that holds it, or -1."""
+def _sector_column(embedding: FixedMatrix, position: int) -> int:
+    """The one state of the sector that holds a product state, or -1."""
+    if isinstance(embedding, SectorBasis):
+        (column,), (entry,) = embedding.locate(np.array([position]), CPU)
+        return int(column) if entry else -1
     is_held = sparse.csr_array(abs(embedding.entries) > _ROUNDING).astype(int)
     if is_held.sum(axis=1).max() > 1:
         raise WorkflowError(
@@ -88,4 +92,4 @@ def _sector_columns(embedding: FixedMatrix) -> np.ndarray:
             "where a label needs ones that only permute them",
             ("states",),
         )
-    return np.asarray(is_held @ np.arange(1, is_held.shape[1] + 1) - 1)
+    return int((is_held @ np.arange(1, is_held.shape[1] + 1))[position]) - 1

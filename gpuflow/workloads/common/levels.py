@@ -60,7 +60,7 @@ class LevelSolver(ABC):
             return self._on_host(found)
         weights, labels = squared_modulus(found.vectors), xp.asarray(self.labels)
         order = best_matches(weights, self.backend)[:, labels]
-        return self._in_order(found, order, weights[xp.arange(len(order))[:, None], labels, order])
+        return self.in_order(found, order, weights[xp.arange(len(order))[:, None], labels, order])
 
     def follow(
         self, points: np.ndarray, state: TrackingState | None
@@ -72,13 +72,13 @@ class LevelSolver(ABC):
             first = partial(self._labelled_first, found.vectors.shape[1])
         order, overlap, state = track(found.vectors, is_good, state, first, self.backend)
         kept = slice(len(self.labels) or None)
-        return self._in_order(found, order[:, kept], overlap[:, kept]), state
+        return self.in_order(found, order[:, kept], overlap[:, kept]), state
 
     def _labelled_first(self, size: int, rows: Array) -> Array:
         others = np.setdiff1d(np.arange(size), self.labels)
         return self.backend.xp.asarray(np.eye(size)[:, [*self.labels, *others]])
 
-    def _in_order(self, found: Levels, order: Array, overlap: Array) -> Arrays:
+    def in_order(self, found: Levels, order: Array, overlap: Array = None) -> Arrays:
         xp = self.backend.xp
         for output in (x for x in self.outputs if x.name in found.arrays):
             for axis in (1 + list(output.sizes).index(dim) for dim in output.level_dims):

@@ -16,7 +16,7 @@ from gpuflow.expr.grid import Grid
 from gpuflow.expr.language.values import Value, as_list, as_operator, is_list
 from gpuflow.expr.matrices import Matrix
 from gpuflow.expr.matrix_functions import holds_inverse
-from gpuflow.expr.operators import Operator
+from gpuflow.expr.operators import Operator, check_size
 from gpuflow.expr.points import Points
 from gpuflow.expr.scalar import Scalar
 from gpuflow.inputs.document import Document
@@ -97,6 +97,7 @@ class SweptSource:
         self.names.refuse_unused(document.added)
         with blame(*self.key):
             operator, shape = _padded(self.names.values[name_of(self.key)])
+            check_size(operator.size)
             expression, grid = operator.as_matrix("a sweep of matrices"), self.names.grid
         self._entries = max(operator.size**2, getattr(expression, "peak_entries", 0))
         with np.errstate(all="ignore"):

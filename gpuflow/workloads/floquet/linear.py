@@ -1,15 +1,8 @@
-"""From a workflow with `generator` or `collapse` to its linear system and outputs."""
+"""From a workflow with `generator` or `collapse` to its outputs, and what it cannot have."""
 
-from dataclasses import replace
-
-from gpuflow import limits
-from gpuflow.errors import WorkflowError, blame
-from gpuflow.floquet.linear.lindblad import liouvillian
+from gpuflow.errors import WorkflowError
 from gpuflow.floquet.results.base import Equation, Problem
-from gpuflow.floquet.system import System
-from gpuflow.inputs.names import Namespace
 from gpuflow.outputs import Output, per_level
-from gpuflow.workloads.common.swept import operator_at
 from gpuflow.workloads.floquet.settings import FloquetSettings
 
 # Why a key has no meaning: with `generator`, and with `collapse`.
@@ -21,6 +14,7 @@ _REASONS = {
     "collapse": ("damping is a part of the generator",) * 2,
     "method": ("its Floquet matrix must be Hermitian",) * 2,
     "sector": ("only a Hamiltonian is checked to keep a sector",) * 2,
+    "nearest": ("its filter needs a unitary map",) * 2,
     "baths": (_NO_MODES[0], "they are two models of damping, and baths need the undamped modes"),
 }
 
@@ -30,6 +24,7 @@ def refuse_unsupported(settings: FloquetSettings, equation: Equation) -> None:
         "collapse": settings.generator is not None and settings.collapse is not None,
         "track": settings.track is not None,
         "states": settings.states is not None,
+        "nearest": settings.nearest is not None,
         "sector": bool(settings.sector),
         "method": settings.method != "propagator",
     }
@@ -46,27 +41,6 @@ def refuse_unsupported(settings: FloquetSettings, equation: Equation) -> None:
             f"{name} cannot be saved with {equation}: {_NO_MODES[equation == 'collapse']}",
             ("save",),
         )
-
-
-def general(system: System) -> System:
-    return replace(system, segments=tuple(replace(s, is_hermitian=False) for s in system.segments))
-
-
-def damped(closed: System, names: Namespace, count: int) -> System:
-    """The Lindblad equation with the first `count` entries of `collapse`. Kicks take no time."""
-    if closed.size > limits.OPEN_SYSTEM_SIZE:
-        raise WorkflowError(
-            f"an open system of {closed.size:,} levels is over the limit of "
-            f"{limits.OPEN_SYSTEM_SIZE}: its map has the square of that many rows",
-            ("collapse",),
-        )
-    collapse = [operator_at(names, closed.size, "collapse", i) for i in range(count)]
-    with blame("collapse"):
-        segments = tuple(
-            replace(s, hamiltonian=liouvillian(s.hamiltonian, [] if s.is_kick else collapse))
-            for s in closed.segments
-        )
-    return general(replace(closed, size=closed.size**2, segments=segments))
 
 
 def own_outputs(levels: int, problem: Problem) -> list[Output]:

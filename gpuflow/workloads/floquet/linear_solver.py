@@ -9,12 +9,11 @@ from gpuflow.backends.base import EPSILON, Array, Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.engine.workload import Batch
 from gpuflow.expr.points import Points
-from gpuflow.expr.real import ONE, Real
 from gpuflow.floquet.interpolation.coefficients import Watched
 from gpuflow.floquet.interpolation.interpolator import Interpolated
 from gpuflow.floquet.interpolation.source import MAP, Stepped, typical_allowance
 from gpuflow.floquet.linear.balancing import balanced_units, in_units, users_modes
-from gpuflow.floquet.linear.integrator import SegmentIntegrator
+from gpuflow.floquet.linear.integrator import integrators_of
 from gpuflow.floquet.linear.monodromy import (
     difference_in_users_units,
     difference_with_rows,
@@ -25,13 +24,13 @@ from gpuflow.floquet.linear.runge_kutta import Sparsity
 from gpuflow.floquet.linear.steady_state import Steady, SteadyStates
 from gpuflow.floquet.linear.steps import Scaled, norms
 from gpuflow.floquet.results.base import Needs, Solution
-from gpuflow.floquet.survey import Fault, Surveyor, period_faults
-from gpuflow.floquet.system import Segment, System
+from gpuflow.floquet.survey import Fault, SystemSurveyor, period_faults
+from gpuflow.floquet.system import System
 from gpuflow.linalg.dense.eig import eigen
 from gpuflow.outputs import Arrays
 from gpuflow.workloads.common.levels import Levels
-from gpuflow.workloads.floquet.flags import flags_of
-from gpuflow.workloads.floquet.interpolating import InterpolatingSolver
+from gpuflow.workloads.driven.flags import flags_of
+from gpuflow.workloads.driven.interpolating import InterpolatingSolver
 from gpuflow.workloads.floquet.sweep import Sweep
 
 _SAMPLED_POINTS = 16
@@ -51,12 +50,14 @@ class _Maps(NamedTuple):
 class LinearSolver(InterpolatingSolver):
     def __init__(self, sweep: Sweep, backend: Backend, system: System) -> None:
         """Each segment of `system` holds its generator."""
-        super().__init__(sweep, backend)
+        super().__init__(sweep.terrain, backend)
+        self.sweep = sweep
         self._system, (equation, given, *_) = system, sweep.problem
         # With `collapse`, the Hamiltonians must be Hermitian too.
         self._is_open = equation == "collapse"
-        segments = system.segments + (given.segments if self._is_open else ())
-        self._surveyors = [Surveyor(segment, self.tolerance) for segment in segments]
+        self._surveyor = SystemSurveyor(
+            system, given.segments if self._is_open else (), self.tolerance
+        )
         self._averaged = {k: x for result in sweep.results for k, x in result.averaged.items()}
         self._sparsities = {
             x: Sparsity.for_kernel(x, backend) for x in system.segments if self._is_open
@@ -68,7 +69,7 @@ class LinearSolver(InterpolatingSolver):
         self.node_cost, self.least_batch = 2.0, min(500, 10**6 // self.entries)
         # A point's own units are not smooth in the parameters, so the nodes all share one set.
         self._node_units, weights = np.ones(system.size), None
-        if sweep.may_interpolate and not self._is_open:
+        if self.step_seconds and not self._is_open:
             units = balanced_units(
                 system, Points(self.grid, self.grid.sample(_SAMPLED_POINTS), CPU)
             )
@@ -109,7 +110,7 @@ class LinearSolver(InterpolatingSolver):
         _, size, allowed = self._in_node_units(found)
         size, allowed = map(self.backend.to_host, (size, allowed))
         for_maps = typical_allowance(allowed) / float(np.nanmax(size, initial=1e-300))
-        return min(for_maps, super().tolerance_for(typical) / self._system.size**0.5)
+        return min(for_maps, self.sweep.node_tolerance(typical) / self._system.size**0.5)
 
     def at_nodes(self, points: Points, tolerance: float) -> dict[str, Stepped]:
         xp, to_host, count = self.backend.xp, self.backend.to_host, self._system.size
@@ -171,9 +172,7 @@ class LinearSolver(InterpolatingSolver):
     def _stepped(self, points: Points, tolerance: float, is_node: bool) -> tuple[_Maps, Array]:
         """Also the part of the error that is due to rounding."""
         system, xp = self._system, self.backend.xp
-        fault = period_faults(system, points)
-        for surveyor in self._surveyors:
-            fault = xp.maximum(fault, surveyor.survey(points).fault)
+        fault = self._surveyor.faults(points)
         (steady, units), more = self._frame(points), None
         if steady is not None:
             fault = xp.where(
@@ -185,7 +184,8 @@ class LinearSolver(InterpolatingSolver):
         elif self.sweep.needs(Needs.PROPAGATOR):
             more = difference_in_users_units(units, xp)
         usable = fault == Fault.NONE.value
-        integrators, start = self._integrators(steady, units, usable, points)
+        rows = None if steady is None else steady.rows
+        integrators, start = integrators_of(system, rows, units, self._sparsities, usable, points)
         for integrator in integrators:
             usable = usable & ~integrator.unresolved
             if is_node and self._is_open and self.backend.launcher is None:
@@ -220,34 +220,6 @@ class LinearSolver(InterpolatingSolver):
         solution.faults = {cause: x & solution.converged for cause, x in solution.faults.items()}
         status, causes = flags_of(solution, fault, self.tolerance)
         return Levels({x.name: arrays[x.name] for x in sweep.outputs}, status, None, causes)
-
-    def _integrators(
-        self, steady: SteadyStates | None, units: Array | None, usable: Array, points: Points
-    ) -> tuple[list[SegmentIntegrator], Scaled]:
-        """One for each segment, and the map before the first."""
-        xp, system = self.backend.xp, self._system
-        size, whole = system.size, system.size + 2 * len(self._averaged)
-        own = [
-            {drive: points.matrix(matrix) for drive, matrix in segment.matrices.items()}
-            for segment in system.segments
-        ]
-        dtype = np.result_type(float, *{x.dtype for terms in own for x in terms.values()})
-
-        def integrator(segment: Segment, matrices: dict[Real, Array]) -> SegmentIntegrator:
-            rows = {} if steady is None or segment.is_kick else steady.rows
-            drives = dict.fromkeys((ONE, *matrices, *rows))
-            terms = {drive: xp.zeros((len(points), whole, whole), dtype) for drive in drives}
-            for drive, matrix in matrices.items():
-                terms[drive][:, :size, :size] = matrix if units is None else in_units(matrix, units)
-            for drive, below in rows.items():
-                terms[drive][:, size:, :size] = below
-            found = SegmentIntegrator(segment, terms, size, usable, steady is None, points)
-            if sparsity := self._sparsities.get(segment):
-                found.fuse(sparsity, list(rows))
-            return found
-
-        integrators = [integrator(*pair) for pair in zip(system.segments, own, strict=True)]
-        return integrators, Scaled.identity(len(points), whole, dtype, xp)
 
 
 def _spread(units: Array) -> Array:

@@ -15,6 +15,7 @@ from gpuflow.floquet.interpolation.interpolator import Interpolated
 from gpuflow.floquet.interpolation.source import MAP, Stepped
 from gpuflow.floquet.interpolation.tables import as_rows, row_norms
 from gpuflow.floquet.means import mean_hamiltonian
+from gpuflow.floquet.nearest import NO_TARGET
 from gpuflow.floquet.propagator import Propagated
 from gpuflow.floquet.results.base import AVERAGE_FAILED, Needs, Result, Solution
 from gpuflow.floquet.spectrum import FloquetSolver, Spectrum
@@ -24,18 +25,21 @@ from gpuflow.linalg.dense.eig import unitary
 from gpuflow.linalg.ordering import reordered
 from gpuflow.outputs import Arrays
 from gpuflow.workloads.common.levels import Levels, LevelSolver
-from gpuflow.workloads.floquet.flags import flags_of
-from gpuflow.workloads.floquet.interpolating import InterpolatingSolver
+from gpuflow.workloads.driven.flags import flags_of
+from gpuflow.workloads.driven.interpolating import InterpolatingSolver
 from gpuflow.workloads.floquet.sweep import Sweep
 
 
 class Solver(InterpolatingSolver, LevelSolver):
     def __init__(self, sweep: Sweep, backend: Backend, is_sambe: bool) -> None:
-        InterpolatingSolver.__init__(self, sweep, backend)
+        InterpolatingSolver.__init__(self, sweep.terrain, backend)
         LevelSolver.__init__(self, sweep.outputs, backend, sweep.labels)
+        self.sweep, self._nearest = sweep, sweep.problem.nearest
         system = self._system = sweep.problem.system
         self._for_nodes: dict[float, FloquetSolver] = {}  # by their tolerance
-        self._needs_modes = bool(sweep.line_axis or sweep.labels) or sweep.needs(Needs.MODES)
+        self._needs_modes = bool(sweep.terrain.line_axis or sweep.labels) or sweep.needs(
+            Needs.MODES
+        )
         unitary.compile_ahead(system.size, self._needs_modes, backend)
         self._solver = FloquetSolver(system, self.tolerance, is_sambe, backend)
         guards = (guard for guard in system.guards if guard is not None)
@@ -50,6 +54,16 @@ class Solver(InterpolatingSolver, LevelSolver):
             *(x.methods() for x in [*self._for_nodes.values()])
         )
         return levels
+
+    def compute(self, batch: Batch) -> Arrays:
+        if self._nearest is None:
+            return super().compute(batch)
+        found, points = self.solve(batch), Points(self.grid, batch.points, self.backend)
+        offsets = self._nearest.offsets(found.arrays["quasienergy"], self._system, points)
+        return self.in_order(found, self._nearest.among(offsets, self.backend.xp))
+
+    def tolerance_for(self, typical: Points) -> float:
+        return self.sweep.node_tolerance(typical)
 
     def by_stepping(self, points: Points) -> Levels:
         needs = self.sweep.needs
@@ -132,6 +146,10 @@ class Solver(InterpolatingSolver, LevelSolver):
     def _measured(self, solution: Solution, fault: Array) -> Levels:
         arrays = self.sweep.measure(solution)
         arrays |= {"quasienergy": solution.quasienergy, "error": solution.error}
+        if self._nearest is not None:
+            solution.faults[NO_TARGET] = ~self.backend.xp.isfinite(
+                solution.points.value(self._nearest.to)
+            )
         status, causes = flags_of(solution, fault, self.tolerance)
         return Levels(arrays, status, solution.modes, causes)
 

@@ -1,14 +1,20 @@
 """What the solvers of a Floquet sweep share: the problem with its results, and computing those."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from gpuflow.backends.base import Array
+from gpuflow.expr.points import Points
+from gpuflow.floquet.interpolation.source import typical_allowance
 from gpuflow.floquet.results.base import Needs, Problem, Result, Solution
 from gpuflow.floquet.system import Segment
 from gpuflow.outputs import Output
 from gpuflow.workloads.common.levels import make_real
+from gpuflow.workloads.driven.interpolating import Terrain
 
 
 @dataclass(frozen=True)
@@ -16,11 +22,8 @@ class Sweep:
     problem: Problem
     results: list[Result]
     outputs: tuple[Output, ...]  # the solver's own, and then the results'
-    line_axis: str | None
     labels: Sequence[int]  # with `states`: their numbers in the basis that is solved in
-    may_interpolate: bool
-    step_seconds: float  # the part of a point's cost on one core that interpolation saves
-    working_bytes: int  # of one point in a batch
+    terrain: Terrain
 
     def observables(self) -> list[list[Segment]]:
         """Each watched operator, in place of H in the segments in which it is measured."""
@@ -35,6 +38,16 @@ class Sweep:
 
     def needs(self, need: Needs) -> bool:
         return any(need in result.needs for result in self.results)
+
+    def node_tolerance(self, typical: Points) -> float:
+        """An operator's error follows its largest size, and is judged against its smallest."""
+        share = 1.0
+        for result in self.results:
+            for size in map(typical.backend.to_host, result.operator_sizes(typical).values()):
+                largest = size.max(initial=1e-300, where=np.isfinite(size))  # beside any pole
+                share = min(share, typical_allowance(size, may_vanish=True) / largest)
+        # Each distinct tolerance needs a propagator of its own, so there are only a few.
+        return 2.0 ** round(math.log2(share)) * self.problem.tolerance
 
     def measure(self, solution: Solution) -> dict[str, Array]:
         """The results by name. It is a fault if one is not finite, or not real as promised."""

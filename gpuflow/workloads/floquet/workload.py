@@ -4,11 +4,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from gpuflow import limits
 from gpuflow.engine.workload import Cost, Workload
 from gpuflow.errors import WorkflowError, blame
+from gpuflow.expr import real
 from gpuflow.expr.language.values import as_constant
+from gpuflow.expr.operators import check_size
+from gpuflow.expr.scalar import Scalar
 from gpuflow.floquet import sambe
+from gpuflow.floquet.large import window
 from gpuflow.floquet.results.base import Given, Needs, Problem, Result
+from gpuflow.floquet.sidebands.bath import NU
 from gpuflow.floquet.system import System
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.names import TOLERANCE, Namespace
@@ -16,27 +22,32 @@ from gpuflow.outputs import Output, per_level
 from gpuflow.workloads.common import swept
 from gpuflow.workloads.common.factors import dims_of, labelled_states
 from gpuflow.workloads.common.levels import overlap_output, require_axis
-from gpuflow.workloads.floquet import linear
-from gpuflow.workloads.floquet.linear_solver import LinearSolver
-from gpuflow.workloads.floquet.precheck import Checked, precheck
-from gpuflow.workloads.floquet.settings import FloquetSettings
-from gpuflow.workloads.floquet.solver import Solver
-from gpuflow.workloads.floquet.sweep import Sweep
-from gpuflow.workloads.floquet.system import (
+from gpuflow.workloads.driven.costs import carrying_seconds, map_seconds, product_seconds
+from gpuflow.workloads.driven.interpolating import Terrain
+from gpuflow.workloads.driven.precheck import Checked, precheck, precheck_damped
+from gpuflow.workloads.driven.system import (
     SegmentKeys,
-    expressions,
+    damped,
+    general,
     in_sector,
     namespace,
     parts_of,
     system_of,
 )
+from gpuflow.workloads.floquet import linear
+from gpuflow.workloads.floquet.linear_solver import LinearSolver
+from gpuflow.workloads.floquet.nearest import is_filtered, nearest_of
+from gpuflow.workloads.floquet.settings import FloquetSettings
+from gpuflow.workloads.floquet.solver import Solver
+from gpuflow.workloads.floquet.sweep import Sweep
+from gpuflow.workloads.floquet.window_solver import WindowSolver
 
 _MATRICES_PER_POINT = 10  # complex, alive at once
 _COPIES_OF_AN_OUTPUT = 4
 _COPIES_OF_AN_INTERPOLANT = 3
 # At an interpolated point: the eigenproblem, which may have become complex, and making U unitary.
 _PRODUCTS_LEFT = 25
-_PRODUCTS_PER_ROUGH_STEP = 150  # with generator or collapse: several runs, each with more steps
+_PERIODS_PER_STATE = 2  # for which a filter carries one vector, whatever the number of levels
 _BYTES_OF_SMALL_THINGS = 1500  # the survey's samples, mostly
 
 
@@ -54,7 +65,7 @@ class _Draft(NamedTuple):
 
 def build(settings: FloquetSettings, document: Document) -> Workload:
     parts = parts_of(settings)
-    names = namespace(settings, parts, document)
+    names = _namespace(settings, parts, document)
     tolerance = as_constant(names.values[TOLERANCE], "it")
     require_axis(settings.track, names.grid)
     needs_paths = any(Needs.PATHS in result.needs for result in settings.results())
@@ -72,14 +83,37 @@ def build(settings: FloquetSettings, document: Document) -> Workload:
         given.dims()  # wrong ones are refused even if nothing uses them
     is_unitary = settings.generator is None and settings.collapse is None
     draft = (_unitary if is_unitary else _linear)(settings, names, problem, parts)
-    keys = [("T",), *(key for key in expressions(settings) if key != ("dims",))]
+    keys = settings.deciding_keys()
     return swept.workload(settings, document, names, keys, _computation(draft, given))
+
+
+def _namespace(
+    settings: FloquetSettings, parts: list[SegmentKeys], document: Document
+) -> Namespace:
+    """With `baths`, any definition may use nu, on the way to a spectrum."""
+    if not settings.baths:
+        return namespace(settings, parts, document)
+    variable = Scalar(real.along(NU)), "with baths, nu is the frequency in a spectrum"
+    names = namespace(settings, parts, document, {NU.name: variable})
+    for name, (key, _) in names.definitions.items():
+        is_free = key[0] in ("parameters", "operators") and name not in ("T", "omega")
+        if not is_free and key[::2] != ("baths", "spectrum") and names.uses(name, NU.name):
+            raise WorkflowError("only a bath's spectrum can depend on nu", key)
+    return names
 
 
 def _unitary(
     settings: FloquetSettings, names: Namespace, problem: Problem, parts: list[SegmentKeys]
 ) -> _Draft:
-    system = in_sector(problem.system, names, len(settings.sector or []))
+    most, hint = limits.MATRIX_SIZE, "; a sector or nearest reaches further"
+    if settings.nearest is not None:
+        most, hint = limits.VECTOR_SIZE, ""
+    system = in_sector(
+        problem.system, names, len(settings.sector or []), most, parts[0].operator, hint
+    )
+    if settings.nearest is not None:
+        problem = problem._replace(nearest=nearest_of(settings, names, system.size))
+    has_filter = is_filtered(problem.nearest, system.size)
     if is_sambe := settings.method == "sambe":
         _check_sambe(settings, system)
     checked = precheck(system, names.grid, problem.tolerance, parts, names.definitions["T"].key)
@@ -93,14 +127,16 @@ def _unitary(
         outputs.append(overlap_output(n, settings.track))
 
     def seconds(results: list[Result]) -> tuple[float, float]:
-        # A step is 20 products and 20 rows of phases; the eigenproblem is worth about 10 products.
-        products = 20 * checked.steps + 10 + len(system.segments)
-        products += max((result.cost(checked.steps) for result in results), default=0)
+        if has_filter:
+            return _PERIODS_PER_STATE * n * carrying_seconds(system, checked.steps), 0
+        # The eigenproblem is worth about 10 products.
+        products = 10 + max((result.cost(checked.steps) for result in results), default=0)
+        total = map_seconds(system, checked.steps) + product_seconds(n) * products
         if is_sambe:
-            return _product_seconds(n) * products + 1e-9 * (40 * n) ** 3, 0
-        return _product_seconds(n) * products, _product_seconds(n) * (products - _PRODUCTS_LEFT)
+            return total + 1e-9 * (40 * n) ** 3, 0
+        return total, max(0, total - product_seconds(n) * _PRODUCTS_LEFT)
 
-    solver = partial(Solver, is_sambe=is_sambe)
+    solver: Callable[..., Any] = WindowSolver if has_filter else partial(Solver, is_sambe=is_sambe)
     return _Draft(problem._replace(system=system), system, outputs, checked, seconds, solver)
 
 
@@ -109,19 +145,17 @@ def _linear(
 ) -> _Draft:
     problem = problem._replace(equation="collapse" if settings.generator is None else "generator")
     linear.refuse_unsupported(settings, problem.equation)
-    _, given, grid, tolerance = problem
+    _, given, grid, tolerance, _ = problem
+    with blame(*parts[0].operator):
+        check_size(given.size)
     period_key = names.definitions["T"].key
-    warnings: tuple[str, ...] = ()
     if settings.collapse is None:
-        system = linear.general(given)
+        system = general(given)
+        checked = precheck(system, grid, tolerance, parts, period_key)
     else:
-        system = linear.damped(given, names, len(settings.collapse))
-        warnings = precheck(given, grid, tolerance, parts, period_key).warnings
-        parts = [part._replace(operator=("collapse",)) for part in parts]
-    checked = precheck(system, grid, tolerance, parts, period_key)
-    checked = checked._replace(warnings=warnings or checked.warnings)
-    steps = checked.steps + len(system.segments)
-    seconds = _PRODUCTS_PER_ROUGH_STEP * steps * _product_seconds(system.size)
+        system = damped(given, names, len(settings.collapse))
+        checked = precheck_damped(given, system, grid, tolerance, parts, period_key)
+    seconds = map_seconds(system, checked.steps)
     outputs, solver = linear.own_outputs(system.size, problem), partial(LinearSolver, system=system)
     return _Draft(problem, system, outputs, checked, lambda _: (seconds, seconds), solver)
 
@@ -130,7 +164,9 @@ def _computation(draft: _Draft, given: Given) -> swept.Computation:
     settings, problem, system = given.settings, draft.problem, draft.system
     results = [result(problem, given) for result in settings.results()]
     coordinates = [x for result in results for x in result.coordinates]
-    decisive = _plain_identity(settings, results)
+    decisive = settings.plain_identity()
+    for result in results:
+        decisive |= result.identity
     labels: list[int] = []
     if settings.states is not None:
         labels, state = labelled_states(given.value("states"), given.dims(), system.embedding)
@@ -141,32 +177,36 @@ def _computation(draft: _Draft, given: Given) -> swept.Computation:
     seconds, step_seconds = draft.seconds(results)
     matrices = [result.interpolated_matrices() for result in results]
     may_interpolate = settings.interpolate and step_seconds > 0 and None not in matrices
-    working_bytes = 16 * _MATRICES_PER_POINT * system.entries_per_point + _BYTES_OF_SMALL_THINGS
-    working_bytes += _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in outputs)
+    if kept := problem.nearest.levels if problem.nearest else len(labels):
+        all_levels, outputs = (
+            outputs,
+            [x._replace(sizes={**x.sizes, **dict.fromkeys(x.level_dims, kept)}) for x in outputs],
+        )
+    else:
+        all_levels = outputs
+    if any("basis" in x.sizes for x in outputs):
+        with blame("save"):
+            system.require_whole_states()
+    if has_filter := is_filtered(problem.nearest, system.size):
+        summary = f"{kept:,} of {system.size:,} levels, with no matrix"
+        working_bytes = window.working_bytes(kept, system.size, draft.checked.steps > 0)
+        working_bytes += _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in outputs)
+    else:
+        summary = f"{system.size} x {system.size} matrices"
+        working_bytes = 16 * _MATRICES_PER_POINT * system.entries_per_point + _BYTES_OF_SMALL_THINGS
+        working_bytes += _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in all_levels)
     if may_interpolate:
         working_bytes += (
             16 * _COPIES_OF_AN_INTERPOLANT * sum(filter(None, matrices)) * problem.system.size**2
         )
-    if labels:
-        outputs = [
-            x._replace(sizes={**x.sizes, **dict.fromkeys(x.level_dims, len(labels))})
-            for x in outputs
-        ]
-    sweep = Sweep(
-        problem,
-        results,
-        tuple(outputs),
-        settings.track,
-        labels,
-        may_interpolate,
-        step_seconds,
-        working_bytes,
-    )
+    saved = step_seconds if may_interpolate else 0
+    terrain = Terrain(problem.grid, settings.track, problem.tolerance, saved, working_bytes)
+    sweep = Sweep(problem, results, tuple(outputs), labels, terrain)
     return swept.Computation(
-        f"{system.size} x {system.size} matrices, tolerance {problem.tolerance:g}",
+        f"{summary}, tolerance {problem.tolerance:g}",
         sweep.outputs,
         partial(draft.solver, sweep),
-        Cost(seconds, working_bytes),
+        Cost(seconds, working_bytes, must_fit=has_filter),
         decisive,
         line_axis=settings.track,
         coordinates=tuple(coordinates),
@@ -197,23 +237,3 @@ def _check_sambe(settings: FloquetSettings, system: System) -> None:
             raise WorkflowError(
                 f"sambe takes up to {most} levels, not {system.size}; use method: propagator"
             )
-
-
-def _product_seconds(size: int) -> float:
-    return 1.3e-10 * size**3 + 1e-7 * size
-
-
-def _plain_identity(settings: FloquetSettings, results: list[Result]) -> dict[str, str]:
-    """A key at its default is left out, so that adding one strands no store."""
-    decisive = {"save": ", ".join(sorted(set(settings.save)))}
-    if settings.method != "propagator":
-        decisive["method"] = settings.method
-    if settings.repeat and settings.steps is None:
-        decisive["repeat"] = "true"
-    if settings.collapse == []:
-        decisive["collapse"] = ""
-    if settings.track is not None:
-        decisive["track"] = settings.track
-    for result in results:
-        decisive |= result.identity
-    return decisive

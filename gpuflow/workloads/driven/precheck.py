@@ -12,7 +12,7 @@ from gpuflow.expr.points import Points
 from gpuflow.floquet.spectrum import segment_tolerance
 from gpuflow.floquet.survey import Fault, Surveyor, is_hermitian, period_faults
 from gpuflow.floquet.system import System
-from gpuflow.workloads.floquet.system import SegmentKeys
+from gpuflow.workloads.driven.system import SegmentKeys
 
 _MOST_POINTS = 4096
 _MOST_ENTRIES = 2**24  # of matrices that must be built for each point
@@ -123,3 +123,18 @@ def _refuse(fault: np.ndarray, points: Points, part: SegmentKeys) -> None:
                 "from t = T to t = 0; check omega or T, or say repeat: true if that is meant",
                 part.operator,
             )
+
+
+def precheck_damped(
+    closed: System,
+    damped: System,
+    grid: Grid,
+    tolerance: float,
+    parts: list[SegmentKeys],
+    period_key: Key,
+) -> Checked:
+    """What is wrong with the Lindblad equation, and not with H, is due to `collapse`."""
+    warnings = precheck(closed, grid, tolerance, parts, period_key).warnings
+    parts = [part._replace(operator=("collapse",)) for part in parts]
+    checked = precheck(damped, grid, tolerance, parts, period_key)
+    return checked._replace(warnings=warnings or checked.warnings)

@@ -1,8 +1,11 @@
 """From a workflow's expressions to a driven system."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
+from gpuflow import limits
 from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr import real
 from gpuflow.expr.language.syntax import Syntax, parse
@@ -11,17 +14,16 @@ from gpuflow.expr.matrices import Varying
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
+from gpuflow.floquet.linear.lindblad import liouvillian
 from gpuflow.floquet.sector import within
-from gpuflow.floquet.sidebands.bath import NU
 from gpuflow.floquet.system import Segment, System
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files
 from gpuflow.inputs.names import Definition, Namespace, summed_terms, to_syntax, written_definitions
 from gpuflow.operators.sectors import eigenspace
 from gpuflow.workloads.common.swept import name_of, operator_at
-from gpuflow.workloads.floquet.settings import FloquetSettings
+from gpuflow.workloads.driven.settings import DrivenSettings
 
-_SYSTEMS = ("hamiltonian", "steps", "generator")
 _ALWAYS_USED = {(section, name) for section in ("parameters", "sweep") for name in ("T", "omega")}
 _TAU = real.constant(math.tau)
 
@@ -33,10 +35,11 @@ class SegmentKeys(NamedTuple):
     duration: Key | None  # None for a kick
 
 
-def parts_of(settings: FloquetSettings) -> list[SegmentKeys]:
-    given = [key for key in _SYSTEMS if getattr(settings, key) is not None]
+def parts_of(settings: DrivenSettings) -> list[SegmentKeys]:
+    given = [key for key in settings.systems if getattr(settings, key) is not None]
     if len(given) != 1:
-        cause = "a floquet workflow needs one of hamiltonian, steps and generator"
+        *others, last = settings.systems
+        cause = f"the workflow needs one of {', '.join(others)} and {last}"
         raise WorkflowError(cause, tuple(given[1:2]))
     if settings.steps is None:
         return [SegmentKeys((given[0],), ("T",))]
@@ -58,43 +61,26 @@ def parts_of(settings: FloquetSettings) -> list[SegmentKeys]:
     return parts
 
 
-def expressions(settings: FloquetSettings) -> dict[Key, Any]:
-    """Those under keys other than the named ones."""
-    found: dict[Key, Any] = {("tolerance",): settings.tolerance}
-    for key in ("hamiltonian", "generator", "dims", "states"):
-        if (expression := getattr(settings, key)) is not None:
-            found[key,] = expression
-    found |= {("collapse", i): x for i, x in enumerate(settings.collapse or [])}
-    for i, step in enumerate(settings.steps or []):
-        found |= {("steps", i, key): x for key, x in step if x is not None}
-    for i, symmetry in enumerate(settings.sector or []):
-        found |= {("sector", i, key): x for key, x in symmetry}
-    for result in settings.results():
-        found |= result.expressions(settings)
-    return found
-
-
-def namespace(settings: FloquetSettings, parts: list[SegmentKeys], document: Document) -> Namespace:
-    """With `baths`, any definition may use nu, on the way to a spectrum."""
-    found = _definitions(settings, parts)
-    variables = {NU.name: Scalar(real.along(NU))} if settings.baths else {}
-    for variable in variables.keys() & found.keys():
-        raise WorkflowError(
-            "with baths, nu is the frequency in a spectrum; rename it", found[variable].key
-        )
-    names = Namespace(settings, found, Files(document.folder), variables)
+def namespace(
+    settings: DrivenSettings,
+    parts: list[SegmentKeys],
+    document: Document,
+    variables: Mapping[str, tuple[Scalar, str]] | None = None,
+) -> Namespace:
+    """Any definition may use the variables, each of which comes with what it means."""
+    found, variables = _definitions(settings, parts), variables or {}
+    for name in variables.keys() & found.keys():
+        raise WorkflowError(f"{variables[name][1]}; rename it", found[name].key)
+    values = {name: value for name, (value, _) in variables.items()}
+    names = Namespace(settings, found, Files(document.folder), values)
     names.refuse_unused(document.added - _ALWAYS_USED)
-    for name, (key, _) in found.items() if variables else ():
-        is_free = key[0] in ("parameters", "operators") and name not in ("T", "omega")
-        if not is_free and key[::2] != ("baths", "spectrum") and names.uses(name, NU.name):
-            raise WorkflowError("only a bath's spectrum can depend on nu", key)
     return names
 
 
-def _definitions(settings: FloquetSettings, parts: list[SegmentKeys]) -> dict[str, Definition]:
+def _definitions(settings: DrivenSettings, parts: list[SegmentKeys]) -> dict[str, Definition]:
     """The written names, the expressions under the other keys, and T and omega if they follow."""
     found = written_definitions(settings)
-    for key, expression in expressions(settings).items():
+    for key, expression in settings.expressions().items():
         tree = to_syntax(expression, *key)
         if key[0] in ("generator", "collapse") or key[::2] in [
             ("hamiltonian",),
@@ -136,8 +122,13 @@ def system_of(names: Namespace, parts: list[SegmentKeys], periodic: bool, idle: 
     return System(segments[0].hamiltonian.size, tuple(segments), period, omega, tuple(others))
 
 
-def in_sector(system: System, names: Namespace, count: int) -> System:
-    """The system within the eigenspace that the first `count` entries of `sector` name."""
+def in_sector(
+    system: System, names: Namespace, count: int, most: int, key: Key, hint: str = ""
+) -> System:
+    """The system within the eigenspace that the first `count` entries of `sector` name.
+
+    It may have `most` states, or else the key is blamed, with a hint how to get past that.
+    """
     symmetries = []
     for i in range(count):
         operator = operator_at(names, system.size, "sector", i, "operator")
@@ -154,8 +145,38 @@ def in_sector(system: System, names: Namespace, count: int) -> System:
             embedding = eigenspace(symmetries)
             if not embedding.shape[1]:
                 others = " together with those before" if i > 0 else ""
-                raise WorkflowError(f"no state has this eigenvalue{others}")
+                raise WorkflowError(f"no state has this eigenvalue{others}, among {system.size:,}")
+    size, subject = (
+        (embedding.shape[1], "the sector") if symmetries else (system.size, "the system")
+    )
+    if size > most:
+        power = f" = 2^{size.bit_length() - 1}" if size.bit_count() == 1 else ""
+        raise WorkflowError(
+            f"{subject} has {size:,}{power} states, over the limit of {most:,}{hint}",
+            ("sector",) if symmetries else key,
+        )
     return within(system, embedding) if symmetries else system
+
+
+def general(system: System) -> System:
+    return replace(system, segments=tuple(replace(s, is_hermitian=False) for s in system.segments))
+
+
+def damped(closed: System, names: Namespace, count: int) -> System:
+    """The Lindblad equation with the first `count` entries of `collapse`. Kicks take no time."""
+    if closed.size > limits.OPEN_SYSTEM_SIZE:
+        raise WorkflowError(
+            f"an open system of {closed.size:,} levels is over the limit of "
+            f"{limits.OPEN_SYSTEM_SIZE}: its map has the square of that many rows",
+            ("collapse",),
+        )
+    collapse = [operator_at(names, closed.size, "collapse", i) for i in range(count)]
+    with blame("collapse"):
+        segments = tuple(
+            replace(s, hamiltonian=liouvillian(s.hamiltonian, [] if s.is_kick else collapse))
+            for s in closed.segments
+        )
+    return general(replace(closed, size=closed.size**2, segments=segments))
 
 
 def _real(names: Namespace, name: str, what: str) -> Real:

@@ -1,9 +1,9 @@
 """Solving a batch by interpolation where that meets the tolerance, and by stepping elsewhere."""
 
-import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,14 +11,24 @@ from gpuflow.backends.base import Array, Backend
 from gpuflow.engine.plan import slowest_first
 from gpuflow.engine.tasks.batches import Batcher
 from gpuflow.engine.workload import Effort, Status
+from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
 from gpuflow.floquet.interpolation.coefficients import Watched
 from gpuflow.floquet.interpolation.interpolator import Interpolated, Interpolator
-from gpuflow.floquet.interpolation.source import Stepped, typical_allowance
+from gpuflow.floquet.interpolation.source import Stepped
 from gpuflow.workloads.common.levels import Levels
-from gpuflow.workloads.floquet.sweep import Sweep
 
 _COPIES_AT_A_NODE = 16  # of its arrays, while it is stepped
+
+
+class Terrain(NamedTuple):
+    """What interpolation must know of a sweep."""
+
+    grid: Grid
+    line_axis: str | None
+    tolerance: float
+    step_seconds: float  # the part of a point's cost on one core that it saves; 0 forbids it
+    working_bytes: int  # of one point in a batch
 
 
 class InterpolatingSolver(ABC):
@@ -29,13 +39,13 @@ class InterpolatingSolver(ABC):
     node_cost: float
     least_batch: int
 
-    def __init__(self, sweep: Sweep, backend: Backend) -> None:
-        self.sweep, self.backend, self.grid = sweep, backend, sweep.problem.grid
-        self.tolerance, self.step_seconds = sweep.problem.tolerance, sweep.step_seconds
+    def __init__(self, terrain: Terrain, backend: Backend) -> None:
+        self.grid, line_axis, self.tolerance, self.step_seconds, self._working_bytes = terrain
+        self.backend = backend
         self._efforts: deque[Effort] = deque()  # threads may add and take at the same time
         self._interpolator = None
-        if sweep.may_interpolate:
-            order = slowest_first(self.grid.names, sweep.line_axis)
+        if self.step_seconds:
+            order = slowest_first(self.grid.names, line_axis)
             self._interpolator = Interpolator(self, self.grid, order, backend)
 
     @abstractmethod
@@ -47,15 +57,8 @@ class InterpolatingSolver(ABC):
     @abstractmethod
     def at_nodes(self, points: Points, tolerance: float) -> dict[str, Stepped]: ...
 
-    def tolerance_for(self, typical: Points) -> float:
-        """An operator's error follows its largest size, and is judged against its smallest."""
-        share = 1.0
-        for result in self.sweep.results:
-            for size in map(self.backend.to_host, result.operator_sizes(typical).values()):
-                largest = size.max(initial=1e-300, where=np.isfinite(size))  # beside any pole
-                share = min(share, typical_allowance(size, may_vanish=True) / largest)
-        # Each distinct tolerance needs a propagator of its own, so there are only a few.
-        return 2.0 ** round(math.log2(share)) * self.tolerance
+    @abstractmethod
+    def tolerance_for(self, typical: Points) -> float: ...
 
     def step(self, points: Points, tolerance: float) -> dict[str, Stepped]:
         backend = self.backend
@@ -63,7 +66,7 @@ class InterpolatingSolver(ABC):
         def batch(some: slice) -> dict[str, Stepped]:
             return self.at_nodes(Points(points.grid, points.numbers[some], backend), tolerance)
 
-        node_bytes = self.sweep.working_bytes + 8 * _COPIES_AT_A_NODE * self.entries
+        node_bytes = self._working_bytes + 8 * _COPIES_AT_A_NODE * self.entries
         batcher = Batcher(max(1, backend.batch_bytes() // node_bytes), backend)
         parts = batcher.run(batch, len(points))
         self._efforts.append(Effort(stepped=len(points)))

@@ -1,0 +1,1 @@
+"""What the workloads of a periodically driven system share."""

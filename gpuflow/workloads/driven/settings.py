@@ -1,0 +1,69 @@
+"""The keys that describe a periodically driven system."""
+
+from typing import Any, ClassVar
+
+from gpuflow.errors import Key
+from gpuflow.inputs.settings import SweepSettings
+from gpuflow.keys import Expression, Model
+
+
+class Step(Model):
+    """Either a Hamiltonian that acts for a duration, or a kick."""
+
+    hamiltonian: Expression = None
+    """It may use t, which counts from the start of the period."""
+    duration: Expression = None
+    kick: Expression = None
+    """A Hermitian K; the step applies exp(-iK)."""
+
+
+class Symmetry(Model):
+    operator: Expression
+    """A constant operator that commutes with the Hamiltonian."""
+    value: Expression
+    """One of its eigenvalues."""
+
+
+class DrivenSettings(SweepSettings):
+    systems: ClassVar[tuple[str, ...]] = ("hamiltonian", "steps")  # one of these keys is needed
+
+    hamiltonian: Expression = None
+    """Hermitian H(t), periodic in T. Define omega or T as a parameter or an axis."""
+    steps: list[Step] | None = None
+    """The parts of one period, in time order."""
+    collapse: list[Expression] | None = None
+    """Lindblad operators, rates included."""
+    repeat: bool = False
+    """Read H on [0, T) and repeat it, whatever its ends."""
+    dims: Expression = None
+    """The sizes of the tensor factors. Default: those of H's lattice terms or Qobjs."""
+    tolerance: Expression
+    sector: list[Symmetry] | None = None
+    """Solve only in this joint eigenspace of symmetries."""
+    interpolate: bool = True
+    """Step only some points and interpolate the others, wherever that is cheaper."""
+
+    def recorded(self) -> dict[str, Any]:
+        """Interpolation changes no result by more than its error, so it is no part of a run."""
+        return {key: x for key, x in super().recorded().items() if key != "interpolate"}
+
+    def expressions(self) -> dict[Key, Any]:
+        """Those under keys other than the named ones."""
+        plain = ((key, getattr(self, key)) for key in (*self.systems, "dims") if key != "steps")
+        found: dict[Key, Any] = {("tolerance",): self.tolerance}
+        found |= {(key,): x for key, x in plain if x is not None}
+        found |= {("collapse", i): x for i, x in enumerate(self.collapse or [])}
+        for i, step in enumerate(self.steps or []):
+            found |= {("steps", i, key): x for key, x in step if x is not None}
+        for i, symmetry in enumerate(self.sector or []):
+            found |= {("sector", i, key): x for key, x in symmetry}
+        return found
+
+    def deciding_keys(self) -> list[Key]:
+        """Those whose expressions enter the run's identity. `dims` does only if it is used."""
+        return [("T",), *(key for key in self.expressions() if key != ("dims",))]
+
+    def plain_identity(self) -> dict[str, str]:
+        """A key at its default is left out, so that adding one strands no store."""
+        found = {"repeat": "true"} if self.repeat and self.steps is None else {}
+        return found | ({"collapse": ""} if self.collapse == [] else {})
