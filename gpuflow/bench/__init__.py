@@ -1,3 +1,3 @@
 """`gpuflow bench`. Each benchmark is a module with `run(table)`."""
 
-NAMES = ("graph", "floquet", "eig", "svd", "matmul", "launch", "elementwise")
+NAMES = ("graph", "floquet", "manybody", "eig", "svd", "matmul", "launch", "elementwise")

@@ -48,6 +48,16 @@ def synchronise() -> None:
     cupy.cuda.Device().synchronize()
 
 
+def copy_bandwidth() -> float:
+    """The bytes that the GPU reads and writes in a second, in a copy too large for its cache."""
+    import cupy
+    from cupyx.profiler import benchmark
+
+    source, target = cupy.zeros((2, 2**26))
+    seconds = benchmark(cupy.copyto, (target, source), n_repeat=20).gpu_times
+    return float(2 * source.nbytes / np.median(seconds))
+
+
 def on_host(array: Any) -> np.ndarray:
     """From NumPy, CuPy or PyTorch."""
     if hasattr(array, "resolve_conj"):

@@ -51,7 +51,10 @@ class FloquetSolver:
     def methods(self) -> set[str]:
         eigensolver = f"Hermitian eigenproblems by {self._backend.eigensolver(self._system.size)}"
         found = {eigensolver, "Sambe matrix"} if self._sambe else {eigensolver}
-        return found.union(*(segment.methods for segment in self._segments))
+        return found | self.stepping_methods()
+
+    def stepping_methods(self) -> set[str]:
+        return set().union(*(segment.methods for segment in self._segments))
 
     def solve(self, points: Points, *, modes: bool, propagator: bool, paths: bool) -> Spectrum:
         """Solve U(T) φ = exp(-iεT) φ. The keywords say which optional parts to keep."""

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.stacks import dagger
 from gpuflow.errors import WorkflowError
@@ -25,7 +27,7 @@ def entropies(
     states: Array, dims: Sequence[int], factors: Sequence[int], backend: Backend
 ) -> Array:
     """-tr(ρ ln ρ) (count, k) of unit columns (count, n, k), with ρ their state on the factors."""
-    xp, (count, size, columns) = backend.xp, states.shape
+    count, size, columns = states.shape
     inside = math.prod(dims[i] for i in factors)
     # The other factors have the same entropy, and the smaller side is the cheaper.
     is_kept = [(i in factors) == (inside**2 <= size) for i in range(len(dims))]
@@ -37,5 +39,21 @@ def entropies(
     tensor = states.reshape(count, *(length for _, length in runs), columns)
     matrices = tensor.transpose(0, len(runs) + 1, *(1 + run for run in order))
     matrices = matrices.reshape(count * columns, min(inside, size // inside), -1)
-    weights = xp.maximum(backend.eigh(matrices @ dagger(matrices))[0], 1e-300)
-    return xp.maximum(-(weights * xp.log(weights)).sum(axis=1), 0.0).reshape(count, columns)
+    return _von_neumann(matrices @ dagger(matrices), backend).reshape(count, columns)
+
+
+def mixed_entropies(
+    states: Array, dims: Sequence[int], factors: Sequence[int], backend: Backend
+) -> Array:
+    """The same (count,) for density matrices (count, n, n)."""
+    order = [*factors, *(i for i in range(len(dims)) if i not in factors)]
+    inside = math.prod(dims[i] for i in factors)
+    places = backend.xp.asarray(
+        np.arange(states.shape[1]).reshape(dims).transpose(order).reshape(inside, -1)
+    )
+    return _von_neumann(states[:, places[:, None], places].sum(axis=3), backend)
+
+
+def _von_neumann(states: Array, backend: Backend) -> Array:
+    weights = (xp := backend.xp).maximum(backend.eigh(states)[0], 1e-300)
+    return xp.maximum(-(weights * xp.log(weights)).sum(axis=1), 0.0)

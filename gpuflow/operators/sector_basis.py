@@ -172,17 +172,15 @@ class SectorBasis(FixedMatrix):
         changes += [x.operator @ matrix + (matrix @ x.operator) * -1 for x in self.charges]
         return sum((x * math.sqrt(2 + k) for k, x in enumerate(changes[1:])), start=changes[0])
 
-    def holds(self, states: np.ndarray, values: np.ndarray) -> bool:
-        """Whether a vector with these values, at these rising product states, lies in it."""
-        least, table = 1e-9 * abs(values).max(), _table(self.charges, self.sites, self.levels)
-        charges = sum(x[states // self.levels**k % self.levels] for k, x in enumerate(table[::-1]))
-        misses = [values[abs(np.asarray(charges)).max(axis=1) > 10.0**-DIGITS]]
-        for element, value in self.generators:
-            images = element.images(states, np)
-            places = np.minimum(np.searchsorted(states, images), len(states) - 1)
-            found = np.where(states[places] == images, values[places], 0)
-            misses.append(values * element.phases_at(states, np) - value * found)
-        return all(abs(x).max(initial=0) <= least for x in misses)
+    def holds(self, state: int) -> bool:
+        """Whether this product state lies in it."""
+        table, states = _table(self.charges, self.sites, self.levels), np.array([state])
+        charges = sum(x[state // self.levels**k % self.levels] for k, x in enumerate(table[::-1]))
+        return bool(np.all(abs(charges) < 10.0**-DIGITS)) and all(
+            element.images(states, np)[0] == state
+            and abs(element.phases_at(states, np)[0] - value) < 10.0**-DIGITS
+            for element, value in self.generators
+        )
 
     def _on(self, backend: Backend) -> Any:
         require_writable(self.shape[0])

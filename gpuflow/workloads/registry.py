@@ -12,6 +12,7 @@ from gpuflow.inputs.settings import Settings, shown, validate
 # Each name's module. Only the one that a workflow names is imported.
 _MODULES = {
     "floquet": "floquet.workload",
+    "evolve": "evolve.workload",
     "eig": "eig.workload",
     "svd": "svd",
     "masked_matmul": "masked_matmul.workload",

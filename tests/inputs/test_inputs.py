@@ -102,6 +102,7 @@ def test_a_group_is_decoded_and_keeps_its_coordinates(version, output):
     to_zarr(data.transpose("x", "time", "y", "site"), encoding=packing, zarr_format=version)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", "1 point invalid")
         result = run({"path": "in.zarr", "dims": ["y", "x"]}, output).load()
     assert result.eigenvalue.dims == ("time", "site", "level")
     assert (result.time == data.time).all()

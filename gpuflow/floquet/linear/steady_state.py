@@ -11,7 +11,7 @@ from gpuflow.backends.base import EPSILON, Array
 from gpuflow.backends.stacks import solved_or_nan
 from gpuflow.expr.observables import Observable
 from gpuflow.expr.points import Points
-from gpuflow.expr.real import Real
+from gpuflow.expr.real import ONE, Real
 from gpuflow.floquet.linear.lindblad import density_matrices, trace_weights
 from gpuflow.floquet.linear.steps import Scaled, norms
 from gpuflow.floquet.means import mean_size
@@ -46,6 +46,8 @@ class SteadyStates:
         self.rows: dict[Real, Array] = {}  # to go below each drive's matrix
         shape = (len(points), 2 * len(averaged), self._size)
         for k, observable in enumerate(averaged.values()):
+            if not observable.terms:  # an operator that is 0 still has its rows
+                self.rows.setdefault(ONE, xp.zeros(shape))
             weights = {
                 drive: trace_weights(points.matrix(matrix)) + xp.zeros((len(points), 1))
                 for drive, matrix in observable.operator.by_drive().terms.items()

@@ -9,7 +9,8 @@ from scipy import sparse
 
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.errors import WorkflowError, blame
-from gpuflow.expr.language.values import Value, as_count, as_list
+from gpuflow.expr.language.values import Value, as_constant, as_count, as_list, as_whole
+from gpuflow.expr.real import Real
 from gpuflow.expr.scalar import Scalar
 from gpuflow.inputs.names import Namespace
 from gpuflow.operators.matrix import FixedMatrix
@@ -38,7 +39,8 @@ def dims_of(names: Namespace, operators: Iterable[str], size: int) -> tuple[int,
     return dims
 
 
-def product_state(value: Value, dims: tuple[int, ...]) -> State:
+def levels_of(value: Value, dims: tuple[int, ...]) -> list[Real]:
+    """Those of a product state. They may depend on the axes."""
     levels = (value,) if isinstance(value, Scalar) else as_list(value, "a product state")
     if len(levels) != len(dims):
         hint = "; give their sizes as dims" if len(dims) == 1 else ""
@@ -46,7 +48,12 @@ def product_state(value: Value, dims: tuple[int, ...]) -> State:
             f"a state needs a level for each factor of {list(dims)}, but has {len(levels)}{hint}"
         )
     pairs = enumerate(zip(levels, dims, strict=True))
-    return tuple(as_count(x, f"the level of factor {i}", 0, size - 1) for i, (x, size) in pairs)
+    return [as_whole(x, f"the level of factor {i}", 0, size - 1) for i, (x, size) in pairs]
+
+
+def product_state(value: Value, dims: tuple[int, ...]) -> State:
+    levels = enumerate(levels_of(value, dims))
+    return tuple(int(as_constant(Scalar(x), f"the level of factor {i}")) for i, x in levels)
 
 
 def position_of(state: State, dims: tuple[int, ...]) -> int:

@@ -19,7 +19,7 @@ from gpuflow.linalg.ordering import reordered
 from gpuflow.linalg.tracking import TrackingState, track
 from gpuflow.outputs import Arrays, Output, per_level
 
-_IMAGINARY_WITHIN = 1e-9
+IMAGINARY_WITHIN = 1e-9
 
 
 class Levels(NamedTuple):
@@ -31,6 +31,9 @@ class Levels(NamedTuple):
     @property
     def flags(self) -> Arrays:
         return {STATUS.name: self.status} | ({} if self.causes is None else {CAUSE: self.causes})
+
+    def on_host(self, backend: Backend) -> Arrays:
+        return {name: backend.to_host(x) for name, x in self.arrays.items()} | self.flags
 
 
 class LevelSolver(ABC):
@@ -133,7 +136,7 @@ def make_real(
             wrong |= ~xp.isfinite(size)
             if output.dtype == "float64":
                 if output.name in doubtful:
-                    allowed = _IMAGINARY_WITHIN * (doubtful[output.name] + size)
+                    allowed = IMAGINARY_WITHIN * (doubtful[output.name] + size)
                     wrong |= abs(values.imag).sum(axis=1) > allowed
                 measured[output.name] = measured[output.name].real
     return wrong

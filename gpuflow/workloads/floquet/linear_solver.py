@@ -78,8 +78,7 @@ class LinearSolver(InterpolatingSolver):
         self.watched = Watched(system.segments, sweep.observables(), weights)
 
     def compute(self, batch: Batch) -> Arrays:
-        found = self.solve_points(batch.points)
-        return {name: self.backend.to_host(x) for name, x in found.arrays.items()} | found.flags
+        return self.solve_points(batch.points).on_host(self.backend)
 
     def by_stepping(self, points: Points) -> Levels:
         found, _ = self._stepped(points, self.tolerance, is_node=False)

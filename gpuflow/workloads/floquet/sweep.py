@@ -14,6 +14,7 @@ from gpuflow.floquet.results.base import Needs, Problem, Result, Solution
 from gpuflow.floquet.system import Segment
 from gpuflow.outputs import Output
 from gpuflow.workloads.common.levels import make_real
+from gpuflow.workloads.driven.flags import NOT_MEASURABLE
 from gpuflow.workloads.driven.interpolating import Terrain
 
 
@@ -61,5 +62,5 @@ class Sweep:
         ]
         if checked:
             wrong = make_real(arrays, checked, doubtful, solution.points)
-            solution.faults["a measured operator is NaN or Inf, or is not Hermitian"] = wrong
+            solution.faults[NOT_MEASURABLE] = wrong
         return arrays

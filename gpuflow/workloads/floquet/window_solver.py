@@ -77,9 +77,7 @@ class WindowSolver:
         elif fault[0] == Fault.NONE:
             solution.error[:], solution.faults[NO_TARGET] = 0, xp.ones(1, bool)
         status, causes = flags_of(solution, xp.asarray(fault), self._tolerance)
-        arrays["error"] = solution.error
-        on_host = {name: backend.to_host(x) for name, x in arrays.items()}
-        return on_host | Levels({}, status, None, causes).flags
+        return Levels(arrays | {"error": solution.error}, status, None, causes).on_host(backend)
 
     def _fill(self, solution: Solution, window: Window, phase: float, motion: Motion) -> None:
         xp, period = self._backend.xp, motion.points.value(self._system.period)[0]

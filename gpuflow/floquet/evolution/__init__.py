@@ -1,0 +1,1 @@
+"""A state through many periods: by powers of the one-period map, or carried along."""

@@ -1,0 +1,1 @@
+"""`workflow: evolve`: a state carried through many periods."""
