@@ -66,7 +66,7 @@ def random_chain(seed, sites, kinds, levels=2, real=False, matrices=True):
 
 def computed(workflow, backend):
     """The arrays at all the points, from the workload's solver on an opened back end."""
-    document = Document.of(workflow)
+    document = Document.read(workflow)
     workload = registry.build(registry.settings_of(document), document)
     solver = workload.solver(backend)
     with np.errstate(all="ignore"):

@@ -137,7 +137,7 @@ def test_long_times_cost_their_logarithm_and_are_flagged_when_rounding_wins(evol
     periods = np.array([5, 2**20 + 3, 10**7])
     expected = np.stack([np.cos(0.375 * periods), -1j * np.sin(0.375 * periods)], axis=1)
     assert_within_error(evolve(**keys, periods=periods.tolist()), expected)
-    with pytest.warns(UserWarning, match="not converged"):
+    with pytest.warns(UserWarning, match="did not reach the tolerance"):
         assert evolve(**keys, periods=[10**9], tolerance=1e-9).status == 2
 
 

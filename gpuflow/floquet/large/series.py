@@ -97,9 +97,13 @@ class Steps(NamedTuple):
                 2 * tails @ norms[:-1] * width,
             )
             noise = 16 * EPSILON * (action + peaks @ norms[:-1] * abs(start))
-            is_rough = (misfit > np.maximum(tolerance * width / total, noise)) & (
-                halvings < _MOST_HALVINGS
+            is_rough = misfit > np.maximum(tolerance * width / total, noise)
+            # A drive that turns far within a step has large powers, which lose digits too.
+            powers = abs(series[:, :, :DRIVE_TERMS] @ _to_powers()) @ (
+                1 / np.arange(1, DRIVE_TERMS + 1)
             )
+            is_rough |= powers @ norms[:-1] * width > radians
+            is_rough &= halvings < _MOST_HALVINGS
             pieces = np.maximum(np.ceil(action / radians), 1 + is_rough)
             if not pieces.sum() + sum(len(x.start) for x in found) <= MOST_STEPS:
                 return None

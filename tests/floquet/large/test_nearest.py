@@ -96,7 +96,7 @@ def test_degenerate_levels_are_all_found(solve, field, count):
         (
             SMOOTH
             | {
-                "hamiltonian": SMOOTH["hamiltonian"] + " + (t < 0.3)*site(sy, 2, L)",
+                "hamiltonian": SMOOTH["hamiltonian"] + " + square(omega*t + 1)*site(sy, 2, L)",
                 "repeat": True,
             },
             2 * np.pi / 7,

@@ -42,7 +42,7 @@ def bonds(strength, length, reach=1):
                 "ring(L, sz)": 0,
                 "translation(L)": 1,
                 "reflection(L)": 1,
-                "kron(*[sx for i in range(L)])": -1,
+                "kron(" + ", ".join(["sx"] * 16) + ")": -1,
             },
         ),
         (24, {"Nup": 3, "kblock": 8}, {"ring(L, sz)": -18, "translation(L)": "exp(2j*pi/3)"}),
@@ -65,7 +65,7 @@ def test_the_sign_of_momentum(solve, momentum):
     terms = [["+-", bonds(np.exp(0.4j), 6)], ["-+", bonds(np.exp(-0.4j), 6)]]
     terms.append(["nn", bonds(0.6, 6, 0)])
     hamiltonian = "exp(0.4j)*ring(L, dag(destroy(7)), destroy(7)) + exp(-0.4j)*ring(L, destroy(7), dag(destroy(7)))"
-    sector = {"chain(L, number(7))": 6, "translation(L, 7)": f"exp(-2j*pi*{momentum}/L)"}
+    sector = {"chain(L, number(7))": 6, "translation(L, 7)": f"exp(2j*pi*{momentum}/L)"}
     states = basis.boson_basis_1d(6, Nb=6, kblock=momentum)
     assert_same_levels(solve, hamiltonian + " + 0.6*ring(L, number(7)^2)", sector, terms, states)
 
