@@ -69,7 +69,7 @@ def variants(architecture: int) -> Iterator[Kernel]:
     yield from (
         hops.kernel_for(2, True),
         hops.kernel_for(3, False),
-        *map(gate_passes.kernel_for, (8, 11, 12)),
+        *map(gate_passes.kernel_for, (8, 11, 11), (True, False, True)),
     )
     yield from (assignment.kernel_for(1), assignment.kernel_for(128))
     nu = {NU.name: Scalar(real.along(NU))}

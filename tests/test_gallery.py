@@ -177,6 +177,35 @@ def test_time_crystal(run):
     assert mismatch[1] < 1e-6
 
 
+def test_magnetisation(run):
+    run("magnetisation", sweep__sample__stop=3, parameters__L=10)
+    staggered = drawn_by_the_gallery("magnetisation")["staggered"]
+    assert staggered[0].min() > 0.8
+    assert abs(staggered[2, 100:].mean()) < 0.01
+
+
+def test_eigenstate_entanglement(run):
+    run("eigenstate-entanglement", sweep__g__num=2, sweep__sample=[0])
+    weak, strong = drawn_by_the_gallery("eigenstate-entanglement")["entropy"].mean(
+        ["sample", "level"]
+    )
+    assert weak < 0.5
+    assert float(strong) == pytest.approx((12 * np.log(2) - 1) / 2, rel=0.01)
+
+
+def test_bose_hubbard(run):
+    free, frozen = run("bose-hubbard", sweep__K=[0, jn_zeros(0, 1)[0]], periods=10).imbalance
+    assert frozen.min() > 0.95
+    assert free.min() < 0.1
+
+
+def test_rabi_chevron(run):
+    result = run("rabi-chevron", sweep__omega__num=9)
+    rate = np.hypot(0.03, result.omega - 1)
+    expected = (0.03 / rate * np.sin(rate * np.pi * result.period / result.omega)) ** 2
+    assert abs(result.excited - expected).max() < 0.05  # what the rotating wave leaves out
+
+
 def test_lattice_strip(run):
     result = run("lattice-strip", sweep__k__num=101)
     for gap in (0, np.pi):

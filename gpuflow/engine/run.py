@@ -64,7 +64,8 @@ class Listener(Protocol):
     def prepared(self) -> None:
         """The output is now a store of this run."""
 
-    def advanced(self, tally: Tally) -> None: ...
+    def advanced(self, tally: Tally, under_way: float) -> None:
+        """The tasks that are still running have done about `under_way` points more."""
 
     def finished(self, tally: Tally, seconds: float) -> None: ...
 
@@ -215,10 +216,10 @@ def _compute(
         listener.prepared()
         backend = request.placement.backend
         job = Job(run_id, workload, layout, backend, request.url, resuming, request.source)
-        gathered = _Gathered(memory, started)
+        gathered = _Gathered(memory, started, listener)
         try:
-            with closing(executor.run(job, plan)) as outcomes:
-                gathered.take(outcomes, listener)
+            with closing(executor.run(job, plan, gathered.moved)) as outcomes:
+                gathered.take(outcomes)
         finally:
             tally = gathered.tally
             if memory is not None:
@@ -255,13 +256,22 @@ def _hold(location: Location, run_id: str, stack: ExitStack) -> lease.HeldLocati
 class _Gathered:
     """What the tasks have sent back so far."""
 
-    def __init__(self, memory: MemoryResult | None, started: float) -> None:
-        self._memory, self._started = memory, started
+    def __init__(self, memory: MemoryResult | None, started: float, listener: Listener) -> None:
+        self._memory, self._started, self._listener = memory, started, listener
+        self._under_way: dict[int, float] = {}  # by the task's first chunk
         self.tally, self.failures = Tally(), Failures()
         self.seconds = 0.0  # to the last write
 
-    def take(self, outcomes: Iterable[Outcome], listener: Listener) -> None:
+    def moved(self, task: int, points: float) -> None:
+        self._under_way[task] = self._under_way.get(task, 0) + points
+        self._report()
+
+    def _report(self) -> None:
+        self._listener.advanced(self.tally, sum(self._under_way.copy().values()))
+
+    def take(self, outcomes: Iterable[Outcome]) -> None:
         for task, outcome in outcomes:
+            self._under_way.pop(task.start, None)
             if not isinstance(outcome, TaskResult):
                 self.failures.add(Failure(task, cause_of(outcome)), is_last=is_fatal(outcome))
                 if is_fatal(outcome):
@@ -269,7 +279,7 @@ class _Gathered:
                 continue
             self.seconds = time.perf_counter() - self._started
             self.tally.add(outcome.tally)
-            listener.advanced(self.tally)
+            self._report()
             for failure in outcome.failures:
                 self.failures.add(failure)
             for number, arrays in outcome.chunks.items():

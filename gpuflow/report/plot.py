@@ -17,7 +17,7 @@ from gpuflow.report import pictures
 from gpuflow.report.opening import ResultOrPath, opened, result_pictures, standard_results
 from gpuflow.report.plane import complex_plane
 from gpuflow.report.product import product_and_mask
-from gpuflow.report.selection import View, narrowed, with_levels
+from gpuflow.report.selection import View, along_time, narrowed, with_levels
 from gpuflow.report.singular import singular_values
 from gpuflow.report.statistics import level_statistics
 from gpuflow.report.text import printable
@@ -45,6 +45,9 @@ def draw(
         source = Path(data.encoding.get("source", "")).stem
         data = _prepared(data if levels is None else with_levels(data, levels))
         is_product = variable != "status" and not standard_results(data).isdisjoint(_PRODUCTS)
+        data, x = (
+            along_time(data, selected, x) if variable not in ("error", "status") else (data, x)
+        )
         view = narrowed(data, selected, 0 if is_product else 2, x)._replace(log=log)
         _draw(figure, view, _variable(view, variable), variable is not None, levels is not None)
     chosen = ", ".join(f"{dim} = {value:.6g}" for dim, value in view.fixed.items())
@@ -95,7 +98,7 @@ def _variable(view: View, asked: str | None) -> str:
     if "steady_state" in standard and not view.axes:
         ranks = {}  # each is a single number
     wanted = sorted(ranks, key=ranks.__getitem__)
-    wanted += [name for name in (*spectra, *_MAIN_RESULTS) if name in standard]
+    wanted += [name for name in (*spectra, *_MAIN_RESULTS, "state") if name in standard]
     return next((name for name in wanted if name in names), names[0])
 
 

@@ -128,15 +128,17 @@ class Reporter:
     def prepared(self) -> None:
         self._on_prepared()
 
-    def advanced(self, tally: Tally) -> None:
+    def advanced(self, tally: Tally, under_way: float) -> None:
         now, total = time.monotonic(), self._workload.points
-        text, computed = f"{tally.done:,} of {total:,} points", tally.computed
+        under_way = min(under_way, total - tally.done)
+        done, computed = tally.done + under_way, tally.computed + under_way
+        text = f"{done:,.{2 if under_way else 0}f} of {total:,} points"
         if computed:
             elapsed = now - self._started
-            left = (total - tally.done) * elapsed / computed
+            left = (total - done) * elapsed / computed
             text += f", {rate(computed, elapsed)}, {duration(left)} left"
         if self._bar is not None:
-            self._bar.update(self._bar_task, completed=tally.done, description=text)
+            self._bar.update(self._bar_task, completed=done, description=text)
         elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = now
             self._line("Progress", text)

@@ -48,6 +48,21 @@ def narrowed(
     return View(data.isel(along_axes).transpose(*axes, ...), tuple(axes), fixed, x)
 
 
+def along_time(
+    data: xarray.Dataset, selected: Collection[str], x: str | None
+) -> tuple[xarray.Dataset, str | None]:
+    """An evolution is drawn against time, unless another x is given: the data, and that x."""
+    own = {dim for dim in ("period", "time") if dim in data.sizes and dim not in data.status.dims}
+    free = sorted(own.difference(selected))
+    if x is not None or "period" not in own:
+        return data, x
+    if len(free) == 2:
+        times = (data.period + data.time).values.ravel()
+        data = data.stack(_times=free, create_index=False).drop_vars(free)
+        data = data.rename(_times="period").assign_coords(period=times)
+    return data, next((dim for dim in free if data.sizes.get(dim, 1) > 1), None)
+
+
 def _free_dims(data: xarray.Dataset, x: str, selected: Collection[str], most: int) -> list[str]:
     names = [str(name) for name in {**data.sizes, **data.coords}]
     if x not in names:

@@ -7,6 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from gpuflow.floquet.results.gap_ratio import gap_ratios
+from gpuflow.floquet.spectrum import zone_gaps
+from gpuflow.report.opening import workflow_of
 from gpuflow.report.pictures import MOST_LEVELS_DRAWN, curve, real_values
 from gpuflow.report.selection import View, thinned
 
@@ -31,10 +33,14 @@ def level_statistics(figure: Figure, view: View) -> None:
     view = thinned(view, max(2, MOST_LEVELS_DRAWN // view.data.sizes["level"]))[0]
     levels = np.sort(real_values(view.data.quasienergy, view)[0])
     ratios = gap_ratios(levels, view.omega().values, np)
+    if workflow_of(view.data).get("nearest"):  # the widest gap is the rest of the zone
+        gaps = zone_gaps(levels, view.omega().values, np)
+        is_outer = gaps == gaps.max(axis=-1, keepdims=True)
+        ratios[is_outer | np.roll(is_outer, 1, axis=-1)] = math.nan
     groups = {"all points" if view.axes else "this point": ratios}
     if view.axes and not ((x := view.data[view.axes[0]].values) % 1 == 0).all():
         # Only samples, which are numbered, may be pooled: other axes change the statistics.
-        good = np.flatnonzero(np.isfinite(ratios[:, 0]))
+        good = np.flatnonzero(np.isfinite(ratios).any(axis=1))
         groups = {f"{view.axes[0]} = {x[k]:.4g}": ratios[k] for k in (*good[:1], *good[1:][-1:])}
     for label, found in groups.items():
         if len(found := found[np.isfinite(found)]):

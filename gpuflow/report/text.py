@@ -24,6 +24,6 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def rate(points: int, seconds: float) -> str:
+def rate(points: float, seconds: float) -> str:
     per_second = points / max(seconds, 1e-9)
     return f"{per_second:,.0f} points/s" if per_second >= 100 else f"{per_second:.2g} points/s"

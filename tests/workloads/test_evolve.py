@@ -1,5 +1,7 @@
 """`workflow: evolve`, by both of its methods, against direct integration."""
 
+import os
+import signal
 import tracemalloc
 
 import numpy as np
@@ -10,6 +12,7 @@ from reference import site
 from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
+import gpuflow
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.engine.workload import Cost
 from gpuflow.errors import WorkflowError
@@ -304,3 +307,42 @@ def test_planning_24_spins_takes_no_memory_of_their_size():
     tracemalloc.stop()
     assert "699,252 states through 1,000 periods with no matrix" in result.output
     assert peak < 2**24
+
+
+@pytest.mark.parametrize(
+    ("options", "along", "length"),
+    [
+        ({}, "period", 12),
+        ({"select": {"period": 1}}, "time", 3),
+        ({"select": {"time": 0}}, "period", 4),
+    ],
+)
+def test_the_plot_is_against_time(evolve, options, along, length):
+    result = evolve(**RABI | {"sweep": {"omega": [1]}}, times=3, expect={"z": "sz"})
+    axes = gpuflow.plot(result, **options).axes[0]
+    assert axes.get_ylabel() == "z"
+    assert axes.get_xlabel() in (along, "t / T")
+    assert len(axes.lines[0].get_xdata()) == length
+
+
+@pytest.mark.parametrize("cluster", ["direct", "cpu"])
+def test_progress_moves_within_a_point(monkeypatch, cluster):
+    """The point would take hours, so the run is interrupted as soon as it is heard from."""
+    heard = []
+
+    def interrupt(self, tally, under_way):
+        if not heard:
+            heard.append((tally.done, under_way))
+            os.kill(os.getpid(), signal.SIGINT)
+
+    monkeypatch.setattr("gpuflow.report.progress.Reporter.advanced", interrupt)
+    steps = [{"duration": 1, "hamiltonian": "ring(15, sz, sz)"}, {"kick": "ring(15, sx)"}]
+    keys = {
+        "steps": steps,
+        "initial": "ket(2^15, 0)",
+        "periods": [10**7],
+        "expect": {"z": "ring(15, sz)"},
+    }
+    with pytest.raises(KeyboardInterrupt):
+        gpuflow.sweep({"workflow": "evolve", **keys}, cluster=cluster, backend="numpy", quiet=True)
+    assert heard[0][0] == 0 < heard[0][1] < 1

@@ -1,6 +1,6 @@
 """What a run asks of the place where its tasks run."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Protocol
 
 from gpuflow.backends.choice import open_backend
@@ -8,6 +8,8 @@ from gpuflow.engine.plan import Plan, Worker
 from gpuflow.engine.tasks.runner import Job, TaskResult
 
 Outcome = tuple[range, TaskResult | BaseException]
+# Hears, on any thread, that the task that starts at a chunk has done so many more points, or parts.
+Moved = Callable[[int, float], None]
 
 
 class Executor(Protocol):
@@ -17,7 +19,7 @@ class Executor(Protocol):
     def require_files(self, url: str | None, run: str, inputs: Sequence[str]) -> None:
         """Refuse workers that do not see this run's lock in its store, or its inputs."""
 
-    def run(self, job: Job, plan: Plan) -> Generator[Outcome, None, None]:
+    def run(self, job: Job, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
         """Each task with its result or its error, as they finish. Closing it drops the rest."""
 
 

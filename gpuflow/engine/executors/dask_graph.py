@@ -24,9 +24,10 @@ from distributed import (
 )
 from distributed.client import ClosedClientError
 
+from gpuflow.backends.progress import listening
 from gpuflow.engine.code import CODE
 from gpuflow.engine.executors import workers
-from gpuflow.engine.executors.base import Outcome
+from gpuflow.engine.executors.base import Moved, Outcome
 from gpuflow.engine.executors.dashboard import WholeSweep, end_display
 from gpuflow.engine.executors.placement import Placement
 from gpuflow.engine.plan import Plan, Worker
@@ -37,7 +38,7 @@ _CONNECT_SECONDS = 10
 # Only so many tasks are known to the scheduler at once, so memory does not grow with the sweep.
 _LEAST_WINDOW = 1024
 _WINDOW_PER_THREAD = 8
-_PLUGIN = "gpuflow "
+_PLUGIN, _TOPIC = "gpuflow ", "gpuflow progress"
 
 
 async def _greet(address: str) -> None:
@@ -89,9 +90,17 @@ class _JobPlugin(WorkerPlugin):
 
 
 def _run_task(chunks: range, plugin: str) -> TaskResult:
-    holder = get_worker().plugins[plugin]
+    worker = get_worker()
+    holder = worker.plugins[plugin]
     assert isinstance(holder, _JobPlugin)
-    return holder.runner().run(chunks)
+
+    def report(points: float) -> None:
+        if plugin not in worker.plugins:  # Dask cannot stop a task that it has begun
+            raise RunError("the run was cancelled")
+        worker.log_event(_TOPIC, [plugin, chunks.start, float(points)])
+
+    with listening(report):
+        return holder.runner().run(chunks)
 
 
 def _orphans(dask_scheduler: Any) -> list[str]:
@@ -138,7 +147,7 @@ class DaskGraph:
             with self._reaching():
                 workers.require_same_files(self._client, url, run, inputs)
 
-    def run(self, job: Job, plan: Plan) -> Generator[Outcome, None, None]:
+    def run(self, job: Job, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
         client, waiting = self._client, plan.tasks()
         plugin = f"{_PLUGIN}{job.run} {client.id}"
         window = max(_LEAST_WINDOW, _WINDOW_PER_THREAD * sum(w.threads for w in self.workers))
@@ -154,7 +163,12 @@ class DaskGraph:
                 running.update(zip(futures, batch, strict=True))
                 finished.update(futures)
 
+        def heard(event: tuple[float, Sequence[Any]]) -> None:
+            if event[1][0] == plugin:
+                moved(*event[1][1:])
+
         with self._reaching(), self._reporting():
+            client.subscribe_topic(_TOPIC, heard)
             for orphan in client.run_on_scheduler(_orphans):
                 with suppress(ValueError, KeyError):  # another run has just done so
                     client.unregister_worker_plugin(orphan)

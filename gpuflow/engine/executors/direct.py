@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
 
-from gpuflow.engine.executors.base import Outcome, describe_worker
+from gpuflow.backends.progress import listening
+from gpuflow.engine.executors.base import Moved, Outcome, describe_worker
 from gpuflow.engine.plan import Plan
 from gpuflow.engine.tasks.runner import Job, Runner, TaskResult
 
@@ -17,13 +19,14 @@ class DirectLoop:
     def require_files(self, url: str | None, run: str, inputs: Sequence[str]) -> None:
         """The loop is in the process that opened them."""
 
-    def run(self, job: Job, plan: Plan) -> Generator[Outcome, None, None]:
+    def run(self, job: Job, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
         runner = Runner(job)
         begun: deque[tuple[range, Callable[[], TaskResult]]] = deque()
         try:
             for task in plan.tasks():
                 try:
-                    begun.append((task, runner.begin(task)))
+                    with listening(partial(moved, task.start)):
+                        begun.append((task, runner.begin(task)))
                 except Exception as error:
                     yield from _finished(begun, 0)
                     yield task, error

@@ -11,8 +11,9 @@ from gpuflow.backends.kernels import Kernel, Struct
 
 FEWEST_QUBITS = 8  # with fewer, a tile would not fill a warp
 _HELD_BITS, _NONE = 3, -1
-_LOW_BITS = 3  # that every tile has, so that it is read in runs of 128 bytes
-_TILE_BITS = (11, 12)  # the smaller tiles overlap better, so they serve if they need no more passes
+_LOW_BITS = 2  # that every tile has, so that it is read in runs of 64 bytes
+_TILE_BITS = 11  # with more, too few blocks share a multiprocessor to overlap reading and working
+_RESIDENT_THREADS = {False: 768, True: 512}  # with more, they would spill their registers
 _ROUND = Struct(bits="int[3]", rising="int[3]", on_one="int[3]", on_two="int")
 _ARGUMENTS = Struct(
     states="const Complex*",  # (points, columns, size)
@@ -35,9 +36,10 @@ _ARGUMENTS = Struct(
 Bits = tuple[int, ...]  # of a gate, the slower index first
 
 
-def kernel_for(tile_bits: int) -> Kernel:
-    macros = {"ARGUMENTS": _ARGUMENTS, "ROUND": _ROUND, "TILE_BITS": tile_bits, "NONE": _NONE}
+def kernel_for(tile_bits: int, pairs: bool) -> Kernel:
     threads = 2 ** (tile_bits - _HELD_BITS)
+    macros = {"ARGUMENTS": _ARGUMENTS, "ROUND": _ROUND, "TILE_BITS": tile_bits, "NONE": _NONE}
+    macros |= {"PAIRS": pairs, "BLOCKS": min(16, _RESIDENT_THREADS[pairs] // threads)}
     return Kernel(Path(__file__).with_name("gates.cu"), macros, threads, threads)
 
 
@@ -76,10 +78,14 @@ class GatePasses:
     def __init__(self, gates: Sequence[Bits], qubits: int, backend: Backend) -> None:
         starts = np.cumsum([0, *(4 ** len(bits) for bits in gates)]).tolist()
         numbered, low = list(zip(starts, gates, strict=False)), set(range(_LOW_BITS))
-        plans = {min(x, qubits): _grouped(numbered, min(x, qubits), low, True) for x in _TILE_BITS}
-        self._tile_bits = min(plans, key=lambda bits: len(plans[bits]))
-        self._backend, self._kernel = backend, kernel_for(self._tile_bits)
-        self._passes = [self._pass(*group, qubits) for group in plans[self._tile_bits]]
+        self._tile_bits = min(_TILE_BITS, qubits)
+        self._backend, self._kernel = (
+            backend,
+            kernel_for(self._tile_bits, any(len(x) == 2 for x in gates)),
+        )
+        self._passes = [
+            self._pass(*group, qubits) for group in _grouped(numbered, self._tile_bits, low, True)
+        ]
 
     def __len__(self) -> int:
         return len(self._passes)

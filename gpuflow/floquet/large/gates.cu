@@ -6,7 +6,8 @@
 // applies the gates on those. The columns of a point are neighbours in the grid, so that they share its
 // diagonals in the cache. It may work in place.
 //
-// Macros: TILE_BITS; ROUND, the layout of a round; NONE, for a round's gate that it does not have.
+// Macros: TILE_BITS; PAIRS, if any gate is on two qubits; BLOCKS, that are to share a multiprocessor;
+// ROUND, the layout of a round; NONE, for a round's gate that it does not have.
 
 #include "complex.cuh"
 #include "memory.cuh"
@@ -61,23 +62,57 @@ __device__ inline void apply_to_two(Complex (&x)[HELD], const Complex* __restric
   for (int k = 0; k < HELD; ++k) x[k] = y[k];
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, THREADS < 64 ? 16 : 1024 / THREADS) gates(long long count, Arguments all) {
-  Complex* tile = reinterpret_cast<Complex*>(block_memory);
-  const int tiles = all.size >> TILE_BITS, column = blockIdx.x % all.columns;
-  const long long point = blockIdx.x / all.columns / tiles, state = (point * all.columns + column) * all.size;
-  const unsigned first = spread(blockIdx.x / all.columns % tiles, ~all.tile_mask) | spread(threadIdx.x, all.tile_mask);
+// Where a thread's entries lie: in a state, its rows are first | offsets[k].
+struct Place {
+  long long point, state;
+  unsigned thread, first;
 
+  __device__ explicit Place(const Arguments& all) : thread(threadIdx.x) {
+    unsigned block = blockIdx.x;
+    // Hiding their origin makes the compiler work all this out twice, rather than spill it meanwhile.
+    asm volatile("" : "+r"(thread), "+r"(block));
+    const unsigned tile = block / all.columns, tiles = all.size >> TILE_BITS;
+    point = tile / tiles, state = (point * all.columns + block % all.columns) * all.size;
+    first = spread(tile % tiles, ~all.tile_mask) | spread(thread, all.tile_mask);
+  }
+};
+
+__device__ inline void load(Complex* tile, const Arguments& all) {
+  const Place at(all);
+  const Complex *states = all.states + at.state, *before = all.before + at.point * all.before_stride;
   Complex x[HELD];
 #pragma unroll
-  for (int k = 0; k < HELD; ++k) x[k] = all.states[state + (first | all.offsets[k])];
+  for (int k = 0; k < HELD; ++k) x[k] = states[at.first | all.offsets[k]];
   if (all.before) {
 #pragma unroll
-    for (int k = 0; k < HELD; ++k) x[k] = all.before[point * all.before_stride + (first | all.offsets[k])] * x[k];
+    for (int k = 0; k < HELD; ++k) x[k] = before[at.first | all.offsets[k]] * x[k];
   }
 #pragma unroll
-  for (int k = 0; k < HELD; ++k) tile[swizzled(threadIdx.x + k * THREADS)] = x[k];
+  for (int k = 0; k < HELD; ++k) tile[swizzled(at.thread + k * THREADS)] = x[k];
+}
 
-  const Complex* own = all.entries + point * all.entry_stride;
+__device__ inline void store(const Complex* tile, const Arguments& all) {
+  const Place at(all);
+  const Complex *after = all.after + at.point * all.after_stride, *added = all.added + at.state;
+  Complex x[HELD] = {};
+  if (all.added) {
+#pragma unroll
+    for (int k = 0; k < HELD; ++k) x[k] = added[at.first | all.offsets[k]];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int k = 0; k < HELD; ++k) {
+    const Complex value = tile[swizzled(at.thread + k * THREADS)];
+    x[k] = all.after ? plus_product(x[k], after[at.first | all.offsets[k]], value) : x[k] + value;
+  }
+#pragma unroll
+  for (int k = 0; k < HELD; ++k) all.results[at.state + (at.first | all.offsets[k])] = x[k];
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) gates(long long count, Arguments all) {
+  Complex* tile = reinterpret_cast<Complex*>(block_memory);
+  load(tile, all);
+  const Complex* own = all.entries + (long long)(blockIdx.x / all.columns / (all.size >> TILE_BITS)) * all.entry_stride;
 #pragma unroll 1
   for (int number = 0; number < all.round_count; ++number) {
     const Round& round = static_cast<const Round*>(all.rounds)[number];
@@ -85,27 +120,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS < 64 ? 16 : 1024 /
     const int base = swizzled(with_zero_at(with_zero_at(with_zero_at(threadIdx.x, round.rising[0]), round.rising[1]), round.rising[2]));
     const int steps[] = {swizzled(1 << round.bits[0]), swizzled(1 << round.bits[1]), swizzled(1 << round.bits[2])};
     const auto place = [&](int k) { return base ^ (k & 1 ? steps[0] : 0) ^ (k & 2 ? steps[1] : 0) ^ (k & 4 ? steps[2] : 0); };
+    Complex x[HELD];
     __syncthreads();
 #pragma unroll
     for (int k = 0; k < HELD; ++k) x[k] = tile[place(k)];
-    if (round.on_two != NONE) apply_to_two(x, own + round.on_two);
+    if (PAIRS && round.on_two != NONE) apply_to_two(x, own + round.on_two);
     if (round.on_one[0] != NONE) apply_to_one<0>(x, own + round.on_one[0]);
     if (round.on_one[1] != NONE) apply_to_one<1>(x, own + round.on_one[1]);
     if (round.on_one[2] != NONE) apply_to_one<2>(x, own + round.on_one[2]);
 #pragma unroll
     for (int k = 0; k < HELD; ++k) tile[place(k)] = x[k];
   }
-  __syncthreads();
-
-#pragma unroll
-  for (int k = 0; k < HELD; ++k) x[k] = all.added ? all.added[state + (first | all.offsets[k])] : Complex{};
-#pragma unroll
-  for (int k = 0; k < HELD; ++k) {
-    const unsigned row = first | all.offsets[k];
-    Complex value = tile[swizzled(threadIdx.x + k * THREADS)];
-    if (all.after) value = all.after[point * all.after_stride + row] * value;
-    x[k] = x[k] + value;
-  }
-#pragma unroll
-  for (int k = 0; k < HELD; ++k) all.results[state + (first | all.offsets[k])] = x[k];
+  store(tile, all);
 }

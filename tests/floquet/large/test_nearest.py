@@ -143,6 +143,7 @@ def test_a_large_sector_is_never_written_out_on_the_host(solve, monkeypatch):
     ]
     whole = solve(**keys)
     monkeypatch.setattr("gpuflow.limits.MATRIX_SIZE", 64)
+    monkeypatch.setattr("gpuflow.operators.matrix._SMALL_ON_A_GPU", 64)
     result = solve(**keys, nearest={"count": 8})
     kept = whole.isel(level=window_of(whole.quasienergy.values, 1, 8, 0))
     assert distance(result.quasienergy.values, kept.quasienergy.values) < 1e-8

@@ -42,7 +42,7 @@ def bonds(strength, length, reach=1):
                 "ring(L, sz)": 0,
                 "translation(L)": 1,
                 "reflection(L)": 1,
-                "kron(" + ", ".join(["sx"] * 16) + ")": -1,
+                "prod(site(sx, i, L) for i in range(L))": -1,
             },
         ),
         (24, {"Nup": 3, "kblock": 8}, {"ring(L, sz)": -18, "translation(L)": "exp(2j*pi/3)"}),
