@@ -343,6 +343,7 @@ def test_progress_moves_within_a_point(monkeypatch, cluster):
         "periods": [10**7],
         "expect": {"z": "ring(15, sz)"},
     }
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # importing dask_jobqueue replaces it
     with pytest.raises(KeyboardInterrupt):
         gpuflow.sweep({"workflow": "evolve", **keys}, cluster=cluster, backend="numpy", quiet=True)
     assert heard[0][0] == 0 < heard[0][1] < 1

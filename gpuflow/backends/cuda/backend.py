@@ -17,7 +17,7 @@ from gpuflow.backends.kernels import Launcher
 from gpuflow.backends.stacks import falling_roots, in_double
 
 _SMALL_BYTES = 2**20
-_KEPT_PINNED_BYTES = 64 * 2**20  # in one array
+_KEPT_PINNED_BYTES = 128 * 2**20  # in one array; those of a usual task are about half as large
 
 
 def _require_toolkit_for(gpu: Gpu) -> None:

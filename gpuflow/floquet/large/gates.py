@@ -33,7 +33,7 @@ class Generators(NamedTuple):
     @classmethod
     def of(cls, terms: Terms) -> "Generators | None":
         """None if the terms are not of that kind."""
-        if terms.others or terms.basis is not None or not terms.local:
+        if terms.others or terms.written_diagonal or terms.basis is not None or not terms.local:
             return None
         lattice = next(iter(terms.local.values()))
         sums = [*terms.diagonal.items(), *terms.local.items()]

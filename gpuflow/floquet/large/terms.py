@@ -13,6 +13,7 @@ from gpuflow.expr.points import Points
 from gpuflow.expr.real import Real
 from gpuflow.operators.hops import Hops
 from gpuflow.operators.local_sum import LocalSum
+from gpuflow.operators.matrix import FixedMatrix
 from gpuflow.operators.sector_basis import Restricted, SectorBasis
 
 
@@ -25,10 +26,14 @@ class Terms:
         self.basis: SectorBasis | None = None
         self.diagonal: dict[int, LocalSum] = {}  # by the term's number
         self.local: dict[int, LocalSum] = {}  # off the diagonal, in the whole space
+        self.written_diagonal: dict[int, FixedMatrix] = {}  # that have no local terms
         self.others: dict[int, Matrix] = {}
         for number, (_, matrix) in enumerate(terms):
             whole = matrix.whole if isinstance(matrix, Restricted) else matrix
             if not isinstance(whole, LocalSum):
+                if isinstance(matrix, FixedMatrix) and matrix.is_diagonal:
+                    self.written_diagonal[number] = matrix
+                    continue
                 self.others[number] = matrix
                 continue
             diagonal, rest = whole.split_diagonal()
@@ -78,10 +83,15 @@ class Combination:
 
     @cached_property
     def diagonal(self) -> Array | None:
-        """The sum (points or 1, n) of the diagonal local terms."""
+        """The sum (points or 1, n) of the diagonal terms."""
+        total = self._local_diagonal() if self.terms.diagonal else None
+        for number, matrix in self.terms.written_diagonal.items():
+            term = self._xp.asarray(self._of([number]) * matrix.diagonal(), complex)
+            total = term if total is None else total + term
+        return total
+
+    def _local_diagonal(self) -> Array:
         terms, xp = self.terms, self._xp
-        if not terms.diagonal:
-            return None
         hops = terms.diagonal_hops
         coefficients = hops.with_amplitudes(self._of(list(terms.diagonal)))
         if terms.basis is None:

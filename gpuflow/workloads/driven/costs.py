@@ -1,12 +1,25 @@
 """Rough times on one core, from which chunks are sized and methods are chosen."""
 
-from gpuflow.floquet.system import System
+import numpy as np
 
+from gpuflow.backends.cpu.backend import CPU
+from gpuflow.expr.grid import Grid
+from gpuflow.expr.observables import Observable
+from gpuflow.expr.points import Points
+from gpuflow.floquet.large.gates import Generators
+from gpuflow.floquet.large.terms import Terms
+from gpuflow.floquet.means import mean_size
+from gpuflow.floquet.system import Segment, System
+
+EIGENPROBLEM_PRODUCTS = 10
 _PRODUCTS_PER_STEP = 20  # and as many rows of phases
 _PRODUCTS_PER_ROUGH_STEP = 150  # with generator or collapse: several runs, each with more steps
-_ACTIONS_PER_STEP = 10
-_SECONDS_PER_ENTRY = 1e-7  # of a state, for a layer of gates or a product with H
-_SECONDS_PER_CALL = 1e-4  # with a drive, each point takes its own calls
+_ACTIONS_PER_STEP, _ACTIONS_OF_A_LAYER = 10, 0.5  # an action is a product of H with a state
+_LEAST_SERIES, _TAYLOR_TERMS_PER_RADIAN = 10, 8
+_NORM_OVER_MEAN = 3  # of H, over the root mean square of its levels
+_SAMPLED_POINTS = 3
+_SECONDS_PER_ENTRY = 4e-8  # of a state, in an action
+_SECONDS_PER_CALL = 5e-5  # with a drive, each point takes its own calls
 
 
 def product_seconds(size: int) -> float:
@@ -21,7 +34,26 @@ def map_seconds(system: System, steps: float) -> float:
     return product_seconds(system.size) * products
 
 
-def carrying_seconds(system: System, steps: float) -> float:
+def carrying_seconds(system: System, grid: Grid, steps: float) -> float:
     """To carry one state through a period, with no matrix."""
-    per_action = _SECONDS_PER_ENTRY * system.size + _SECONDS_PER_CALL * (1 if steps else 0.01)
-    return per_action * (_ACTIONS_PER_STEP * steps + len(system.segments) / 2)
+    actions = _ACTIONS_PER_STEP * steps
+    for segment in system.segments:
+        *driven, static = Terms.by_drive(segment.hamiltonian, CPU)
+        if not driven and (not (static.local or static.others) or Generators.of(static)):
+            actions += _ACTIONS_OF_A_LAYER
+        else:
+            radians = _typical_radians(segment, grid)
+            actions += _LEAST_SERIES + radians * (_TAYLOR_TERMS_PER_RADIAN if driven else 1)
+    return actions * (action_seconds(system.size) + _SECONDS_PER_CALL * (steps > 0))
+
+
+def action_seconds(size: int) -> float:
+    return _SECONDS_PER_ENTRY * size + 1e-6
+
+
+def _typical_radians(segment: Segment, grid: Grid) -> float:
+    points = Points(grid, grid.sample(_SAMPLED_POINTS), CPU)
+    with np.errstate(all="ignore"):
+        start, duration = points.value(segment.start), points.value(segment.duration)
+        sizes = mean_size(Observable(segment.hamiltonian), start, duration, points) * duration
+    return _NORM_OVER_MEAN * float(np.median(np.nan_to_num(sizes, posinf=0)))

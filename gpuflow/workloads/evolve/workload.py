@@ -8,6 +8,7 @@ import numpy as np
 from gpuflow import limits
 from gpuflow.engine.workload import Cost, Workload
 from gpuflow.errors import WorkflowError, blame
+from gpuflow.expr.grid import Grid
 from gpuflow.expr.language.values import Value, as_constant, as_count, as_list, is_list
 from gpuflow.expr.observables import Observable
 from gpuflow.expr.real import ZERO
@@ -21,7 +22,12 @@ from gpuflow.linalg.entanglement import some_factors
 from gpuflow.outputs import Coordinate, Output
 from gpuflow.workloads.common import swept
 from gpuflow.workloads.common.factors import dims_of
-from gpuflow.workloads.driven.costs import carrying_seconds, map_seconds, product_seconds
+from gpuflow.workloads.driven.costs import (
+    action_seconds,
+    carrying_seconds,
+    map_seconds,
+    product_seconds,
+)
 from gpuflow.workloads.driven.interpolating import Terrain
 from gpuflow.workloads.driven.precheck import Checked, precheck, precheck_damped
 from gpuflow.workloads.driven.system import (
@@ -78,11 +84,9 @@ def build(settings: EvolveSettings, document: Document) -> Workload:
             "nothing would be stored; give expect, entanglement or save: state", ("expect",)
         )
 
-    by_powers, by_carrying = _costs(integrated, checked, periods, times)
-    is_formed = (
-        integrated is not system
-        or system.size <= _ALWAYS_FORMED
-        or (system.size <= limits.MATRIX_SIZE and by_powers.core_seconds < by_carrying.core_seconds)
+    by_powers, by_carrying = _costs(integrated, names.grid, checked, periods, times)
+    is_formed = system.size <= _ALWAYS_FORMED or (
+        system.size <= limits.MATRIX_SIZE and by_powers.core_seconds < by_carrying.core_seconds
     )
     cost = by_powers if is_formed else by_carrying
     for_outputs = _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in outputs)
@@ -180,7 +184,9 @@ def _saved(settings: EvolveSettings, system: System, stored: dict[str, int]) -> 
     return [Output(STATE, stored | dict.fromkeys(dims, system.users_size), "complex128", "state")]
 
 
-def _costs(system: System, checked: Checked, periods: np.ndarray, times: int) -> tuple[Cost, Cost]:
+def _costs(
+    system: System, grid: Grid, checked: Checked, periods: np.ndarray, times: int
+) -> tuple[Cost, Cost]:
     """By powers of the map, and by carrying the state."""
     size, last, stored = system.size, int(periods[-1]), len(periods) * times
     seconds = min(times, 2) * map_seconds(system, checked.steps)
@@ -189,9 +195,12 @@ def _costs(system: System, checked: Checked, periods: np.ndarray, times: int) ->
     entries += _COPIES_OF_A_STATE * size * len(periods)
     by_powers = Cost(seconds + _SECONDS_PER_ENTRY * stored * size, 16 * entries + 1500 * times)
     passes = last + (len(periods) if times > 1 else 0)
-    seconds = passes * carrying_seconds(system, checked.steps) + stored * carrying_seconds(
-        system, 0
+    period = (
+        carrying_seconds(system, grid, checked.steps)
+        if system.segments[0].is_hermitian
+        else math.inf
     )
+    seconds = max(passes, 1) * period + stored * action_seconds(size)
     vectors = (
         _COPIES_OF_A_STATE + 2 * len(system.segments) + (DRIVE_TERMS + 4) * (checked.steps > 0)
     )

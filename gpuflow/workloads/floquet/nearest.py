@@ -4,12 +4,21 @@ from gpuflow import limits
 from gpuflow.errors import WorkflowError, blame
 from gpuflow.expr.language.values import as_count, as_real
 from gpuflow.floquet.nearest import Nearest
+from gpuflow.floquet.results.base import Problem
 from gpuflow.inputs.names import Namespace
 from gpuflow.workloads.common.swept import name_of
+from gpuflow.workloads.driven.costs import (
+    EIGENPROBLEM_PRODUCTS,
+    carrying_seconds,
+    map_seconds,
+    product_seconds,
+)
 from gpuflow.workloads.floquet.settings import FloquetSettings
 
 _ALWAYS_DENSE = 512  # so few states are diagonalised in batches, in less time than a filter takes
+_DENSE_IF_CHEAPER = 4096  # as it is where H has a large norm
 _LEAST_STATES_PER_LEVEL = 8
+_PERIODS_PER_STATE = 2  # for which a filter carries one vector, whatever the number of levels
 
 
 def nearest_of(settings: FloquetSettings, names: Namespace, size: int) -> Nearest:
@@ -27,11 +36,15 @@ def nearest_of(settings: FloquetSettings, names: Namespace, size: int) -> Neares
         return Nearest(count, as_real(names.values[name_of(("nearest", "to"))], "it"))
 
 
-def is_filtered(nearest: Nearest | None, size: int) -> bool:
-    """If not, all the levels are found, and the nearest are selected."""
-    return nearest is not None and size > max(
-        _ALWAYS_DENSE, _LEAST_STATES_PER_LEVEL * nearest.levels - 1
-    )
+def filter_seconds(problem: Problem, steps: float) -> float | None:
+    """A point's time on one core; None if all the levels are to be found, and some selected."""
+    _, system, grid, _, nearest = problem
+    size = system.size
+    if nearest is None or size <= _ALWAYS_DENSE or size < _LEAST_STATES_PER_LEVEL * nearest.levels:
+        return None
+    seconds = _PERIODS_PER_STATE * size * carrying_seconds(system, grid, steps)
+    dense = map_seconds(system, steps) + EIGENPROBLEM_PRODUCTS * product_seconds(size)
+    return None if size <= _DENSE_IF_CHEAPER and dense < seconds else seconds
 
 
 def _refuse_unsupported(settings: FloquetSettings) -> None:

@@ -22,7 +22,7 @@ from gpuflow.outputs import Output, per_level
 from gpuflow.workloads.common import swept
 from gpuflow.workloads.common.factors import dims_of, labelled_states
 from gpuflow.workloads.common.levels import overlap_output, require_axis
-from gpuflow.workloads.driven.costs import carrying_seconds, map_seconds, product_seconds
+from gpuflow.workloads.driven.costs import EIGENPROBLEM_PRODUCTS, map_seconds, product_seconds
 from gpuflow.workloads.driven.interpolating import Terrain
 from gpuflow.workloads.driven.precheck import Checked, precheck, precheck_damped
 from gpuflow.workloads.driven.system import (
@@ -36,7 +36,7 @@ from gpuflow.workloads.driven.system import (
 )
 from gpuflow.workloads.floquet import linear
 from gpuflow.workloads.floquet.linear_solver import LinearSolver
-from gpuflow.workloads.floquet.nearest import is_filtered, nearest_of
+from gpuflow.workloads.floquet.nearest import filter_seconds, nearest_of
 from gpuflow.workloads.floquet.settings import FloquetSettings
 from gpuflow.workloads.floquet.solver import Solver
 from gpuflow.workloads.floquet.sweep import Sweep
@@ -47,7 +47,6 @@ _COPIES_OF_AN_OUTPUT = 4
 _COPIES_OF_AN_INTERPOLANT = 3
 # At an interpolated point: the eigenproblem, which may have become complex, and making U unitary.
 _PRODUCTS_LEFT = 25
-_PERIODS_PER_STATE = 2  # for which a filter carries one vector, whatever the number of levels
 _BYTES_OF_SMALL_THINGS = 1500  # the survey's samples, mostly
 
 
@@ -113,10 +112,11 @@ def _unitary(
     )
     if settings.nearest is not None:
         problem = problem._replace(nearest=nearest_of(settings, names, system.size))
-    has_filter = is_filtered(problem.nearest, system.size)
     if is_sambe := settings.method == "sambe":
         _check_sambe(settings, system)
     checked = precheck(system, names.grid, problem.tolerance, parts, names.definitions["T"].key)
+    problem = problem._replace(system=system)
+    filtering = filter_seconds(problem, checked.steps)
     n, omega = system.size, system.omega.constant
     levels = per_level("quasienergy", {"level": n}, "float64", "quasienergy, in [-ω/2, ω/2)")
     outputs = [
@@ -127,17 +127,18 @@ def _unitary(
         outputs.append(overlap_output(n, settings.track))
 
     def seconds(results: list[Result]) -> tuple[float, float]:
-        if has_filter:
-            return _PERIODS_PER_STATE * n * carrying_seconds(system, checked.steps), 0
-        # The eigenproblem is worth about 10 products.
-        products = 10 + max((result.cost(checked.steps) for result in results), default=0)
+        if filtering is not None:
+            return filtering, 0
+        products = EIGENPROBLEM_PRODUCTS + max(
+            (result.cost(checked.steps) for result in results), default=0
+        )
         total = map_seconds(system, checked.steps) + product_seconds(n) * products
         if is_sambe:
             return total + 1e-9 * (40 * n) ** 3, 0
         return total, max(0, total - product_seconds(n) * _PRODUCTS_LEFT)
 
-    solver: Callable[..., Any] = WindowSolver if has_filter else partial(Solver, is_sambe=is_sambe)
-    return _Draft(problem._replace(system=system), system, outputs, checked, seconds, solver)
+    solver: Callable[..., Any] = WindowSolver if filtering else partial(Solver, is_sambe=is_sambe)
+    return _Draft(problem, system, outputs, checked, seconds, solver)
 
 
 def _linear(
@@ -187,7 +188,7 @@ def _computation(draft: _Draft, given: Given) -> swept.Computation:
     if any("basis" in x.sizes for x in outputs):
         with blame("save"):
             system.require_whole_states()
-    if has_filter := is_filtered(problem.nearest, system.size):
+    if has_filter := draft.solver is WindowSolver:
         summary = f"{kept:,} of {system.size:,} levels, with no matrix"
         working_bytes = window.working_bytes(kept, system.size, draft.checked.steps > 0)
         working_bytes += _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in outputs)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from chains import computed, random_chain
 from reference import distance
+from scipy.linalg import expm
 
 import gpuflow
 from gpuflow.errors import WorkflowError
@@ -24,6 +25,7 @@ SMOOTH = {
 @pytest.fixture(autouse=True)
 def _filter_small_systems(monkeypatch):
     monkeypatch.setattr("gpuflow.workloads.floquet.nearest._ALWAYS_DENSE", 0)
+    monkeypatch.setattr("gpuflow.workloads.floquet.nearest._DENSE_IF_CHEAPER", 0)
 
 
 def window_of(whole, period, count, to):
@@ -196,3 +198,21 @@ def test_states_of_too_large_a_space_are_refused():
     for more in ({"save": "modes"}, {"entanglement": {"s": [0]}}):
         with pytest.raises(WorkflowError, match="states of the whole space"):
             gpuflow.sweep(keys | more, cluster="direct")
+
+
+def test_a_written_diagonal_is_a_phase_whatever_its_norm(solve):
+    energies, hops = 0.37 * np.arange(100) ** 2, np.eye(100, k=1) + np.eye(100, k=-1)
+    steps = [{"duration": 1, "hamiltonian": np.diag(energies)}, {"kick": 3 * hops}]
+    result = solve(steps=steps, nearest={"count": 5}, save="modes")
+    found = {name: x.values[None] for name, x in result.items()}
+    assert_window(found, expm(-3j * hops) * np.exp(-1j * energies), 1, 5, 0)
+
+
+@pytest.mark.parametrize(("strength", "method"), [(0.1, "with no matrix"), (1000, "2048 x 2048")])
+def test_a_large_norm_is_diagonalised(monkeypatch, capsys, strength, method):
+    monkeypatch.setattr("gpuflow.workloads.floquet.nearest._DENSE_IF_CHEAPER", 4096)
+    keys = {"parameters": {"T": strength}, "hamiltonian": "chain(11, sz, sz) + chain(11, sx)"}
+    gpuflow.sweep(
+        {"workflow": "floquet", **keys, "nearest": {"count": 5}}, dry_run=True, quiet=False
+    )
+    assert method in capsys.readouterr().out
