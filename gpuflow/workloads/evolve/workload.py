@@ -45,7 +45,8 @@ from gpuflow.workloads.evolve.initial import initial_of
 from gpuflow.workloads.evolve.settings import SITES, EvolveSettings
 
 _ERROR = Output("error", {}, "float64", "estimated norm of the state's error, at the worst time")
-_ALWAYS_FORMED = 64  # so few states run as whole batches
+_ALWAYS_FORMED = limits.OPEN_SYSTEM_SIZE  # so few states run as whole batches
+_USUAL_BYTES = 2**32
 _MATRICES_PER_POINT, _COPIES_OF_A_STATE, _COPIES_OF_AN_OUTPUT = 10, 4, 4
 _SECONDS_PER_ENTRY = 2e-8  # of a stored state
 
@@ -85,9 +86,10 @@ def build(settings: EvolveSettings, document: Document) -> Workload:
         )
 
     by_powers, by_carrying = _costs(integrated, names.grid, checked, periods, times)
-    is_formed = system.size <= _ALWAYS_FORMED or (
-        system.size <= limits.MATRIX_SIZE and by_powers.core_seconds < by_carrying.core_seconds
-    )
+    # Memory that few workers have is worth much time.
+    crowding = max(1, by_powers.working_bytes / _USUAL_BYTES) ** 2
+    is_cheaper = crowding * by_powers.core_seconds < by_carrying.core_seconds
+    is_formed = system.size <= _ALWAYS_FORMED or (system.size <= limits.MATRIX_SIZE and is_cheaper)
     cost = by_powers if is_formed else by_carrying
     for_outputs = _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in outputs)
     if factors:
