@@ -6,11 +6,21 @@ from typing import TYPE_CHECKING, Any
 from gpuflow._version import __version__
 from gpuflow.api import plot, sweep
 from gpuflow.errors import RunError, WorkflowError
+from gpuflow.plugin import workload
 
 if TYPE_CHECKING:
     from gpuflow import analysis, linalg
 
-__all__ = ["RunError", "WorkflowError", "__version__", "analysis", "linalg", "plot", "sweep"]
+__all__ = [
+    "RunError",
+    "WorkflowError",
+    "__version__",
+    "analysis",
+    "linalg",
+    "plot",
+    "sweep",
+    "workload",
+]
 
 
 def __getattr__(name: str) -> Any:

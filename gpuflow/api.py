@@ -24,6 +24,7 @@ def sweep(
     keep_open: bool = False,
     report: str | os.PathLike[str] | None = None,
     reuse: str | os.PathLike[str] | None = None,
+    plugin: str | os.PathLike[str] | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     quiet: bool = False,
@@ -32,7 +33,8 @@ def sweep(
 
     Args:
         workflow: The path of a workflow file, or a mapping with the same keys. In a mapping,
-            operators may be NumPy, SciPy sparse or QuTiP objects.
+            operators may be NumPy, SciPy sparse or QuTiP objects, an input may be a DataArray, a
+            Dataset or a Dask array, and "workflow" may be a function under `gpuflow.workload`.
         output: Path or URL of the store. A mapping without one gives a result in memory.
         set: Values to change, by dotted key: ``{"sweep.amp.num": 500}``.
         backend: "auto", "numpy", "cupy", "pycuda" or "magma".
@@ -43,8 +45,9 @@ def sweep(
         client: A Dask client to run on. It is left open.
         keep_open: Leave the dashboard up after the run, until an interrupt.
         report: A .html file for Dask's performance report.
-        reuse: The store of a run that differs only in its axes' values. Its good points are
-            copied, not computed.
+        reuse: The store of a run that differs only in its axes' values, or whose input has
+            since grown. Its good points are copied, not computed.
+        plugin: A Python file to run, which defines the function that the workflow names.
         dry_run: Check the workflow and print the plan. The dataset returned is empty.
         overwrite: Replace a gpuflow store at the output.
         quiet: Print nothing but flagged points.

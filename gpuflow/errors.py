@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 Key = tuple[str | int, ...]
 _CLOSE = 0.7  # the share of their letters that a word and its correction have in common
@@ -11,6 +12,8 @@ _CLOSE = 0.7  # the share of their letters that a word and its correction have i
 class WorkflowError(ValueError):
     """Bad input. Nothing was started and nothing was written."""
 
+    _details = ""  # lines below the message, such as a traceback
+
     def __init__(self, cause: str, key: Key = ()) -> None:
         super().__init__(cause, key)
         self._cause = cause
@@ -18,11 +21,33 @@ class WorkflowError(ValueError):
         self._source = ""
 
     def __str__(self) -> str:
-        return ": ".join(part for part in (self._source, dotted(self._key), self._cause) if part)
+        message = ": ".join(filter(None, (self._source, dotted(self._key), self._cause)))
+        return "\n".join(filter(None, (message, self._details)))
 
 
 class RunError(RuntimeError):
-    """The run failed. Finished chunks are kept, and running it again computes the rest."""
+    """The run failed. Finished chunks are kept, and running it again computes the rest.
+
+    Attributes:
+        result: For a run without an output, the dataset with the points that were computed.
+    """
+
+    result: Any = None
+    _details = ""
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, (super().__str__(), self._details)))
+
+
+def lines_of(error: WorkflowError | RunError) -> list[str]:
+    """Its message, and then its details. A line break in the message is a user's text."""
+    message = str(error).removesuffix(f"\n{error._details}") if error._details else str(error)
+    return [f"error: {message}", *error._details.splitlines()]
+
+
+def listed(words: Iterable[str], conjunction: str = "and") -> str:
+    *first, last = list(words) or ["nothing"]
+    return f"{', '.join(first)} {conjunction} {last}" if first else last
 
 
 def dotted(key: Key) -> str:
@@ -64,4 +89,6 @@ def remote_cause(url: str, error: Exception) -> str:
     """What a library said about a URL, or how to get the one that is missing."""
     if isinstance(error, ImportError) and url.startswith("s3://"):
         return "S3 needs gpuflow's s3 extra; in its checkout: pip install '.[s3]'"
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f"it needs a package that is missing: pip install {error.name.partition('.')[0]}"
     return str(error) or type(error).__name__

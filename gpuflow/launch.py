@@ -1,21 +1,27 @@
 """From a workflow and options to a finished run: what the command and `gpuflow.sweep` share."""
 
+import json
 import os
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuflow.engine.executors.placement import Placement, place
-from gpuflow.engine.reuse import Source, source_for
-from gpuflow.engine.run import Finished, Request, run
+from gpuflow.engine.request import Finished, Request
+from gpuflow.engine.run import run
+from gpuflow.engine.store.reader import open_record
 from gpuflow.engine.workload import Workload
 from gpuflow.errors import WorkflowError, blame
+from gpuflow.inputs import python_inputs
 from gpuflow.inputs.cluster import Cluster
 from gpuflow.inputs.document import Document
+from gpuflow.inputs.labels import LabelError
 from gpuflow.inputs.paths import resolve, usable_path
 from gpuflow.inputs.settings import Settings
+from gpuflow.inputs.stacks import is_default_name
+from gpuflow.plugin import Definition
 from gpuflow.report.progress import Reporter
 from gpuflow.workloads import registry
 
@@ -35,6 +41,7 @@ class Options:
     keep_open: bool = False
     report: str | os.PathLike[str] | None = None
     reuse: str | os.PathLike[str] | None = None
+    plugin: str | os.PathLike[str] | None = None
     dry_run: bool = False
     overwrite: bool = False
     quiet: bool = False
@@ -50,24 +57,26 @@ def launch(
     document = Document.read(workflow)
     with document.locating():
         _apply(options, document)
-        settings = registry.settings_of(document)
+        definition = registry.definition_of(document, options.plugin)
+        settings = registry.settings_of(document, definition)
+        url, reuse = _output(settings, document, options), _reuse(options.reuse)
+        if python_inputs.has_any(document.data):
+            earlier = reuse if options.overwrite else reuse or url
+            python_inputs.take_as_recorded(document.data, _recorded_workflow(earlier))
         try:
-            workload = registry.build(settings, document)
+            workload = _workload(document, definition)
         except MemoryError as error:
             raise WorkflowError(f"there is not enough memory here to set it up: {error}") from None
-        cluster = settings.cluster
-        if isinstance(cluster, str):
-            cluster = Cluster(kind=cluster)
         request = Request(
             workload,
-            _with_report(place(cluster, settings.backend, options.client), options.report),
-            _output(settings, document, options),
+            _with_report(_placement(settings, workload, options.client), options.report),
+            url,
             settings.chunks,
             overwrite=options.overwrite,
             dry_run=options.dry_run,
             keep_open=options.keep_open,
             chunks_per_task=options.chunks_per_task,
-            source=_source(options.reuse, workload),
+            reuse=reuse,
         )
         with closing(Reporter(options.quiet, options.on_prepared, options.on_warning)) as reporter:
             return request.url, run(request, reporter)
@@ -91,6 +100,48 @@ def _apply(options: Options, document: Document) -> None:
             document.override(f"cluster.{key}", value, f"--{key}")
 
 
+def _recorded_workflow(url: str | None) -> dict[str, Any]:
+    """Empty if there is no store. Why it cannot be used is said later."""
+    try:
+        return json.loads(open_record(url)[1].attributes["workflow"]) if url else {}
+    except WorkflowError:
+        return {}
+
+
+def _workload(document: Document, definition: Definition | None) -> Workload:
+    """A DataArray whose names are in the way is taken without them, with a warning."""
+    settings = registry.settings_of(document, definition)
+    try:
+        workload = registry.build(settings, document, definition)
+        if not (
+            unknown := [
+                x for x in settings.chunks if is_default_name(x) and x not in workload.sizes
+            ]
+        ):
+            return workload
+        cause = f"chunks has '{unknown[0]}'"
+        if not python_inputs.drop_labels(document.data):
+            return workload
+    except LabelError as error:
+        cause = str(error)
+        if not python_inputs.drop_labels(document.data):
+            raise
+    workload = _workload(document, definition)
+    warning = f"the input's names and coordinates are not kept, since {cause}"
+    return replace(workload, warnings=(warning, *workload.warnings))
+
+
+def _placement(settings: Settings, workload: Workload, client: "Client | None") -> Placement:
+    cluster = settings.cluster
+    if isinstance(cluster, str):
+        cluster = Cluster(kind=cluster)
+    placement = place(cluster, settings.backend, client)
+    is_free = (cluster.kind, settings.backend, cluster.devices) == ("auto", "auto", None)
+    if workload.why_no_gpu and is_free and placement.kind in ("cuda", "direct"):
+        return place(cluster, "numpy", client)._replace(reason=workload.why_no_gpu)
+    return placement
+
+
 def _with_report(placement: Placement, report: str | os.PathLike[str] | None) -> Placement:
     if report is None:
         return placement
@@ -104,11 +155,9 @@ def _with_report(placement: Placement, report: str | os.PathLike[str] | None) ->
     return placement._replace(report=str(path))
 
 
-def _source(reuse: str | os.PathLike[str] | None, workload: Workload) -> Source | None:
+def _reuse(given: str | os.PathLike[str] | None) -> str | None:
     with blame("--reuse"):
-        return (
-            None if reuse is None else source_for(resolve(os.fspath(reuse), Path.cwd()), workload)
-        )
+        return None if given is None else open_record(resolve(os.fspath(given), Path.cwd()))[0].url
 
 
 def _output(settings: Settings, document: Document, options: Options) -> str | None:

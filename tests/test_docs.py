@@ -18,19 +18,20 @@ from gpuflow.expr.language import library
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = [x for page in PAGES for x in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.S)]
 TUTORIAL, DEVELOPMENT = ROOT / "docs/tutorial.md", ROOT / "docs/development.md"
 GALLERY = ROOT / "docs/gallery.md"  # its code runs in test_gallery.py
+OWN_WORKLOAD = ROOT / "docs/own-workload.md"  # and this one's in test_user_examples.py
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
 
 
+EXAMPLES = [x for page in PAGES if page != OWN_WORKLOAD for x in blocks(page, "yaml")]
 PROGRAMS = [
     x
     for page in PAGES
-    if page not in (TUTORIAL, DEVELOPMENT, GALLERY)
+    if page not in (TUTORIAL, DEVELOPMENT, GALLERY, OWN_WORKLOAD)
     for x in blocks(page, "python")
 ]
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +31,12 @@ class Watched:
     scheduler_cpu_seconds: float = 0.0
     driver_cpu_seconds: float = 0.0
 
+    @property
+    def megabytes(self) -> dict[str, float]:
+        peaks = self.driver_bytes, self.scheduler_bytes, self.worker_bytes
+        names = "Driver, MB", "Scheduler, MB", "Worker, MB"
+        return {name: peak / 1e6 for name, peak in zip(names, peaks, strict=True)}
+
 
 def watched_sweep(
     workflow: Path, output: str, environment: Mapping[str, str], one_chunk_each: bool = False
@@ -38,6 +44,11 @@ def watched_sweep(
     command = [sys.executable, "-m", "gpuflow", "sweep", str(workflow), "-q", "-o", output]
     if one_chunk_each:
         command = [sys.executable, "-c", _ONE_CHUNK_EACH, str(workflow), output]
+    return watched(command, output, environment)
+
+
+def watched(command: Sequence[str], output: str, environment: Mapping[str, str]) -> Watched:
+    """Of any program that runs a sweep into that output."""
     found, started = Watched(), time.perf_counter()
     with psutil.Popen(command, env={**os.environ, **environment}) as driver:
         while found.seconds == 0:
@@ -47,7 +58,7 @@ def watched_sweep(
                 found.first_chunk = time.perf_counter() - started
             with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
                 if status := driver.wait(0.1):
-                    raise RunError(f"the sweep of {workflow.name} ended with status {status}")
+                    raise RunError(f"the sweep into {output} ended with status {status}")
                 found.seconds = time.perf_counter() - started
     return found
 

@@ -11,12 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xarray
 from threadpoolctl import threadpool_limits
 
 from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.backends.cuda.devices import visible_gpus
+from gpuflow.bench import own_function
 from gpuflow.bench.commands import watched_sweep
 from gpuflow.bench.machine import one_thread_each, sweeps, warm_cluster
 from gpuflow.bench.printing import number_text, seconds_text
@@ -91,6 +91,8 @@ def run(table: Table) -> None:
         for title, (name, seconds) in cases.items():
             if table.begin(title):
                 _compare(table, name, seconds, backend, clusters)
+    own_function.against_a_loop(table, backend)
+    own_function.lazy_input(table, kind)
     _scaling(table, kind)
 
 
@@ -179,10 +181,8 @@ def _watch(
         (path := Path(folder, "job.yaml")).write_text(json.dumps(job))
         found = watched_sweep(path, f"{folder}/out", {}, one_chunk_each)
         result = xarray.open_zarr(f"{folder}/out", chunks=None).load()
-    peaks = np.array([found.driver_bytes, found.scheduler_bytes, found.worker_bytes]) / 1e6
-    figures = dict(zip(("Driver, MB", "Scheduler, MB", "Worker, MB"), peaks, strict=True))
     threads = GPU_THREADS * len(visible_gpus()) if kind == "cuda" else cpu_cores()
-    figures = {"First chunk, s": found.first_chunk} | figures
+    figures = {"First chunk, s": found.first_chunk} | found.megabytes
     arm = Arm(name, error, 1e-12, threads, figures=_constant(**figures))
     table.add(arm, [found.seconds], result)
     return max(found.driver_cpu_seconds, found.scheduler_cpu_seconds)

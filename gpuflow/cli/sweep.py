@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from gpuflow.cli.exits import Exit, leave
-from gpuflow.errors import RunError, WorkflowError
+from gpuflow.errors import RunError, WorkflowError, lines_of
 
 
 @click.command()
@@ -38,7 +38,10 @@ from gpuflow.errors import RunError, WorkflowError
     "--keep-open", is_flag=True, help="Leave the dashboard up after the run, until Ctrl-C."
 )
 @click.option("--report", metavar="FILE.html", help="Write Dask's performance report.")
-@click.option("--reuse", metavar="OLD.zarr", help="Copy the points that a run on other axes has.")
+@click.option("--reuse", metavar="OLD.zarr", help="Copy the points that an earlier run has.")
+@click.option(
+    "--plugin", metavar="FILE.py", help="Run this file, which defines the workflow's function."
+)
 @click.option("--dry-run", is_flag=True, help="Check the file and print the plan; start nothing.")
 @click.option("--overwrite", is_flag=True, help="Replace a gpuflow store at the output.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only errors and flagged points.")
@@ -59,7 +62,8 @@ def sweep(file: str, assignments: tuple[str, ...], **options: Any) -> None:
         from gpuflow.engine.executors.own_cluster import head_start
 
         may_use_gpus = options["cluster"] in (None, "auto", "cuda") and not options["dry_run"]
-        with head_start() if may_use_gpus else nullcontext():
+        # A plug-in adds to the search path, which the cluster's processes must inherit.
+        with head_start() if may_use_gpus and not options["plugin"] else nullcontext():
             from gpuflow.inputs.document import parse_assignment
             from gpuflow.launch import Options, launch
 
@@ -67,9 +71,9 @@ def sweep(file: str, assignments: tuple[str, ...], **options: Any) -> None:
             chosen = Options(assignments=changes, on_prepared=drop_overwrite, **options)
             _, finished = launch(file, chosen)
     except WorkflowError as error:
-        leave(Exit.BAD_INPUT, f"error: {error}")
+        leave(Exit.BAD_INPUT, *lines_of(error))
     except RunError as error:
-        leave(Exit.FAILED, f"error: {error}", _how_to_resume(to_resume))
+        leave(Exit.FAILED, *lines_of(error), _how_to_resume(to_resume))
     except KeyboardInterrupt:
         leave(Exit.INTERRUPTED, "Interrupted.", _how_to_resume(to_resume))
     if finished.tally.flagged:

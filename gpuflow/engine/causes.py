@@ -1,7 +1,8 @@
-"""Why points are flagged. Beside their statuses, a solver may give each point a cause's code."""
+"""Why points are flagged or not computed. A solver may say so beside their statuses."""
 
 import threading
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,15 @@ from gpuflow.backends.base import Array, Backend
 
 CAUSE = "<cause>"  # the name of the codes among a solver's arrays; no result can have it
 UNKNOWN = ""
+RAISED = "<raised>"  # the name of an array of objects: a `Raised` where the status is 0
+
+
+class Raised(NamedTuple):
+    """An exception in a user's function."""
+
+    place: str  # its type and line; exceptions that agree in these are shown as one
+    traceback: str
+
 
 # Only the texts leave a process, so each process numbers them as it meets them.
 _texts = [UNKNOWN]

@@ -22,7 +22,6 @@ _READ_BYTES = 32 * 2**20
 _WHOLE_INPUT_CHUNK_BYTES = 512 * 2**20
 _WHOLE_INPUT_CHUNK_CORE_SECONDS = 600.0
 
-_GPU_AS_CORES = 1000
 _TASK_SECONDS = 1.0
 _TASK_BYTES = 64 * 2**20
 _TASK_CHUNKS = 256
@@ -116,6 +115,7 @@ def chunk_shape(workload: Workload, wanted: Mapping[str, int]) -> tuple[int, ...
         _READ_BYTES / bytes_each,
         _CHUNK_CORE_SECONDS / cost,
         max(workload.points / _CHUNKS_WANTED, _LEAST_CORE_SECONDS / cost),
+        workload.cost.most_in_chunk,
     )
     names = list(sizes)
     free = [names[k] for k in reversed(slowest_first(names, workload.line_axis))]
@@ -181,11 +181,12 @@ class Plan:
 def plan_tasks(
     workload: Workload, layout: Layout, workers: Sequence[Worker], chunks_each: int | None = None
 ) -> Plan:
-    speed = _GPU_AS_CORES if all(worker.has_gpu for worker in workers) else 1
+    on_gpus = all(worker.has_gpu for worker in workers)
+    speed = workload.cost.gpu_as_cores if on_gpus else 1
     threads = sum(worker.threads for worker in workers)
     points = math.prod(layout.chunk)
     per_second, share = speed / (points * workload.cost.core_seconds), layout.chunk_count / threads
-    brief = _BRIEF_SECONDS * per_second if speed == _GPU_AS_CORES else 0
+    brief = _BRIEF_SECONDS * per_second if on_gpus else 0
     most = min(
         _TASK_SECONDS * per_second,
         _TASK_BYTES / (points * _bytes_per_point(workload)),

@@ -1,4 +1,4 @@
-"""Taking points from an earlier run of the same system on other axes."""
+"""Taking points from an earlier run, on other axes or on an input that has since grown."""
 
 import math
 from dataclasses import dataclass
@@ -7,14 +7,17 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpuflow.engine.causes import CAUSE
+from gpuflow.engine.causes import CAUSE, RAISED
+from gpuflow.engine.input_matching import EarlierInput, offsets_in_grown
 from gpuflow.engine.store.reader import Stored
 from gpuflow.engine.store.record import read_record
 from gpuflow.engine.workload import STATUS, Batch, Identity, LineSolver, Solver, Status, Workload
 from gpuflow.errors import RunError, WorkflowError
 from gpuflow.outputs import Arrays
 
-IS_REUSED = "<reused>"  # an array beside the outputs; no result can have this name
+# These are arrays beside the outputs. No result can have such a name.
+IS_REUSED = "<reused>"
+HAS_CHANGED = "<changed>"  # the source has the point, but from other entries of the input
 _ROUNDING = 1e-14
 _CHUNKS_AT_HAND = 16
 
@@ -25,6 +28,8 @@ class Source:
     indices: tuple[np.ndarray, ...]  # for each value of each new axis, the old index, or -1
     identity: Identity  # of its run
     revision: int
+    # Where its input lies in this run's, along each axis. None if they are known to be the same.
+    offsets: tuple[int, ...] | None = None
 
     @property
     def points(self) -> int:
@@ -33,27 +38,58 @@ class Source:
 
 
 def source_for(url: str, workload: Workload) -> Source:
-    old, provenance = Stored(url, workload.line_axis), workload.provenance
-    if found := old.record.differences(provenance, ignored=provenance.grid_keys):
-        raise WorkflowError(f"{url} differs in more than its axes' values: {found}")
-    held = {output.name: output for output in old.outputs}
-    for output in workload.outputs:
-        own = held.get(output.name)
-        if own is None or own.shape != output.shape or not np.can_cast(own.dtype, output.dtype):
-            raise WorkflowError(f"the {output.name} in {url} has another shape or type")
-    if old.layout.names != tuple(workload.sizes):
-        raise WorkflowError(f"the axes in {url} have other names or another order")
+    old, provenance, reader = Stored(url, workload.line_axis), workload.provenance, workload.reader
+
+    def is_of_the_grid(key: str) -> bool:
+        return key.startswith(provenance.grid_keys)
+
+    if found := old.record.differences(
+        provenance, lambda key: is_of_the_grid(key) or key in provenance.input_keys
+    ):
+        allowed = "its axes' values" if reader is None else "the length of its input"
+        raise WorkflowError(f"{url} differs in more than {allowed}: {found}")
+    _require_same_arrays(old, workload)
+    offsets = None
+    if reader is not None and (
+        reader.is_lazy or old.record.differences(provenance, is_of_the_grid)
+    ):
+        try:
+            offsets = offsets_in_grown(
+                old.results, old.layout, reader, list(workload.sizes.values())
+            )
+        except WorkflowError as error:
+            raise WorkflowError(f"{url} cannot be reused: {error}") from None
     indices: list[np.ndarray] = []
-    for axis, size in workload.sizes.items():
-        index = np.arange(size)
-        if provenance.grid_keys:
+    for k, (axis, size) in enumerate(workload.sizes.items()):
+        index, old_size = np.arange(size), old.layout.shape[k]
+        if reader is not None and axis in reader.chunks:
+            index -= offsets[k] if offsets else 0
+            index[(index < 0) | (index >= old_size)] = -1
+        elif provenance.grid_keys:
             values = next(x.values for x in workload.coordinates if x.name == axis)
             index = matches(values(index), _axis_values(old, axis))
-        old_size = old.layout.shape[len(indices)]
         if axis == workload.line_axis and not np.array_equal(index, np.arange(old_size)):
             index[:] = -1
         indices.append(index)
-    return Source(url, tuple(indices), old.record.identity, old.record.revision)
+    return Source(url, tuple(indices), old.record.identity, old.record.revision, offsets)
+
+
+def _require_same_arrays(old: Stored, workload: Workload) -> None:
+    url, held = old.location.url, {output.name: output for output in old.outputs}
+    if old.layout.names != tuple(workload.sizes):
+        before, now = (", ".join(x) or "none" for x in (old.layout.names, workload.sizes))
+        raise WorkflowError(
+            f"the axes in {url} have other names or another order: {before}, not {now}"
+        )
+    for output in workload.outputs:
+        own = held.get(output.name)
+        if own is None or own.shape != output.shape or not np.can_cast(own.dtype, output.dtype):
+            both = (
+                ""
+                if own is None
+                else f": {own.shape} of {own.dtype}, not {output.shape} of {output.dtype}"
+            )
+            raise WorkflowError(f"the {output.name} in {url} has another shape or type{both}")
 
 
 def _axis_values(old: Stored, axis: str) -> np.ndarray:
@@ -92,6 +128,9 @@ class Reuser:
         old = Stored(source.url, workload.line_axis)
         self._indices, self._workload, self._layout = source.indices, workload, old.layout
         self._old, self._identity = old, source.identity
+        self._input = None
+        if source.offsets is not None and workload.reader is not None:
+            self._input = EarlierInput(old.results, old.layout, workload.reader, source.offsets)
         self._chunk = lru_cache(_CHUNKS_AT_HAND)(self._read)
         self._good_lines = lru_cache(1024)(self._find_good_lines)
         self.devices, self.methods = (
@@ -99,7 +138,10 @@ class Reuser:
         )
 
     def _read(self, number: int) -> Arrays | None:
-        arrays = self._old.results.finished(number)
+        arrays = self._old.results.stored(number)
+        if arrays is not None and self._input is not None and not self._input.is_same(number):
+            status = arrays[STATUS.name]
+            arrays |= {HAS_CHANGED: status != 0, STATUS.name: np.zeros_like(status)}
         # A run that overwrites a store changes its record first.
         record = read_record(self._old.location)
         if record is None or record.identity != self._identity:
@@ -143,11 +185,15 @@ class Reuser:
     def _copied(self, points: np.ndarray) -> Arrays:
         outputs = (*self._workload.outputs, STATUS)
         arrays = {x.name: np.zeros((len(points), *x.shape), x.dtype) for x in outputs}
+        arrays[HAS_CHANGED] = np.zeros(len(points), bool)
         for number, rows, within in self._places(points):
-            if (old := self._chunk(number)) is not None:
-                for name, array in arrays.items():
-                    array[rows] = old[name][within]
-        return arrays | {CAUSE: np.zeros(len(points), np.uint8)}
+            old = self._chunk(number) or {}
+            for name in arrays.keys() & old.keys():
+                arrays[name][rows] = old[name][within]
+        return arrays | {
+            CAUSE: np.zeros(len(points), np.uint8),
+            RAISED: np.empty(len(points), object),
+        }
 
     def compute(self, batch: Batch) -> Arrays:
         arrays = self._copied(batch.points)

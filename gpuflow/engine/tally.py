@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.engine.causes import CAUSE, cause_text
+from gpuflow.engine.causes import CAUSE, RAISED, cause_text
 from gpuflow.engine.workload import STATUS, Status
 from gpuflow.outputs import Arrays, Output
 
@@ -15,6 +15,18 @@ from gpuflow.outputs import Arrays, Output
 class Flagged(NamedTuple):
     points: int
     first: int
+
+
+class Failed(NamedTuple):
+    """Points at which a user's function raised."""
+
+    points: int
+    first: int
+    traceback: str  # at the first
+
+    def joined(self, other: "Failed") -> "Failed":
+        earlier = self if self.first <= other.first else other
+        return earlier._replace(points=self.points + other.points)
 
 
 class Doubt(NamedTuple):
@@ -32,9 +44,11 @@ class Tally:
     statuses: Counter[int] = field(default_factory=Counter)
     kept: int = 0  # points that an earlier run had finished
     reused: int = 0  # points copied from another store
+    changed: int = 0  # points that were neither kept nor reused, since their input differs
     stepped: int = 0  # points computed in full by a solver that can also interpolate
     interpolated: int = 0
     flags: dict[tuple[int, str], Flagged] = field(default_factory=dict)  # by status and cause
+    failed: dict[str, Failed] = field(default_factory=dict)  # by the exception's place
     doubts: dict[str, Doubt] = field(default_factory=dict)  # by the result's name
     devices: set[str] = field(default_factory=set)
     solvers: set[str] = field(default_factory=set)
@@ -63,9 +77,12 @@ class Tally:
     def of(cls, points: np.ndarray, arrays: Arrays, outputs: Sequence[Output]) -> "Tally":
         """Count one chunk, whose points have these numbers."""
         tally, status = cls(), arrays[STATUS.name]
-        tally.statuses = +Counter(dict(enumerate(np.bincount(status.ravel()).tolist())))
+        tally.statuses = +Counter(dict(enumerate(np.bincount(status.ravel()).tolist()[1:], 1)))
+        if tally.done < status.size:
+            for point, raised in zip(points[status == 0], arrays[RAISED][status == 0], strict=True):
+                tally._add_failed(raised.place, Failed(1, int(point), raised.traceback))
         if tally.flagged:
-            codes, is_flagged = arrays.get(CAUSE, 0 * status), status != Status.GOOD
+            codes, is_flagged = arrays.get(CAUSE, 0 * status), status > Status.GOOD
             for value, code in np.unique([status[is_flagged], codes[is_flagged]], axis=1).T:
                 found = points[(status == value) & (codes == code)]
                 tally.flags[int(value), cause_text(code)] = Flagged(len(found), int(found.min()))
@@ -80,10 +97,14 @@ class Tally:
                 )
         return tally
 
+    def _add_failed(self, place: str, failed: Failed) -> None:
+        self.failed[place] = failed.joined(self.failed[place]) if place in self.failed else failed
+
     def add(self, other: "Tally") -> None:
         self.statuses += other.statuses
         self.kept += other.kept
         self.reused += other.reused
+        self.changed += other.changed
         self.stepped += other.stepped
         self.interpolated += other.interpolated
         for kind, flagged in other.flags.items():
@@ -91,6 +112,8 @@ class Tally:
             self.flags[kind] = Flagged(
                 earlier.points + flagged.points, min(earlier.first, flagged.first)
             )
+        for place, failed in other.failed.items():
+            self._add_failed(place, failed)
         for name, doubt in other.doubts.items():
             self.doubts[name] = min(doubt, self.doubts.get(name, doubt))
         self.devices |= other.devices

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
+from gpuflow.errors import WorkflowError
 from gpuflow.outputs import Arrays, Coordinate, Output
 
 
@@ -43,8 +44,9 @@ class Reader(NamedTuple):
 
     read: Callable[[tuple[slice, ...]], Arrays]  # a box of points, in its shape
     bytes_per_point: int
-    chunks: Mapping[str, int]  # the input's own along each axis, which are read whole
+    chunks: Mapping[str, int]  # the input's own along each of its axes, which are read whole
     paths: tuple[str, ...]  # that the workers must see
+    is_lazy: bool = False  # then only its entries, as they are read, say whether it has changed
 
 
 class Identity(NamedTuple):
@@ -71,14 +73,21 @@ class Provenance:
     grid_keys: tuple[str, ...] = ()
     revision: int = 1  # the last revision of gpuflow's methods that corrected such results
     later_keys: Mapping[str, LaterKey] = field(default_factory=dict)
+    # The keys that stand for what the reader reads. If they differ, another run's points can still
+    # be reused where the same entries are read.
+    input_keys: tuple[str, ...] = ()
+    # For a key that differs, what the user can do about it. The recorded value goes in the braces.
+    remedies: Mapping[str, str] = field(default_factory=dict)
 
 
 class Cost(NamedTuple):
-    """The cost of one point. Chunks are sized by it, so it must be the same on any machine."""
+    """The cost of one point. It sizes chunks, so a built-in workload's is the same everywhere."""
 
     core_seconds: float  # roughly, on one CPU core
     working_bytes: int  # in a batch
     must_fit: bool = False  # the bytes are known so well that a smaller worker is refused
+    gpu_as_cores: int = 1000  # how many times as fast a worker with a GPU is
+    most_in_chunk: float = math.inf  # points; for a cost that may be far too low elsewhere
 
 
 class Batch(NamedTuple):
@@ -124,6 +133,18 @@ class ThriftySolver(Protocol):
         """What it has done since this was last called."""
 
 
+class RaisedInTrialError(WorkflowError):
+    """A user's function raised at every point that was tried."""
+
+
+class Trial(NamedTuple):
+    """A workload whose outputs and cost are known only once it has computed a point."""
+
+    measure: Callable[[Backend], Any]  # this may be sent to a worker
+    conclude: Callable[[Any], "Workload"]  # from what was measured
+    why_not_sent: str = ""  # if it can run only in this process
+
+
 @dataclass(frozen=True)
 class Workload:
     """A job as the engine sees it. It is pickled and sent to each worker once."""
@@ -140,6 +161,8 @@ class Workload:
     line_axis: str | None = None
     reader: Reader | None = None  # not with a line axis
     warnings: tuple[str, ...] = ()  # about input that is accepted, but may not be what was meant
+    trial: Trial | None = None
+    why_no_gpu: str = ""  # if it would leave one idle
 
     @property
     def all_sizes(self) -> dict[str, int]:

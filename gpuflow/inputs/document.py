@@ -120,7 +120,7 @@ def _plain(value: Any, key: Key) -> Any:
     """A copy made of the types that YAML gives, apart from matrices."""
     if len(key) > limits.NESTING:
         raise WorkflowError(f"it is nested deeper than the limit of {limits.NESTING}", key[:1])
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not hasattr(value, "data_vars"):  # a Dataset stays one
         return {str(name): _plain(item, (*key, str(name))) for name, item in value.items()}
     if isinstance(value, range):
         if value and len(key) == 2 and key[0] == "sweep":

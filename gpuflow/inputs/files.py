@@ -2,35 +2,18 @@
 
 import hashlib
 import math
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 from scipy import sparse
 
 from gpuflow import limits
-from gpuflow.errors import WorkflowError, remote_cause
+from gpuflow.errors import WorkflowError
 from gpuflow.expr.operators import check_space
-from gpuflow.inputs import zarr_arrays
-from gpuflow.inputs.paths import filesystem_of, resolve
-from gpuflow.linalg.dispatch import plain_array
-
-
-@contextmanager
-def reading(path: str, url: str) -> Iterator[None]:
-    """Turn whatever a file's libraries raise into a message that names it."""
-    try:
-        yield
-    except WorkflowError as error:
-        raise WorkflowError(f"{path}: {error}") from None
-    except Exception as error:
-        if isinstance(error, FileNotFoundError) and not Path(url).exists():
-            raise WorkflowError(f"{path} does not exist (looked for {url})") from None
-        raise WorkflowError(f"{path} cannot be read: {remote_cause(url, error)}") from None
+from gpuflow.inputs.arrays.formats import entries_of, open_array, reading
+from gpuflow.inputs.paths import resolve
+from gpuflow.linalg.containers import plain_array
 
 
 class Files:
@@ -104,64 +87,8 @@ def _check_header(shape: tuple[int, ...], dtype: np.dtype) -> None:
 
 
 def _read(location: str, key: str) -> Any:
-    if ("://" in location and not location.endswith((".npy", ".npz"))) or Path(location).is_dir():
-        return _read_zarr(location, key)
-    with _open(location) as file:
-        if file.read(2) == b"PK":
-            return _read_archive(file, key)
-        if key:
-            raise WorkflowError(f"it holds a single array, so there is no key '{key}'")
-        return _read_npy(file)
-
-
-def _open(location: str) -> IO[bytes]:
-    filesystem, path = filesystem_of(location)
-    file: IO[bytes] = filesystem.open(path)
-    return file
-
-
-def _read_npy(file: IO[bytes]) -> np.ndarray:
-    file.seek(0)
-    if file.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX:
-        raise WorkflowError("it is not a .npy file, a .npz file or a zarr array")
-    file.seek(0)
-    is_first_version = npy.read_magic(file) == (1, 0)
-    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    shape, _, dtype = (read_header)(file)
-    _check_header(shape, dtype)
-    file.seek(0)
-    return npy.read_array(file, allow_pickle=False)
-
-
-def _read_archive(file: IO[bytes], key: str) -> Any:
-    with zipfile.ZipFile(file) as archive:
-        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        if key or not {"format", "shape", "data"} <= set(names):
-            with archive.open(f"{_choose(key, names)}.npy") as member:
-                return _read_npy(member)
-        if sum(member.file_size for member in archive.infolist()) > 24 * limits.ARRAY_ENTRIES:
-            raise WorkflowError(f"it is over the limit of {limits.ARRAY_ENTRIES:,} entries")
-    file.seek(0)
-    return sparse.load_npz(file)
-
-
-def _read_zarr(location: str, key: str) -> np.ndarray:
-    import zarr
-
-    node = zarr_arrays.open_node(location)
-    if isinstance(node, zarr.Group):
-        name = _choose(key, sorted(node.array_keys()))
-        node, location = node[name], f"{location}/{name}"
-    elif key:
-        raise WorkflowError(f"it is a single array, so there is no key '{key}'")
-    assert isinstance(node, zarr.Array)
-    _check_header(node.shape, node.dtype)
-    zarr_arrays.require_readable(node, location)
-    return zarr_arrays.Unpacked.of(node)[...]
-
-
-def _choose(key: str, names: list[str]) -> str:
-    if key in names or (not key and len(names) == 1):
-        return key or names[0]
-    wanted = f"has no array '{key}'" if key else "needs a key as the second argument of load"
-    raise WorkflowError(f"it {wanted}; it holds {', '.join(names) or 'no arrays'}")
+    with open_array(location, key or None, as_stored=True) as found:
+        if sparse.issparse(found.source) and len(set(found.shape)) == 1:
+            return found.source
+        _check_header(found.shape, found.dtype)
+        return entries_of(found)

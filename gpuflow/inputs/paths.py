@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -67,3 +68,12 @@ def zarr_store(url: str) -> Any:
     if is_local(url):
         return LocalStore(url, read_only=True)
     return FsspecStore.from_url(url, read_only=True)
+
+
+def path_or_file(url: str) -> AbstractContextManager[Any]:
+    """For a library that takes either: a local path as it is, and else the opened file."""
+    if is_local(url):
+        return nullcontext(url)
+    filesystem, path = filesystem_of(url)
+    file: AbstractContextManager[Any] = filesystem.open(path)
+    return file

@@ -12,8 +12,8 @@ from gpuflow.inputs.paths import filesystem_of, is_local
 # More than this is not read just to be recognised, and nor is anything remote.
 _MOST_BYTES_HASHED = 2**32
 _STAMPS = ("ETag", "etag", "md5Hash", "mtime", "LastModified", "last_modified")
-# These are no part of an array: a file being written, and the copy of a result store's record.
-_IGNORED = (".partial", "/gpuflow.json")
+# These are no part of an array: a file being written, and a result store's records of itself.
+_IGNORED = (".partial", "/gpuflow.json", ".crc32c")
 
 
 class Snapshot:

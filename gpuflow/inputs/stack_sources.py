@@ -1,25 +1,37 @@
 """Where a stack's entries come from. Each source is indexed by slices, and pickles small."""
 
-import math
+import threading
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from gpuflow.inputs.arrays.formats import entries_of, open_array
+from gpuflow.inputs.arrays.zarr_stores import chunk_files
 from gpuflow.inputs.snapshots import Snapshot, files_fingerprint
-from gpuflow.inputs.zarr_arrays import chunk_files
+
+# Not every library that reads these files may be used by two threads at once.
+_reading = threading.Lock()
 
 
-@dataclass(frozen=True)
-class NpyFile:
-    path: str
+class FileArray:
+    """The file is opened for each read, so that neither a lock nor mapped pages outlast it."""
 
-    def mapped(self) -> Any:
-        return np.load(self.path, mmap_mode="r", allow_pickle=False)
+    def __init__(self, url: str, variable: str | None) -> None:
+        self._url, self._variable = url, variable
+        self._whole: np.ndarray | None = None  # kept where the format cannot be read in parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileArray, (self._url, self._variable)
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        # Mapped anew each time, so that pages already read do not stay in the process.
-        return np.array(self.mapped()[index])
+        with _reading:
+            if self._whole is None:
+                with open_array(self._url, self._variable) as found:
+                    if not found.is_read_whole:
+                        return entries_of(found, index)
+                    self._whole = entries_of(found)
+        return self._whole[index].copy()
 
 
 @dataclass(frozen=True)
@@ -41,22 +53,6 @@ class RandomStack:
             if self.dtype.kind == "c":
                 drawn.imag = generator.standard_normal(matrix)
         return stack.reshape(numbers.shape + matrix)
-
-
-@dataclass(frozen=True)
-class GoodPoints:
-    """A variable of a gpuflow store, with NaN wherever the store does not vouch for it."""
-
-    variable: Any
-    status: Any  # its dimensions are the variable's first
-
-    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        # The status is written last, so it is read first.
-        is_good = np.asarray(self.status[index[: self.status.ndim]]) == 1
-        values = np.array(self.variable[index])
-        if not is_good.all():
-            values[~is_good] = math.nan
-        return values
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.cpu.cores import blas_threads
 from gpuflow.backends.stacks import any_of
+from gpuflow.linalg.containers import is_from, plain_array, type_with_nan, unwrapped
 
 
 class Result(NamedTuple):
@@ -28,10 +29,6 @@ class Routine(NamedTuple):
     working_bytes: int  # for one matrix
 
 
-def is_from(package: str, a: Any) -> bool:
-    return type(a).__module__.partition(".")[0] == package
-
-
 @cache
 def working_type(dtype: np.dtype) -> np.dtype | None:
     """Integers count as float64, and float16 as float32. None for any other than the four types."""
@@ -40,23 +37,12 @@ def working_type(dtype: np.dtype) -> np.dtype | None:
     return np.result_type(dtype.newbyteorder("="), np.float32) if dtype.char in "efdFD" else None
 
 
-def plain_array(a: Any) -> np.ndarray:
-    """Convert to a NumPy array, with NaN for the entries that a NumPy mask hides."""
-    masked = np.ma.masked_array(a.compute() if is_from("dask", a) else a, subok=False)
-    if not np.ma.is_masked(masked) or masked.dtype.kind not in "biufc":
-        return np.asarray(masked)
-    return np.asarray(np.ma.filled(masked.astype(_type_with_nan(masked.dtype)), math.nan))
-
-
-def _type_with_nan(dtype: np.dtype) -> np.dtype:
-    return np.dtype(float) if dtype.kind in "biu" else dtype
-
-
 def numeric_stack(a: Any, name: str) -> Any:
     """The argument as an array of matrices."""
+    a = unwrapped(a)
     if is_from("dask", a):
         if np.ma.isMaskedArray(a._meta):
-            dtype = _type_with_nan(a.dtype)
+            dtype = type_with_nan(a.dtype)
             a = a.astype(dtype).map_blocks(np.ma.filled, math.nan, meta=np.empty(0, dtype))
     elif not is_from("cupy", a):
         a = plain_array(a)

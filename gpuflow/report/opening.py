@@ -66,9 +66,16 @@ def result_pictures(data: xarray.Dataset) -> dict[str, Picture]:
     return {name: result.picture for result in RESULTS for name in result.names(workflow)}
 
 
+def own_outputs(data: xarray.Dataset) -> list[str]:
+    """Those of a user's function, in its order. Empty for a built-in workload."""
+    return list(workflow_of(data).get("function", {}).get("outputs", ()))
+
+
 def standard_results(data: xarray.Dataset) -> set[str]:
     """Those that the workload itself names. A user's may have any name, and mean something else."""
     written, workflow = set(map(str, data.data_vars)), workflow_of(data)
+    if own_outputs(data):
+        return set()
     if "gpuflow" in data.attrs:
         written.intersection_update(json.loads(data.attrs["gpuflow"])["arrays"])
     return written.difference(*(x.names(workflow) for x in RESULTS if not x.is_saved))

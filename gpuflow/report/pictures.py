@@ -70,15 +70,15 @@ def _positive(values: np.ndarray) -> np.ndarray:
     )
 
 
-def level_names(view: View) -> list[str]:
-    label = (
-        "state" if "state" in view.data.coords and view.data.state.dims == ("level",) else "level"
-    )
+def level_names(view: View, dim: str = "level") -> list[str]:
+    label = "state" if "state" in view.data.coords and view.data.state.dims == (dim,) else dim
     return [f"{label} {name}" for name in view.data[label].values]
 
 
-def thinned_spectra(view: View) -> tuple[View, xarray.DataArray, xarray.DataArray]:
-    count = view.data.sizes["level"]
+def thinned_spectra(
+    view: View, dim: str = "level"
+) -> tuple[View, xarray.DataArray, xarray.DataArray]:
+    count = view.data.sizes[dim]
     return thinned(view, min(_MOST_ALONG_A_CURVE, max(2, MOST_LEVELS_DRAWN // count)))
 
 
@@ -145,16 +145,17 @@ def curve(axes: Axes, view: View, name: str) -> None:
     axes.set(ylabel=label, yscale="log" if view.log else "linear")
 
 
-def level_curves(figure: Figure, view: View, name: str) -> None:
-    """A result with a value for each level."""
-    axes, numbers = figure.subplots(), view.data.level.values
-    view, flagged, missing = thinned_spectra(view)
+def level_curves(figure: Figure, view: View, name: str, dim: str = "level") -> None:
+    """A result with a value for each level, or for each entry along another dimension."""
+    axes, numbers = figure.subplots(), view.data[dim].values
+    numbers = numbers if numbers.dtype.kind in "iuf" else np.arange(len(numbers))
+    view, flagged, missing = thinned_spectra(view, dim)
     values, label = real_values(view.data[name], view)
     values = _positive(values) if view.log else values
     axes.set(ylabel=label, yscale="log" if view.log else "linear")
     if not view.axes:
         axes.plot(numbers, values, "o")
-        axes.set_xlabel("level")
+        axes.set_xlabel(dim)
         axes.locator_params(axis="x", integer=True)
         return
     x = _along(axes, view, flagged, missing)
@@ -162,7 +163,7 @@ def level_curves(figure: Figure, view: View, name: str) -> None:
         x,
         values,
         marker="." if len(x) < 100 else "",
-        label=level_names(view) if len(numbers) > 1 else level_names(view)[0],
+        label=level_names(view, dim) if len(numbers) > 1 else level_names(view, dim)[0],
     )
     if len(numbers) <= _MOST_IN_A_LEGEND:
         axes.legend()
@@ -170,7 +171,7 @@ def level_curves(figure: Figure, view: View, name: str) -> None:
     shades = ScalarMappable(Normalize(numbers.min(), numbers.max()), "viridis")
     for line, colour in zip(lines, shades.to_rgba(numbers), strict=True):
         line.set(color=colour, linewidth=1)
-    figure.colorbar(shades, ax=axes, label="level")
+    figure.colorbar(shades, ax=axes, label=dim)
 
 
 def matrix(figure: Figure, view: View, name: str) -> None:

@@ -14,7 +14,13 @@ from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.floquet.results.base import Picture
 from gpuflow.floquet.spectrum import zone_gaps
 from gpuflow.report import pictures
-from gpuflow.report.opening import ResultOrPath, opened, result_pictures, standard_results
+from gpuflow.report.opening import (
+    ResultOrPath,
+    opened,
+    own_outputs,
+    result_pictures,
+    standard_results,
+)
 from gpuflow.report.plane import complex_plane
 from gpuflow.report.product import product_and_mask
 from gpuflow.report.selection import View, along_time, narrowed, with_levels
@@ -28,6 +34,7 @@ _MAIN_RESULTS = ("quasienergy", "eigenvalue", "singular_value", *_PRODUCTS)
 # Without a status, which has just the axes, these are taken for a result's own dimensions.
 _OWN_DIMS = ("level", "other_level", "harmonic", "basis", "row", "column", "final", "initial")
 _MOST_MAPS = 4
+_MOST_CURVES = 24
 
 
 def draw(
@@ -45,9 +52,10 @@ def draw(
         source = Path(data.encoding.get("source", "")).stem
         data = _prepared(data if levels is None else with_levels(data, levels))
         is_product = variable != "status" and not standard_results(data).isdisjoint(_PRODUCTS)
-        data, x = (
-            along_time(data, selected, x) if variable not in ("error", "status") else (data, x)
-        )
+        if own_outputs(data):
+            data, variable, x = _as_declared(data, variable, selected, x)
+        elif variable not in ("error", "status"):
+            data, x = along_time(data, selected, x)
         view = narrowed(data, selected, 0 if is_product else 2, x)._replace(log=log)
         _draw(figure, view, _variable(view, variable), variable is not None, levels is not None)
     chosen = ", ".join(f"{dim} = {value:.6g}" for dim, value in view.fixed.items())
@@ -67,6 +75,29 @@ def _prepared(data: xarray.Dataset) -> xarray.Dataset:
     return data.assign_coords(
         {dim: np.arange(n) for dim, n in data.status.sizes.items() if dim not in numeric}
     )
+
+
+def _as_declared(
+    data: xarray.Dataset, variable: str | None, selected: Mapping[str, float], x: str | None
+) -> tuple[xarray.Dataset, str | None, str | None]:
+    """For a user's function, whose names mean nothing to gpuflow: the data, the variable and x.
+
+    The first output that fits a picture whole is drawn. A dimension that is too long for a curve
+    each becomes a map's axis.
+    """
+
+    def free(name: str) -> list[str]:
+        return [str(d) for d, n in data[name].sizes.items() if n > 1 and d not in selected]
+
+    names = [name for name in own_outputs(data) if name in data]
+    data = data.assign({k: data[k].astype(np.int8) for k in names if data[k].dtype == bool})
+    fitting = [name for name in names if 0 < len(free(name)) <= 2]
+    variable = variable or next(iter(fitting + names), None)
+    if x is None and variable in names and len(free("status")) < 2:
+        inner = [dim for dim in free(variable) if dim not in data.status.dims]
+        is_long = len(inner) == 1 and data.sizes[inner[0]] > _MOST_CURVES
+        x = inner[0] if is_long and inner != ["level"] else None
+    return data, variable, x
 
 
 def _labels(figure: Figure) -> Iterator[Text]:
@@ -125,6 +156,13 @@ def _draw(figure: Figure, view: View, name: str, is_asked: bool, has_levels: boo
             complex_plane(figure, _linear(view), spectrum, None if name == spectrum else name)
         else:
             pictures.levels(figure, view, spectrum, None if name == spectrum else name)
+    elif (
+        own_outputs(view.data)
+        and len(view.axes) < 2
+        and len(inner) == 1
+        and inner[0] not in view.fixed
+    ):
+        pictures.level_curves(figure, view, name, inner[0])
     elif whole_spectrum and name == spectrum:
         pictures.colour_map(figure, _with(view, name, _summary(view, name)), name)
     elif not view.axes:

@@ -11,7 +11,7 @@ from urllib.parse import urljoin
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from gpuflow.engine.run import Planned
+from gpuflow.engine.request import Planned
 from gpuflow.engine.tally import Tally
 from gpuflow.report.flags import doubt_lines, flag_lines
 from gpuflow.report.text import counted, duration, printable, rate, size
@@ -156,6 +156,10 @@ class Reporter:
         self._line("Done", text + ("" if tally.flagged else "; all good"))
         if tally.interpolation:
             self._line("Method", tally.interpolation)
+        if tally.changed:
+            text = f"the input has changed at {counted(tally.changed, 'point')} of the earlier run"
+            self._alert(text := f"{text}, which were computed anew")
+            self._on_warning(text)
         for line in doubt_lines(tally, self._workload):
             self._line("Note", line)
         for line in (flags := flag_lines(tally, self._workload)):

@@ -1,13 +1,17 @@
 """The table of workloads. Each is a module with a function `build(settings, document)`."""
 
+import os
 from importlib import import_module
 from types import ModuleType
 from typing import Any, cast, get_type_hints
 
 from gpuflow.engine.workload import Workload
-from gpuflow.errors import WorkflowError, suggestion
+from gpuflow.errors import WorkflowError, blame, listed, suggestion
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.settings import Settings, shown, validate
+from gpuflow.plugin import Definition
+from gpuflow.workloads.user import discovery
+from gpuflow.workloads.user.settings import UserSettings
 
 # Each name's module. Only the one that a workflow names is imported.
 _MODULES = {
@@ -29,18 +33,44 @@ def _model(name: str) -> type[Settings]:
     return cast(type[Settings], get_type_hints(_module(name).build)["settings"])
 
 
-def settings_of(document: Document) -> Settings:
-    name = document.data.get("workflow")
-    if name not in NAMES:
-        choices = f"{', '.join(NAMES[:-1])} or {NAMES[-1]}"
+def definition_of(document: Document, plugin: str | os.PathLike[str] | None) -> Definition | None:
+    """The user's function that the workflow names or holds. None for a built-in workload."""
+    given = document.data.get("workflow")
+    offered = {} if plugin is None else discovery.in_file(plugin)
+    if isinstance(given, Definition):
+        document.data["workflow"] = given.name
+        return given
+    choices = (
+        listed([*NAMES, *offered, *discovery.installed_names()], "or") if given not in NAMES else ""
+    )
+    with blame("workflow"):
         if "workflow" not in document.data:
-            raise WorkflowError(f"this key is needed; it must be {choices}", ("workflow",))
-        hint = suggestion(str(name), NAMES)
-        raise WorkflowError(f"must be {choices}, but is {shown(name)}{hint}", ("workflow",))
-    return validate(_model(name), document.data)
+            raise WorkflowError(f"this key is needed; it must be {choices}")
+        if callable(given):
+            raise WorkflowError("a function needs the decorator @gpuflow.workload(outputs=...)")
+        if given in NAMES and given in offered:
+            raise WorkflowError(f"{given} is built in, so the one in {plugin} needs another name")
+        if given in NAMES:
+            return None
+        if isinstance(given, str) and (found := offered.get(given) or discovery.installed(given)):
+            return found
+        hint = suggestion(str(given), [*NAMES, *offered, *discovery.installed_names()])
+        if not hint and plugin is None:
+            hint = "; for a function of your own, add --plugin FILE.py"
+        raise WorkflowError(f"must be {choices}, but is {shown(given)}{hint}")
 
 
-def build(settings: Settings, document: Document) -> Workload:
+def settings_of(document: Document, definition: Definition | None = None) -> Settings:
+    return validate(
+        UserSettings if definition else _model(document.data["workflow"]), document.data
+    )
+
+
+def build(settings: Settings, document: Document, definition: Definition | None = None) -> Workload:
+    if definition is not None:
+        from gpuflow.workloads.user import workload as user
+
+        return user.build(cast(UserSettings, settings), document, definition)
     workload: Workload = _module(settings.workflow).build(settings, document)
     return workload
 
@@ -48,7 +78,8 @@ def build(settings: Settings, document: Document) -> Workload:
 def json_schema() -> dict[str, Any]:
     from pydantic.json_schema import models_json_schema
 
-    models = [(_model(name), "validation") for name in NAMES]
+    models = [(model, "validation") for model in (*map(_model, NAMES), UserSettings)]
     references, schema = models_json_schema(models, title="gpuflow workflow")  # type: ignore[arg-type]
+    schema["$defs"][UserSettings.__name__]["properties"]["workflow"]["not"] = {"enum": list(NAMES)}
     dialect = "https://json-schema.org/draft/2020-12/schema"
     return {"$schema": dialect, "oneOf": list(references.values()), **schema}

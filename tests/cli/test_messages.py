@@ -10,7 +10,7 @@ import xarray as xr
 from commands import QUBIT, command, start, sweep, write
 
 from gpuflow.backends.cuda import devices
-from gpuflow.engine import run
+from gpuflow.engine import preflight, run
 from gpuflow.engine.store import creation
 from gpuflow.report.plot import draw
 
@@ -90,7 +90,7 @@ def test_a_workflow_too_large_to_set_up_here_is_bad_input():
 def test_a_point_that_needs_more_memory_than_a_worker_has_draws_a_warning(monkeypatch):
     text = "workflow: floquet\nparameters: {T: 1}\nhamiltonian: chain(11, sz)\n"
     assert "Warning" not in sweep(text, "--dry-run").output
-    monkeypatch.setattr(run, "host_memory_bytes", lambda: 10**8)
+    monkeypatch.setattr(preflight, "host_memory_bytes", lambda: 10**8)
     assert "more memory than a worker has" in sweep(text, "--dry-run", "--quiet").output
 
 

@@ -11,7 +11,8 @@ import gpuflow
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.engine.executors.placement import Placement
 from gpuflow.engine.plan import Layout, Worker, chunk_shape, plan_tasks
-from gpuflow.engine.run import Request, run
+from gpuflow.engine.request import Request
+from gpuflow.engine.run import run
 from gpuflow.engine.workload import Batch, Cost, Identity, Provenance, Workload
 from gpuflow.outputs import Output
 from gpuflow.report.progress import Reporter

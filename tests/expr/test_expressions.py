@@ -217,7 +217,7 @@ def test_load_refuses_what_it_cannot_use(tmp_path):
     for name, message in {
         "objects.npy": "must hold numbers",
         "nan.npy": "NaN",
-        "several.npz": "needs a key .* a, b",
+        "several.npz": "holds a, b; name one",
         "text.npy": "not a .npy",
         "cut.npz": "cannot be read",
         "folder": "folder",

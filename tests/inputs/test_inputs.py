@@ -170,7 +170,7 @@ def test_the_missing_points_of_an_unfinished_store_stay_flagged(given):
         ("line.npy", "at least two dimensions"),
         ("empty.npy", "is empty"),
         ("text.npy", "must hold numbers"),
-        ("objects.npy", "cannot be read"),
+        ("objects.npy", "must hold numbers"),
         ("cut.npy", "cannot be read"),
         ("case.yaml", "not a .npy file or a zarr array"),
         ("folder", "cannot be read"),

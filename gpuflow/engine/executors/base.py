@@ -1,8 +1,9 @@
 """What a run asks of the place where its tasks run."""
 
 from collections.abc import Callable, Generator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
+from gpuflow.backends.base import Backend
 from gpuflow.backends.choice import open_backend
 from gpuflow.engine.plan import Plan, Worker
 from gpuflow.engine.tasks.runner import Job, TaskResult
@@ -18,6 +19,9 @@ class Executor(Protocol):
 
     def require_files(self, url: str | None, run: str, inputs: Sequence[str]) -> None:
         """Refuse workers that do not see this run's lock in its store, or its inputs."""
+
+    def call(self, function: Callable[[Backend], Any]) -> Any:
+        """Call it once, with the back end of a worker."""
 
     def run(self, job: Job, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
         """Each task with its result or its error, as they finish. Closing it drops the rest."""

@@ -6,15 +6,18 @@ import shutil
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
+import cloudpickle
 from distributed import (
     Client,
     Future,
+    KilledWorker,
     Security,
     WorkerPlugin,
     as_completed,
@@ -24,6 +27,8 @@ from distributed import (
 )
 from distributed.client import ClosedClientError
 
+from gpuflow.backends.base import Backend
+from gpuflow.backends.choice import open_backend
 from gpuflow.backends.progress import listening
 from gpuflow.engine.code import CODE
 from gpuflow.engine.executors import workers
@@ -71,7 +76,7 @@ class _JobPlugin(WorkerPlugin):
 
     def __init__(self, job: Job) -> None:
         # As bytes, so that the scheduler need not rebuild the operators.
-        self._pickled, self._code = pickle.dumps(job), CODE
+        self._pickled, self._code = cloudpickle.dumps(job), CODE
 
     def setup(self, worker: Any) -> None:
         self._lock, self._address = threading.Lock(), worker.address
@@ -101,6 +106,14 @@ def _run_task(chunks: range, plugin: str) -> TaskResult:
 
     with listening(report):
         return holder.runner().run(chunks)
+
+
+def _call(pickled: bytes, backend: str) -> tuple[Any, Exception | None]:
+    """A refusal is returned, since Dask would log it and cut a long message short."""
+    try:
+        return pickle.loads(pickled)(open_backend(backend)), None
+    except (WorkflowError, RunError) as error:
+        return None, error
 
 
 def _orphans(dask_scheduler: Any) -> list[str]:
@@ -146,6 +159,20 @@ class DaskGraph:
         if not self._placement.is_local:
             with self._reaching():
                 workers.require_same_files(self._client, url, run, inputs)
+
+    def call(self, function: Callable[[Backend], Any]) -> Any:
+        arguments = cloudpickle.dumps(function), self._placement.backend
+        with self._reaching():
+            try:
+                key = f"trial-{uuid.uuid4().hex}"
+                found, error = self._client.submit(_call, *arguments, key=key).result()
+            except KilledWorker:
+                raise RunError("the trial ended the process of each worker that ran it") from None
+            except CancelledError as cancelled:
+                raise self._lost(cancelled) from None
+        if error is not None:
+            raise error
+        return found
 
     def run(self, job: Job, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
         client, waiting = self._client, plan.tasks()

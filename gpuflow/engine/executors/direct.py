@@ -3,7 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
+from typing import Any
 
+from gpuflow.backends.base import Backend
+from gpuflow.backends.choice import open_backend
 from gpuflow.backends.progress import listening
 from gpuflow.engine.executors.base import Moved, Outcome, describe_worker
 from gpuflow.engine.plan import Plan
@@ -14,10 +17,13 @@ class DirectLoop:
     dashboard: str | None = None
 
     def __init__(self, backend: str) -> None:
-        self.workers = [describe_worker(backend)]
+        self._backend, self.workers = backend, [describe_worker(backend)]
 
     def require_files(self, url: str | None, run: str, inputs: Sequence[str]) -> None:
         """The loop is in the process that opened them."""
+
+    def call(self, function: Callable[[Backend], Any]) -> Any:
+        return function(open_backend(self._backend))
 
     def run(self, job: Job, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
         runner = Runner(job)

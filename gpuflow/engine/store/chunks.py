@@ -15,6 +15,7 @@ from gpuflow.outputs import Output
 
 _CHECKSUM_BYTES = 4
 _MOST_BYTES_VERIFIED = 2**28
+INPUT_CHECKSUM = "<input>"  # among a chunk's arrays; no result can have this name
 
 
 def array_metadata(
@@ -127,6 +128,18 @@ def _checksum(data: np.ndarray) -> bytes:
     return int(google_crc32c.value(data)).to_bytes(_CHECKSUM_BYTES, "little")
 
 
+def input_checksum(inputs: Mapping[str, np.ndarray], axes: int) -> np.ndarray:
+    """Of what was read for a box along so many axes. Stores hold these, so it must not change."""
+    checksum = 0
+    for name, values in sorted(inputs.items()):
+        # An input that is only repeated along an axis counts once, however long that axis is.
+        once = tuple(slice(None if stride else 1) for stride in values.strides[:axes])
+        layout = repr((name, values.dtype.str, values.shape[axes:])).encode()
+        entries = np.ascontiguousarray(values[once]).reshape(-1).view(np.uint8)
+        checksum = google_crc32c.extend(google_crc32c.extend(checksum, layout), entries)
+    return np.array(checksum, "<u4")
+
+
 def _text_codec() -> Any:
     from numcodecs import VLenUTF8
 
@@ -160,35 +173,49 @@ class Results:
             kind = CopiedArray if output.name in copied else ChunkedArray
             return kind(location, output.name, layout, output.shape, output.dtype)
 
-        self._status = opened(STATUS)
+        self._location, self._layout, self._status = location, layout, opened(STATUS)
         # An output without entries has no chunks.
         self._outputs = {x.name: opened(x) for x in outputs if x.bytes_per_point}
         total = math.prod(layout.shape) * sum(x.bytes_per_point for x in outputs)
         self.counts_are_verified = total <= _MOST_BYTES_VERIFIED
 
-    def finished(self, number: int) -> dict[str, np.ndarray] | None:
-        """A chunk's arrays, if it is finished."""
+    def stored(self, number: int) -> dict[str, np.ndarray] | None:
+        """A chunk's arrays, if they are intact. Some of its points may still have status 0."""
         found = {}
         for name, array in {STATUS.name: self._status, **self._outputs}.items():
             values = array.read(number)
-            if values is None or (array is self._status and not values.all()):
+            if values is None or (array is self._status and not values.any()):
                 return None
             found[name] = values
         return found
 
+    def finished(self, number: int) -> dict[str, np.ndarray] | None:
+        found = self.stored(number)
+        return found if found is not None and found[STATUS.name].all() else None
+
     def status_counts(self) -> Counter[int]:
-        """Count the finished chunks' points. In a large store, results are judged by length."""
+        """Count the points that are computed. In a large store, results are judged by length."""
         counts: Counter[int] = Counter()
         for number in self._status.present().intersection(
             *(x.present() for x in self._outputs.values())
         ):
             if self.counts_are_verified:
-                status = (self.finished(number) or {}).get(STATUS.name)
+                status = (self.stored(number) or {}).get(STATUS.name)
             else:
                 status = self._status.read(number)
-            if status is not None and status.all():
-                counts.update(dict(enumerate(np.bincount(status.ravel()).tolist())))
+            if status is not None:
+                counts.update(dict(enumerate(np.bincount(status.ravel()).tolist()[1:], 1)))
         return counts
+
+    def input_checksum(self, number: int) -> int | None:
+        """Of the input from which a chunk was computed, if that is recorded."""
+        contents = self._location.read(self._input_key(number)) or b""
+        return int.from_bytes(contents, "little") if len(contents) == _CHECKSUM_BYTES else None
+
+    def _input_key(self, number: int) -> str:
+        # zarr ignores what lies beside an array's chunks.
+        name = ".".join(["c", *map(str, self._layout.position(number))])
+        return f"{STATUS.name}/inputs/{name}.crc32c"
 
     def discard(self, number: int) -> None:
         for array in (self._status, *self._outputs.values()):
@@ -197,4 +224,7 @@ class Results:
     def write(self, number: int, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in self._outputs.items():
             array.write(number, arrays[name])
+        if INPUT_CHECKSUM in arrays:
+            self._location.make_room_for(key := self._input_key(number))
+            self._location.replace(key, arrays[INPUT_CHECKSUM].tobytes())
         self._status.write(number, arrays[STATUS.name])

@@ -83,7 +83,7 @@ def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing
     if differences := found.differences(workload.provenance):
         _refuse(location, f"holds a different run: {differences}. {remedy}")
     listed = record.consolidated(read_document(location, METADATA))
-    for name, array in _arrays(location, workload, layout_of(workload, found.chunk)).items():
+    for name, array in _arrays(location, workload, layout_of(workload, found.chunk), found).items():
         if _is_rewritten(location, name, array, listed.get(name)) or _has_other_values(array):
             _refuse(
                 location,
@@ -132,7 +132,7 @@ def prepare(
     location: Location, workload: Workload, layout: Layout, existing: Existing, revision: int
 ) -> None:
     """Make a new store, or restore what an old one has lost other than results."""
-    arrays = _arrays(location, workload, layout)
+    arrays = _arrays(location, workload, layout, existing.record)
     if existing.record is None:
         # Until the record has an identity, a killed run leaves a store that the next one rebuilds.
         record.write_root(location, record.recorded(arrays=sorted({*existing.arrays, *arrays})), {})
@@ -181,16 +181,20 @@ def _mend_root(location: Location, found: Record, members: dict[str, Any]) -> No
     record.write_root(location, {**added, **found.attributes}, kept | present)
 
 
-def _arrays(location: Location, workload: Workload, layout: Layout) -> dict[str, _Array]:
+def _arrays(
+    location: Location, workload: Workload, layout: Layout, found: Record | None
+) -> dict[str, _Array]:
+    """A store that was made without one of the coordinates stays without it."""
+    coordinates = [x for x in workload.coordinates if found is None or x.name in found.arrays]
     arrays = {}
-    for coordinate in workload.coordinates:
+    for coordinate in coordinates:
         name, dtype = coordinate.name, coordinate.dtype
         own = _coordinate_layout(workload, coordinate)
         sizes = dict(zip(own.names, own.shape, strict=True))
         metadata = array_metadata(sizes, own.chunk, dtype, coordinate.attributes or {})
         chunks = ChunkedArray(location, name, own, (), dtype)
         arrays[name] = _Array(metadata, chunks, own, coordinate)
-    derived = [c for c in workload.coordinates if c.dims != (c.name,)]
+    derived = [c for c in coordinates if c.dims != (c.name,)]
     for output in (*workload.outputs, STATUS):
         attributes, sizes = output.attributes, {**workload.sizes, **output.sizes}
         if own_names := [c.name for c in derived if set(c.dims) <= sizes.keys()]:

@@ -32,10 +32,12 @@ class Record(NamedTuple):
     is_only_in_copy: bool = False
     has_other_copy: bool = False  # the root's attributes are those of another run
 
-    def differences(self, run: Provenance, ignored: tuple[str, ...] = ()) -> str:
-        """How its run differs from this one, apart from the keys that start so."""
+    def differences(
+        self, run: Provenance, is_ignored: Callable[[str], bool] = lambda key: False
+    ) -> str:
+        """How its run differs from this one. Empty if it does not."""
         old, new = (
-            {key: x for key, x in identity.decisive.items() if not key.startswith(ignored)}
+            {key: x for key, x in identity.decisive.items() if not is_ignored(key)}
             for identity in (self.identity, run.identity)
         )
         if self.revision == 1 and old == {k: x for k, x in new.items() if k not in run.later_keys}:
@@ -43,7 +45,9 @@ class Record(NamedTuple):
             if all(run.later_keys[key](self.attributes["workflow"]) for key in later):
                 return ""
         recorded_run = Identity(old, self.identity.explanatory)
-        return _differences(recorded_run, Identity(new, run.identity.explanatory))
+        found = _differences(recorded_run, Identity(new, run.identity.explanatory))
+        changed = (key for key in run.remedies if key in old and old[key] != new.get(key))
+        return ". ".join([found, *(run.remedies[key].format(old[key]) for key in changed)])
 
 
 def read_document(location: Location, name: str) -> dict[str, Any]:

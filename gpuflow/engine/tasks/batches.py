@@ -25,9 +25,14 @@ def joined(parts: list[Arrays], axis: int) -> Arrays:
     return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """CUDA's libraries say so in errors of their own."""
-    signs = ("ALLOC_FAILED", "cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY")
+    signs = (
+        "ALLOC_FAILED",
+        "cudaErrorMemoryAllocation",
+        "CUDA_ERROR_OUT_OF_MEMORY",
+        "out of memory",
+    )
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
@@ -49,7 +54,7 @@ class Batcher:
                 done += length
                 continue
             except Exception as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 self.size = max(1, length * points_each // 2)
                 if length == 1:

@@ -1,9 +1,11 @@
 """Work that failed: whether the run can go on, and what to tell the user."""
 
 import errno
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpuflow.engine.plan import Layout
+from gpuflow.engine.tally import Failed
 from gpuflow.engine.workload import Workload
 from gpuflow.errors import RunError, WorkflowError
 
@@ -46,11 +48,22 @@ class Failures:
                 return
         self._untold += 1
 
-    def summary(self, workload: Workload, layout: Layout, done: int) -> str:
+    def as_error(
+        self, workload: Workload, layout: Layout, done: int, raised: Iterable[Failed]
+    ) -> RunError:
+        """`raised` are the points at which a user's function did."""
         parts = [f"{workload.points - done:,} of {workload.points:,} points were not computed"]
         for cause, places in self._places.items():
             places.sort(key=lambda chunks: chunks.start)
             first = workload.describe(int(layout.points(places[0].start).flat[0]))
             where = " and ".join(map(layout.label, places)) + (f" (from {first})" if first else "")
             parts.append(f"At {where}: {cause.rstrip('.')}")
-        return ". ".join(parts) + (f". {self._untold:,} more failed" if self._untold else "")
+        details, in_order = [], sorted(raised, key=lambda failed: failed.first)
+        for count, point, traceback in in_order[:_MOST_CAUSES]:
+            where = workload.describe(point) or "the only point"
+            others = f", and at {count - 1:,} more" if count > 1 else ""
+            details.append(f"{workload.name} failed at {where}{others}:\n{traceback}")
+        untold = self._untold + sum(failed.points for failed in in_order[_MOST_CAUSES:])
+        error = RunError(". ".join(parts) + (f". {untold:,} more failed" if untold else ""))
+        error._details = "\n".join(details)
+        return error

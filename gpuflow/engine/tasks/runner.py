@@ -10,20 +10,23 @@ from functools import partial
 import numpy as np
 
 from gpuflow.backends.choice import open_backend
-from gpuflow.engine.causes import CAUSE
+from gpuflow.engine.causes import CAUSE, RAISED
+from gpuflow.engine.input_matching import EarlierInput
 from gpuflow.engine.plan import Layout, batch_points
-from gpuflow.engine.reuse import IS_REUSED, Reuser, Source
+from gpuflow.engine.reuse import HAS_CHANGED, IS_REUSED, Reuser, Source
 from gpuflow.engine.store import lease
-from gpuflow.engine.store.chunks import Results
+from gpuflow.engine.store.chunks import INPUT_CHECKSUM, Results, input_checksum
 from gpuflow.engine.tally import Tally
 from gpuflow.engine.tasks.batches import Batcher, even_parts, joined
 from gpuflow.engine.tasks.failures import Failure, cause_of, is_fatal
 from gpuflow.engine.tasks.lines import Lines
 from gpuflow.engine.tasks.solving import SharedSolver, versions
-from gpuflow.engine.workload import STATUS, Batch, LineSolver, Workload
+from gpuflow.engine.workload import STATUS, Batch, LineSolver, Status, Workload
 from gpuflow.outputs import Arrays
 
 _WRITERS = 4
+_IS_KEPT = "<kept>"
+_NOT_RESULTS = (CAUSE, RAISED, IS_REUSED, HAS_CHANGED, _IS_KEPT)
 
 
 @dataclass(frozen=True)
@@ -117,11 +120,8 @@ class Runner:
                 for stepped, interpolated in self._shared.take_efforts():
                     result.tally.add(Tally(stepped=stepped, interpolated=interpolated))
                 for number, arrays in computed.items():
-                    reused = int(np.sum(arrays.pop(IS_REUSED, 0)))
-                    count = partial(
-                        self._count, result, number, self._tally(number, arrays, reused=reused)
-                    )
-                    arrays.pop(CAUSE, None)
+                    count = partial(self._count, result, number, self._tally(number, arrays))
+                    arrays = {name: x for name, x in arrays.items() if name not in _NOT_RESULTS}
                     if store is None:
                         result.chunks[number] = arrays
                         count()
@@ -136,9 +136,12 @@ class Runner:
             errors.append(error.with_traceback(None))  # which would keep a batch's arrays
         return finish
 
-    def _tally(self, number: int, arrays: Arrays, kept: int = 0, reused: int = 0) -> Tally:
+    def _tally(self, number: int, arrays: Arrays) -> Tally:
         tally = Tally.of(self._job.layout.points(number), arrays, self._job.workload.outputs)
-        tally.kept, tally.reused = kept, reused
+        tally.kept, tally.reused, tally.changed = (
+            int(np.count_nonzero(arrays.get(name, 0)))
+            for name in (_IS_KEPT, IS_REUSED, HAS_CHANGED)
+        )
         return tally
 
     def _count(self, result: TaskResult, number: int, tally: Tally) -> None:
@@ -167,11 +170,20 @@ class Runner:
         rows = []
         for first in range(0, len(chunks), layout.chunks_per_line):
             row = list(chunks[first : first + layout.chunks_per_line])
-            kept, begun = self._resume(row, store, result) if store and resuming else (0, None)
-            if begun is not None:
-                yield from begun.compute(self._solver)
-            elif not kept:
+            if store is None or not resuming:
                 rows.append(row)
+            elif layout.line_axis is not None:
+                kept, begun = self._resume_line(row, store, result)
+                if begun is not None:
+                    yield from begun.compute(self._solver)
+                elif not kept:
+                    rows.append(row)
+            elif (arrays := self._kept(row[0], store, result)) is None:
+                rows.append(row)
+            elif arrays[_IS_KEPT].all():
+                self._count(result, row[0], self._tally(row[0], arrays))
+            else:
+                yield {row[0]: self._completed(row[0], arrays)}
         fitting = max(1, self._batcher.size // (layout.chunks_per_line * math.prod(layout.chunk)))
         for part in even_parts(len(rows), fitting):
             if layout.line_axis is None:
@@ -179,7 +191,20 @@ class Runner:
             else:
                 yield from Lines(rows[part], layout, self._batcher).compute(self._solver)
 
-    def _resume(
+    def _kept(self, number: int, store: Results, result: TaskResult) -> Arrays | None:
+        """What the store has of a chunk. If that cannot be used, it is discarded."""
+        layout, reader, arrays = self._job.layout, self._job.workload.reader, store.stored(number)
+        if arrays is not None and reader is not None and reader.is_lazy:
+            earlier = EarlierInput(store, layout, reader, [0] * len(layout.shape))
+            if not earlier.is_same(number):
+                result.tally.changed += int(np.count_nonzero(arrays[STATUS.name]))
+                arrays = None
+        if arrays is None:
+            store.discard(number)
+            return None
+        return arrays | {_IS_KEPT: arrays[STATUS.name] != Status.NOT_COMPUTED}
+
+    def _resume_line(
         self, row: list[int], store: Results, result: TaskResult
     ) -> tuple[int, Lines | None]:
         """Keep the finished chunks at the start of a row, if the rest can follow on from them."""
@@ -188,7 +213,7 @@ class Runner:
             if (arrays := store.finished(number)) is None:
                 break
             last = arrays
-            kept.append(self._tally(number, arrays, kept=arrays[STATUS.name].size))
+            kept.append(self._tally(number, arrays | {_IS_KEPT: arrays[STATUS.name]}))
         if 0 < len(kept) < len(row):
             begun = Lines([row[len(kept) :]], layout, self._batcher)
             if not begun.pick_up(row[len(kept) - 1], last, self._solver):
@@ -201,29 +226,42 @@ class Runner:
 
     def _independent(self, numbers: list[int]) -> dict[int, Arrays]:
         points = {number: self._job.layout.points(number) for number in numbers}
+        inputs, chunks = {}, {}
+        for number in numbers:
+            inputs[number], chunks[number] = self._read(number)
         flat = np.concatenate([part.ravel() for part in points.values()])
-        inputs = self._read(numbers)
-
-        def batch(some: slice) -> Arrays:
-            return self._solver.compute(Batch(flat[some], {k: x[some] for k, x in inputs.items()}))
-
-        arrays = joined(self._batcher.run(batch, len(flat)), 0)
-        chunks, first = {}, 0
+        arrays, first = self._computed(flat, joined(list(inputs.values()), 0)), 0
         for number, part in points.items():
             own = slice(first, first := first + part.size)
-            chunks[number] = {
+            chunks[number] |= {
                 name: x[own].reshape(part.shape + x.shape[1:]) for name, x in arrays.items()
             }
         return chunks
 
-    def _read(self, numbers: list[int]) -> Arrays:
+    def _completed(self, number: int, stored: Arrays) -> Arrays:
+        """A chunk at some of whose points a user's function raised in an earlier run."""
+        is_missing = ~stored[_IS_KEPT]
+        inputs, arrays = self._read(number)
+        inputs = {name: x[is_missing.ravel()] for name, x in inputs.items()}
+        for name, x in self._computed(self._job.layout.points(number)[is_missing], inputs).items():
+            blank = np.zeros(is_missing.shape + x.shape[1:], x.dtype)
+            arrays[name] = np.array(stored.get(name, blank))
+            arrays[name][is_missing] = x
+        return stored | arrays
+
+    def _computed(self, points: np.ndarray, inputs: Arrays) -> Arrays:
+        def batch(some: slice) -> Arrays:
+            return self._solver.compute(
+                Batch(points[some], {k: x[some] for k, x in inputs.items()})
+            )
+
+        return joined(self._batcher.run(batch, len(points)), 0)
+
+    def _read(self, number: int) -> tuple[Arrays, Arrays]:
+        """A chunk's inputs as (points, ...), and what its store keeps of them."""
         reader, layout = self._job.workload.reader, self._job.layout
         if reader is None:
-            return {}
-        boxes = (reader.read(layout.region(number)) for number in numbers)
-        axes = len(layout.shape)
-        flat = [
-            {name: x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:]) for name, x in box.items()}
-            for box in boxes
-        ]
-        return joined(flat, 0)
+            return {}, {}
+        box, axes = reader.read(layout.region(number)), len(layout.shape)
+        flat = {k: x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:]) for k, x in box.items()}
+        return flat, {} if self._location is None else {INPUT_CHECKSUM: input_checksum(box, axes)}

@@ -9,19 +9,25 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.stacks import any_of
+from gpuflow.linalg.containers import COLUMNS, ROWS, like
 from gpuflow.linalg.dense.eig import eigen
 from gpuflow.linalg.dense.svd import singular
 from gpuflow.linalg.dispatch import Result, Routine, apply, as_stack
 from gpuflow.linalg.scaling import largest_entries
 
 _NOT_CONVERGED = "did not converge"
+_FACTORS: dict[str, list[str | int]] = {
+    "singular_value": ["component"],
+    "u": [ROWS, "component"],
+    "vh": ["component", COLUMNS],
+}
 
 
 def eig(a: Any, *, left: bool = False, right: bool = True) -> Any:
     """Solve A v = w v for each matrix of a stack.
 
     Args:
-        a: A NumPy, CuPy or Dask array of shape (..., n, n). A Dask array stays lazy.
+        a: An array, DataArray or tensor of shape (..., n, n). A Dask array stays lazy.
         left: Also return the vectors with u† A = w u†.
         right: Return the vectors v.
 
@@ -34,7 +40,7 @@ def eig(a: Any, *, left: bool = False, right: bool = True) -> Any:
         numpy.linalg.LinAlgError: With the index of a matrix that holds NaN or Inf, or that does
             not converge.
     """
-    found = _eigensystem(as_stack(a, "a"), "a", "general", bool(left), bool(right))
+    found = _eigensystem(a, "a", "general", bool(left), bool(right))
     return tuple(found) if left or right else found[0]
 
 
@@ -42,7 +48,7 @@ def eig_unitary(u: Any) -> tuple[Any, Any]:
     """Solve U v = w v for each unitary matrix of a stack, with orthonormal vectors.
 
     Args:
-        u: A NumPy, CuPy or Dask array of shape (..., n, n). A Dask array stays lazy.
+        u: An array, DataArray or tensor of shape (..., n, n). A Dask array stays lazy.
 
     Returns:
         The values (..., n) and the vectors (..., n, n), as from `eig`. The vectors are
@@ -52,7 +58,7 @@ def eig_unitary(u: Any) -> tuple[Any, Any]:
         numpy.linalg.LinAlgError: With the index of a matrix that holds NaN or Inf, is not
             unitary, or does not converge.
     """
-    values, vectors = _eigensystem(as_stack(u, "u"), "u", "unitary", left=False, right=True)
+    values, vectors = _eigensystem(u, "u", "unitary", left=False, right=True)
     return values, vectors
 
 
@@ -60,7 +66,7 @@ def svdvals(a: Any, *, rank: int | None = None) -> Any:
     """The singular values of each matrix of a stack.
 
     Args:
-        a: A NumPy, CuPy or Dask array of shape (..., m, n). A Dask array stays lazy.
+        a: An array, DataArray or tensor of shape (..., m, n). A Dask array stays lazy.
         rank: How many of the largest to keep. Default: all min(m, n).
 
     Returns:
@@ -71,14 +77,14 @@ def svdvals(a: Any, *, rank: int | None = None) -> Any:
         numpy.linalg.LinAlgError: With the index of a matrix that holds NaN or Inf, or that does
             not converge.
     """
-    return _factors(as_stack(a, "a"), rank, vectors=False)[0]
+    return _factors(a, rank, vectors=False)[0]
 
 
 def svd(a: Any, *, rank: int | None = None) -> tuple[Any, Any, Any]:
     """Factor each matrix of a stack as A = U diag(s) Vh.
 
     Args:
-        a: A NumPy, CuPy or Dask array of shape (..., m, n). A Dask array stays lazy.
+        a: An array, DataArray or tensor of shape (..., m, n). A Dask array stays lazy.
         rank: How many of the largest components to keep. Default: all min(m, n).
 
     Returns:
@@ -88,11 +94,12 @@ def svd(a: Any, *, rank: int | None = None) -> tuple[Any, Any, Any]:
     Raises:
         numpy.linalg.LinAlgError: As `svdvals`.
     """
-    values, u, vh = _factors(as_stack(a, "a"), rank, vectors=True)
+    values, u, vh = _factors(a, rank, vectors=True)
     return u, values, vh
 
 
-def _factors(a: Any, rank: int | None, vectors: bool) -> list[Any]:
+def _factors(given: Any, rank: int | None, vectors: bool) -> list[Any]:
+    a = as_stack(given, "a")
     shape = rows, columns = a.shape[-2:]
     if rank is not None and not 1 <= operator.index(rank) <= min(shape):
         raise ValueError(f"rank must be from 1 to {min(shape)} for shape {a.shape}, but is {rank}")
@@ -101,7 +108,8 @@ def _factors(a: Any, rank: int | None, vectors: bool) -> list[Any]:
     if vectors:
         results += [Result((rows, rank), a.dtype), Result((rank, columns), a.dtype)]
     solve = partial(_solve_factors, rank, vectors)
-    return apply(Routine(solve, results, singular.working_bytes(shape, a.dtype, vectors)), a)
+    found = apply(Routine(solve, results, singular.working_bytes(shape, a.dtype, vectors)), a)
+    return [like(given, x, *layout) for x, layout in zip(found, _FACTORS.items(), strict=False)]
 
 
 def _solve_factors(
@@ -113,15 +121,20 @@ def _solve_factors(
 
 
 def _eigensystem(
-    a: Any, name: str, structure: eigen.Structure, left: bool, right: bool
+    given: Any, name: str, structure: eigen.Structure, left: bool, right: bool
 ) -> list[Any]:
+    a = as_stack(given, name)
     size = a.shape[-1]
     if a.shape[-2] != size:
         raise ValueError(f"{name} must hold square matrices, but has shape {a.shape}")
     value_type, vector_type = eigen.result_types(a.dtype, structure)
     results = [Result((size,), value_type), *[Result((size, size), vector_type)] * (left + right)]
     solve = partial(_solve_eigensystem, structure, left, right)
-    return apply(Routine(solve, results, eigen.working_bytes(size, structure, left + right)), a)
+    routine = Routine(solve, results, eigen.working_bytes(size, structure, left + right))
+    values, *vectors = apply(routine, a)
+    names = [x for x, wanted in (("left_eigenvector", left), ("eigenvector", right)) if wanted]
+    vectors = [like(given, x, n, [ROWS, "level"]) for x, n in zip(vectors, names, strict=True)]
+    return [like(given, values, "eigenvalue", ["level"]), *vectors]
 
 
 def _solve_eigensystem(

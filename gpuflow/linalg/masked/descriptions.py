@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow.linalg.dispatch import is_from, plain_array
+from gpuflow.linalg.containers import plain_array
 from gpuflow.linalg.masked.masks import Mask, boolean, described
 from gpuflow.linalg.masked.storage import Blocked, Dense, Storage
 from gpuflow.linalg.masked.work import Work
@@ -47,8 +47,7 @@ def _frozen(name: str, mask: Any) -> Any:
         return None
     keys = dict(mask) if isinstance(mask, Mapping) else {"array": mask}
     if "array" in keys:
-        on_host = keys["array"].get() if is_from("cupy", keys["array"]) else keys["array"]
-        array = plain_array(on_host)
+        array = plain_array(keys["array"])
         try:
             keys["array"] = _Bits(array.shape, np.packbits(boolean(array)).tobytes())
         except ValueError as error:

@@ -9,9 +9,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array
-from gpuflow.linalg.dispatch import backend_for, is_from, matrix_name, numeric_stack
+from gpuflow.linalg.containers import as_tensor, is_from, is_tensor
+from gpuflow.linalg.dispatch import backend_for, matrix_name, numeric_stack
 from gpuflow.linalg.masked import product
 from gpuflow.linalg.masked.descriptions import remembered_work
+from gpuflow.linalg.masked.labelling import labelled_product, require_aligned
 from gpuflow.linalg.masked.storage import Blocked
 from gpuflow.linalg.masked.work import Work, broadcast_numbers, product_shape, with_masks
 
@@ -61,7 +63,7 @@ def masked_matmul(
     """scale * (a @ b) where `mask` is set, and exactly 0 elsewhere, without the work for the rest.
 
     Args:
-        a: A NumPy, CuPy or Dask array (..., m, k), or `Blocks` from an earlier call.
+        a: An array, DataArray or tensor (..., m, k), or `Blocks` from an earlier call.
         b: An array (..., k, n). Leading dimensions broadcast. A Dask array stays lazy.
         mask: A Boolean array (..., m, n), or a mapping such as ``{"pattern": "window", "width":
             2, "causal": True}`` or ``{"array": kept, "per": "block", "block": 32}``. Or a
@@ -79,6 +81,7 @@ def masked_matmul(
     Raises:
         numpy.linalg.LinAlgError: With the index of a matrix in which a kept entry is NaN or Inf.
     """
+    given = a.blocks if isinstance(a, Blocks) else a, b
     a, b = _operands(a, b)
     if isinstance(mask, WorkList):
         work = _matching(mask._work, a, b, a_mask, b_mask, transpose_b, layout)
@@ -86,6 +89,7 @@ def masked_matmul(
         work = _work(a, b, (mask, a_mask, b_mask), transpose_b, layout)
     leading = with_masks(product_shape(_whole_shape(a), b.shape, work.transpose_b)[:-2], work)
     stack = a.blocks if isinstance(a, Blocks) else a
+    require_aligned(*given, work.transpose_b)
     dtype = product.result_type(stack.dtype, b.dtype)
     if softmax and dtype.kind == "c":
         raise TypeError(f"softmax needs real numbers, but the product is {dtype}")
@@ -97,9 +101,11 @@ def masked_matmul(
         found = _lazily(compute, work, leading, stack, b, dtype)
     else:
         found = compute(stack, b)
+    if any(map(is_tensor, given)) and not is_from("dask", found):
+        found = as_tensor(found)
     if isinstance(held := work.result, Blocked):
         return Blocks(found, held.block_row, held.block_column, held.shape)
-    return found
+    return labelled_product(found, *given, work.transpose_b)
 
 
 def work_list(
@@ -131,7 +137,8 @@ def to_dense(blocks: Any) -> Any:
     stack, rows, columns, shape = _checked(blocks)
     storage = Blocked(shape, stack.shape[-1], rows, columns)
     if not is_from("dask", stack):
-        return _expanded(storage, stack)
+        dense = _expanded(storage, stack)
+        return as_tensor(dense) if is_tensor(blocks.blocks) else dense
     stack = stack.rechunk((*stack.chunks[:-3], -1, -1, -1))
     meta = np.empty_like(stack._meta, shape=(0,) * (stack.ndim - 1))
     chunks = (*stack.chunks[:-3], *shape)

@@ -19,8 +19,9 @@ from gpuflow.expr.matrix_functions import holds_inverse
 from gpuflow.expr.operators import Operator, check_size
 from gpuflow.expr.points import Points
 from gpuflow.expr.scalar import Scalar
+from gpuflow.inputs.arrays.formats import reading
 from gpuflow.inputs.document import Document
-from gpuflow.inputs.files import Files, reading
+from gpuflow.inputs.files import Files
 from gpuflow.inputs.names import Definition, Namespace, to_syntax, written_definitions
 from gpuflow.inputs.settings import SweepSettings
 from gpuflow.inputs.stacks import Stack, StackInput, open_stack
@@ -174,7 +175,9 @@ class StackSource:
         decisive = {"input": stack.identity, **computation.decisive}
         paths = (*stack.paths, *self._document.own_path)
         with blame(*self.key):
-            coordinates = stacked.coordinates(stack.sizes, stack.labels, computation.outputs)
+            coordinates = stacked.coordinates(
+                stack.sizes, stack.labels, computation.outputs, stack.names
+            )
         return Workload(
             name=settings.workflow,
             summary=computation.summary,
@@ -184,7 +187,9 @@ class StackSource:
             solver=computation.solver,
             cost=computation.cost,
             provenance=stacked.provenance(settings, decisive, {"input": stack}, paths),
-            reader=Reader(partial(_read, stack), stack.matrix_bytes, stack.chunks, stack.paths),
+            reader=Reader(
+                partial(_read, stack), stack.matrix_bytes, stack.chunks, stack.paths, stack.is_lazy
+            ),
         )
 
 

@@ -1,7 +1,6 @@
 """The stacks and masks of a masked product, and the leading dimensions that they make together."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +10,12 @@ import numpy as np
 
 from gpuflow import limits
 from gpuflow.errors import WorkflowError
-from gpuflow.inputs.files import reading
-from gpuflow.inputs.stacks import Labels, Stack, open_stack
+from gpuflow.inputs.arrays.formats import reading
+from gpuflow.inputs.labels import Labels
+from gpuflow.inputs.stacks import Stack, default_names, is_default_name, open_stack
 from gpuflow.linalg.masked.masks import MOST_CELLS, Mask, described
 from gpuflow.linalg.masked.storage import Blocked, Dense, Storage
 from gpuflow.workloads.masked_matmul.settings import MaskSettings
-
-_UNNAMED = re.compile(r"batch(_\d+)?")
 
 
 @dataclass(frozen=True)
@@ -41,11 +39,7 @@ class Operand:
 
     def read(self, region: Sequence[slice]) -> np.ndarray:
         """Its matrices for a box of the result's. It is read once along a dimension it lacks."""
-        sizes = self.sizes.values()
-        own = zip(region[len(region) - len(sizes) :], sizes, strict=True)
-        values = self.stack.read([part if size > 1 else slice(None) for part, size in own])
-        box = tuple(part.stop - part.start for part in region)
-        return np.broadcast_to(values, box + self.storage.array_shape)
+        return self.stack.read_broadcast(region, own_axes=isinstance(self.storage, Blocked))
 
 
 def open_operand(given: Any, folder: Path) -> Operand:
@@ -91,13 +85,13 @@ class Axes(NamedTuple):
 
 def leading_axes(leading: tuple[int, ...], stacks: Sequence[tuple[Stack, dict[str, int]]]) -> Axes:
     """Each takes its name and coordinates from the first stack that names it at its full size."""
-    default = ["batch"] if len(leading) == 1 else [f"batch_{k}" for k in range(len(leading))]
+    default = default_names(len(leading))
     names, chunks = list(default), [1] * len(leading)
     positions: dict[str, int] = {}
     for stack, sizes in stacks:
         for axis, (name, size) in enumerate(sizes.items(), len(leading) - len(sizes)):
             chunks[axis] = max(chunks[axis], stack.chunks.get(name, 1))
-            if _UNNAMED.fullmatch(name) and name not in {x.name for x in stack.labels}:
+            if is_default_name(name) and name not in {x.name for x in stack.labels}:
                 continue
             if positions.setdefault(name, axis) != axis:
                 raise WorkflowError(

@@ -14,8 +14,8 @@ from gpuflow.expr.language.interpreter import interpret
 from gpuflow.expr.language.values import as_constant
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files, fingerprint
+from gpuflow.inputs.labels import LabelError, Labels
 from gpuflow.inputs.names import to_syntax
-from gpuflow.inputs.stacks import Labels
 from gpuflow.linalg.masked import product
 from gpuflow.linalg.masked.descriptions import MASK_NAMES, mask_shapes
 from gpuflow.linalg.masked.storage import Blocked, Dense
@@ -81,7 +81,7 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         coordinates = stacked.coordinates(axes.sizes, labels, [output])
         added = _own_coordinates(work, axes.sizes, output, has_mask=own is not None)
         if clash := {x.name for x in added} & {*axes.sizes, *(x.name for x in coordinates)}:
-            raise WorkflowError(f"the result has its own '{clash.pop()}'; rename the input's")
+            raise LabelError(f"the result has its own '{clash.pop()}'; rename the input's")
     (m, k, n), read_bytes = work.sizes, a.bytes_each + b.bytes_each
     decisive = {
         "a": a.stack.identity,
@@ -103,7 +103,13 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         solver=partial(Solver, work, leading, output, scale, settings.softmax),
         cost=Cost(seconds, product.working_bytes(work, dtype) + read_bytes),
         provenance=stacked.provenance(settings, decisive, {"a": a.stack, "b": b.stack}, paths),
-        reader=Reader(partial(_read, a, b), read_bytes, axes.chunks, a.stack.paths + b.stack.paths),
+        reader=Reader(
+            partial(_read, a, b),
+            read_bytes,
+            axes.chunks,
+            a.stack.paths + b.stack.paths,
+            is_lazy=a.stack.is_lazy or b.stack.is_lazy,
+        ),
     )
 
 

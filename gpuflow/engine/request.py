@@ -1,0 +1,59 @@
+"""What is asked of a run, and what it tells whoever listens."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from gpuflow.engine.executors.placement import Placement
+from gpuflow.engine.plan import Plan, Worker
+from gpuflow.engine.reuse import Source
+from gpuflow.engine.store.memory import MemoryResult
+from gpuflow.engine.tally import Tally
+from gpuflow.engine.workload import Workload
+
+
+@dataclass(frozen=True)
+class Request:
+    workload: Workload
+    placement: Placement
+    url: str | None  # None for a result in memory
+    chunks: dict[str, int]
+    overwrite: bool = False
+    dry_run: bool = False
+    keep_open: bool = False
+    reuse: str | None = None  # the URL of a store to take points from
+    source: Source | None = None  # what can be taken there, once that has been checked
+    chunks_per_task: int | None = None  # for benchmarks, in place of the planned number
+
+
+class Planned(NamedTuple):
+    request: Request
+    plan: Plan
+    workers: list[Worker]
+    dashboard: str | None
+    resuming: bool
+    lacking_bytes: int  # that the disk is too small by
+    lacking_memory: int  # that the smallest worker's memory is too small by, for a single point
+    is_outdated: bool  # it keeps or reuses points whose results have since been corrected
+
+
+class Listener(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def planned(self, planned: Planned) -> None: ...
+
+    def prepared(self) -> None:
+        """The output is now a store of this run."""
+
+    def advanced(self, tally: Tally, under_way: float) -> None:
+        """The tasks that are still running have done about `under_way` points more."""
+
+    def finished(self, tally: Tally, seconds: float) -> None: ...
+
+    def hold_open(self, dashboard: str) -> None:
+        """Return when the user is done with the dashboard."""
+
+
+class Finished(NamedTuple):
+    tally: Tally
+    in_memory: MemoryResult | None
+    tasks: int

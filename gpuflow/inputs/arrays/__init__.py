@@ -1,0 +1,1 @@
+"""Finding an array in a file or a Python object, without reading its entries."""

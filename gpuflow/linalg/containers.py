@@ -1,0 +1,76 @@
+"""Taking arrays out of DataArrays and PyTorch tensors, and putting results into the same kind."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+ROWS, COLUMNS = -2, -1  # stand for the argument's own dimensions, among those of a result
+
+
+def is_from(package: str, a: Any) -> bool:
+    return type(a).__module__.partition(".")[0] == package
+
+
+def is_tensor(a: Any) -> bool:
+    return "torch" in sys.modules and isinstance(a, sys.modules["torch"].Tensor)
+
+
+def is_data_array(a: Any) -> bool:
+    return "xarray" in sys.modules and isinstance(a, sys.modules["xarray"].DataArray)
+
+
+def unwrapped(a: Any) -> Any:
+    """The NumPy, CuPy or Dask array inside. Only bfloat16, which they lack, is copied."""
+    if is_data_array(a):
+        return a.data
+    if not is_tensor(a):
+        return a
+    a = a.detach().resolve_conj().resolve_neg()
+    a = a.float() if a.dtype == sys.modules["torch"].bfloat16 else a
+    if not a.is_cuda:
+        return a.cpu().numpy()
+    import cupy
+
+    with cupy.cuda.Device(a.device.index):
+        return cupy.from_dlpack(a)
+
+
+def plain_array(a: Any) -> np.ndarray:
+    """Convert to a NumPy array, with NaN for the entries that a NumPy mask hides."""
+    a = unwrapped(a)
+    a = a.compute() if is_from("dask", a) else a
+    masked = np.ma.masked_array(a.get() if is_from("cupy", a) else a, subok=False)
+    if not np.ma.is_masked(masked) or masked.dtype.kind not in "biufc":
+        return np.asarray(masked)
+    return np.asarray(np.ma.filled(masked.astype(type_with_nan(masked.dtype)), math.nan))
+
+
+def type_with_nan(dtype: np.dtype) -> np.dtype:
+    return np.dtype(float) if dtype.kind in "biu" else dtype
+
+
+def as_tensor(result: Any) -> Any:
+    is_reversed = min(result.strides, default=0) < 0  # PyTorch has no negative strides
+    return sys.modules["torch"].from_dlpack(result.copy() if is_reversed else result)
+
+
+def like(a: Any, result: Any, name: str, dims: Sequence[str | int]) -> Any:
+    """A result as the kind of array that `a` is. `dims` are those after the leading ones."""
+    if is_tensor(a):
+        return as_tensor(result)
+    if not is_data_array(a):
+        return result
+    kept = [*a.dims[:-2], *(a.dims[dim] for dim in dims if isinstance(dim, int))]
+    coordinates = {k: x for k, x in a.coords.items() if set(x.dims) <= set(kept)}
+    taken = {*kept, *coordinates}
+    own = [a.dims[dim] if isinstance(dim, int) else free_name(dim, taken) for dim in dims]
+    return a.__class__(result, coordinates, (*a.dims[:-2], *own), name)
+
+
+def free_name(name: str, taken: set[Any]) -> str:
+    while name in taken:
+        name += "_"
+    return name

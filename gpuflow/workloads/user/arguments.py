@@ -1,0 +1,138 @@
+"""Filling a function's arguments by their names."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.cpu.backend import CPU
+from gpuflow.engine.workload import Batch
+from gpuflow.errors import WorkflowError, blame, listed, suggestion
+from gpuflow.expr.grid import Grid
+from gpuflow.expr.language.values import LARGEST_EXACT_WHOLE, Value
+from gpuflow.expr.matrices import Matrix
+from gpuflow.expr.operators import Operator, check_size
+from gpuflow.expr.points import Points
+from gpuflow.expr.real import ZERO
+from gpuflow.expr.scalar import Scalar
+from gpuflow.inputs.names import Namespace
+from gpuflow.inputs.settings import Range
+from gpuflow.plugin import Definition
+
+XP, INPUT = "xp", "input"
+Evaluator = Callable[[Points], Array]  # gives (points, ...), which may be a broadcast view
+
+
+def names_wanted(definition: Definition, offered: Collection[str]) -> list[str]:
+    """The arguments to pass. One with a default may be left out; **keywords takes all but xp."""
+    try:
+        parameters = inspect.signature(definition.function).parameters.values()
+    except (TypeError, ValueError):
+        raise WorkflowError(f"the arguments of {definition.name} have no names") from None
+    known, wanted = [*offered, XP], []
+    for parameter in parameters:
+        name, is_optional = parameter.name, parameter.default is not parameter.empty
+        if parameter.kind is parameter.VAR_KEYWORD:
+            wanted += [x for x in offered if x not in wanted]
+        elif parameter.kind is parameter.VAR_POSITIONAL or (name not in known and is_optional):
+            continue
+        elif parameter.kind is parameter.POSITIONAL_ONLY:
+            raise WorkflowError(f"'{name}' is filled by its name, so it cannot be positional-only")
+        elif name not in known:
+            hint = suggestion(name, known) or f"; it may be {listed(known, 'or')}"
+            raise WorkflowError(
+                f"the argument '{name}' of {definition.name} names no axis, parameter, operator "
+                f"or input{hint}"
+            )
+        else:
+            wanted.append(name)
+    return wanted
+
+
+def evaluator(names: Namespace, name: str) -> Evaluator:
+    with blame(*names.definitions[name].key), np.errstate(all="ignore"):
+        found = _evaluator(names.values[name])
+        found(Points(names.grid, np.zeros(1, int), CPU))  # a ragged list is refused now
+    return found
+
+
+def _evaluator(value: Value) -> Evaluator:
+    if isinstance(value, Scalar | Operator) and value.timed:
+        raise WorkflowError("a function's argument cannot depend on the time t")
+    if isinstance(value, Scalar):
+        return partial(_number, value)
+    if isinstance(value, Operator):
+        check_size(value.size)
+        return partial(_matrix, value.as_matrix("a function's argument"))
+    if isinstance(value, str):
+        raise WorkflowError("a function's argument must be numbers, but this is text")
+    if isinstance(value, np.ndarray) or not value:
+        return partial(_table, np.asarray(value))
+    return partial(_stacked, [_evaluator(x) for x in value])
+
+
+def _number(number: Scalar, points: Points) -> Array:
+    real = points.value(number.re)
+    return real if number.im == ZERO else real + 1j * points.value(number.im)
+
+
+def _matrix(matrix: Matrix, points: Points) -> Array:
+    found = points.matrix(matrix)
+    return points.backend.xp.broadcast_to(found, (len(points), *found.shape[-2:]))
+
+
+def _table(table: np.ndarray, points: Points) -> Array:
+    xp = points.backend.xp
+    return xp.broadcast_to(xp.asarray(table), (len(points), *table.shape))
+
+
+def _stacked(entries: Sequence[Evaluator], points: Points) -> Array:
+    found = [entry(points) for entry in entries]
+    if len({x.shape for x in found}) > 1:
+        raise WorkflowError("the entries of a list must all have the same shape")
+    return points.backend.xp.stack(found, axis=1)
+
+
+def is_written_whole(written: Any, value: Value) -> bool:
+    """Whether a programmer would expect an int: it is whole, and written without a point."""
+
+    def has_fraction(raw: Any) -> bool:
+        if isinstance(raw, Range):
+            return raw.step is None or has_fraction([raw.start, raw.step])
+        if isinstance(raw, str):
+            return any(mark in raw for mark in (".", "/"))
+        return (
+            any(map(has_fraction, raw))
+            if isinstance(raw, list)
+            else np.asarray(raw).dtype.kind not in "iu"
+        )
+
+    if not isinstance(value, Scalar) or value.im != ZERO or not value.re.whole:
+        return False
+    return max(-value.re.low, value.re.high) <= LARGEST_EXACT_WHOLE and not has_fraction(written)
+
+
+@dataclass(frozen=True)
+class Arguments:
+    grid: Grid  # the sweep's; its axes are the last of the workload's
+    evaluators: Mapping[str, Evaluator]
+    whole: frozenset[str]  # numbers that a function of one point gets as int
+    takes_xp: bool
+
+    def at(self, batch: Batch, backend: Backend) -> dict[str, Array]:
+        """Each is the function's own contiguous copy, which it may overwrite."""
+        points = Points(self.grid, batch.points % self.grid.size, backend)
+        found = {name: evaluate(points) for name, evaluate in self.evaluators.items()}
+        return {k: backend.xp.array(x, order="C") for k, x in (found | batch.inputs).items()}
+
+    def one_by_one(self, batch: Batch) -> Iterator[dict[str, Any]]:
+        columns = {}
+        for name, values in self.at(batch, CPU).items():
+            values = values.astype(np.int64) if name in self.whole else values
+            columns[name] = values.tolist() if values.ndim == 1 else values
+        for k in range(len(batch.points)):
+            yield {name: column[k] for name, column in columns.items()}

@@ -1,0 +1,65 @@
+"""Finding users' functions: in a file that the user names, or in installed packages."""
+
+import os
+import sys
+from importlib.metadata import entry_points
+from types import ModuleType
+
+from gpuflow.errors import WorkflowError, blame
+from gpuflow.inputs.paths import usable_path
+from gpuflow.plugin import Definition
+from gpuflow.workloads.user.tracebacks import traceback_text
+
+_GROUP = "gpuflow.workloads"
+# The same for every file, so that renaming one changes no run's identity.
+PLUGIN_MODULE = "_gpuflow_plugin"
+
+
+def in_file(given: str | os.PathLike[str]) -> dict[str, Definition]:
+    """Run the file. As for a script, the modules beside it can be imported."""
+    with blame("--plugin"):
+        path = usable_path(given).resolve()
+        try:
+            source = path.read_bytes()
+        except OSError as error:
+            raise WorkflowError(f"{given} cannot be read: {error.strerror}") from None
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        module = sys.modules[PLUGIN_MODULE] = ModuleType(PLUGIN_MODULE)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        except (Exception, SystemExit) as error:
+            raise _failed(f"{given} cannot be run", error) from None
+        found = {name: x for name, x in vars(module).items() if isinstance(x, Definition)}
+        if not found:
+            raise WorkflowError(f"{given} has no function under @gpuflow.workload(outputs=...)")
+    return {x.name: x for x in found.values()} | found
+
+
+def installed_names() -> list[str]:
+    """This imports none of them."""
+    return sorted(entry_points(group=_GROUP).names)
+
+
+def installed(name: str) -> Definition | None:
+    offered = {x.value: x for x in entry_points(group=_GROUP, name=name)}
+    if len(offered) > 1:
+        raise WorkflowError(
+            f"{name} is installed as {' and as '.join(sorted(offered))}; choose one with --plugin"
+        )
+    for value, entry_point in offered.items():
+        try:
+            found = entry_point.load()
+        except (Exception, SystemExit) as error:
+            raise _failed(f"{value} cannot be imported", error) from None
+        if not isinstance(found, Definition):
+            raise WorkflowError(f"{value} is not a function under @gpuflow.workload(outputs=...)")
+        return found
+    return None
+
+
+def _failed(cause: str, error: BaseException) -> WorkflowError:
+    refusal = WorkflowError(f"{cause}:")
+    refusal._details = traceback_text(error)
+    return refusal

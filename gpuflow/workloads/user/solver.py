@@ -1,0 +1,154 @@
+"""Calling a user's function on a worker. A point at which it raises costs only itself."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuflow.backends.base import Backend
+from gpuflow.backends.cpu.backend import CPU
+from gpuflow.backends.cuda.pycuda_context import current_for_pycuda
+from gpuflow.backends.progress import Progress
+from gpuflow.engine.causes import CAUSE, RAISED, Raised, cause_codes
+from gpuflow.engine.tasks.batches import is_out_of_memory
+from gpuflow.engine.workload import STATUS, Batch, Status
+from gpuflow.outputs import Arrays, Output
+from gpuflow.workloads.user.arguments import XP, Arguments
+from gpuflow.workloads.user.parcel import Parcel
+from gpuflow.workloads.user.returned import WrongResultError, conformed, on_host
+from gpuflow.workloads.user.tracebacks import place_of, traceback_text
+
+# Code that was written for a plain loop may keep its state in globals, as SciPy's zvode does.
+_one_at_a_time = threading.RLock()
+
+
+class Call(NamedTuple):
+    """How a function is called."""
+
+    name: str
+    parcel: Parcel
+    arguments: Arguments
+    declared: Mapping[str, Sequence[str]]  # each output's dimensions
+    is_batched: bool
+
+    @contextmanager
+    def surroundings(self, backend: Backend) -> Iterator[None]:
+        with (
+            nullcontext() if self.is_batched else _one_at_a_time,
+            nullcontext() if backend.xp is np else current_for_pycuda(),
+        ):
+            yield
+
+    def results(self, given: dict[str, Any], count: int | None, backend: Backend) -> Arrays:
+        """For a batch of that count, or for one point if that is None."""
+        given = given | {XP: backend.xp} if self.arguments.takes_xp else given
+        return on_host(self.parcel.function()(**given), self.declared, count, backend)
+
+
+def part_of(batch: Batch, rows: slice) -> Batch:
+    return Batch(batch.points[rows], {name: x[rows] for name, x in batch.inputs.items()})
+
+
+class Solver:
+    def __init__(self, call: Call, outputs: Sequence[Output], backend: Backend) -> None:
+        self._call, self._outputs, self._backend = call, outputs, backend
+        self.methods = {f"the function {call.name}"}
+        call.parcel.function()  # a worker with another version refuses here
+
+    def compute(self, batch: Batch) -> Arrays:
+        count = len(batch.points)
+        found = _Found(self._outputs, count)
+        with self._call.surroundings(self._backend):
+            if self._call.is_batched:
+                self._bisect(batch, slice(0, count), found)
+            else:
+                self._loop(batch, found)
+        return found.arrays(self._backend)
+
+    def _loop(self, batch: Batch, found: "_Found") -> None:
+        progress = Progress(len(batch.points), len(batch.points), self._backend)
+        for row, given in enumerate(self._call.arguments.one_by_one(batch)):
+            try:
+                found.put(slice(row, row + 1), self._call.results(given, None, self._backend))
+            except (Exception, SystemExit) as error:
+                self._require_working_device()
+                found.put_error(row, error, self._has_nan(part_of(batch, slice(row, row + 1))))
+            progress.advance(1)
+
+    def _bisect(self, batch: Batch, rows: slice, found: "_Found") -> None:
+        part, count = part_of(batch, rows), rows.stop - rows.start
+        given = self._call.arguments.at(part, self._backend)
+        try:
+            found.put(rows, self._call.results(given, count, self._backend))
+            return
+        except (Exception, SystemExit) as error:
+            if count > 1 and is_out_of_memory(error):
+                raise  # the task then halves all its batches
+            self._require_working_device()
+            if count == 1:
+                found.put_error(rows.start, error, self._has_nan(part))
+                return
+        del given
+        middle = rows.start + count // 2
+        self._bisect(batch, slice(rows.start, middle), found)
+        self._bisect(batch, slice(middle, rows.stop), found)
+
+    def _require_working_device(self) -> None:
+        """After an illegal access every call would fail, and that is not each point's fault."""
+        self._backend.to_host(self._backend.xp.zeros(1))
+
+    def _has_nan(self, point: Batch) -> bool:
+        given = self._call.arguments.at(point, CPU).values()
+        return not all(np.isfinite(x).all() for x in given if x.dtype.kind in "fc")
+
+
+class _Found:
+    """A batch's results, as they come in."""
+
+    def __init__(self, outputs: Sequence[Output], count: int) -> None:
+        self._outputs, self._count = outputs, count
+        self._arrays: Arrays = {}
+        self._status = np.zeros(count, np.uint8)
+        self._raised = np.empty(count, object)
+        self._firsts: dict[str, Raised] = {}
+        self._raised_on_nan = np.zeros(count, bool)
+
+    def _array(self, output: Output) -> np.ndarray:
+        if output.name not in self._arrays:
+            shape = (self._count, *output.shape)
+            self._arrays[output.name] = np.full(shape, output.fill_value, output.dtype)
+        return self._arrays[output.name]
+
+    def put(self, rows: slice, returned: Arrays) -> None:
+        arrays = conformed(returned, self._outputs)
+        self._status[rows] = arrays.pop(STATUS.name, Status.GOOD)
+        if rows.stop - rows.start == self._count:
+            self._arrays = arrays
+            return
+        for output in self._outputs:
+            self._array(output)[rows] = arrays[output.name]
+
+    def put_error(self, row: int, error: BaseException, has_nan: bool) -> None:
+        is_wrong_result = isinstance(error, WrongResultError)
+        if has_nan and not is_wrong_result:
+            self._status[row], self._raised_on_nan[row] = Status.INVALID, True
+            return
+        place = error.name if isinstance(error, WrongResultError) else place_of(error)
+        if place not in self._firsts:
+            text = str(error) if is_wrong_result else traceback_text(error)
+            self._firsts[place] = Raised(place, text)
+        self._raised[row] = self._firsts[place]
+
+    def arrays(self, backend: Backend) -> Arrays:
+        arrays, status = {x.name: self._array(x) for x in self._outputs}, self._status
+        causes = {"an argument holds NaN or Inf, and the function raised": self._raised_on_nan}
+        for name, values in arrays.items():
+            if values.dtype.kind in "fc" and not (is_finite := np.isfinite(values)).all():
+                is_invalid = ~is_finite.reshape(self._count, -1).all(axis=1) & (status != 0)
+                causes[f"the function gave NaN or Inf for {name}"] = is_invalid
+                status[is_invalid] = Status.INVALID
+        causes["the function gave that status"] = status > Status.GOOD
+        codes = cause_codes(causes, self._count, backend)
+        return arrays | {STATUS.name: status, CAUSE: codes, RAISED: self._raised}

@@ -1,0 +1,50 @@
+"""`gpuflow.linalg` returns DataArrays for DataArrays, and tensors for tensors."""
+
+import numpy as np
+import pytest
+import xarray as xr
+from matrices import normal
+
+from gpuflow import linalg
+from gpuflow.linalg.containers import unwrapped
+
+STACK = normal((3, 4, 4)).real.copy()
+LABELLED = xr.DataArray(STACK, {"time": [1, 2, 4], "y": list("abcd")}, ("time", "y", "x"))
+EITHER = pytest.mark.parametrize("a", [LABELLED, LABELLED.chunk(time=2)], ids=["loaded", "lazy"])
+
+
+@EITHER
+def test_factors_multiply_by_name(a):
+    u, s, vh = linalg.svd(a)
+    assert (u.chunks is None) == (a.chunks is None)
+    xr.testing.assert_allclose((u * s).dot(vh, dim="component").transpose(*a.dims), a)
+
+
+@EITHER
+def test_vectors_lie_along_the_rows(a):
+    w, v = linalg.eig(a)
+    assert (w.dims, v.dims) == (("time", "level"), ("time", "y", "level"))
+    np.testing.assert_allclose(STACK @ v.values, (v * w).values, atol=1e-12)
+
+
+@EITHER
+def test_a_product_has_both_operands_names(a):
+    product = linalg.masked_matmul(a, a, transpose_b=True)
+    assert (product.dims, product.y_.values.tolist()) == (("time", "y", "y_"), list("abcd"))
+    np.testing.assert_allclose(product, STACK @ STACK.mT, atol=1e-12)
+    with pytest.raises(ValueError, match="the coordinate 'time' differs"):
+        linalg.masked_matmul(a, a[::-1])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_tensors_are_taken_and_returned_without_a_copy(device):
+    torch = pytest.importorskip("torch")
+    a = torch.tensor(STACK, device=device, requires_grad=True)
+    inside = unwrapped(a)
+    assert (inside.ctypes.data if device == "cpu" else inside.data.ptr) == a.data_ptr()
+    u, s, vh = linalg.svd(a)
+    torch.testing.assert_close(u * s[:, None] @ vh, a)
+    w, v = linalg.eig(a)
+    torch.testing.assert_close(a.to(v.dtype) @ v, v * w[:, None])
+    torch.testing.assert_close(linalg.masked_matmul(a, a, a[0] > 0), a @ a * (a[0] > 0))
+    torch.testing.assert_close(linalg.to_dense(linalg.masked_matmul(a, a, layout="blocks")), a @ a)

@@ -1,0 +1,147 @@
+"""Which changes to a user's function make another run."""
+
+import re
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import gpuflow
+from gpuflow import WorkflowError
+
+PLUGIN = """
+import dataclasses, functools
+import numpy as np
+import gpuflow
+import beside
+
+SCALE, TABLE, OPTIONS, UNUSED = 2.0, np.arange(3.0), {"shift": 1, "kinds": {"a", "b", "c"}}, 5
+
+@dataclasses.dataclass
+class Model:
+    power: int
+    def at(self, x):
+        return x**self.power
+
+MODEL = Model(2)
+
+@functools.cache
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+def make(offset):
+    @gpuflow.workload(outputs={"y": []})
+    def mine(x, factor=3):
+        "What it does."
+        import late
+        y = SCALE * np.sin(x) + TABLE.sum() + OPTIONS["shift"] + MODEL.at(x)  # a comment
+        return {"y": y + fibonacci(6) + beside.helper(x) + late.LATE + offset * factor}
+    return mine
+
+mine = make(7)
+"""
+FILES = {
+    "plugin.py": PLUGIN,
+    "beside.py": "SLOPE = 11\ndef helper(x):\n    return SLOPE * abs(x)\ndef other():\n    return 13\n",
+    "late.py": "LATE = 17\n",
+}
+
+
+@pytest.fixture(autouse=True)
+def _own_imports(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+
+def run(*changes, cluster="direct"):
+    for name, text in FILES.items():
+        for old, new in changes:
+            text = text.replace(old, new)
+        Path(name).write_text(text)
+        sys.modules.pop(Path(name).stem, None)
+    workflow = {"workflow": "mine", "sweep": {"x": [0, 1, 2]}}
+    return gpuflow.sweep(
+        workflow,
+        plugin="plugin.py",
+        output="out.zarr",
+        cluster=cluster,
+        backend="numpy",
+        quiet=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("np.sin", "np.cos", "the code of mine"),
+        ("factor=3", "factor=4", "the code of mine"),
+        ("= 2.0,", "= 2.5,", "SCALE"),
+        ("arange(3.0)", "arange(4.0)", "TABLE"),
+        ('"shift": 1', '"shift": 2', "OPTIONS"),
+        ("Model(2)", "Model(3)", "MODEL"),
+        ("x**self", "x*self", "the code of at"),
+        ("n < 2", "n < 3", "the code of fibonacci"),
+        ("make(7)", "make(8)", "offset in mine"),
+        ("abs(x)", "x", "the code of helper"),
+        ("= 11", "= 12", "beside.SLOPE"),
+        ("= 17", "= 18", "the module late"),
+    ],
+)
+def test_a_change_is_refused_by_name(old, new, named):
+    run()
+    with pytest.raises(
+        WorkflowError, match=f"holds a different run: {named} differs; the function's version was"
+    ):
+        run((old, new))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("a comment", "another\n\n"),
+        ('"What it does."', ""),
+        ("import gpuflow", "\n\nimport gpuflow"),
+        ("}, 5", "}, 6"),
+        ("return 13", "return 14"),
+        ('{"a", "b", "c"}', '{"c", "b", "a"}'),
+    ],
+)
+def test_what_cannot_change_a_result_is_no_change(old, new):
+    first = run().y.values
+    assert (run((old, new)).y.values == first).all()
+
+
+def test_the_refusal_says_how_to_keep_the_finished_points():
+    first = run().y.values
+    with pytest.raises(WorkflowError) as refused:
+        run(edit := ("np.sin", "np.cos"))
+    (version,) = re.findall(r'version="\w+"', str(refused.value))
+    assert (run(edit, ("[]})", f"[]}}, {version})")).y.values == first).all()
+    with pytest.raises(WorkflowError, match=r"version was \w+ and is 2"):
+        run(("[]})", "[]}, version=2)"))
+
+
+def test_all_that_it_uses_reaches_a_worker():
+    result = run(cluster={"kind": "cpu", "workers": 1, "dashboard": "0"})
+    assert result.y.values[0] == 3 + 1 + 8 + 17 + 21
+
+
+def test_a_value_without_a_visible_state_needs_a_version_and_the_direct_loop():
+    lock = threading.Lock()
+
+    def locking(x):
+        with lock:
+            return {"y": x}
+
+    def sweep(cluster, **options):
+        function = gpuflow.workload({"y": []}, **options)(locking)
+        return gpuflow.sweep(
+            {"workflow": function, "sweep": {"x": [1]}}, cluster=cluster, quiet=True
+        )
+
+    with pytest.raises(WorkflowError, match="uses lock in locking, whose state cannot be recorded"):
+        sweep("direct")
+    with pytest.raises(WorkflowError, match="cannot be sent to a worker, since it uses lock"):
+        sweep("cpu", version=1)
+    assert sweep("direct", version=1).y == 1
