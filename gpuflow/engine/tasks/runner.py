@@ -226,11 +226,14 @@ class Runner:
 
     def _independent(self, numbers: list[int]) -> dict[int, Arrays]:
         points = {number: self._job.layout.points(number) for number in numbers}
-        inputs, chunks = {}, {}
+        parts, chunks = [], {}
         for number in numbers:
-            inputs[number], chunks[number] = self._read(number)
+            inputs, chunks[number] = self._read(number)
+            parts.append(inputs)
+        inputs = joined(parts, 0)
+        del parts  # or the input would be held twice
         flat = np.concatenate([part.ravel() for part in points.values()])
-        arrays, first = self._computed(flat, joined(list(inputs.values()), 0)), 0
+        arrays, first = self._computed(flat, inputs), 0
         for number, part in points.items():
             own = slice(first, first := first + part.size)
             chunks[number] |= {

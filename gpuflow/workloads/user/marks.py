@@ -14,13 +14,14 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from gpuflow.linalg.containers import is_from, is_tensor, plain_array
 from gpuflow.workloads.user.discovery import PLUGIN_MODULE
@@ -64,8 +65,9 @@ class Marks:
         self.of_code: set[str] = set()  # those that mark code, and not values
         self.files: set[str] = set()  # of the user's code
         self.unmarked: list[str] = []  # values that had to be left out
-        self._package = str(getattr(function, "__module__", None)).partition(".")[0]
-        self._root, self._enclosing = inspect.unwrap(function), list[int]()
+        self._root = inspect.unwrap(function.func if isinstance(function, partial) else function)
+        self._package = str(getattr(self._root, "__module__", None)).partition(".")[0]
+        self._enclosing: list[int] = []  # the values that are being marked, to see a cycle
         self._functions: dict[int, tuple[Any, str]] = {}
         self._marked_globals: set[tuple[int, str, str]] = set()
         self._enter("the function", function, is_imported=False)
@@ -142,11 +144,10 @@ class Marks:
             return self._class(value)
         if kind in _WRAPPED_METHODS:
             return [self._of(getattr(value, name)) for name in _WRAPPED_METHODS[kind]]
-        if is_tensor(value) or (is_from("cupy", value) and hasattr(value, "dtype")):
-            return self._parts(plain_array(value))
-        if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
-            entries = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-            return [str(value.dtype), value.shape, hashlib.sha256(entries.data).hexdigest()]
+        if (entries := _entries(value)) is not None:
+            return entries
+        if value is np.random.mtrand._rand:  # SciPy's distributions hold it, used or not
+            return "NumPy's global generator"
         # A cache or a compiler round a function has a state that says nothing about its results.
         if "__wrapped__" in getattr(value, "__dict__", ()) and not self._is_own_module(
             kind.__module__
@@ -169,7 +170,7 @@ class Marks:
         def operand(instruction: dis.Instruction) -> str:
             is_constant = instruction.opcode in dis.hasconst
             return (
-                self._of(instruction.argval)
+                self._of(code.co_consts[instruction.arg or 0])
                 if is_constant
                 else instruction.argrepr or repr(instruction.arg)
             )
@@ -237,6 +238,24 @@ class Marks:
             or not (name.startswith("__") or name == "_abc_impl" or inspect.isdatadescriptor(x))
         }
         return [kind.__name__, self._of(kind.__bases__), self._of(members)]
+
+
+def _entries(value: Any) -> Any:
+    """The mark of an array of any kind. Its pickle would hold caches and unused memory too."""
+    if is_from("qutip", value) and hasattr(value, "data_as"):
+        return [value.dims, _entries(value.data_as())]
+    if is_from("qutip", value) and hasattr(value, "to_array"):
+        return _entries(value.to_array())
+    if sparse.issparse(value):
+        matrix = sparse.coo_array(value, copy=True)
+        matrix.sum_duplicates()
+        return [matrix.shape, _entries(matrix.data), _entries(np.array(matrix.coords, np.int64))]
+    if is_tensor(value) or (is_from("cupy", value) and hasattr(value, "__cuda_array_interface__")):
+        return _entries(plain_array(value))
+    if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+        entries = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        return [str(value.dtype), value.shape, hashlib.sha256(entries.data).hexdigest()]
+    return None
 
 
 def _is_imported(space: Mapping[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """Which changes to a user's function make another run."""
 
 import re
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -35,7 +36,7 @@ def make(offset):
     def mine(x, factor=3):
         "What it does."
         import late
-        y = SCALE * np.sin(x) + TABLE.sum() + OPTIONS["shift"] + MODEL.at(x)  # a comment
+        y = SCALE * np.sin(x) + TABLE.sum(initial=0) + OPTIONS["shift"] + MODEL.at(x)  # a comment
         return {"y": y + fibonacci(6) + beside.helper(x) + late.LATE + offset * factor}
     return mine
 
@@ -75,6 +76,7 @@ def run(*changes, cluster="direct"):
     ("old", "new", "named"),
     [
         ("np.sin", "np.cos", "the code of mine"),
+        ("initial=0", "axis=0", "the code of mine"),
         ("factor=3", "factor=4", "the code of mine"),
         ("= 2.0,", "= 2.5,", "SCALE"),
         ("arange(3.0)", "arange(4.0)", "TABLE"),
@@ -145,3 +147,31 @@ def test_a_value_without_a_visible_state_needs_a_version_and_the_direct_loop():
     with pytest.raises(WorkflowError, match="cannot be sent to a worker, since it uses lock"):
         sweep("cpu", version=1)
     assert sweep("direct", version=1).y == 1
+
+
+LIBRARY_OBJECTS = """
+import collections, enum, logging, sys, numpy as np, qutip, scipy.interpolate, scipy.sparse, scipy.stats, xarray
+from gpuflow.workloads.user.marks import Marks
+class Kind(enum.Enum):
+    A = 1
+def marks(k):
+    values = [
+        k * qutip.destroy(4), qutip.QobjEvo([[k * qutip.sigmax(), lambda t: t]]), k * scipy.sparse.eye(3).tocsr(),
+        scipy.stats.norm(k), scipy.interpolate.CubicSpline([0, 1, 2], [0, k, 4]), xarray.DataArray([k], {"x": [0]}),
+        np.random.default_rng(k), np.vectorize(lambda x: k), {"a", "b", "c", k}, (Kind.A, logging.getLogger(str(k))),
+    ]
+    if sys.argv[1] == "used":
+        values[0].isherm, values[2].has_canonical_format, values[3].pdf(0), values[4](1)
+    return [Marks(lambda x=x: x).digest for x in values]
+print(*marks(1), *marks(2))
+"""
+
+
+def test_objects_of_libraries_have_the_same_marks_in_every_process():
+    pytest.importorskip("qutip")
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", LIBRARY_OBJECTS, x]).split()
+        for x in ("new", "used")
+    )
+    assert first == second
+    assert len(set(first)) == 20
