@@ -246,3 +246,13 @@ def test_a_missing_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
     with pytest.raises(gpuflow.WorkflowError, match="pip install safetensors"):
         svd(given)
+
+
+def test_a_store_without_the_input_s_names_resumes_as_it_is(monkeypatch):
+    """In a released store, an SVD's rows and columns have no such coordinates."""
+    with monkeypatch.context() as patch:
+        patch.setattr("gpuflow.inputs.stacks.side_names", lambda *_: ())
+        before = svd(zarr_group(STACK), "out.zarr", save="vectors").compute()
+    shutil.rmtree("out.zarr/status/c")
+    xr.testing.assert_equal(svd("in.zarr", "out.zarr", save="vectors"), before)
+    assert "y" in svd("in.zarr", save="vectors").coords
