@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from gpuflow.engine.request import Finished, Request
 from gpuflow.engine.run import run
 from gpuflow.engine.store.reader import open_record
 from gpuflow.engine.workload import Workload
-from gpuflow.errors import WorkflowError, blame
+from gpuflow.errors import WorkflowError, blame, suggestion
 from gpuflow.inputs import python_inputs
 from gpuflow.inputs.cluster import Cluster
 from gpuflow.inputs.document import Document
@@ -110,25 +110,25 @@ def _recorded_workflow(url: str | None) -> dict[str, Any]:
 
 def _workload(document: Document, definition: Definition | None) -> Workload:
     """A DataArray whose names are in the way is taken without them, with a warning."""
-    settings = registry.settings_of(document, definition)
-    try:
+
+    def built() -> Workload:
+        settings = registry.settings_of(document, definition)
         workload = registry.build(settings, document, definition)
-        if not (
-            unknown := [
-                x for x in settings.chunks if is_default_name(x) and x not in workload.sizes
-            ]
-        ):
-            return workload
-        cause = f"chunks has '{unknown[0]}'"
-        if not python_inputs.drop_labels(document.data):
-            return workload
+        for name in filter(is_default_name, settings.chunks):
+            if name not in workload.sizes:
+                cause = f"there is no such axis{suggestion(name, workload.sizes)}"
+                raise LabelError(cause, ("chunks", name))
+        return workload
+
+    try:
+        return built()
     except LabelError as error:
-        cause = str(error)
-        if not python_inputs.drop_labels(document.data):
-            raise
-    workload = _workload(document, definition)
-    warning = f"the input's names and coordinates are not kept, since {cause}"
-    return replace(workload, warnings=(warning, *workload.warnings))
+        if python_inputs.drop_labels(document.data):
+            with suppress(WorkflowError):  # then the names were needed, and the first cause stands
+                workload = built()
+                warning = f"the input's names and coordinates are not kept ({error})"
+                return replace(workload, warnings=(warning, *workload.warnings))
+        raise
 
 
 def _placement(settings: Settings, workload: Workload, client: "Client | None") -> Placement:

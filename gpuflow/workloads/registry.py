@@ -40,12 +40,7 @@ def definition_of(document: Document, plugin: str | os.PathLike[str] | None) -> 
     if isinstance(given, Definition):
         document.data["workflow"] = given.name
         return given
-    choices = (
-        listed([*NAMES, *offered, *discovery.installed_names()], "or") if given not in NAMES else ""
-    )
     with blame("workflow"):
-        if "workflow" not in document.data:
-            raise WorkflowError(f"this key is needed; it must be {choices}")
         if callable(given):
             raise WorkflowError("a function needs the decorator @gpuflow.workload(outputs=...)")
         if given in NAMES and given in offered:
@@ -54,10 +49,13 @@ def definition_of(document: Document, plugin: str | os.PathLike[str] | None) -> 
             return None
         if isinstance(given, str) and (found := offered.get(given) or discovery.installed(given)):
             return found
-        hint = suggestion(str(given), [*NAMES, *offered, *discovery.installed_names()])
+        known = [*NAMES, *offered, *discovery.installed_names()]
+        if "workflow" not in document.data:
+            raise WorkflowError(f"this key is needed; it must be {listed(known, 'or')}")
+        hint = suggestion(str(given), known)
         if not hint and plugin is None:
             hint = "; for a function of your own, add --plugin FILE.py"
-        raise WorkflowError(f"must be {choices}, but is {shown(given)}{hint}")
+        raise WorkflowError(f"must be {listed(known, 'or')}, but is {shown(given)}{hint}")
 
 
 def settings_of(document: Document, definition: Definition | None = None) -> Settings:

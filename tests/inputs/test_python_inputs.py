@@ -123,3 +123,9 @@ def test_names_that_are_in_the_way_are_dropped_with_a_warning(given, chunks):
         result = svd(given, chunks)
     assert result.status.dims == ("batch",)
     assert_of(result, STACK)
+
+
+def test_names_that_are_needed_are_not_dropped():
+    given = {"path": LABELLED.rename(time="component"), "dims": ["x", "y"]}
+    with pytest.raises(gpuflow.WorkflowError, match="its 'component' would clash"):
+        svd(given)
