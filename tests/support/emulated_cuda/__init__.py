@@ -17,22 +17,44 @@ COMPILER = shutil.which("g++")
 HEADER = Path(__file__).with_name("cuda.h")
 
 
+# A fortified longjmp refuses to move between stacks.
+OPTIONS = [
+    "-std=c++17",
+    "-O1",
+    "-fPIC",
+    "-fno-gnu-unique",
+    "-fno-strict-aliasing",
+    "-U_FORTIFY_SOURCE",
+]
+
+
+@cache
+def scratch_folder():
+    """It holds the header precompiled, since parsing that takes longer than most kernels do."""
+    folder = tempfile.TemporaryDirectory()
+    header = shutil.copy(HEADER, folder.name)
+    subprocess.run([COMPILER, *OPTIONS, "-x", "c++-header", header], check=True)
+    return folder
+
+
 @cache
 def compiled(source, name):
     entry = f'extern "C" void launch(int blocks, int block, void** arguments) {{ emulator::launch({name}, blocks, block, arguments); }}'
+    header = Path(scratch_folder().name, HEADER.name)
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
-        options = [
-            "-std=c++17",
-            "-O1",
+        command = [
+            COMPILER,
+            *OPTIONS,
             "-shared",
-            "-fPIC",
-            "-fno-gnu-unique",
-            "-fno-strict-aliasing",
             "-include",
-            HEADER,
+            header,
+            "-x",
+            "c++",
+            "-",
+            "-o",
+            library,
         ]
-        command = [COMPILER, *options, "-x", "c++", "-", "-o", library]
         subprocess.run(command, input=source + entry, text=True, check=True)
         return ctypes.CDLL(library)
 

@@ -1,6 +1,7 @@
 // Just enough of CUDA to run a kernel on the CPU, one block at a time. Each thread is a coroutine
 // that runs until it must wait at a barrier. They take turns in alternating order, which exposes most races.
 
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -38,8 +39,9 @@ inline int __double2hiint(double x) { return __builtin_bit_cast(long long, x) >>
 namespace emulator {
 
 constexpr size_t STACK_BYTES = 1 << 15;
-static ucontext_t scheduler, threads[1024];
-static bool finished[1024];
+// A context only starts a thread. After that it moves by jumps, since swapcontext makes a system call.
+static jmp_buf scheduler, threads[1024];
+static bool started[1024], finished[1024];
 static void (*body)();
 
 struct Barrier {
@@ -48,31 +50,35 @@ struct Barrier {
 static Barrier of_block, of_lanes[1024];  // the latter by the first thread of a mask
 static std::pair<Barrier*, unsigned> awaited[1024];
 
-inline void wait(Barrier& barrier, unsigned members) {
+__attribute__((noinline)) inline void wait(Barrier& barrier, unsigned members) {
   awaited[threadIdx.x] = {&barrier, barrier.round};
   if (++barrier.arrived == members) barrier = {0, barrier.round + 1};
-  swapcontext(&threads[threadIdx.x], &scheduler);
+  if (!_setjmp(threads[threadIdx.x])) _longjmp(scheduler, 1);
 }
 
 inline bool can_run(unsigned t) {
   return !finished[t] && (!awaited[t].first || awaited[t].first->round != awaited[t].second);
 }
 
+__attribute__((noinline)) inline void give_turn(unsigned t) {
+  static char stacks[1024][STACK_BYTES];
+  if (_setjmp(scheduler)) return;
+  if (std::exchange(started[t], true)) _longjmp(threads[t], 1);
+  static ucontext_t first;
+  getcontext(&first);
+  first.uc_stack = {stacks[t], 0, STACK_BYTES};
+  makecontext(&first, [] { body(), finished[threadIdx.x] = true, _longjmp(scheduler, 1); }, 0);
+  setcontext(&first);
+}
+
 inline void run_block() {
-  static std::vector<char> stacks(1024 * STACK_BYTES);
   memset(block_memory, 0xff, sizeof block_memory);  // NaN, so that reading it too soon shows
-  for (unsigned t = 0; t < blockDim.x; ++t) {
-    getcontext(&threads[t]);
-    threads[t].uc_stack = {&stacks[t * STACK_BYTES], 0, STACK_BYTES};
-    threads[t].uc_link = &scheduler;
-    finished[t] = false, awaited[t] = {};
-    makecontext(&threads[t], [] { body(), finished[threadIdx.x] = true; }, 0);
-  }
+  for (unsigned t = 0; t < blockDim.x; ++t) started[t] = finished[t] = false, awaited[t] = {};
   for (int turn = blockIdx.x; std::count(finished, finished + blockDim.x, false); ++turn) {
     bool is_stuck = true;
     for (unsigned t = 0; t < blockDim.x; ++t) {
       threadIdx.x = turn % 2 ? t : blockDim.x - 1 - t;
-      if (can_run(threadIdx.x)) is_stuck = false, swapcontext(&scheduler, &threads[threadIdx.x]);
+      if (can_run(threadIdx.x)) is_stuck = false, give_turn(threadIdx.x);
     }
     if (is_stuck) fputs("a barrier that some threads never reach\n", stderr), abort();
   }
