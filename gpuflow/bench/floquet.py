@@ -107,8 +107,9 @@ class _System:
         changes |= {f"sweep.{axis}.num": length for axis, length in lengths.items()}
         with threadpool_limits(threads):
             is_direct = options["cluster"] == "direct"
+            runs = 1 if self.table.quick else 3
             samples, result, _ = sweeps(
-                self.path, 3, whole_call=is_direct, assignments=changes, **options
+                self.path, runs, whole_call=is_direct, assignments=changes, **options
             )
         samples = [x * self.points / result.status.size for x in samples]
         remarks = [x.partition(": ")[2] for x in result.attrs["solvers"] if "interpolation" in x]

@@ -6,12 +6,14 @@ So it has a single entry in each row, whose column is the row with some of its d
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from gpuflow import limits
 from gpuflow.backends.base import Array, Backend
@@ -20,6 +22,8 @@ from gpuflow.backends.kernels import WARP, Kernel, Struct
 if TYPE_CHECKING:
     from gpuflow.operators.local_sum import LocalSum
 
+# On a CPU, one sparse product beats several array operations for each hop. Its table must be small.
+_MOST_TABULATED = 2**16
 _ARGUMENTS = Struct(
     states="const Complex*",  # (points, columns, size)
     results="Complex*",  # the same, or with MEASURES (points, columns, padded / WARP)
@@ -72,6 +76,7 @@ class Hops:
                 for hop in product(*choices):
                     found.setdefault(hop, np.zeros(len(sums), complex))[number] += coefficient
         self.hops = list(found)
+        self._sparse: dict[int, tuple[sparse.csr_array, np.ndarray]] = {}
         self.coefficients = np.array(list(found.values())).reshape(len(found), len(sums)).T
 
     def sources(self, hop: Sequence[Factor], states: Array) -> tuple[Array, Array]:
@@ -94,6 +99,11 @@ class Hops:
         if self.backend.launcher:
             return self._launch(coefficients, states, diagonal, measures=False)
         total = np.zeros_like(states) if diagonal is None else diagonal[:, None] * states
+        if 0 < len(self.hops) * states.shape[-1] <= _MOST_TABULATED and len(coefficients) == 1:
+            matrix, values = self._as_sparse(states.shape[-1])
+            matrix = copy(matrix)  # other threads share the table
+            matrix.data = (values * coefficients).ravel()
+            return total + (matrix @ states.reshape(-1, states.shape[-1]).T).T.reshape(states.shape)
         for hop, coefficient in zip(self.hops, coefficients.T, strict=True):
             image = states * coefficient[:, None, None]
             for stride, shift, weights in hop:
@@ -103,6 +113,16 @@ class Hops:
                     image[:, level] *= weights[level]
             total += image.reshape(states.shape)
         return total
+
+    def _as_sparse(self, size: int) -> tuple[sparse.csr_array, np.ndarray]:
+        """A matrix with an entry for each hop in each row, and the hops' own values (n, hops)."""
+        if size not in self._sparse:
+            found = (self.sources(hop, np.arange(size)) for hop in self.hops)
+            columns, values = (np.stack(x, axis=1) for x in zip(*found, strict=True))
+            rows = len(self.hops) * np.arange(size + 1)
+            matrix = sparse.csr_array((values.ravel(), columns.ravel(), rows), shape=(size, size))
+            self._sparse[size] = matrix, values
+        return self._sparse[size]
 
     def measure(self, coefficients: Array, states: Array, diagonal: Array | None) -> Array:
         """⟨x|M + diag|x⟩ (points, columns). A GPU only reads the states for it, once."""
