@@ -1,5 +1,6 @@
 """Trying a user's function at the first point, for its outputs' sizes and types, and its cost."""
 
+import math
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from gpuflow.workloads.user.solver import Call
 from gpuflow.workloads.user.tracebacks import traceback_text
 
 _MOST_POINTS_TRIED = 8
-_ENOUGH_SECONDS = 0.02  # for a batch to show the cost of its points, and not that of a call
+_LEAST_SECONDS, _MOST_SECONDS = 0.02, 0.25  # of the batch that gives the cost of a point
 _LONG_SECONDS, _FEW_POINTS = 1.0, 64  # so long a call is not repeated for so few
 _GROWTH = 8
 
@@ -108,7 +109,7 @@ def _cost(
     held = 2 * (held + sum(x.bytes_per_point for x in outputs)) + 32
     if workload.points == 1 or (seconds > _LONG_SECONDS and workload.points <= _FEW_POINTS):
         return seconds, held
-    working = held
+    working, before = held, math.inf
     while True:
         count = min(workload.points, max(2, count)) if call.is_batched else 1
         try:
@@ -122,9 +123,11 @@ def _cost(
             return seconds, working
         seconds, working = taken / count, max(held, peak // count)
         is_full = _GROWTH * count * working > backend.batch_bytes() or count == workload.points
-        if taken > _ENOUGH_SECONDS or is_full or not call.is_batched:
+        # Until a GPU is full, a larger batch takes no longer, and the time is that of the call.
+        is_in_proportion = taken > max(_LEAST_SECONDS, _GROWTH / 2 * before)
+        if is_in_proportion or taken > _MOST_SECONDS or is_full or not call.is_batched:
             return seconds, working
-        count *= _GROWTH
+        count, before = _GROWTH * count, taken
 
 
 @contextmanager
