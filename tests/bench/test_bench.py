@@ -16,6 +16,7 @@ from gpuflow.bench.printing import case_text
 from gpuflow.bench.table import Arm, Table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_each_benchmark(name):
     result = command("bench", name, "--quick", "--json", "--plot")

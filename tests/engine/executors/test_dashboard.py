@@ -38,6 +38,7 @@ def browser():
         yield opened
 
 
+@pytest.mark.slow
 def test_the_dashboard_shows_the_tasks():
     options = ("--cluster", "cpu", "--workers", "1", "--keep-open", *ANY_PORT)
     environment = os.environ | with_fault("waits for a second worker")

@@ -104,6 +104,7 @@ def slurm(tmp_path_factory):
                 daemon.wait()
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_a_job_that_is_pre_empted(slurm, monkeypatch):
     pytest.importorskip("cryptography")
     with_tls(monkeypatch)
@@ -127,6 +128,7 @@ def test_a_sweep_outlives_a_job_that_is_pre_empted(slurm, monkeypatch):
     assert_as_direct(QUBIT, xr.open_zarr("case.zarr"))
 
 
+@pytest.mark.slow
 def test_a_killed_driver_takes_its_jobs_with_it(slurm):
     with start("sweep", write(LONG + ON_SLURM), "--workers", "3", *ANY_PORT) as process:
         wait_until(lambda: len(jobs()) == 3)
@@ -134,6 +136,7 @@ def test_a_killed_driver_takes_its_jobs_with_it(slurm):
     wait_until(lambda: not jobs(), seconds=30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -29,6 +29,7 @@ from commands import (
 
 import gpuflow
 
+pytestmark = pytest.mark.slow
 ONE_WORKER = ("--cluster", "cpu", "--workers", "1", *ANY_PORT)
 
 

@@ -21,6 +21,7 @@ from gpuflow.engine.store.location import Location
 
 s3fs = pytest.importorskip("s3fs", reason="the s3 extra is missing")
 pytest.importorskip("moto.server", reason="moto, of the ci extra, is missing")
+pytestmark = pytest.mark.slow
 SECRET = "dummy-secret-for-tests"
 
 
