@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gpuflow._version import __version__
-from gpuflow.api import plot, sweep
+from gpuflow.api import plot, status, submit, sweep
 from gpuflow.errors import RunError, WorkflowError
 from gpuflow.plugin import workload
 
@@ -18,6 +18,8 @@ __all__ = [
     "analysis",
     "linalg",
     "plot",
+    "status",
+    "submit",
     "sweep",
     "workload",
 ]

@@ -1,14 +1,19 @@
-"""`gpuflow.sweep` and `gpuflow.plot`"""
+"""`gpuflow.sweep`, `submit`, `status` and `plot`"""
 
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from gpuflow.errors import Cancelled, RunError
 
 if TYPE_CHECKING:
     import xarray
     from distributed import Client
     from matplotlib.figure import Figure
+
+    from gpuflow.detached.job import Job
 
 
 def sweep(
@@ -28,6 +33,7 @@ def sweep(
     dry_run: bool = False,
     overwrite: bool = False,
     quiet: bool = False,
+    verbose: bool = False,
 ) -> "xarray.Dataset":
     """Run a workflow, or resume it, and return its result.
 
@@ -38,8 +44,9 @@ def sweep(
         output: Path or URL of the store. A mapping without one gives a result in memory.
         set: Values to change, by dotted key: ``{"sweep.amp.num": 500}``.
         backend: "auto", "numpy", "cupy", "pycuda" or "magma".
-        cluster: "auto", "cuda", "cpu", "direct", "slurm", a scheduler's address, or a mapping
-            as in a workflow. With "auto" the current Dask client is used if there is one.
+        cluster: "auto", "cuda", "cpu", "direct", "slurm", "allocation", a scheduler's address or
+            file, or a mapping as in a workflow. With "auto" the current Dask client is used if
+            there is one.
         workers: How many workers to start.
         dashboard: HOST:PORT for the dashboard of a cluster that this call starts.
         client: A Dask client to run on. It is left open.
@@ -51,6 +58,7 @@ def sweep(
         dry_run: Check the workflow and print the plan. The dataset returned is empty.
         overwrite: Replace a gpuflow store at the output.
         quiet: Print nothing but flagged points.
+        verbose: Also print each worker's arrival and loss, and tracebacks.
 
     Returns:
         The axes as coordinates, the results, and ``status``: 1 where a point is good.
@@ -66,21 +74,72 @@ def sweep(
     # Imported here so that `import gpuflow`, and with it `gpuflow --help`, stays instant.
     import xarray
 
-    from gpuflow.inputs.paths import zarr_store
+    from gpuflow.inputs.paths import open_result
     from gpuflow.launch import Options, launch
 
     doubts: list[str] = []
     chosen = Options(assignments=set or {}, on_warning=doubts.append, **options)
-    url, finished = launch(workflow, chosen)
+    try:
+        url, finished = launch(workflow, chosen)
+    except Cancelled:
+        raise RunError("the run was cancelled") from None
     for text in doubts:  # only now, so that a warning that is made an error costs no results
         warnings.warn(text, stacklevel=2)
     if finished.in_memory is not None:
         return finished.in_memory.dataset()
     if url is None or dry_run:
         return xarray.Dataset()
-    # Given as text, a path with :: in it would be taken for a chain of URLs.
-    result: xarray.Dataset = xarray.open_zarr(zarr_store(url) if "::" in url else url)
-    return result
+    return open_result(url)
+
+
+def submit(
+    workflow: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    output: str | os.PathLike[str] | None = None,
+    set: Mapping[str, Any] | None = None,  # noqa: A002 (the command's --set)
+    backend: str | None = None,
+    cluster: str | Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    dashboard: str | None = None,
+    client: "Client | None" = None,
+    keep_open: bool = False,
+    report: str | os.PathLike[str] | None = None,
+    reuse: str | os.PathLike[str] | None = None,
+    plugin: str | os.PathLike[str] | None = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    quiet: bool = False,
+    verbose: bool = False,
+) -> "Job":
+    """Start a workflow in a process of its own, or as a Slurm job, and return without waiting.
+
+    The arguments are those of `sweep`. There must be an output, beside which the run writes its
+    log. The run outlives this program.
+
+    Returns:
+        A job with ``status()``, ``result()``, ``cancel()`` and ``dashboard``.
+
+    Raises:
+        WorkflowError: For bad input, before anything is submitted.
+    """
+    options = {name: x for name, x in locals().items() if name not in ("workflow", "set")}
+    from gpuflow.detached import submission
+    from gpuflow.detached.job import Job
+    from gpuflow.launch import Options
+
+    return Job(*submission.submit(workflow, Options(assignments=set or {}, **options)))
+
+
+def status(store: str | os.PathLike[str]) -> dict[str, Any]:
+    """How far a store has got and how its last run stands: what ``gpuflow status --json`` prints.
+
+    Raises:
+        WorkflowError: If there is no gpuflow store at that path or URL.
+    """
+    from gpuflow.inputs.paths import resolve
+    from gpuflow.report.status import status_of
+
+    return status_of(resolve(os.fspath(store), Path.cwd()))
 
 
 def plot(

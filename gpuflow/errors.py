@@ -1,4 +1,4 @@
-"""The two ways a sweep can fail."""
+"""The ways a sweep can fail."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -37,6 +37,18 @@ class RunError(RuntimeError):
 
     def __str__(self) -> str:
         return "\n".join(filter(None, (super().__str__(), self._details)))
+
+
+class ClusterLostError(RunError):
+    """The scheduler or all its workers are gone. On another cluster the run could go on."""
+
+
+class Cancelled(KeyboardInterrupt):
+    """By `gpuflow cancel`. It is an interrupt, so that nothing takes it for a task's error."""
+
+
+class Requeued(KeyboardInterrupt):
+    """Slurm ends the driver's job, and will start it again."""
 
 
 def lines_of(error: WorkflowError | RunError) -> list[str]:

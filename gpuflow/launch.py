@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,6 +45,8 @@ class Options:
     dry_run: bool = False
     overwrite: bool = False
     quiet: bool = False
+    verbose: bool = False
+    command: str | None = None  # that resumes the run
     chunks_per_task: int | None = None
     on_prepared: Callable[[], None] = lambda: None  # called once the output is this run's store
     on_warning: Callable[[str], None] = lambda text: None
@@ -54,6 +56,19 @@ def launch(
     workflow: str | os.PathLike[str] | Mapping[str, Any], options: Options
 ) -> tuple[str | None, Finished]:
     """Run it. Returns the store's URL, if there is one, and what the run did."""
+    with requested(workflow, options) as request, closing(reporter_for(options)) as reporter:
+        return request.url, run(request, reporter)
+
+
+def reporter_for(options: Options) -> Reporter:
+    return Reporter(options.quiet, options.on_prepared, options.on_warning, options.verbose)
+
+
+@contextmanager
+def requested(
+    workflow: str | os.PathLike[str] | Mapping[str, Any], options: Options
+) -> Iterator[Request]:
+    """Bad input that is found in this block gets its file and line too."""
     document = Document.read(workflow)
     with document.locating():
         _apply(options, document)
@@ -67,9 +82,11 @@ def launch(
             workload = _workload(document, definition)
         except MemoryError as error:
             raise WorkflowError(f"there is not enough memory here to set it up: {error}") from None
-        request = Request(
+        folder = document.folder if options.cluster is None else Path.cwd()
+        placement = _placement(settings, workload, options.client, folder)
+        yield Request(
             workload,
-            _with_report(_placement(settings, workload, options.client), options.report),
+            _with_report(placement, options.report),
             url,
             settings.chunks,
             overwrite=options.overwrite,
@@ -77,9 +94,8 @@ def launch(
             keep_open=options.keep_open,
             chunks_per_task=options.chunks_per_task,
             reuse=reuse,
+            command=options.command,
         )
-        with closing(Reporter(options.quiet, options.on_prepared, options.on_warning)) as reporter:
-            return request.url, run(request, reporter)
 
 
 def _apply(options: Options, document: Document) -> None:
@@ -131,11 +147,13 @@ def _workload(document: Document, definition: Definition | None) -> Workload:
         raise
 
 
-def _placement(settings: Settings, workload: Workload, client: "Client | None") -> Placement:
+def _placement(
+    settings: Settings, workload: Workload, client: "Client | None", folder: Path
+) -> Placement:
     cluster = settings.cluster
     if isinstance(cluster, str):
         cluster = Cluster(kind=cluster)
-    placement = place(cluster, settings.backend, client)
+    placement = place(cluster, settings.backend, client, folder)
     is_free = (cluster.kind, settings.backend, cluster.devices) == ("auto", "auto", None)
     if workload.why_no_gpu and is_free and placement.kind in ("cuda", "direct"):
         return place(cluster, "numpy", client)._replace(reason=workload.why_no_gpu)

@@ -22,6 +22,12 @@ def listening(listener: Callable[[float], None]) -> Iterator[None]:
         _listener.reset(token)
 
 
+def report(points: float) -> None:
+    """The listener may raise, to end the computation."""
+    if (listener := _listener.get()) is not None:
+        listener(points)
+
+
 class Progress:
     """Of so many points, which take about `work` in all, in any unit."""
 
@@ -34,10 +40,9 @@ class Progress:
         self._done, self._calls = self._done + work, self._calls + 1
         if self._calls % _MOST_CALLS_AHEAD == 0:
             self._backend.to_host(self._backend.xp.zeros(1))
-        listener = _listener.get()
-        if listener is not None and time.monotonic() - self._last > _SECONDS_BETWEEN_REPORTS:
+        if time.monotonic() - self._last > _SECONDS_BETWEEN_REPORTS:
             # The work is an estimate, so the last tenth is approached and never reached.
             share = self._done / self._work
             share = share if share <= 0.9 else 1 - 0.1 / (1 + 10 * (share - 0.9))
-            listener(self._points * (share - self._reported))
+            report(self._points * (share - self._reported))
             self._reported, self._last = share, time.monotonic()

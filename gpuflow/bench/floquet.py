@@ -23,7 +23,7 @@ from gpuflow.bench.floquet_models import Point
 from gpuflow.bench.machine import process_pool, sweeps, warm_cluster
 from gpuflow.bench.queued import a_process_for_each
 from gpuflow.bench.table import Arm, Table
-from gpuflow.engine.executors.cluster_host import GPU_THREADS
+from gpuflow.engine.executors.tuning import GPU_THREADS
 from gpuflow.inputs.document import Document
 
 SYSTEMS = Path(__file__).with_name("systems")

@@ -21,8 +21,8 @@ from gpuflow.bench.commands import watched_sweep
 from gpuflow.bench.machine import one_thread_each, sweeps, warm_cluster
 from gpuflow.bench.printing import number_text, seconds_text
 from gpuflow.bench.table import Arm, Table
-from gpuflow.engine.executors.cluster_host import GPU_THREADS
-from gpuflow.engine.executors.dask_graph import connect
+from gpuflow.engine.executors.connection import connect
+from gpuflow.engine.executors.tuning import GPU_THREADS
 from gpuflow.report.text import counted
 
 Workflow = dict[str, Any]

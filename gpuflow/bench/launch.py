@@ -9,7 +9,7 @@ import numpy as np
 from gpuflow.bench.elementwise import VECTORS
 from gpuflow.bench.machine import warm_cluster
 from gpuflow.bench.table import Arm, Table
-from gpuflow.engine.executors.dask_graph import connect
+from gpuflow.engine.executors.connection import connect
 
 Ways = dict[str, Callable[[], np.ndarray]]
 _COUNT, _BLOCK = 10_000, 256

@@ -20,9 +20,9 @@ import xarray
 from gpuflow._version import __version__
 from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.backends.cuda.devices import visible_gpus
-from gpuflow.engine.executors.cluster_host import THREAD_VARIABLES
 from gpuflow.engine.executors.own_cluster import own_cluster
 from gpuflow.engine.executors.placement import place
+from gpuflow.engine.executors.tuning import THREAD_VARIABLES
 from gpuflow.inputs.cluster import Cluster
 from gpuflow.launch import Options, launch
 

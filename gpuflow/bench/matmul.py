@@ -15,7 +15,7 @@ import gpuflow
 from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.bench.machine import on_host, synchronise, warm_cluster
 from gpuflow.bench.table import Arm, Table
-from gpuflow.engine.executors.cluster_host import GPU_THREADS
+from gpuflow.engine.executors.tuning import GPU_THREADS
 from gpuflow.linalg import Blocks, masked_matmul, to_dense
 
 _FIXED = {"pattern": "fixed", "block": 16, "local": 4, "global": 1}

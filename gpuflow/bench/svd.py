@@ -15,7 +15,7 @@ from gpuflow import linalg
 from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.bench.machine import on_host, sweeps, synchronise, warm_cluster
 from gpuflow.bench.table import Arm, Table
-from gpuflow.engine.executors.cluster_host import GPU_THREADS
+from gpuflow.engine.executors.tuning import GPU_THREADS
 
 Shape = tuple[int, int, int]
 _SHAPES = [

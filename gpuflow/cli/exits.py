@@ -1,6 +1,7 @@
 """Exit statuses, and leaving with a message."""
 
 import sys
+from contextlib import suppress
 from enum import IntEnum
 from typing import NoReturn
 
@@ -15,6 +16,7 @@ class Exit(IntEnum):
 
 
 def leave(status: Exit, *lines: str) -> NoReturn:
-    for line in lines:
-        print(printable(line), file=sys.stderr)
+    with suppress(OSError):  # after a hang-up the terminal may be gone
+        for line in lines:
+            print(printable(line), file=sys.stderr)
     sys.exit(status.value)

@@ -10,12 +10,12 @@ from gpuflow.cli.bench import bench
 from gpuflow.cli.doctor import doctor
 from gpuflow.cli.new import new
 from gpuflow.cli.plot import plot
-from gpuflow.cli.status import status
+from gpuflow.cli.status import cancel, status
 from gpuflow.cli.sweep import sweep
 
 
 @click.group(
-    commands=[sweep, status, plot, bench, new, doctor],
+    commands=[sweep, status, cancel, plot, bench, new, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from gpuflow.cli.completion import one_of
 from gpuflow.cli.exits import Exit, leave
 from gpuflow.errors import suggestion
 
@@ -21,7 +22,7 @@ def bundled_workflows() -> dict[str, Path]:
 
 
 @click.command()
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=one_of(bundled_workflows()))
 def new(name: str | None) -> None:
     """List the bundled workflows, or copy one here."""
     workflows = bundled_workflows()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from gpuflow.cli.completion import a_path
 from gpuflow.cli.exits import Exit, leave
 from gpuflow.errors import WorkflowError
 from gpuflow.report.text import printable
@@ -13,7 +14,7 @@ FORMATS = (".png", ".svg", ".pdf")
 
 
 @click.command()
-@click.argument("store")
+@click.argument("store", shell_complete=a_path)
 @click.option("-o", "--output", metavar="FILE", help="A .png, .svg or .pdf.  [default: STEM.png]")
 @click.option("--variable", metavar="NAME", help="The result to show.")
 @click.option(

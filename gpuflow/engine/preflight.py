@@ -1,15 +1,20 @@
 """Checking and planning a run. What can be refused is refused before anything is written."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from gpuflow.backends.choice import may_use_gpu, missing_for, open_backend
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.backends.cpu.cores import host_memory_bytes
+from gpuflow.backends.cpu.cores import cpu_cores, host_memory_bytes
 from gpuflow.backends.cuda.devices import Gpu, visible_gpus
+from gpuflow.engine import last_run
 from gpuflow.engine.executors.base import Executor
-from gpuflow.engine.executors.cluster_host import GPU_THREADS
 from gpuflow.engine.executors.opening import local_workers
 from gpuflow.engine.executors.placement import Placement
+from gpuflow.engine.executors.tuning import GPU_THREADS
 from gpuflow.engine.input_matching import EarlierInput
 from gpuflow.engine.plan import Layout, Worker, chunk_shape, plan_tasks
 from gpuflow.engine.request import Planned, Request
@@ -18,11 +23,13 @@ from gpuflow.engine.store import creation, lease, record
 from gpuflow.engine.store.chunks import Results
 from gpuflow.engine.store.location import Location
 from gpuflow.engine.store.memory import require_fit
+from gpuflow.engine.tasks.device_faults import DeviceLostError
 from gpuflow.engine.workload import RaisedInTrialError
-from gpuflow.errors import WorkflowError, blame
+from gpuflow.errors import RunError, WorkflowError, blame
 
 _USUAL_GPU = Gpu("a GPU", 40 * 2**30, 80)
 _SURELY_FITS_BYTES = 2**26
+_TRIAL_ATTEMPTS = 4
 
 
 def tried_here(request: Request) -> Request:
@@ -37,9 +44,11 @@ def tried_here(request: Request) -> Request:
     backend = open_backend("auto" if missing_for(placement.backend) else placement.backend)
     try:
         return replace(request, workload=trial.conclude(trial.measure(backend)))
+    except DeviceLostError as error:
+        raise _failed_trial(request, error) from None
     except RaisedInTrialError:
         # A job may have the GPU that the function needs, where a login node has none.
-        if placement.kind == "slurm" and not request.dry_run and may_use_gpu(placement.backend):
+        if placement.slurm is not None and not request.dry_run and may_use_gpu(placement.backend):
             return request
         raise
 
@@ -48,7 +57,35 @@ def tried_on_a_worker(request: Request, executor: Executor) -> Request:
     trial, reader = request.workload.trial, request.workload.reader
     assert trial is not None
     executor.require_files(None, "", reader.paths if reader else ())
-    return replace(request, workload=trial.conclude(executor.call(trial.measure)))
+    for attempt in range(_TRIAL_ATTEMPTS):
+        try:
+            measured = executor.call(partial(trial.measure, attempt=attempt))
+            return replace(request, workload=trial.conclude(measured))
+        except DeviceLostError as error:  # the worker is replaced
+            lost = error
+    raise _failed_trial(request, lost)
+
+
+def _failed_trial(request: Request, lost: DeviceLostError) -> RunError:
+    failure = RunError(f"the GPU failed in the trial of {request.workload.name}:")
+    failure._details = lost.traceback_text
+    return failure
+
+
+def require_free(request: Request, location: Location) -> None:
+    """What can be refused of an output without knowing what will be written there."""
+    with _reading(location):
+        lease.require_free(location)
+        last_run.require_no_queued_run(location, request.detached and request.detached.name)
+        creation.own_record(location)
+
+
+@contextmanager
+def _reading(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WorkflowError(f"{location.url} cannot be read: {error}", ("output",)) from None
 
 
 def checked(
@@ -61,7 +98,7 @@ def checked(
     if request.reuse is not None:
         with blame("--reuse"):
             request = replace(request, source=source_for(request.reuse, workload))
-    layout, existing = laid_out(request, location, must_be_free=not request.dry_run)
+    layout, existing = laid_out(request, location)
     reader = workload.reader
     if location and existing.record and reader and reader.is_lazy and not request.dry_run:
         results = Results(location, workload.outputs, layout)
@@ -74,19 +111,13 @@ def checked(
     return request, layout, existing
 
 
-def laid_out(
-    request: Request, location: Location | None, must_be_free: bool = False
-) -> tuple[Layout, creation.Existing]:
+def laid_out(request: Request, location: Location | None) -> tuple[Layout, creation.Existing]:
     workload = request.workload
     chunk = chunk_shape(workload, request.chunks)
     existing = creation.Existing([])
     if location is not None:
-        try:
-            if must_be_free:
-                lease.require_free(location)
+        with _reading(location):
             existing = creation.inspect(location, workload, request.overwrite)
-        except OSError as error:
-            raise WorkflowError(f"{location.url} cannot be read: {error}", ("output",)) from None
     kept = existing.record and existing.record.chunk
     return creation.layout_of(workload, kept or chunk), existing
 
@@ -149,13 +180,18 @@ def expected_workers(placement: Placement, lines: int) -> list[Worker]:
     """Guess a dry run's workers. A running scheduler is taken to have one like this machine."""
     worker = Worker(CPU.name, CPU.device, 1, CPU.batch_bytes())
     gpus = (_USUAL_GPU,) if placement.kind == "slurm" else visible_gpus()
+    count = 1 if placement.kind == "running" else local_workers(placement, lines)
     if may_use_gpu(placement.backend) and not placement.reason and gpus:
         gpu = gpus[0]
         name = "cupy" if placement.backend == "auto" else placement.backend
-        threads = GPU_THREADS if placement.kind == "cuda" else 1
+        threads = GPU_THREADS if placement.kind in ("cuda", "slurm", "allocation") else 1
         worker = Worker(name, gpu.name, threads, gpu.batch_bytes(), gpu.memory_bytes)
-    elif placement.slurm is not None:
-        from gpuflow.engine.executors import slurm
+        count *= (placement.slurm or {}).get("gpus", 1)
+    elif placement.kind == "slurm":
+        from gpuflow.engine.executors.slurm.scripts import job_memory_bytes
 
-        worker = worker._replace(memory_bytes=slurm.job_memory_bytes(placement.slurm))
-    return [worker] * (1 if placement.kind == "running" else local_workers(placement, lines))
+        worker = worker._replace(memory_bytes=job_memory_bytes(placement.slurm or {}))
+    if placement.kind == "allocation":
+        per_node = len(gpus) if worker.has_gpu else cpu_cores()
+        count = per_node * int(os.environ["SLURM_JOB_NUM_NODES"])
+    return [worker] * count

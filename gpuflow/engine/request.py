@@ -11,6 +11,14 @@ from gpuflow.engine.tally import Tally
 from gpuflow.engine.workload import Workload
 
 
+class Detached(NamedTuple):
+    """A run that has a process of its own, or a Slurm job."""
+
+    name: str
+    log: str
+    job: str | None = None
+
+
 @dataclass(frozen=True)
 class Request:
     workload: Workload
@@ -23,6 +31,8 @@ class Request:
     reuse: str | None = None  # the URL of a store to take points from
     source: Source | None = None  # what can be taken there, once that has been checked
     chunks_per_task: int | None = None  # for benchmarks, in place of the planned number
+    detached: Detached | None = None
+    command: str | None = None  # that resumes it, for `status` to show
 
 
 class Planned(NamedTuple):
@@ -38,6 +48,14 @@ class Planned(NamedTuple):
 
 class Listener(Protocol):
     def note(self, text: str) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+    def detail(self, text: str) -> None:
+        """What only a log shows: workers that come and go, and tracebacks. On any thread."""
+
+    def waiting(self, dashboard: str | None) -> None:
+        """The scheduler is up, and has no worker yet."""
 
     def planned(self, planned: Planned) -> None: ...
 

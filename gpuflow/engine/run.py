@@ -2,107 +2,165 @@
 
 import os
 import time
-import uuid
-from collections.abc import Iterable
 from contextlib import ExitStack, closing, nullcontext, suppress
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
 from gpuflow.engine import preflight
-from gpuflow.engine.executors.base import Executor, Outcome
-from gpuflow.engine.executors.opening import open_executor
-from gpuflow.engine.request import Finished, Listener, Request
+from gpuflow.engine.executors.base import Executor
+from gpuflow.engine.executors.opening import open_executor, require_commands
+from gpuflow.engine.gathering import Gathered
+from gpuflow.engine.presence import Presence
+from gpuflow.engine.request import Finished, Listener, Planned, Request
 from gpuflow.engine.store import creation, lease, record
-from gpuflow.engine.store.chunks import Results
+from gpuflow.engine.store.chunks import Results, written_chunks
 from gpuflow.engine.store.location import Location
 from gpuflow.engine.store.memory import MemoryResult
 from gpuflow.engine.tally import Tally
-from gpuflow.engine.tasks.failures import Failure, Failures, cause_of, is_fatal
-from gpuflow.engine.tasks.runner import Job, TaskResult
-from gpuflow.errors import RunError, WorkflowError
+from gpuflow.engine.tasks.runner import Job
+from gpuflow.errors import ClusterLostError, RunError, WorkflowError
+
+_CLUSTERS_LOST_IN_A_ROW = 3  # without any progress, before a detached run gives up
+
+
+class Checked(NamedTuple):
+    request: Request
+    location: Location | None
+    lines: int  # how many workers it could keep busy
+    planned: Planned | None  # on workers that are guessed; None if only a worker can do the trial
+
+
+def check(request: Request, with_plan: bool = False) -> Checked:
+    """Refuse what can be refused without a worker. It writes nothing."""
+    protected = [*request.workload.provenance.input_paths, *filter(None, [request.reuse])]
+    location = None if request.url is None else creation.open_location(request.url, protected)
+    if not request.dry_run:
+        require_commands(request.placement)
+        if location is not None:
+            preflight.require_free(request, location)
+    request = preflight.tried_here(request)
+    if request.workload.trial is not None:
+        return Checked(request, location, request.workload.points, None)
+    request, layout, existing = preflight.checked(request, location)
+    lines, planned = layout.chunk_count // layout.chunks_per_line, None
+    if with_plan:
+        workers = preflight.expected_workers(request.placement, lines)
+        planned = preflight.planned(request, location, layout, existing, workers, None)
+    return Checked(request, location, lines, planned)
 
 
 def run(request: Request, listener: Listener) -> Finished:
-    protected = [*request.workload.provenance.input_paths, *filter(None, [request.reuse])]
-    location = None if request.url is None else creation.open_location(request.url, protected)
-    request, lines = preflight.tried_here(request), request.workload.points
-    if request.workload.trial is None:
-        request, layout, existing = preflight.checked(request, location)
-        lines = layout.chunk_count // layout.chunks_per_line
-    if request.dry_run:
-        workers = preflight.expected_workers(request.placement, lines)
-        planned = preflight.planned(request, location, layout, existing, workers, None)
+    request, location, lines, planned = check(request, with_plan=request.dry_run)
+    if planned is not None:
         listener.planned(planned)
         return Finished(Tally(), None, planned.plan.task_count)
-    with open_executor(request.placement, lines, listener.note) as executor:
-        if request.workload.trial is not None:
-            request, *_ = preflight.checked(
-                preflight.tried_on_a_worker(request, executor), location
-            )
+    run_id = lease.new_name()
+    name = request.detached.name if request.detached else name_for(run_id)
+    placement = request.placement.on_slurm_with(name=name)
+    # The cluster ends first, so nothing is left running once the store is seen to be free.
+    with ExitStack() as holding:
+        attempts = _Attempts(replace(request, placement=placement), run_id, name, listener)
+        if location is not None:
+            attempts.hold(location, holding)
+        progress: list[int] = []  # at each loss of the cluster
+        while True:
+            try:
+                with open_executor(placement, lines, attempts.presence) as executor:
+                    finished = attempts.on(executor)
+                    if request.keep_open and executor.dashboard:
+                        holding.close()
+                        listener.hold_open(executor.dashboard)
+                    return finished
+            except ClusterLostError as error:
+                if request.detached is None or location is None or not placement.is_own:
+                    raise
+                progress.append(written_chunks(location))
+                if progress.count(progress[-1]) > _CLUSTERS_LOST_IN_A_ROW:
+                    raise
+                listener.note(f"The cluster is started again, since {error}")
+
+
+def name_for(run_id: str) -> str:
+    return f"gpuflow-{run_id[:8]}"
+
+
+class _Attempts:
+    """A run on one cluster, or on one after another."""
+
+    def __init__(self, request: Request, run_id: str, name: str, listener: Listener) -> None:
+        self._request, self._run_id, self._listener = request, run_id, listener
+        self._held: lease.HeldLocation | None = None
+        self.presence = Presence(request, name, listener)
+
+    def hold(self, location: Location, stack: ExitStack) -> None:
+        self._held = hold(location, self._run_id, stack)
+        stack.enter_context(self.presence.kept_in(self._held))
+
+    def on(self, executor: Executor) -> Finished:
+        if self._request.workload.trial is not None:
+            tried = preflight.tried_on_a_worker(self._request, executor)
+            self._request, *_ = preflight.checked(tried, self._held)
         try:
-            finished = _compute(request, location, executor, listener)
+            started = time.perf_counter()
+            return self._compute(executor, self._prepared(executor), started)
         except OSError as error:
             raise RunError(str(error)) from error
-        if request.keep_open and executor.dashboard:
-            listener.hold_open(executor.dashboard)
-        return finished
 
-
-def _compute(
-    request: Request, location: Location | None, executor: Executor, listener: Listener
-) -> Finished:
-    started, workload, run_id = time.perf_counter(), request.workload, uuid.uuid4().hex
-    with ExitStack() as stack:
-        held = None if location is None else _hold(location, run_id, stack)
+    def _prepared(self, executor: Executor) -> Planned:
+        request, held, workload = self._request, self._held, self._request.workload
         inputs = workload.reader.paths if workload.reader else ()
         inputs += (request.source.url,) if request.source else ()
-        executor.require_files(request.url, run_id, inputs)
-        layout, existing = preflight.laid_out(request, location)  # it may have changed meanwhile
+        executor.require_files(request.url, self._run_id, inputs)
+        layout, existing = preflight.laid_out(request, held)  # it may have changed meanwhile
         planned = preflight.planned(
-            request, location, layout, existing, executor.workers, executor.dashboard
+            request, held, layout, existing, executor.workers, executor.dashboard
         )
-        listener.planned(planned)
-        plan, resuming = planned.plan, planned.resuming
-        memory = None
-        if held is None:
-            memory = MemoryResult(workload, layout)
-        else:
+        self._listener.planned(planned)
+        if held is not None:
+            revision = preflight.oldest_revision(request, existing)
             try:
-                creation.prepare(
-                    held, workload, layout, existing, preflight.oldest_revision(request, existing)
-                )
+                creation.prepare(held, workload, layout, existing, revision)
             except OSError:
                 held.require_held()  # a takeover is the better explanation
                 raise
-        listener.prepared()
-        backend = request.placement.backend
-        job = Job(run_id, workload, layout, backend, request.url, resuming, request.source)
-        gathered = _Gathered(memory, started, listener)
+        self._request = replace(request, overwrite=False)
+        self.presence.prepared(executor.dashboard)
+        return planned
+
+    def _compute(self, executor: Executor, planned: Planned, started: float) -> Finished:
+        request, held, plan = self._request, self._held, planned.plan
+        workload, layout, backend = request.workload, plan.layout, request.placement.backend
+        job = Job(
+            self._run_id, workload, layout, backend, request.url, planned.resuming, request.source
+        )
+        memory = MemoryResult(workload, layout) if held is None else None
+        gathered = Gathered(layout, memory, started, self._listener, self.presence)
+        tally = gathered.tally
         try:
             with closing(executor.run(job, plan, gathered.moved)) as outcomes:
                 gathered.take(outcomes)
         finally:
-            tally = gathered.tally
             if memory is not None:
                 memory.attributes = gathered.added_to(record.first_attributes(workload))
             elif held is not None and tally.done > tally.kept:
                 # A full disk must not hide the failure that it caused.
                 with suppress(OSError) if gathered.failures else nullcontext():
-                    if lease.is_held(held, run_id):
+                    if lease.is_held(held, self._run_id):
                         record.update_attributes(held, gathered.added_to)
-    if gathered.failures or tally.failed:
-        done = tally.done
-        if location is not None:
-            # A task that failed may have stored some chunks, and others may never have been seen.
-            with suppress(OSError):
-                done = Results(location, workload.outputs, layout).status_counts().total()
-        failure = gathered.failures.as_error(workload, layout, done, tally.failed.values())
-        failure.result = memory and memory.dataset()
-        raise failure
-    listener.finished(tally, gathered.seconds)
-    return Finished(tally, memory, plan.task_count)
+        if gathered.failures or tally.failed:
+            done = tally.done
+            if held is not None:
+                # A task that failed may have stored some chunks, and others were never seen.
+                with suppress(OSError):
+                    done = Results(held, workload.outputs, layout).status_counts().total()
+            failure = gathered.failures.as_error(workload, layout, done, tally.failed.values())
+            failure.result = memory and memory.dataset()
+            raise failure
+        self._listener.finished(tally, gathered.seconds)
+        return Finished(tally, memory, plan.task_count)
 
 
-def _hold(location: Location, run_id: str, stack: ExitStack) -> lease.HeldLocation:
+def hold(location: Location, run_id: str, stack: ExitStack) -> lease.HeldLocation:
     def remove_if_empty() -> None:
         with suppress(OSError):
             os.rmdir(location.url)
@@ -113,40 +171,3 @@ def _hold(location: Location, run_id: str, stack: ExitStack) -> lease.HeldLocati
         return stack.enter_context(lease.hold(location.url, run_id))
     except OSError as error:
         raise WorkflowError(f"{location.url} cannot be written: {error}", ("output",)) from None
-
-
-class _Gathered:
-    """What the tasks have sent back so far."""
-
-    def __init__(self, memory: MemoryResult | None, started: float, listener: Listener) -> None:
-        self._memory, self._started, self._listener = memory, started, listener
-        self._under_way: dict[int, float] = {}  # by the task's first chunk
-        self.tally, self.failures = Tally(), Failures()
-        self.seconds = 0.0  # to the last write
-
-    def moved(self, task: int, points: float) -> None:
-        self._under_way[task] = self._under_way.get(task, 0) + points
-        self._report()
-
-    def _report(self) -> None:
-        self._listener.advanced(self.tally, sum(self._under_way.copy().values()))
-
-    def take(self, outcomes: Iterable[Outcome]) -> None:
-        for task, outcome in outcomes:
-            self._under_way.pop(task.start, None)
-            if not isinstance(outcome, TaskResult):
-                self.failures.add(Failure(task, cause_of(outcome)), is_last=is_fatal(outcome))
-                if is_fatal(outcome):
-                    return
-                continue
-            self.seconds = time.perf_counter() - self._started
-            self.tally.add(outcome.tally)
-            self._report()
-            for failure in outcome.failures:
-                self.failures.add(failure)
-            for number, arrays in outcome.chunks.items():
-                assert self._memory is not None
-                self._memory.write(number, arrays)
-
-    def added_to(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        return record.with_run(attributes, self.tally, self.seconds)

@@ -37,6 +37,18 @@ class Doubt(NamedTuple):
     entry: int
 
 
+class Share(NamedTuple):
+    """What one GPU has computed, between two times on its machine's clock."""
+
+    points: int
+    first: float
+    last: float
+
+    def joined(self, other: "Share") -> "Share":
+        points = self.points + other.points
+        return Share(points, min(self.first, other.first), max(self.last, other.last))
+
+
 @dataclass
 class Tally:
     """What one task, or a whole run, has done."""
@@ -50,6 +62,7 @@ class Tally:
     flags: dict[tuple[int, str], Flagged] = field(default_factory=dict)  # by status and cause
     failed: dict[str, Failed] = field(default_factory=dict)  # by the exception's place
     doubts: dict[str, Doubt] = field(default_factory=dict)  # by the result's name
+    shares: dict[str, Share] = field(default_factory=dict)  # by the GPU's name
     devices: set[str] = field(default_factory=set)
     solvers: set[str] = field(default_factory=set)
     versions: dict[str, str] = field(default_factory=dict)
@@ -116,6 +129,8 @@ class Tally:
             self._add_failed(place, failed)
         for name, doubt in other.doubts.items():
             self.doubts[name] = min(doubt, self.doubts.get(name, doubt))
+        for gpu, share in other.shares.items():
+            self.shares[gpu] = share.joined(self.shares[gpu]) if gpu in self.shares else share
         self.devices |= other.devices
         self.solvers |= other.solvers
         self.versions |= other.versions

@@ -140,7 +140,8 @@ class RaisedInTrialError(WorkflowError):
 class Trial(NamedTuple):
     """A workload whose outputs and cost are known only once it has computed a point."""
 
-    measure: Callable[[Backend], Any]  # this may be sent to a worker
+    # It takes a back end, and may be sent to a worker. A later `attempt` starts at another point.
+    measure: Callable[..., Any]
     conclude: Callable[[Any], "Workload"]  # from what was measured
     why_not_sent: str = ""  # if it can run only in this process
 

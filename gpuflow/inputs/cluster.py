@@ -27,7 +27,7 @@ Memory = Annotated[str, *_like(r"[1-9]\d{0,8}(\.\d+)? ?[MGT]i?B?", "32GB")]
 
 class Cluster(Model):
     kind: str = "auto"
-    """auto, cuda, cpu, direct, slurm, or a scheduler's address."""
+    """auto, cuda, cpu, direct, slurm, allocation, or a scheduler's address or file."""
     workers: Positive | None = None
     """Default: one for each GPU, or for each CPU core; one Slurm job."""
     dashboard: str | None = None
@@ -36,20 +36,24 @@ class Cluster(Model):
     """For cuda: which of the visible GPUs, counted from 0. Default: all."""
     queue: Word | None = None
     """Slurm's partition."""
+    driver_queue: Word | None = None
+    """The partition of a detached run's driver, which needs no GPU. Default: the same."""
     account: Word | None = None
     qos: Word | None = None
     reservation: Word | None = None
     constraint: Features | None = None
+    gpus: Positive | None = None
+    """The GPUs of each job, with a worker on each. Default: 1."""
     gpu_type: Word | None = None
     """As in --gres=gpu:TYPE:1."""
     walltime: Walltime | None = None
     """The time limit of each job; one that ends is replaced. Default: 30 minutes."""
     memory: Memory | None = None
-    """The memory of each job. Default: 16GiB."""
+    """The memory of each job. G means GiB, as for sbatch. Default: 16GiB."""
     cores: Positive | None = None
-    """The CPU cores of each job. Default: 4."""
+    """The CPU cores of each job. Default: 4 for each GPU."""
     interface: Word | None = None
-    """The network on which jobs reach the scheduler, such as ib0. Default: this machine only."""
+    """The network on which jobs reach the scheduler, such as ib0."""
 
     def slurm(self) -> dict[str, Any]:
         """The keys that only Slurm takes."""

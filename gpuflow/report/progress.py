@@ -6,11 +6,13 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 from urllib.parse import urljoin
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from gpuflow.engine.executors.security import own_cluster_tls
 from gpuflow.engine.request import Planned
 from gpuflow.engine.tally import Tally
 from gpuflow.report.flags import doubt_lines, flag_lines
@@ -22,6 +24,7 @@ _CLUSTERS = {
     "cpu": "cpu cluster",
     "cuda": "cuda cluster",
     "slurm": "Slurm jobs",
+    "allocation": "Slurm allocation",
     "running": "running Dask cluster",
 }
 
@@ -34,7 +37,9 @@ class Reporter:
         quiet: bool,
         on_prepared: Callable[[], None] = lambda: None,
         on_warning: Callable[[str], None] = lambda text: None,
+        verbose: bool = False,
     ) -> None:
+        self._verbose = verbose
         self._quiet, self._on_prepared, self._on_warning = quiet, on_prepared, on_warning
         self._bar: Progress | None = None
 
@@ -43,11 +48,26 @@ class Reporter:
             self._bar.stop()
             self._bar = None
 
+    def _print(self, line: str, to_stderr: bool = False) -> None:
+        print(printable(line), file=sys.stderr if to_stderr else None, flush=True)
+
     def note(self, text: str) -> None:
         if not self._quiet:
-            print(printable(text), flush=True)
+            self._print(text)
 
-    def _line(self, label: str, text: str) -> None:
+    def warn(self, text: str) -> None:
+        self._alert(text)
+        self._on_warning(text)
+
+    def detail(self, text: str) -> None:
+        if self._verbose:
+            for line in text.splitlines():
+                self._print(line)
+
+    def waiting(self, dashboard: str | None) -> None:
+        self.note(f"Waiting for a worker to join; the dashboard is at {dashboard}")
+
+    def line(self, label: str, text: str) -> None:
         self.note(f"{label:<10} {text}")
 
     def planned(self, planned: Planned) -> None:
@@ -55,19 +75,19 @@ class Reporter:
         workload = self._workload = request.workload
         self._url = request.url
         axes = " x ".join(f"{name} {length:,}" for name, length in workload.sizes.items())
-        self._line("Workflow", f"{workload.name}: {workload.summary}")
-        self._line("Points", f"{workload.points:,}" + (f" ({axes})" if axes else ""))
+        self.line("Workflow", f"{workload.name}: {workload.summary}")
+        self.line("Points", f"{workload.points:,}" + (f" ({axes})" if axes else ""))
         kinds = Counter(f"{worker.backend} on {worker.device}" for worker in planned.workers)
         workers = "; ".join(
             f"{counted(count, 'worker')} with {kind}" for kind, count in kinds.items()
         )
-        self._line("Runs on", f"{_CLUSTERS[request.placement.kind]}, {workers}")
+        self.line("Runs on", f"{_CLUSTERS[request.placement.kind]}, {workers}")
         if request.placement.reason:
-            self._line("", f"chosen because {request.placement.reason}")
+            self.line("", f"chosen because {request.placement.reason}")
         chunks, tasks = counted(plan.layout.chunk_count, "chunk"), counted(plan.task_count, "task")
-        self._line("Plan", f"{chunks} in {tasks}")
+        self.line("Plan", f"{chunks} in {tasks}")
         points = min(workload.points, plan.chunks_per_task * math.prod(plan.layout.chunk))
-        self._line(
+        self.line(
             "Each task",
             f"up to {counted(points, 'point')}, writing {size(points * workload.bytes_per_point)}; "
             f"memory of about {size(plan.batch_points * workload.cost.working_bytes)}, "
@@ -75,7 +95,7 @@ class Reporter:
         )
         total = size(workload.points * workload.bytes_per_point)
         resuming = ", resuming" if planned.resuming else ""
-        self._line("Output", f"{request.url or 'in memory'}, {total}{resuming}")
+        self.line("Output", f"{request.url or 'in memory'}, {total}{resuming}")
         self._extras(planned)
         self._started = self._last_line = time.monotonic()
         console = Console()
@@ -89,8 +109,7 @@ class Reporter:
         request, placement = planned.request, planned.request.placement
         self._report = placement.report
         for warning in request.workload.warnings:
-            self._alert(warning)
-            self._on_warning(warning)
+            self.warn(warning)
         if planned.lacking_bytes:
             self._alert(f"the disk is too small for it, by {size(planned.lacking_bytes)}")
         if planned.lacking_memory:
@@ -106,24 +125,29 @@ class Reporter:
             )
         if request.source is not None:
             source, tracked = request.source, request.workload.line_axis
-            self._line("Reusing", f"up to {counted(source.points, 'point')} of {source.url}")
+            self.line("Reusing", f"up to {counted(source.points, 'point')} of {source.url}")
             if tracked and not source.points:
-                self._line("", f"only whole lines along {tracked}, which is tracked, can be reused")
+                self.line("", f"only whole lines along {tracked}, which is tracked, can be reused")
         if planned.dashboard:
-            self._line("Dashboard", planned.dashboard)
+            self.line("Dashboard", planned.dashboard)
             if any(worker.has_gpu for worker in planned.workers):
-                self._line("GPU use", urljoin(planned.dashboard, "gpu"))
-        if placement.slurm is not None and request.dry_run:
-            from gpuflow.engine.executors import slurm
+                self.line("GPU use", urljoin(planned.dashboard, "gpu"))
+        if placement.kind == "slurm" and request.dry_run:
+            self._job_script(placement.slurm or {})
 
-            if not slurm.interface_of(placement.slurm):
-                self._alert("only jobs on this machine reach the scheduler; set cluster.interface")
-            for line in ("", *slurm.job_script(placement.slurm).splitlines()):
-                self.note(line)
+    def _job_script(self, settings: dict[str, Any]) -> None:
+        from gpuflow.engine.executors.slurm import network, scripts
+
+        if not (is_open := network.leaves_loopback(settings)):
+            self._alert("only jobs on this machine reach the scheduler; set cluster.interface")
+        tls = own_cluster_tls(leaves_loopback=False)
+        address = f"{'tls' if tls or is_open else 'tcp'}://SCHEDULER:PORT"
+        for line in ("", *scripts.worker_script(settings, address, None).splitlines()):
+            self.note(line)
 
     def _alert(self, text: str, label: str = "Warning") -> None:
         """Shown even when the run is quiet."""
-        print(printable(f"{label:<10} {text}"), file=sys.stderr if self._quiet else None)
+        self._print(f"{label:<10} {text}", to_stderr=self._quiet)
 
     def prepared(self) -> None:
         self._on_prepared()
@@ -139,9 +163,9 @@ class Reporter:
             text += f", {rate(computed, elapsed)}, {duration(left)} left"
         if self._bar is not None:
             self._bar.update(self._bar_task, completed=done, description=text)
-        elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
+        elif now - self._last_line >= max(_SECONDS_BETWEEN_LINES, (now - self._started) / 100):
             self._last_line = now
-            self._line("Progress", text)
+            self.line("Progress", text)
 
     def finished(self, tally: Tally, seconds: float) -> None:
         self.close()
@@ -153,27 +177,34 @@ class Reporter:
             text += f"; {counted(tally.kept, 'point')} kept from before"
         if tally.reused:
             text += f"; {counted(tally.reused, 'point')} reused"
-        self._line("Done", text + ("" if tally.flagged else "; all good"))
+        self.line("Done", text + ("" if tally.flagged else "; all good"))
+        if len(tally.shares) > 1:
+            for gpu, (points, first, last) in sorted(tally.shares.items()):
+                self.line("Share", f"{gpu}: {points / computed:.0%}, {rate(points, last - first)}")
         if tally.interpolation:
-            self._line("Method", tally.interpolation)
+            self.line("Method", tally.interpolation)
         if tally.changed:
             text = f"the input has changed at {counted(tally.changed, 'point')} of the earlier run"
-            self._alert(text := f"{text}, which were computed anew")
-            self._on_warning(text)
+            self.warn(f"{text}, which were computed anew")
         for line in doubt_lines(tally, self._workload):
-            self._line("Note", line)
+            self.line("Note", line)
         for line in (flags := flag_lines(tally, self._workload)):
             self._alert(line, "Flagged")
         if flags:
             self._on_warning("\n".join(flags))
         if self._report is not None:
-            self._line("Report", self._report)
+            self.line("Report", self._report)
         if self._url is not None:
             # Given as text, a local path with :: in it would be taken for a chain of URLs.
             is_split = "::" in self._url and "://" not in self._url
             store = f"zarr.storage.LocalStore({self._url!r})" if is_split else repr(self._url)
-            self._line("Open with", f"xarray.open_zarr({store})")
-            self._line("Plot with", shlex.join(["gpuflow", "plot", self._url]))
+            self.line("Open with", f"xarray.open_zarr({store})")
+            self.line("Plot with", shlex.join(["gpuflow", "plot", self._url]))
+
+    def detached(self, url: str, log: str) -> None:
+        self.line("Log", log)
+        self.line("Follow", shlex.join(["gpuflow", "status", url, "--watch"]))
+        self.line("Cancel", shlex.join(["gpuflow", "cancel", url]))
 
     def hold_open(self, dashboard: str) -> None:
         try:

@@ -1,46 +1,128 @@
-"""How far a store has got, from the store alone."""
+"""How far a store has got and how its last run stands, from the store alone."""
 
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from gpuflow.engine.store import lease
+from gpuflow.engine.last_run import ACTIVE, last_run
+from gpuflow.engine.store.location import Location
 from gpuflow.engine.store.reader import Stored
+from gpuflow.engine.store.run_note import RunNote, State
 from gpuflow.engine.workload import Status
 from gpuflow.errors import WorkflowError
+from gpuflow.report.text import duration, rate
+
+_FROM_NOTE = ("host", "job", "log", "dashboard", "rate", "error", "command")
+_LOOK_SECONDS, _QUEUED_LOOK_SECONDS = 0.25, 5.0  # a queued run's state is a question to Slurm
+_LEAST_COUNT_SECONDS = 1.0
+_IDLE_PER_COUNT = 10  # counting a large store must not slow the run that writes it
+_STATES = {
+    State.STOPPED: "stopped; run the sweep again to resume",
+    State.DEAD: "dead: the run ended without a word, as when it is killed",
+}
+
+
+@contextmanager
+def reading(url: str) -> Iterator[Location]:
+    try:
+        yield Location(url)
+    except OSError as error:
+        raise WorkflowError(f"{url} cannot be read: {error}") from None
 
 
 def status_of(url: str) -> dict[str, Any]:
     """`docs/commands.md` lists the keys. A damaged chunk's points count as missing."""
-    store = Stored(url)
-    layout = store.layout
+    with reading(url) as location:
+        state, note = last_run(location)
+        found = _counted(url, note, state in ACTIVE)
+    if state is None:
+        state = State.STOPPED if found["missing"] else State.FINISHED
+    elif state == State.DEAD and not found["missing"] and not (note and note.replaces):
+        state = State.FINISHED
+    run = {key: getattr(note, key, None) for key in _FROM_NOTE}
+    if state != State.RUNNING:
+        run |= {"dashboard": None, "rate": None}
+    left = found["missing"] / run["rate"] if run["rate"] else None
+    return found | {"running": state in ACTIVE, "state": str(state), **run, "seconds_left": left}
+
+
+def _counted(url: str, note: RunNote | None, is_active: bool) -> dict[str, Any]:
+    """Before a run has made its store, its note says what that will be."""
     try:
-        writer, counts = lease.holder(store.location), store.results.status_counts()
-    except OSError as error:
-        raise WorkflowError(f"{url} cannot be read: {error}") from None
+        store = None if note and note.replaces and is_active else Stored(url)
+    except WorkflowError:
+        if note is None or (note.is_prepared and not is_active):
+            raise
+        store = None
+    if store is None:
+        assert note is not None
+        workflow, axes, counts = note.workflow, note.axes, Counter[int]()
+    else:
+        workflow, counts = store.workflow["workflow"], store.results.status_counts()
+        axes = dict(zip(store.layout.names, store.layout.shape, strict=True))
+    points = math.prod(axes.values())
     return {
-        "workflow": store.workflow["workflow"],
-        "axes": dict(zip(layout.names, layout.shape, strict=True)),
-        "points": store.points,
+        "workflow": workflow,
+        "axes": axes,
+        "points": points,
         "done": counts.total(),
         "good": counts[Status.GOOD],
         "flagged": counts[Status.NOT_CONVERGED] + counts[Status.INVALID],
         "not_converged": counts[Status.NOT_CONVERGED],
         "invalid": counts[Status.INVALID],
-        "missing": store.points - counts.total(),
-        "running": writer is not None,
-        "checksums_verified": store.results.counts_are_verified,
+        "missing": points - counts.total(),
+        "checksums_verified": store is None or store.results.counts_are_verified,
     }
+
+
+def wait_for_the_end(url: str, seconds: float = math.inf) -> None:
+    """Or for that time. It counts nothing."""
+    deadline = time.monotonic() + seconds
+    with reading(url) as location:
+        while time.monotonic() < deadline and (state := last_run(location)[0]) in ACTIVE:
+            is_cheap = location.is_local and state == State.RUNNING
+            time.sleep(_LOOK_SECONDS if is_cheap else _QUEUED_LOOK_SECONDS)
+
+
+def follow(url: str) -> Iterator[dict[str, Any]]:
+    """The status now and then. The last is that of a run that has ended."""
+    while True:
+        started = time.monotonic()
+        yield (status := status_of(url))
+        if not status["running"]:
+            return
+        counting = time.monotonic() - started
+        wait_for_the_end(url, max(_LEAST_COUNT_SECONDS, _IDLE_PER_COUNT * counting))
+
+
+def progress_text(status: dict[str, Any]) -> str:
+    text = "{done:,} of {points:,} points".format(**status)
+    if status["rate"]:
+        text += f", {rate(status['rate'], 1)}, {duration(status['seconds_left'])} left"
+    return text + (", queued" if status["state"] == State.QUEUED else "")
 
 
 def status_lines(status: dict[str, Any]) -> list[str]:
     axes = " x ".join(f"{name} {length:,}" for name, length in status["axes"].items())
-    state = "stopped; run the sweep again to resume" if status["missing"] else "finished"
     flagged = "{flagged:,} ({not_converged:,} not converged, {invalid:,} invalid)".format(**status)
+    state, has_ended_early = status["state"], not status["running"] and status["missing"]
     lines = {
         "Workflow": status["workflow"],
         "Points": f"{status['points']:,}" + (f" ({axes})" if axes else ""),
         "Done": f"{status['done']:,} ({1000 * status['done'] // status['points'] / 10:g}%)",
         "Flagged": flagged if status["flagged"] else "0",
         "Missing": f"{status['missing']:,}",
-        "State": "running" if status["running"] else state,
+        "State": _STATES.get(state, state) + (f": {status['error']}" if status["error"] else ""),
+        "Rate": status["rate"]
+        and f"{rate(status['rate'], 1)}, {duration(status['seconds_left'])} left",
+        "Job": status["job"],
+        "Dashboard": status["dashboard"] and f"{status['dashboard']} on {status['host']}",
+        "Log": status["log"],
+        "To resume": has_ended_early and (status["command"] or "run the sweep again"),
     }
-    return [f"{label:<10} {text}" for label, text in lines.items()]
+    if state == State.STOPPED:
+        del lines["To resume"]
+    return [f"{label:<10} {text}" for label, text in lines.items() if text]

@@ -16,6 +16,9 @@ import xarray as xr
 from click.testing import CliRunner
 
 from gpuflow.cli.main import main
+from gpuflow.engine.store import lease
+from gpuflow.engine.store.chunks import written_chunks
+from gpuflow.engine.store.location import Location
 
 QUBIT = """\
 workflow: floquet
@@ -118,13 +121,18 @@ def dask_cluster():
         )
         return processes[-1]
 
-    def add_worker(kind="cpu", **environment):
-        options = ["--nthreads", "1"]
+    def add_worker(kind="cpu", *arguments, **environment):
+        """A worker of the kind "nannied" or "cuda" is replaced if its process ends."""
+        options = ["--nthreads", "1", *arguments]
         if "FAULT" in environment:  # as an option, since dask-cuda ignores the configured one
             options += ["--preload", FAULTS]
             environment["FAULT_FOLDER"] = os.getcwd()
-        module = ["dask", "cuda", "worker"] if kind == "cuda" else ["dask", "worker", "--no-nanny"]
-        return run(module, address, *options, environment=environment)
+        module = {
+            "cpu": ["worker", "--no-nanny"],
+            "nannied": ["worker"],
+            "cuda": ["cuda", "worker"],
+        }
+        return run(["dask", *module[kind]], address, *options, environment=environment)
 
     try:
         file = Path("scheduler.json").resolve()
@@ -161,3 +169,12 @@ def free_port():
 
 def status_of(store="case.zarr"):
     return json.loads(command("status", store, "--json").output)
+
+
+def driver_of(store="case.zarr"):
+    """The process of the run that holds it."""
+    return psutil.Process(lease.holder(Location(str(Path(store).resolve())))["pid"])
+
+
+def written(store="case.zarr"):
+    return written_chunks(Location(str(Path(store).resolve())))

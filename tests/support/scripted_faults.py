@@ -11,9 +11,6 @@ BATCHES = itertools.count()
 
 
 def before_computing(points):
-    if FAULT == "dies once" and points.max() > 20 and not (FOLDER / "died").exists():
-        (FOLDER / "died").touch()
-        os.kill(os.getpid(), signal.SIGKILL)
     if FAULT == "always dies at one point" and 599 in points:
         os.kill(os.getpid(), signal.SIGKILL)
     if FAULT == "fails at the start" and points.min() < 100:
@@ -22,6 +19,16 @@ def before_computing(points):
         raise RuntimeError("CUSOLVER_STATUS_ALLOC_FAILED")
     while FAULT == "stalls in its second batch" and next(BATCHES):
         (FOLDER / "stalled").touch()
+        time.sleep(0.05)
+    if FAULT == "is slow":
+        time.sleep(0.02)
+    if FAULT == "is slow until told" and not (FOLDER / "told").exists():
+        time.sleep(0.2)
+    if FAULT == "dies in every third batch" and next(BATCHES) == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if FAULT == "has a broken GPU":
+        raise RuntimeError("cudaErrorECCUncorrectable: uncorrectable ECC error encountered")
+    while FAULT == "waits for a verdict" and not (FOLDER / "verdict").exists():
         time.sleep(0.05)
     if FAULT == "is the second worker":
         (FOLDER / "second").touch()
@@ -41,6 +48,10 @@ def dask_setup(worker):
 
     if FAULT == "has other files":
         lease.is_held, workers._SECONDS_BETWEEN = lambda *_: False, 0
+    if FAULT in ("is slow", "is slow until told", "dies in every third batch"):
+        from gpuflow.engine.tasks import runner
+
+        runner.batch_points = lambda workload, batch_bytes: 4
     if FAULT == "fills the disk":
         writes, original = itertools.count(), Path.open
 

@@ -8,9 +8,27 @@ from gpuflow.backends.choice import open_backend
 from gpuflow.engine.plan import Plan, Worker
 from gpuflow.engine.tasks.runner import Job, TaskResult
 
+# A task that raises ends the run only if the error `is_fatal`.
 Outcome = tuple[range, TaskResult | BaseException]
 # Hears, on any thread, that the task that starts at a chunk has done so many more points, or parts.
 Moved = Callable[[int, float], None]
+
+
+class Observer(Protocol):
+    """What an executor tells the run, and asks it, on any thread."""
+
+    def note(self, text: str) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+    def detail(self, text: str) -> None:
+        """For the log."""
+
+    def waiting(self, dashboard: str | None) -> None:
+        """The scheduler is up, and has no worker yet."""
+
+    def require_wanted(self) -> None:
+        """Raises if the run has been cancelled."""
 
 
 class Executor(Protocol):

@@ -15,10 +15,11 @@ import multiprocessing.forkserver
 import os
 import queue
 import shutil
+import signal
 import sys
 import threading
-import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -26,33 +27,21 @@ from typing import Any, NoReturn, TextIO
 
 import psutil
 
-from gpuflow.engine.executors.security import tls_options
+from gpuflow.engine.executors.security import cluster_options, own_cluster_tls
+from gpuflow.engine.executors.tuning import GPU_THREADS, worker_environment
 
-_LOOK_SECONDS = 15.0  # between looks at Slurm's queue, after the first few
-GPU_THREADS = 2  # one reads or writes while the other has the GPU
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # None of these may touch a GPU when it is imported, or the forked workers could not use one.
-_WORKERS_IMPORT = ("distributed", "gpuflow.launch", "gpuflow.engine.executors.dask_graph")
+_WORKERS_IMPORT = ("distributed", "gpuflow.launch", "gpuflow.engine.executors.worker_side")
 _GPU_WORKERS_IMPORT = ("dask_cuda", "gpuflow.backends.cuda.backend")
-_submitting = threading.Lock()
-
-
-def _worker_environment(threads: int, scratch: str) -> dict[str, Any]:
-    return {
-        **dict.fromkeys(THREAD_VARIABLES, threads),
-        # With Dask's threshold, malloc gives back each array's pages, only to fault them in again.
-        "MALLOC_TRIM_THRESHOLD_": 2**28,
-        "MALLOC_MMAP_THRESHOLD_": 2**25,
-        # Precompiled headers shorten a first run. A killed worker leaves them in TMPDIR.
-        "CUPY_NVRTC_USE_PCH": os.environ.get("CUPY_NVRTC_USE_PCH", 1),
-        "TMPDIR": scratch,
-    }
+_ON_SLURM = ("slurm", "allocation")
+_before_the_end: list[Callable[[], None]] = []
+_ending = threading.Lock()
 
 
 def _prepare(kind: str, threads: int, scratch: str) -> None:
     """What a local cluster can do before it has its other settings."""
-    environment = _worker_environment(threads, scratch)
-    os.environ.update({name: str(value) for name, value in environment.items()})
+    environment = worker_environment(threads, scratch)
+    os.environ.update(environment)
     for_gpu = _GPU_WORKERS_IMPORT if kind == "cuda" else ()
     multiprocessing.forkserver.set_forkserver_preload([*_WORKERS_IMPORT, *for_gpu])
     try:
@@ -84,7 +73,7 @@ def _local(kind: str, workers: int, dashboard: str, devices: str | None) -> Any:
         # Tasks keep nothing that could be spilled, so a paused worker would never resume.
         "memory_limit": 0,
         "silence_logs": logging.WARNING,
-        **tls_options(),
+        **cluster_options(own_cluster_tls(leaves_loopback=False)),
     }
     if kind == "cuda":
         from dask_cuda import LocalCUDACluster
@@ -97,8 +86,10 @@ def _local(kind: str, workers: int, dashboard: str, devices: str | None) -> Any:
     return LocalCluster(threads_per_worker=1, **common)
 
 
-def _serve(answer: TextIO, scratch: str, slurm: dict[str, Any] | None, **settings: Any) -> Any:
-    """Returns a local cluster once it is up. With Slurm it keeps the jobs up until that fails."""
+def _serve(
+    answer: TextIO, slurm: dict[str, Any] | None, tls: dict[str, Any] | None, **settings: Any
+) -> Any:
+    """Returns a local cluster once it is up. On Slurm it keeps the workers up until that fails."""
     if slurm is None:
         cluster = _local(**settings)
         # A worker that fails to start is only logged, and would be waited for in vain.
@@ -106,27 +97,24 @@ def _serve(answer: TextIO, scratch: str, slurm: dict[str, Any] | None, **setting
             print(cluster.scheduler_address, file=answer, flush=True)
             return cluster
         return None
-    from gpuflow.engine.executors.slurm import SlurmWorkers
+    from gpuflow.engine.executors.slurm import allocation, jobs
 
-    name = os.path.basename(scratch)
-    jobs = SlurmWorkers(slurm, name, settings["workers"], settings["dashboard"])
-    with _submitting:
-        jobs.keep_up()
-    print(jobs.cluster.scheduler_address, file=answer, flush=True)
-    pause = 0.0
+    scheduler = jobs.Scheduler(slurm, tls, settings["dashboard"])
+    kind = jobs.WorkerJobs if settings["kind"] == "slurm" else allocation.Step
+    keeper = kind(scheduler, slurm, tls, settings["workers"])
+    _before_the_end.append(keeper.end)
+    keeper.keep_up()
+    print(scheduler.address, file=answer, flush=True)
     while True:
-        time.sleep(pause := min(_LOOK_SECONDS, pause + 1))
-        with _submitting:
-            jobs.keep_up()
+        scheduler.wait_for_a_change()
+        keeper.keep_up()
 
 
-def _end(scratch: str, has_jobs: bool) -> NoReturn:
+def _end(scratch: str) -> NoReturn:
     """Kills the workers: chunks are written atomically, and a task may be far from done."""
-    if has_jobs:
-        from gpuflow.engine.executors.slurm import cancel
-
-        _submitting.acquire(timeout=_LOOK_SECONDS)
-        cancel(os.path.basename(scratch))
+    _ending.acquire()
+    for step in _before_the_end:
+        step()
     for worker in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             worker.kill()
@@ -136,7 +124,7 @@ def _end(scratch: str, has_jobs: bool) -> NoReturn:
 
 def main() -> None:
     kind, threads, scratch = json.loads(sys.argv[1])
-    end = partial(_end, scratch, kind == "slurm")
+    end = partial(_end, scratch)
     # Workers inherit standard output, and would fill the pipe.
     answer = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -150,14 +138,16 @@ def main() -> None:
     watcher = threading.Thread(target=end_with_the_driver, daemon=True)
     watcher.start()
     try:
-        if kind != "slurm":
+        if kind in _ON_SLURM:  # Slurm sends it to every process of a job that it ends
+            signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=end).start())
+        else:
             _prepare(kind, threads, scratch)
-        cluster = _serve(answer, scratch, kind=kind, **json.loads(lines.get()))
+        cluster = _serve(answer, kind=kind, **json.loads(lines.get()))
         if cluster is not None:
             watcher.join()
     except Exception as error:
         traceback.print_exc()
-        if kind == "slurm":
+        if kind in _ON_SLURM:
             print(" ".join(str(error).split()), file=answer, flush=True)
     end()
 

@@ -1,9 +1,18 @@
-"""Making the dashboard's progress bar count the whole sweep."""
+"""The dashboard's URL, and making its progress bar count the whole sweep."""
 
 from contextlib import suppress
 from typing import Any
 
-from distributed import SchedulerPlugin
+from distributed import Client, SchedulerPlugin
+from distributed.utils import format_dashboard_link
+
+
+def link_of(client: Client, own_address: str) -> str | None:
+    """Dask takes the scheduler's host, though the dashboard may listen only on loopback."""
+    port = client.scheduler_info().get("services", {}).get("dashboard")
+    if port and own_address.startswith("127."):
+        return str(format_dashboard_link(own_address.partition(":")[0], port))
+    return client.dashboard_link or None
 
 
 class WholeSweep(SchedulerPlugin):

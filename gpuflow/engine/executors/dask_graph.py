@@ -1,119 +1,37 @@
 """Running tasks on a Dask cluster."""
 
-import asyncio
-import pickle
 import shutil
 import tempfile
-import threading
 import time
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from itertools import islice
 from typing import Any
 
 import cloudpickle
-from distributed import (
-    Client,
-    Future,
-    KilledWorker,
-    Security,
-    WorkerPlugin,
-    as_completed,
-    get_worker,
-    performance_report,
-    rpc,
-)
+from distributed import Client, KilledWorker, performance_report
 from distributed.client import ClosedClientError
 
 from gpuflow.backends.base import Backend
-from gpuflow.backends.choice import open_backend
-from gpuflow.backends.progress import listening
-from gpuflow.engine.code import CODE
-from gpuflow.engine.executors import workers
-from gpuflow.engine.executors.base import Moved, Outcome
-from gpuflow.engine.executors.dashboard import WholeSweep, end_display
+from gpuflow.engine.executors import worker_side, workers
+from gpuflow.engine.executors.base import Moved, Observer, Outcome
+from gpuflow.engine.executors.dashboard import WholeSweep, end_display, link_of
 from gpuflow.engine.executors.placement import Placement
+from gpuflow.engine.executors.recovery import Attempt, Recovery
+from gpuflow.engine.executors.roster import Roster
+from gpuflow.engine.executors.slurm.node import are_all_here
+from gpuflow.engine.executors.window import Window
 from gpuflow.engine.plan import Plan, Worker
-from gpuflow.engine.tasks.runner import Job, Runner, TaskResult
-from gpuflow.errors import RunError, WorkflowError
+from gpuflow.engine.tasks.device_faults import DeviceLostError
+from gpuflow.engine.tasks.runner import Job, TaskResult
+from gpuflow.errors import ClusterLostError, RunError
 
-_CONNECT_SECONDS = 10
-# Only so many tasks are known to the scheduler at once, so memory does not grow with the sweep.
-_LEAST_WINDOW = 1024
-_WINDOW_PER_THREAD = 8
-_PLUGIN, _TOPIC = "gpuflow ", "gpuflow progress"
-
-
-async def _greet(address: str) -> None:
-    arguments = Security().get_connection_args("client")
-    async with (
-        asyncio.timeout(_CONNECT_SECONDS),
-        rpc(address, connection_args=arguments) as scheduler,
-    ):
-        await scheduler.identity()
-
-
-def connect(address: str) -> Client:
-    try:
-        # A client waits for ever on a port that is open but silent. The thread is for callers whose
-        # own event loop is running, as in a notebook.
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(asyncio.run, _greet(address)).result()
-        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError, TypeError, RuntimeError, MemoryError) as error:
-        reason = str(error) or "timed out"
-        raise WorkflowError(
-            f"no Dask scheduler answers at {address} ({reason}); start one with: dask scheduler; "
-            "a tls:// address needs Dask's TLS settings",
-            ("cluster",),
-        ) from None
-
-
-class _JobPlugin(WorkerPlugin):
-    """Brings the job to each worker once, also to one that joins or restarts later."""
-
-    def __init__(self, job: Job) -> None:
-        # As bytes, so that the scheduler need not rebuild the operators.
-        self._pickled, self._code = cloudpickle.dumps(job), CODE
-
-    def setup(self, worker: Any) -> None:
-        self._lock, self._address = threading.Lock(), worker.address
-        self._runner: Runner | None = None
-
-    def runner(self) -> Runner:
-        if self._code != CODE:
-            raise RunError(workers.other_gpuflow(f"the worker {self._address}", CODE, self._code))
-        with self._lock:
-            self._runner = self._runner or Runner(pickle.loads(self._pickled))
-            return self._runner
-
-    def teardown(self, worker: Any) -> None:
-        if self._runner is not None:
-            self._runner.close()
-
-
-def _run_task(chunks: range, plugin: str) -> TaskResult:
-    worker = get_worker()
-    holder = worker.plugins[plugin]
-    assert isinstance(holder, _JobPlugin)
-
-    def report(points: float) -> None:
-        if plugin not in worker.plugins:  # Dask cannot stop a task that it has begun
-            raise RunError("the run was cancelled")
-        worker.log_event(_TOPIC, [plugin, chunks.start, float(points)])
-
-    with listening(report):
-        return holder.runner().run(chunks)
-
-
-def _call(pickled: bytes, backend: str) -> tuple[Any, Exception | None]:
-    """A refusal is returned, since Dask would log it and cut a long message short."""
-    try:
-        return pickle.loads(pickled)(open_backend(backend)), None
-    except (WorkflowError, RunError) as error:
-        return None, error
+_PLUGIN = "gpuflow "
+_LOOK_SECONDS = 0.2  # between looks at the cluster, and at whether the run is cancelled
+_LATE_NODE_SECONDS = 60  # after which an allocation's run starts without it
+_NO_WORKER_SECONDS = 120  # after which a cluster that should restart its workers counts as lost
+_SPARE_NODES = 2  # on which Slurm may replace jobs whose GPUs were given up
 
 
 def _orphans(dask_scheduler: Any) -> list[str]:
@@ -127,22 +45,51 @@ class DaskGraph:
         self,
         client: Client,
         placement: Placement,
-        tell: Callable[[str], None],
+        observer: Observer,
         require_alive: Callable[[], None],
     ) -> None:
         self._client, self._placement, self._require_alive = client, placement, require_alive
-        self.dashboard: str | None = client.dashboard_link or None
+        self._observer, self._roster = observer, Roster(client, observer.detail)
+        self.dashboard = link_of(client, placement.dashboard)
         self.workers: list[Worker] = []
         with self._reaching():
+            if placement.slurm is not None:
+                self._roster.follow_jobs()
             if not client.nthreads():
-                tell(f"Waiting for a worker to join; the dashboard is at {self.dashboard}")
+                observer.waiting(self.dashboard)
             while not self.workers:
-                while not client.nthreads():
-                    require_alive()
-                    time.sleep(0.2)
+                self._wait_until(client.nthreads)
                 if not placement.is_local:
                     workers.require_same_gpuflow(client)
+                if not self._roster.most_at_once:
+                    self._roster.follow_workers()
+                self._wait_for_allocation()
                 self.workers = workers.described(client, placement.backend)
+
+    def close(self) -> None:
+        if self._client.status == "running" and not self._placement.is_own:
+            with suppress(OSError, RuntimeError, ValueError):  # the scheduler may be what failed
+                self._roster.leave()
+
+    def _look(self) -> None:
+        self._observer.require_wanted()
+        self._require_alive()
+
+    def _wait_until(self, condition: Callable[[], Any]) -> None:
+        while not condition():
+            self._look()
+            time.sleep(_LOOK_SECONDS)
+
+    def _wait_for_allocation(self) -> None:
+        """Its workers start together, and tasks are shared out among those that are there."""
+        if self._placement.kind == "allocation":
+            deadline = time.monotonic() + _LATE_NODE_SECONDS
+            self._wait_until(
+                lambda: (
+                    are_all_here(member.name for member in self._roster.members.values())
+                    or time.monotonic() > deadline
+                )
+            )
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -153,7 +100,7 @@ class DaskGraph:
 
     def _lost(self, error: BaseException) -> RunError:
         self._require_alive()
-        return RunError(f"the scheduler no longer answers, or cancelled the run ({error})")
+        return ClusterLostError(f"the scheduler no longer answers, or cancelled the run ({error})")
 
     def require_files(self, url: str | None, run: str, inputs: Sequence[str]) -> None:
         if not self._placement.is_local:
@@ -165,7 +112,9 @@ class DaskGraph:
         with self._reaching():
             try:
                 key = f"trial-{uuid.uuid4().hex}"
-                found, error = self._client.submit(_call, *arguments, key=key).result()
+                future = self._client.submit(worker_side.call, *arguments, key=key)
+                self._wait_until(future.done)
+                found, error = future.result()
             except KilledWorker:
                 raise RunError("the trial ended the process of each worker that ran it") from None
             except CancelledError as cancelled:
@@ -175,48 +124,72 @@ class DaskGraph:
         return found
 
     def run(self, job: Job, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
-        client, waiting = self._client, plan.tasks()
-        plugin = f"{_PLUGIN}{job.run} {client.id}"
-        window = max(_LEAST_WINDOW, _WINDOW_PER_THREAD * sum(w.threads for w in self.workers))
-        name = f"{job.workload.name}-{job.run}"
-        running: dict[Future[TaskResult], range] = {}
-        finished = as_completed(loop=client.loop, with_results=True, raise_errors=False)
-
-        def top_up() -> None:
-            step = window // 4
-            while len(running) + step <= window and (batch := list(islice(waiting, step))):
-                keys = [(name, job.layout.label(task), task.start) for task in batch]
-                futures = client.map(_run_task, batch, key=keys, plugin=plugin)
-                running.update(zip(futures, batch, strict=True))
-                finished.update(futures)
+        client, plugin = self._client, f"{_PLUGIN}{job.run} {self._client.id}"
+        window = Window(client, job, plan, plugin, self._threads)
 
         def heard(event: tuple[float, Sequence[Any]]) -> None:
             if event[1][0] == plugin:
                 moved(*event[1][1:])
 
         with self._reaching(), self._reporting():
-            client.subscribe_topic(_TOPIC, heard)
+            client.subscribe_topic(worker_side.PROGRESS_TOPIC, heard)
             for orphan in client.run_on_scheduler(_orphans):
                 with suppress(ValueError, KeyError):  # another run has just done so
                     client.unregister_worker_plugin(orphan)
-            client.register_plugin(_JobPlugin(job), name=plugin)
-            client.register_plugin(WholeSweep(job.workload.name, name, plan.task_count, client.id))
+            workers.register(client, worker_side.JobPlugin(job, self._placement.is_own), plugin)
+            display = WholeSweep(job.workload.name, window.group, plan.task_count, client.id)
+            client.register_plugin(display)
             try:
-                top_up()
-                for future, result in finished:
-                    if isinstance(result, CancelledError):
-                        raise self._lost(result)
-                    # A failure comes as (type, exception, traceback).
-                    yield running.pop(future), result[1] if isinstance(result, tuple) else result
-                    del future  # so that the scheduler forgets it
-                    top_up()
+                yield from self._outcomes(window, Recovery(job.layout, job.stored, self._observer))
             finally:
                 with suppress(OSError, RuntimeError, KeyError):  # the scheduler may be what failed
                     if client.status == "running" and not self._placement.is_own:
-                        if running:
-                            client.cancel(list(running))
+                        if window.running:
+                            client.cancel(list(window.running))
                         client.unregister_worker_plugin(plugin)
-                        client.run_on_scheduler(end_display, name)
+                        client.run_on_scheduler(end_display, window.group)
+
+    @property
+    def _threads(self) -> int:
+        return sum(worker.threads for worker in self.workers)
+
+    def _outcomes(self, window: Window, recovery: Recovery) -> Iterator[Outcome]:
+        next_look = last_worker = time.monotonic()
+        window.top_up()
+        while window.running:
+            if (now := time.monotonic()) >= next_look:
+                next_look = now + _LOOK_SECONDS
+                self._look()
+                self._roster.close_seats(set(recovery.given_up))
+                last_worker = now if self._roster.members else last_worker
+                if self._placement.is_local and now - last_worker > _NO_WORKER_SECONDS:
+                    raise ClusterLostError("the cluster's workers have died, and do not restart")
+            if (finished := window.next_finished(_LOOK_SECONDS)) is None:
+                continue
+            if (outcome := self._judged(*finished, recovery)) is not None:
+                yield finished[0].chunks, outcome
+            while (attempt := recovery.next_attempt()) is not None:
+                members = self._roster.members
+                window.retry(attempt, [x for x in members if members[x].seat not in recovery.shaky])
+            window.top_up()
+
+    def _judged(
+        self, attempt: Attempt, result: TaskResult | BaseException, recovery: Recovery
+    ) -> TaskResult | BaseException | None:
+        """None if the task runs again."""
+        recovery.ended(attempt)
+        if isinstance(result, CancelledError):
+            raise self._lost(result)
+        if isinstance(result, DeviceLostError):
+            spare = _SPARE_NODES if self._placement.kind == "slurm" else 0
+            failure = recovery.after_fault(attempt, result, self._roster.most_at_once + spare)
+        elif isinstance(result, KilledWorker):
+            failure = recovery.after_deaths(attempt, result, self._threads)
+        else:
+            if isinstance(result, TaskResult):
+                recovery.succeeded_on(result.seat)
+            return result
+        return failure and TaskResult(failures=[failure])
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

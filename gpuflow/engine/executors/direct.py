@@ -8,7 +8,7 @@ from typing import Any
 from gpuflow.backends.base import Backend
 from gpuflow.backends.choice import open_backend
 from gpuflow.backends.progress import listening
-from gpuflow.engine.executors.base import Moved, Outcome, describe_worker
+from gpuflow.engine.executors.base import Moved, Observer, Outcome, describe_worker
 from gpuflow.engine.plan import Plan
 from gpuflow.engine.tasks.runner import Job, Runner, TaskResult
 
@@ -16,8 +16,9 @@ from gpuflow.engine.tasks.runner import Job, Runner, TaskResult
 class DirectLoop:
     dashboard: str | None = None
 
-    def __init__(self, backend: str) -> None:
-        self._backend, self.workers = backend, [describe_worker(backend)]
+    def __init__(self, backend: str, observer: Observer) -> None:
+        self._backend, self._observer = backend, observer
+        self.workers = [describe_worker(backend)]
 
     def require_files(self, url: str | None, run: str, inputs: Sequence[str]) -> None:
         """The loop is in the process that opened them."""
@@ -28,10 +29,17 @@ class DirectLoop:
     def run(self, job: Job, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
         runner = Runner(job)
         begun: deque[tuple[range, Callable[[], TaskResult]]] = deque()
+
+        def heard(task: range, points: float) -> None:
+            self._observer.require_wanted()
+            if points:
+                moved(task.start, points)
+
         try:
             for task in plan.tasks():
+                self._observer.require_wanted()
                 try:
-                    with listening(partial(moved, task.start)):
+                    with listening(partial(heard, task)):
                         begun.append((task, runner.begin(task)))
                 except Exception as error:
                     yield from _finished(begun, 0)

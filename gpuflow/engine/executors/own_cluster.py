@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,8 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from gpuflow.backends.cuda.devices import find_driver
 from gpuflow.engine.executors import cluster_host
-from gpuflow.errors import RunError
+from gpuflow.engine.executors.slurm import commands
+from gpuflow.errors import ClusterLostError, RunError
 
 if TYPE_CHECKING:
     from gpuflow.engine.executors.placement import Placement
@@ -40,21 +42,29 @@ class _Host(NamedTuple):
         """Waits for it."""
         if re.fullmatch(r"[a-z]+://\S+", answer := self._answer()):
             return answer
-        raise RunError(
-            f"the cluster did not start: {answer or self._cause()}; "
-            "--cluster direct runs without one"
-        )
+        cause = answer or self._cause()
+        kind = ClusterLostError if self.process.wait() < 0 else RunError
+        raise kind(f"the cluster did not start: {cause}; --cluster direct runs without one")
 
     def require_alive(self) -> None:
         if self.process.poll() is not None:
-            raise RunError(f"the cluster has stopped: {self._answer() or self._cause()}")
+            # It ends of its own accord only for a cause that a new cluster would meet too.
+            kind = ClusterLostError if self.process.returncode else RunError
+            raise kind(f"the cluster has stopped: {self._answer() or self._cause()}")
 
     def _cause(self) -> str:
+        if self.process.wait() < 0:
+            return "its process was killed"
         self.log.seek(0)
         text = self.log.read().decode(errors="replace")
         # The first exception is the cause; those after it only report that something failed.
         cause = re.search(r"^[\w.]*(Error|Exception)\w*\b.*", text, re.MULTILINE)
-        return cause[0] if cause else text[-300:].strip() or "its process was killed"
+        return cause[0] if cause else text[-300:].strip() or "it gave no cause"
+
+
+def child_environment() -> dict[str, str]:
+    """The processes of a run must import the very gpuflow that this one did."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 @contextmanager
@@ -74,12 +84,16 @@ def _host(kind: str, threads: int) -> Iterator[_Host]:
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
-            # Workers must import the very gpuflow that the driver did.
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=child_environment(),
             start_new_session=True,  # Ctrl-C is for the driver to handle
         ) as process,
     ):
-        yield _Host(process, log)
+        try:
+            yield _Host(process, log)
+        finally:
+            if process.poll():  # it was killed, and could not end what it had started
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGTERM)
 
 
 @contextmanager
@@ -110,5 +124,11 @@ def own_cluster(placement: "Placement", workers: int) -> Iterator[_Host]:
             dashboard=placement.dashboard,
             devices=placement.devices,
             slurm=placement.slurm,
+            tls=placement.tls,
         )
-        yield host
+        try:
+            yield host
+        finally:
+            if placement.kind == "slurm" and host.process.poll():
+                assert placement.slurm is not None
+                commands.cancel(placement.slurm["name"])

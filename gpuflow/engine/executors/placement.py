@@ -1,35 +1,41 @@
 """Deciding where a run computes, before anything is started."""
 
+import json
 import os
 import re
 import socket
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpuflow.backends.choice import may_use_gpu, missing_for, missing_for_gpu, require
 from gpuflow.backends.cuda.devices import visible_gpus
-from gpuflow.errors import WorkflowError, suggestion
+from gpuflow.choices import CLUSTERS
+from gpuflow.engine.executors.security import Tls, own_cluster_tls
+from gpuflow.engine.executors.slurm.network import leaves_loopback
+from gpuflow.errors import WorkflowError, blame, suggestion
 from gpuflow.inputs.cluster import Cluster
+from gpuflow.inputs.paths import usable_path
 
 if TYPE_CHECKING:
     from distributed import Client
 
-_KINDS = ("auto", "cuda", "cpu", "direct", "slurm")
 _LOOPBACK, _USUAL_PORT = "127.0.0.1", 8787
 _ADDRESS = re.compile(r"([a-z]+://\S+|\S+:[0-9]+)")
 _HOST_AND_PORT = re.compile(r"(?:(\[[0-9a-fA-F:]+\]|[\w.-]*):)?([0-9]{1,5})")
 
 
 class Placement(NamedTuple):
-    kind: str  # direct, cpu, cuda, slurm, or running: a scheduler that this run did not start
+    kind: str  # direct, cpu, cuda, slurm, allocation, or running: one this run did not start
     backend: str  # "auto" leaves the choice to each worker
     workers: int | None = None
     dashboard: str = ""
     scheduler: "str | Client | None" = None
     reason: str = ""  # why `auto` did not choose a GPU cluster
     devices: str | None = None  # CUDA_VISIBLE_DEVICES for a cuda cluster
-    slurm: dict[str, Any] | None = None  # the jobs' settings
+    slurm: dict[str, Any] | None = None  # the settings of the jobs, or of the allocation's step
+    tls: Tls | None = None  # None leaves it to Dask's configuration
     report: str | None = None  # where to write Dask's performance report
 
     @property
@@ -39,30 +45,35 @@ class Placement(NamedTuple):
 
     @property
     def is_local(self) -> bool:
-        return self.is_own and self.kind != "slurm"
+        return self.is_own and self.slurm is None
+
+    def on_slurm_with(self, **settings: Any) -> "Placement":
+        return self if self.slurm is None else self._replace(slurm=self.slurm | settings)
+
+    def secured(self) -> "Placement":
+        """With the TLS settings of its workers on Slurm."""
+        if self.slurm is None or self.tls is not None:
+            return self
+        return self._replace(tls=own_cluster_tls(leaves_loopback(self.slurm)))
 
 
-def place(cluster: Cluster, backend: str, client: "Client | None") -> Placement:
+def place(
+    cluster: Cluster, backend: str, client: "Client | None", folder: Path = Path()
+) -> Placement:
+    """The path of a scheduler file is relative to the folder."""
     kind, workers, dashboard, devices = cluster.kind, cluster.workers, cluster.dashboard, None
     if cluster.devices is not None and kind == "auto":
         kind = "cuda"
     _require_own_keys(cluster, kind)
     scheduler: str | Client | None = client
-    if scheduler is None and _ADDRESS.fullmatch(kind):
-        scheduler = kind
+    if scheduler is None and kind not in CLUSTERS:
+        scheduler = kind if _ADDRESS.fullmatch(kind) else _address_in_file(kind, folder)
     if scheduler is None and kind == "auto" and workers is None and dashboard is None:
-        scheduler = _current_client()
+        scheduler = _current_client() or _configured_address()
     if scheduler is not None:
         return Placement("running", backend, scheduler=scheduler)
-    if kind not in _KINDS:
-        hint = suggestion("cuda" if kind.lower() == "gpu" else kind, _KINDS)
-        cause = f"must be {', '.join(_KINDS)} or a scheduler's address, but is '{kind}'{hint}"
-        raise WorkflowError(cause, ("cluster",))
-    if kind == "slurm":
-        if find_spec("dask_jobqueue") is None:
-            cause = "Slurm needs gpuflow's slurm extra; in its checkout: pip install '.[slurm]'"
-            raise WorkflowError(cause, ("cluster",))
-        settings = cluster.slurm() | {"has_gpu": may_use_gpu(backend)}
+    if kind in ("slurm", "allocation"):
+        settings = _slurm_settings(cluster, backend)
         return Placement(kind, backend, workers or 1, _dashboard_address(dashboard), slurm=settings)
     require(backend)
     reason = ""
@@ -91,8 +102,56 @@ def _require_own_keys(cluster: Cluster, kind: str) -> None:
     if cluster.devices is not None:
         owners["devices"] = "cuda"
     for key, owner in owners.items():
-        if kind != owner:
+        if kind != owner and (key, kind) != ("interface", "allocation"):
             raise WorkflowError(f"this key goes with kind: {owner}", ("cluster", key))
+
+
+def _slurm_settings(cluster: Cluster, backend: str) -> dict[str, Any]:
+    settings = cluster.slurm() | {"has_gpu": may_use_gpu(backend)}
+    if cluster.kind == "allocation":
+        if "SLURM_JOB_NUM_NODES" not in os.environ:
+            cause = "allocation works only inside a Slurm job, as under salloc or sbatch"
+            raise WorkflowError(cause, ("cluster",))
+        if cluster.workers is not None:
+            cause = "an allocation has a worker for each of its GPUs, or else for each core"
+            raise WorkflowError(cause, ("cluster", "workers"))
+        return settings | {"is_placed_by_slurm": True}
+    if find_spec("dask_jobqueue") is None:
+        cause = "Slurm needs gpuflow's slurm extra; in its checkout: pip install '.[slurm]'"
+        raise WorkflowError(cause, ("cluster",))
+    if cluster.gpus is not None and not settings["has_gpu"]:
+        raise WorkflowError(f"the {backend} back end would leave them idle", ("cluster", "gpus"))
+    from gpuflow.engine.executors.slurm.scripts import configured
+
+    return {"interface": configured("interface")} | settings
+
+
+def _address_in_file(given: str, folder: Path) -> str:
+    """As `dask scheduler --scheduler-file` writes it."""
+    with blame("cluster"):
+        path = folder / usable_path(given, folder)
+        if not (path.is_file() or path.suffix or "/" in given):
+            hint = suggestion("cuda" if given.lower() == "gpu" else given, CLUSTERS)
+            raise WorkflowError(
+                f"must be {', '.join(CLUSTERS)}, or a scheduler's address or file, "
+                f"but is '{given}'{hint}"
+            )
+        try:
+            address = json.loads(path.read_bytes())["address"]
+        except OSError as error:
+            cause = f"the scheduler file {path} cannot be read: {error.strerror}"
+            raise WorkflowError(f"{cause}; an address is HOST:PORT") from None
+        except (ValueError, KeyError, TypeError):
+            address = None
+        if not (isinstance(address, str) and _ADDRESS.fullmatch(address)):
+            raise WorkflowError(f"{path} is not a scheduler file, since it holds no address")
+        return address
+
+
+def _configured_address() -> str | None:
+    import dask
+
+    return str(dask.config.get("scheduler-address", None) or "") or None
 
 
 def _chosen_gpus(chosen: list[int], workers: int | None) -> tuple[str, int]:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from distributed import Client
+from distributed import Client, WorkerPlugin
 
 from gpuflow.backends.cpu.cores import host_memory_bytes
 from gpuflow.engine.code import CODE
@@ -26,7 +26,8 @@ def require_same_gpuflow(client: Client) -> None:
             return "no gpuflow"
         return CODE
 
-    found = {f"the worker {address}": x for address, x in client.run(mark).items()}
+    answers = client.run(mark, on_error="ignore")  # a worker may die meanwhile
+    found = {f"the worker {address}": x for address, x in answers.items()}
     for who, theirs in (found | {"the scheduler": client.run_on_scheduler(mark)}).items():
         if theirs != CODE:
             raise WorkflowError(other_gpuflow(who, theirs, CODE), ("cluster",))
@@ -72,3 +73,14 @@ def require_same_files(client: Client, url: str | None, run: str, inputs: Sequen
             raise WorkflowError(
                 f"the worker {address} {cause}; use a shared file system or a URL", ("cluster",)
             )
+
+
+def register(client: Client, plugin: WorkerPlugin, name: str) -> None:
+    """The scheduler keeps it for later workers, so one that dies meanwhile is no failure."""
+    for remaining in reversed(range(_LOOKS)):
+        try:
+            client.register_plugin(plugin, name=name)
+            return
+        except OSError:
+            if not remaining:
+                raise

@@ -159,6 +159,11 @@ class CopiedArray(ChunkedArray):
         return set(range(self._layout.chunk_count))
 
 
+def written_chunks(location: Location) -> int:
+    """A quick measure of a store's progress, which needs no layout and verifies nothing."""
+    return len(location.sizes(f"{STATUS.name}/c"))
+
+
 class Results:
     """A chunk is finished when its status, written last, and all its other arrays are intact."""
 
@@ -192,6 +197,10 @@ class Results:
     def finished(self, number: int) -> dict[str, np.ndarray] | None:
         found = self.stored(number)
         return found if found is not None and found[STATUS.name].all() else None
+
+    def has_status(self, number: int) -> bool:
+        """Whether the last of a chunk's arrays was written. The others are not verified."""
+        return self._status.read(number) is not None
 
     def status_counts(self) -> Counter[int]:
         """Count the points that are computed. In a large store, results are judged by length."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from gpuflow.engine.plan import Layout
-from gpuflow.engine.store import lease, record
+from gpuflow.engine.store import lease, record, run_note
 from gpuflow.engine.store.chunks import ChunkedArray, array_metadata, is_laid_out_alike
 from gpuflow.engine.store.location import PARTIAL, Location
 from gpuflow.engine.store.record import METADATA, Record, read_document
@@ -57,11 +57,10 @@ def open_location(url: str, protected: Iterable[str]) -> Location:
     return location
 
 
-def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing:
-    """What is at the output now. Refuses anything that the run may neither resume nor replace."""
-    present = [n for n in location.names() if n != lease.FOLDER and not n.endswith(PARTIAL)]
-    if not present:
-        return Existing([])
+def own_record(location: Location) -> Record | None:
+    """None if nothing is at the output yet. Refuses what is not a gpuflow store."""
+    if not _present(location):
+        return None
     with blame("output"):
         found = record.read_record(location)
     if found is None:
@@ -69,8 +68,20 @@ def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing
             location,
             "exists and is not a gpuflow store; it is left alone, so choose another output",
         )
+    return found
+
+
+def _present(location: Location) -> list[str]:
+    transient = lease.FOLDER, run_note.FOLDER
+    return [x for x in location.names() if x not in transient and not x.endswith(PARTIAL)]
+
+
+def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing:
+    """What is at the output now. Refuses anything that the run may neither resume nor replace."""
+    if (found := own_record(location)) is None:
+        return Existing([])
     if overwrite or found.chunk is None:
-        in_the_way = set(present).intersection(_array_names(workload))
+        in_the_way = set(_present(location)).intersection(_array_names(workload))
         if foreign := sorted(in_the_way.difference(found.arrays)):
             _refuse(
                 location,

@@ -32,6 +32,11 @@ class LeaseLostError(RunError):
     pass
 
 
+def new_name() -> str:
+    """For a run."""
+    return uuid.uuid4().hex
+
+
 def _latest(location: Location) -> tuple[int, dict[str, Any] | None]:
     numbers = [int(name) for name in location.names(FOLDER) if name.isdecimal()]
     if not numbers:

@@ -10,15 +10,19 @@ from functools import partial
 import numpy as np
 
 from gpuflow.backends.choice import open_backend
+from gpuflow.backends.progress import report
 from gpuflow.engine.causes import CAUSE, RAISED
 from gpuflow.engine.input_matching import EarlierInput
 from gpuflow.engine.plan import Layout, batch_points
 from gpuflow.engine.reuse import HAS_CHANGED, IS_REUSED, Reuser, Source
 from gpuflow.engine.store import lease
 from gpuflow.engine.store.chunks import INPUT_CHECKSUM, Results, input_checksum
+from gpuflow.engine.store.location import Location
 from gpuflow.engine.tally import Tally
 from gpuflow.engine.tasks.batches import Batcher, even_parts, joined
-from gpuflow.engine.tasks.failures import Failure, cause_of, is_fatal
+from gpuflow.engine.tasks.caution import Caution
+from gpuflow.engine.tasks.device_faults import require_working_device
+from gpuflow.engine.tasks.failures import Failure, is_fatal
 from gpuflow.engine.tasks.lines import Lines
 from gpuflow.engine.tasks.solving import SharedSolver, versions
 from gpuflow.engine.workload import STATUS, Batch, LineSolver, Status, Workload
@@ -39,6 +43,13 @@ class Job:
     resuming: bool
     source: Source | None = None  # of points to reuse
 
+    def stored(self, chunks: range) -> int:
+        """How many of these chunks have been written."""
+        if self.url is None:
+            return 0
+        results = Results(Location(self.url), self.workload.outputs, self.layout)
+        return sum(map(results.has_status, chunks))
+
 
 @dataclass
 class TaskResult:
@@ -46,6 +57,7 @@ class TaskResult:
     done: set[int] = field(default_factory=set)  # the chunks in the tally
     failures: list[Failure] = field(default_factory=list)
     chunks: dict[int, Arrays] = field(default_factory=dict)  # only for a result in memory
+    seat: str = ""  # on a cluster, the worker that ran it, whichever process that is at the time
 
 
 class Runner:
@@ -73,49 +85,58 @@ class Runner:
             self._writers.shutdown()
         self._shared.close()
 
-    def run(self, chunks: range) -> TaskResult:
-        return self.begin(chunks)()
+    def run(self, chunks: range, caution: Caution | None = None) -> TaskResult:
+        return self.begin(chunks, caution)()
 
-    def begin(self, chunks: range) -> Callable[[], TaskResult]:
+    def begin(self, chunks: range, caution: Caution | None = None) -> Callable[[], TaskResult]:
         """Compute a task. What this returns waits for its last writes, and gives its result."""
         result = TaskResult()
-        finish = self._attempt(chunks, result, self._job.resuming)
-        return lambda: result if finish() is None else self._line_by_line(chunks, result)
+        finish = self._attempt(chunks, result, self._job.resuming, caution)
+        return lambda: result if finish() is None else self._line_by_line(chunks, result, caution)
 
-    def _line_by_line(self, chunks: range, result: TaskResult) -> TaskResult:
+    def _line_by_line(
+        self, chunks: range, result: TaskResult, caution: Caution | None
+    ) -> TaskResult:
         """After a fault each line of chunks is tried alone, so a lasting one costs only its own."""
         length = self._job.layout.chunks_per_line
         for line in (chunks[first : first + length] for first in range(0, len(chunks), length)):
-            if not result.done.issuperset(line) and (cause := self._attempt(line, result, True)()):
-                result.failures.append(Failure(line, cause))
+            if not result.done.issuperset(line) and (
+                failure := self._attempt(line, result, True, caution)()
+            ):
+                result.failures.append(failure)
         return result
 
     def _attempt(
-        self, chunks: range, result: TaskResult, resuming: bool
-    ) -> Callable[[], str | None]:
-        """What this returns waits for the last writes, and gives the cause if anything failed."""
+        self, chunks: range, result: TaskResult, resuming: bool, caution: Caution | None
+    ) -> Callable[[], Failure | None]:
+        """What this returns waits for the last writes, and gives the failure if there was one."""
         writing: deque[tuple[Future[None], Callable[[], None]]] = deque()
-        errors: list[BaseException] = []
+        failures: list[Failure] = []
+
+        def failed(error: BaseException) -> None:
+            if is_fatal(error):
+                raise error
+            require_working_device(self._backend, error)
+            failures.append(Failure.of(chunks, error))  # the error would keep a batch's arrays
 
         def count_written() -> None:
             while writing:
                 write, count = writing.popleft()
                 if error := write.exception():
-                    errors.append(error)
+                    failed(error)
                 else:
                     count()
 
-        def finish() -> str | None:
+        def finish() -> Failure | None:
             count_written()
-            for error in filter(is_fatal, errors):
-                raise error
-            return cause_of(errors[0]) if errors else None
+            return failures[0] if failures else None
 
         try:
-            for computed in self._missing(chunks, result, resuming):
+            for computed in self._missing(chunks, result, resuming, caution):
                 count_written()
-                if errors:
+                if failures:
                     break
+                report(0)  # a cancelled run ends here
                 store = self._store()
                 for stepped, interpolated in self._shared.take_efforts():
                     result.tally.add(Tally(stepped=stepped, interpolated=interpolated))
@@ -131,9 +152,7 @@ class Runner:
                     else:
                         writing.append((self._writers.submit(store.write, number, arrays), count))
         except Exception as error:
-            if is_fatal(error):
-                raise
-            errors.append(error.with_traceback(None))  # which would keep a batch's arrays
+            failed(error)
         return finish
 
     def _tally(self, number: int, arrays: Arrays) -> Tally:
@@ -142,6 +161,8 @@ class Runner:
             int(np.count_nonzero(arrays.get(name, 0)))
             for name in (_IS_KEPT, IS_REUSED, HAS_CHANGED)
         )
+        if not self._job.resuming:  # then this run computed them, on a worker that was lost
+            tally.kept = 0
         return tally
 
     def _count(self, result: TaskResult, number: int, tally: Tally) -> None:
@@ -163,10 +184,12 @@ class Runner:
         return Results(self._location, self._job.workload.outputs, self._job.layout)
 
     def _missing(
-        self, chunks: range, result: TaskResult, resuming: bool
+        self, chunks: range, result: TaskResult, resuming: bool, caution: Caution | None
     ) -> Iterator[dict[int, Arrays]]:
         """Compute the chunks that the store lacks, about a batch at a time."""
         layout, store = self._job.layout, self._store()
+        # A task is not told that it runs again, but chunks are written in their order.
+        resuming = resuming or (store is not None and store.has_status(chunks.start))
         rows = []
         for first in range(0, len(chunks), layout.chunks_per_line):
             row = list(chunks[first : first + layout.chunks_per_line])
@@ -183,11 +206,11 @@ class Runner:
             elif arrays[_IS_KEPT].all():
                 self._count(result, row[0], self._tally(row[0], arrays))
             else:
-                yield {row[0]: self._completed(row[0], arrays)}
+                yield {row[0]: self._completed(row[0], arrays, caution)}
         fitting = max(1, self._batcher.size // (layout.chunks_per_line * math.prod(layout.chunk)))
         for part in even_parts(len(rows), fitting):
             if layout.line_axis is None:
-                yield self._independent([number for (number,) in rows[part]])
+                yield self._independent([number for (number,) in rows[part]], caution)
             else:
                 yield from Lines(rows[part], layout, self._batcher).compute(self._solver)
 
@@ -224,7 +247,7 @@ class Runner:
             store.discard(number)
         return len(kept), begun
 
-    def _independent(self, numbers: list[int]) -> dict[int, Arrays]:
+    def _independent(self, numbers: list[int], caution: Caution | None) -> dict[int, Arrays]:
         points = {number: self._job.layout.points(number) for number in numbers}
         parts, chunks = [], {}
         for number in numbers:
@@ -233,7 +256,7 @@ class Runner:
         inputs = joined(parts, 0)
         del parts  # or the input would be held twice
         flat = np.concatenate([part.ravel() for part in points.values()])
-        arrays, first = self._computed(flat, inputs), 0
+        arrays, first = self._computed(flat, inputs, caution), 0
         for number, part in points.items():
             own = slice(first, first := first + part.size)
             chunks[number] |= {
@@ -241,23 +264,29 @@ class Runner:
             }
         return chunks
 
-    def _completed(self, number: int, stored: Arrays) -> Arrays:
-        """A chunk at some of whose points a user's function raised in an earlier run."""
+    def _completed(self, number: int, stored: Arrays, caution: Caution | None) -> Arrays:
+        """A chunk at some of whose points a function or the GPU failed in an earlier run."""
         is_missing = ~stored[_IS_KEPT]
         inputs, arrays = self._read(number)
         inputs = {name: x[is_missing.ravel()] for name, x in inputs.items()}
-        for name, x in self._computed(self._job.layout.points(number)[is_missing], inputs).items():
+        points = self._job.layout.points(number)[is_missing]
+        for name, x in self._computed(points, inputs, caution).items():
             blank = np.zeros(is_missing.shape + x.shape[1:], x.dtype)
             arrays[name] = np.array(stored.get(name, blank))
             arrays[name][is_missing] = x
         return stored | arrays
 
-    def _computed(self, points: np.ndarray, inputs: Arrays) -> Arrays:
+    def _computed(self, points: np.ndarray, inputs: Arrays, caution: Caution | None) -> Arrays:
         def batch(some: slice) -> Arrays:
             return self._solver.compute(
                 Batch(points[some], {k: x[some] for k, x in inputs.items()})
             )
 
+        def part(some: np.ndarray) -> Arrays:
+            return self._computed(points[some], {k: x[some] for k, x in inputs.items()}, None)
+
+        if caution is not None:
+            return caution.computed(points, part, self._job.workload.outputs)
         return joined(self._batcher.run(batch, len(points)), 0)
 
     def _read(self, number: int) -> tuple[Arrays, Arrays]:

@@ -4,12 +4,13 @@ import platform
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import numpy as np
 
 from gpuflow.backends.base import Backend
+from gpuflow.engine.tasks.device_faults import DeviceLostError, require_working_device
 from gpuflow.engine.workload import (
     STATUS,
     Batch,
@@ -31,23 +32,42 @@ class SharedSolver:
         self._workload, self._backend = workload, backend
         self._solver: LineSolver | None = None
         self._building = threading.Lock()
+        self._is_device_lost = False
         self.methods: set[str] = set()
 
     def close(self) -> None:
         self._solver = None
-        self._backend.release_memory()
+        with suppress(RuntimeError):  # a GPU that has failed frees nothing
+            self._backend.release_memory()
 
     def take_efforts(self) -> Iterable[Effort]:
         return self._solver.take_efforts() if isinstance(self._solver, ThriftySolver) else ()
 
     @contextmanager
-    def _turn(self) -> Iterator[LineSolver]:
-        with self._backend.exclusive(), np.errstate(all="ignore"):
+    def _turn(self, points: np.ndarray) -> Iterator[LineSolver]:
+        with self._backend.exclusive(), self._watching_device(points), np.errstate(all="ignore"):
             with self._building:
                 solver = self._solver or cast(LineSolver, self._workload.solver(self._backend))
                 self._solver = solver
             yield solver
             self.methods = self.methods | solver.methods  # a new set, since other threads read it
+
+    @contextmanager
+    def _watching_device(self, points: np.ndarray) -> Iterator[None]:
+        """This is inside a turn, so that the blame for a fault falls on the batch that ran."""
+        if self._is_device_lost:
+            innocent = DeviceLostError("another task has broken the GPU")
+            innocent.is_bystander = True
+            raise innocent
+        try:
+            yield
+        except Exception as error:
+            try:
+                require_working_device(self._backend, error)
+            except DeviceLostError as lost:
+                self._is_device_lost, lost.points = True, points.ravel()
+                raise
+            raise
 
     def _blanked(self, arrays: Arrays) -> Arrays:
         if len(invalid := np.flatnonzero(arrays[STATUS.name] == Status.INVALID)):
@@ -57,17 +77,17 @@ class SharedSolver:
         return arrays
 
     def compute(self, batch: Batch) -> Arrays:
-        with self._turn() as solver:
+        with self._turn(batch.points) as solver:
             arrays = solver.compute(batch)
         return self._blanked(arrays)
 
     def follow(self, points: np.ndarray, state: Any) -> tuple[Arrays, Any]:
-        with self._turn() as solver:
+        with self._turn(points) as solver:
             arrays, state = solver.follow(points, state)
         return self._blanked(arrays), state
 
     def state_after(self, points: np.ndarray, stored: Arrays) -> Any:
-        with self._turn() as solver:
+        with self._turn(points) as solver:
             return solver.state_after(points, stored)
 
 

@@ -13,6 +13,7 @@ from gpuflow.backends.cuda.pycuda_context import current_for_pycuda
 from gpuflow.backends.progress import Progress
 from gpuflow.engine.causes import CAUSE, RAISED, Raised, cause_codes
 from gpuflow.engine.tasks.batches import is_out_of_memory
+from gpuflow.engine.tasks.device_faults import require_working_device
 from gpuflow.engine.workload import STATUS, Batch, Status
 from gpuflow.outputs import Arrays, Output
 from gpuflow.workloads.user.arguments import XP, Arguments
@@ -73,7 +74,7 @@ class Solver:
             try:
                 found.put(slice(row, row + 1), self._call.results(given, None, self._backend))
             except (Exception, SystemExit) as error:
-                self._require_working_device()
+                require_working_device(self._backend, error)
                 found.put_error(row, error, self._has_nan(part_of(batch, slice(row, row + 1))))
             progress.advance(1)
 
@@ -86,7 +87,7 @@ class Solver:
         except (Exception, SystemExit) as error:
             if count > 1 and is_out_of_memory(error):
                 raise  # the task then halves all its batches
-            self._require_working_device()
+            require_working_device(self._backend, error)
             if count == 1:
                 found.put_error(rows.start, error, self._has_nan(part))
                 return
@@ -94,10 +95,6 @@ class Solver:
         middle = rows.start + count // 2
         self._bisect(batch, slice(rows.start, middle), found)
         self._bisect(batch, slice(middle, rows.stop), found)
-
-    def _require_working_device(self) -> None:
-        """After an illegal access every call would fail, and that is not each point's fault."""
-        self._backend.to_host(self._backend.xp.zeros(1))
 
     def _has_nan(self, point: Batch) -> bool:
         given = self._call.arguments.at(point, CPU).values()

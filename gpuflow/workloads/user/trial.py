@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuflow.backends.base import Backend
 from gpuflow.backends.cpu.backend import CPU
+from gpuflow.engine.tasks.device_faults import require_working_device
 from gpuflow.engine.workload import Batch, RaisedInTrialError, Workload
 from gpuflow.errors import RunError, WorkflowError
 from gpuflow.outputs import Arrays, Output
@@ -31,10 +32,11 @@ class Measured(NamedTuple):
     is_on_gpu: bool
 
 
-def measure(call: Call, workload: Workload, backend: Backend) -> Measured:
+def measure(call: Call, workload: Workload, backend: Backend, attempt: int = 0) -> Measured:
     """The workload gives the points and their input. If the first raises, others are tried."""
     call.parcel.function()
     tried = np.linspace(0, workload.points - 1, min(workload.points, _MOST_POINTS_TRIED))
+    tried = np.roll(tried, -attempt)
     first_traceback = ""
     with backend.exclusive(), call.surroundings(backend), np.errstate(all="ignore"):
         for number in map(int, tried):
@@ -44,6 +46,7 @@ def measure(call: Call, workload: Workload, backend: Backend) -> Measured:
             except WrongResultError as error:
                 raise _refusal(call, workload, number, error) from None
             except (Exception, SystemExit) as error:
+                require_working_device(backend, error)
                 first_traceback = first_traceback or traceback_text(error)
                 continue
             try:

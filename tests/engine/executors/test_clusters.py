@@ -81,8 +81,8 @@ def test_a_running_scheduler(cluster):
 
 
 def test_the_current_client_is_used_and_left_open(cluster, capsys, monkeypatch):
-    monkeypatch.setattr("gpuflow.engine.executors.dask_graph._LEAST_WINDOW", 4)
-    monkeypatch.setattr("gpuflow.engine.executors.dask_graph._WINDOW_PER_THREAD", 0)
+    monkeypatch.setattr("gpuflow.engine.executors.window._LEAST_WINDOW", 4)
+    monkeypatch.setattr("gpuflow.engine.executors.window._WINDOW_PER_THREAD", 0)
     monkeypatch.setattr("gpuflow.engine.plan._TASK_CHUNKS", 5)
     workflow = {
         "workflow": "floquet",
@@ -154,7 +154,7 @@ def test_workers_that_cannot_start(monkeypatch):
 
 
 def test_a_port_that_is_taken_or_silent(monkeypatch):
-    monkeypatch.setattr("gpuflow.engine.executors.dask_graph._CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("gpuflow.engine.executors.connection._CONNECT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
         taken = command("sweep", write(QUBIT), "--cluster", "cpu", "--dashboard", address)

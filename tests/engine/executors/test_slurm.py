@@ -1,13 +1,19 @@
-"""Sweeps through a real single-node Slurm, which these tests start on loopback."""
+"""Sweeps through a real Slurm of two nodes, which these tests start on loopback."""
 
 import getpass
 import os
+import shlex
 import shutil
 import signal
 import socket
 import subprocess
+import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
+import dask
+import numpy as np
 import psutil
 import pytest
 import xarray as xr
@@ -18,41 +24,50 @@ from commands import (
     assert_as_direct,
     command,
     free_port,
+    line_starting,
     start,
+    status_of,
+    sweep,
     wait_until,
     with_fault,
     with_tls,
     write,
+    written,
 )
 
-pytest.importorskip("dask_jobqueue", reason="the slurm extra is missing")
+import gpuflow
+from gpuflow.engine.executors.slurm import commands as slurm_commands
+from gpuflow.engine.executors.slurm.jobs import WorkerJobs
+
+driver_script = pytest.importorskip("gpuflow.engine.executors.slurm.scripts").driver_script
+HOLD_WORKERS = '[[ $SLURM_JOB_NAME == *driver ]] || until [ -e "may start" ]; do sleep 0.1; done'
 ON_SLURM = "cluster: {kind: slurm, queue: main, cores: 1, memory: 1GB, walltime: '10:00'}\n"
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/munge
-AuthInfo=socket={folder}/munge.socket
+AuthInfo=socket={folder}/munge.socket,cred_expire=5
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 JobAcctGatherType=jobacct_gather/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-SchedulerParameters=batch_sched_delay=0
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=1
 GresTypes=gpu
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=8000 Gres=gpu:2
-PartitionName=main Nodes=localhost Default=YES State=UP
+NodeName=one NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 RealMemory=8000 Gres=gpu:2
+NodeName=two NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 RealMemory=8000 Gres=gpu:2
+PartitionName=main Nodes=one,two Default=YES State=UP
 """
 
 
@@ -60,8 +75,19 @@ def slurm_says(*arguments):
     return subprocess.run(arguments, capture_output=True, text=True, timeout=60).stdout.split()
 
 
-def jobs():
-    return slurm_says("squeue", "--noheader", "--format=%A")
+def jobs(*options):
+    return slurm_says("squeue", "--noheader", "--format=%A", *options)
+
+
+def assert_all_on_loopback(processes):
+    family = [psutil.Process(x.pid) for x in processes]
+    family += [child for parent in family for child in parent.children(recursive=True)]
+    family += [x for x in psutil.process_iter(["cwd"]) if x.info["cwd"] == os.getcwd()]
+    listening = set()
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            listening |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+    assert listening == {"127.0.0.1"}
 
 
 @pytest.fixture(scope="module")
@@ -73,18 +99,18 @@ def slurm(tmp_path_factory):
     if socket.gethostbyname(socket.gethostname()) != "127.0.0.1":
         pytest.skip("Slurm listens at this machine's name, which is not 127.0.0.1")
     folder = tmp_path_factory.mktemp("slurm")
-    names = {"user": getpass.getuser(), "host": "localhost", "ports": (free_port(), free_port())}
+    names = {"user": getpass.getuser(), "host": "localhost", "ports": [free_port() for _ in "abc"]}
     (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, **names))
     # Any device files do for GPUs, since nothing opens them.
     (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
     (folder / "munge.key").write_bytes(os.urandom(128))
-    for name in ("state", "spool"):
+    for name in ("state", "spool-one", "spool-two"):
         (folder / name).mkdir()
     munge = [f"--{x}-file={folder}/munge.{x}" for x in ("key", "pid", "seed")]
     commands = [
         [programs["munged"], "--foreground", "--force", f"--socket={folder}/munge.socket", *munge],
         [programs["slurmctld"], "-D"],
-        [programs["slurmd"], "-D", "-N", "localhost"],
+        *([programs["slurmd"], "-D", "-N", node] for node in ("one", "two")),
     ]
     daemons = []
     with pytest.MonkeyPatch.context() as patch:
@@ -105,50 +131,196 @@ def slurm(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_a_sweep_outlives_a_job_that_is_pre_empted(slurm, monkeypatch):
-    pytest.importorskip("cryptography")
+def test_a_detached_sweep_outlives_its_shell_its_workers_and_its_driver(slurm):
+    sweep(QUBIT)  # --overwrite must replace this once, and not again when the driver is requeued
+    text = LONG + "track: A\n" + ON_SLURM
+    environment = os.environ | with_fault("is slow until told")
+    environment["DASK_JOBQUEUE__SLURM__JOB_SCRIPT_PROLOGUE"] = repr([HOLD_WORKERS])
+    program = [sys.executable, "-m", "gpuflow", "sweep", write(text), "--detach", "--overwrite"]
+    with subprocess.Popen(
+        ["sh", "-c", '"$@"; echo "status $?"; exec sleep 60', "sh", *program, *ANY_PORT],
+        env=environment,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as shell:
+        line_starting(shell, "Plan")
+        driver = line_starting(shell, "Job")
+        assert line_starting(shell, "status") == "0"
+        os.killpg(shell.pid, signal.SIGKILL)
+    write("it was checked and saved, so this edit changes nothing")
+    assert [status_of()[key] for key in ("running", "job", "done")] == [True, driver, 0]
+
+    def cancel_the_worker():
+        wait_until(lambda: set(jobs("--states=RUNNING")) - {driver})
+        (worker,) = set(jobs("--states=RUNNING")) - {driver}
+        slurm_says("scancel", worker)
+        wait_until(lambda: worker not in jobs())
+        return worker
+
+    unconnected = cancel_the_worker()
+    Path("may start").touch()
+    wait_until(lambda: status_of()["done"])
+    assert_all_on_loopback(slurm)
+    connected, before = cancel_the_worker(), written()
+    wait_until(lambda: written() > before)
+    slurm_says("scontrol", "requeue", driver)
+    wait_until(lambda: status_of()["state"] == "queued")
+    kept = status_of()["done"]
+    assert "is in Slurm's queue" in sweep(text).output
+    Path("told").touch()
+    wait_until(lambda: status_of()["state"] != "queued" or not release(driver))
+    watched = command("status", "case.zarr", "--watch")
+    log = Path("case.zarr.log").read_text()
+    assert watched.exit_code == 0, log
+    wanted = [
+        f"Job {unconnected} has ended before a worker connected",
+        f"job {connected}, 1 of 1) is lost",
+        "The worker at tls://127.0.0.1",
+        "Slurm has requeued the driver",
+        f"{kept} points kept from before",
+    ]
+    assert [x for x in wanted if x not in log] == [], log
+    wait_until(lambda: not jobs(), seconds=30)
+    assert list(Path().glob(".gpuflow-*")) == []
+    assert_as_direct(text, xr.open_zarr("case.zarr"))
+
+
+def release(job):
+    """Slurm makes a requeued job wait."""
+    slurm_says("scontrol", "update", f"job={job}", "StartTime=now")
+    time.sleep(0.2)
+    return True
+
+
+@pytest.mark.slow
+def test_an_allocation_uses_each_gpu_of_both_nodes(slurm):
+    plugin = """
+import os, time, gpuflow
+@gpuflow.workload(outputs={"node": (), "gpu": (), "trim": ()}, batched=False)
+def where(x):
+    time.sleep(0.05)
+    node, gpu = os.environ["SLURMD_NODENAME"], os.environ["CUDA_VISIBLE_DEVICES"]
+    trim = int(os.environ.get("MALLOC_TRIM_THRESHOLD_", 0))
+    return {"node": int(node == "two"), "gpu": int(gpu[0]), "trim": trim}
+"""
+    write("workflow: where\nsweep: {x: range(64)}\nchunks: {x: 1}\ncluster: allocation\n")
+    sweeping = [sys.executable, "-m", "gpuflow", "sweep", "case.yaml", "-v", *ANY_PORT]
+    script = shlex.join([*sweeping, "--plugin", write(plugin, "where.py")])
+    asked = ["--nodes=2", "--gres=gpu:2", "--ntasks-per-node=2", "--output=said"]
+    (job,) = slurm_says("sbatch", "--parsable", *asked, "--wrap", script)
+    wait_until(lambda: written() or job not in jobs())
+    assert_all_on_loopback(slurm)
+    wait_until(lambda: job not in jobs())
+    said = Path("said").read_text()
+    assert ("Slurm allocation, 4 workers" in said, "at tls://" in said) == (True, True), said
+    result = xr.load_dataset("case.zarr", engine="zarr")
+    assert set(zip(result.node.values, result.gpu.values, strict=True)) == {*np.ndindex(2, 2)}
+    assert (result.trim == 2**28).all()
+
+
+@pytest.mark.slow
+def test_a_killed_driver_takes_its_jobs_with_it(slurm, monkeypatch):
     with_tls(monkeypatch)
     environment = os.environ | with_fault("waits for a second worker")
-    with start("sweep", write(QUBIT + ON_SLURM), *ANY_PORT, env=environment) as process:
-        wait_until(lambda: Path("waiting").exists() or process.poll() is not None)
-        (first,) = jobs()
-        assert "gpu:1" in slurm_says("squeue", "--noheader", "--format=%b")[0]
-        ours = [*slurm, *psutil.Process(process.pid).children(recursive=True)]
-        ours = [
-            p for x in ours for p in (psutil.Process(x.pid), *psutil.Process(x.pid).children(True))
-        ]
-        listening = {c.laddr.ip for x in ours for c in x.net_connections() if c.status == "LISTEN"}
-        assert listening == {"127.0.0.1"}
-        slurm_says("scancel", first)
-        wait_until(lambda: first not in jobs())
-        Path("second").touch()
-        said = process.stdout.read()
-    assert (process.returncode, "Slurm jobs, 1 worker" in said) == (0, True), said
-    wait_until(lambda: not jobs(), seconds=30)
-    assert_as_direct(QUBIT, xr.open_zarr("case.zarr"))
-
-
-@pytest.mark.slow
-def test_a_killed_driver_takes_its_jobs_with_it(slurm):
-    with start("sweep", write(LONG + ON_SLURM), "--workers", "3", *ANY_PORT) as process:
-        wait_until(lambda: len(jobs()) == 3)
+    options = ("--set", "cluster.gpus=2", *ANY_PORT, "-v")
+    with start("sweep", write(LONG + ON_SLURM), *options, env=environment) as process:
+        joined = [line_starting(process, "The worker at tls://127.0.0.1") for _ in range(2)]
+        assert "gpu:2" in slurm_says("squeue", "--noheader", "--format=%b")[0]
+        assert_all_on_loopback([*slurm, process])
         process.send_signal(signal.SIGKILL)
+    assert sorted(line[-18:-12] for line in joined) == ["1 of 2", "2 of 2"]
     wait_until(lambda: not jobs(), seconds=30)
 
 
 @pytest.mark.slow
+def test_what_slurm_would_refuse_is_not_submitted(slurm):
+    for change in ("queue=absent", "gpus=3", "driver_queue=absent"):
+        result = command("sweep", write(QUBIT + ON_SLURM), "--detach", "--set", f"cluster.{change}")
+        assert (result.exit_code, "Slurm refuses" in result.output) == (2, True), result.output
+        assert (jobs(), os.listdir()) == ([], ["case.yaml"])
+
+
+@pytest.mark.slow
+def test_a_queued_run_is_cancelled(slurm):
+    with dask.config.set({"jobqueue.slurm.job-extra-directives": ["--hold"]}):
+        job = gpuflow.submit(write(QUBIT + ON_SLURM), quiet=True)
+    assert (job.status()["state"], [job.status()["job"]]) == ("queued", jobs())
+    job.cancel()
+    assert (job.status()["state"], jobs(), list(Path().glob(".gpuflow-*"))) == ("cancelled", [], [])
+
+
+class PretendSlurm:
+    """Stands in for Slurm's commands, and for the scheduler."""
+
+    address, has_workers, arrivals = "tcp://127.0.0.1:1", False, 0
+
+    def __init__(self, monkeypatch):
+        self.connected_jobs, self.bad_nodes, self.told = set(), set(), []
+        self.queue, self.scripts, self.refusals, self.ending = set(), [], [], "FAILED"
+        self.tell = self.told.append
+        monkeypatch.setattr(slurm_commands, "_run", self.run)
+        self.jobs = WorkerJobs(self, {"name": "gpuflow-0", "has_gpu": True}, None, 1)
+
+    def run(self, program, *arguments, environment=None):
+        if program == "sbatch":
+            if self.refusals:
+                raise slurm_commands.SlurmError(self.refusals.pop(0))
+            self.scripts.append(Path(arguments[-1]).read_text())
+            self.queue.add(job := str(len(self.scripts)))
+            return f"Maintenance on 3 May\nSubmitted batch job {job}\n"
+        if "--Format=State" in arguments:
+            return self.ending
+        return "\n".join(self.queue) if "--all" in arguments else ""  # the partition is hidden
+
+    def end_jobs(self, times):
+        for _ in range(times):
+            self.jobs.keep_up()
+            self.queue.clear()
+
+
+def test_jobs_are_replaced_until_three_in_a_row_fail_to_connect(monkeypatch):
+    slurm = PretendSlurm(monkeypatch)
+    slurm.refusals = ["Socket timed out on send/recv operation"] * 2
+    for _ in range(5):
+        slurm.jobs.keep_up()
+    assert len(slurm.scripts) == 1
+    slurm.connected_jobs, slurm.arrivals, slurm.bad_nodes = {"1"}, 1, {"n7"}
+    slurm.ending = "PREEMPTED"
+    slurm.end_jobs(6)
+    slurm.ending = "FAILED"
+    with pytest.raises(RuntimeError, match=r"3 Slurm jobs ended without a worker .* job 8,"):
+        slurm.end_jobs(3)
+    assert (len(slurm.scripts), "--exclude=n7" in slurm.scripts[-1]) == (8, True)
+
+
+def test_a_bad_request_ends_the_run_at_once(monkeypatch):
+    slurm = PretendSlurm(monkeypatch)
+    slurm.refusals = ["sbatch: error: invalid partition specified: absent"]
+    with pytest.raises(RuntimeError, match="invalid partition"):
+        slurm.jobs.keep_up()
+
+
+@pytest.mark.slow
+def test_a_run_that_slurm_refuses_says_why(slurm):
+    result = command("sweep", write(QUBIT + ON_SLURM), "--set", "cluster.queue=absent", *ANY_PORT)
+    assert (result.exit_code, "invalid partition" in result.output) == (1, True)
+    assert os.listdir() == ["case.yaml"]
+
+
 @pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        (["--set", "cluster.queue=absent"], "invalid partition"),
-        ([], "ended without a worker reaching"),
-    ],
+    ("memory", "asked"), [("32G", "32G"), ("32GiB", "32G"), ("32GB", "30G"), ("512M", "512M")]
 )
-def test_jobs_that_fail_end_the_run(slurm, options, cause):
-    environment = os.environ | {"DASK_JOBQUEUE__SLURM__JOB_SCRIPT_PROLOGUE": "['exit 1']"}
-    with start("sweep", write(QUBIT + ON_SLURM), *options, *ANY_PORT, env=environment) as process:
-        said = process.stdout.read()
-    assert (process.returncode, cause in said) == (1, True), said
+def test_memory(memory, asked):
+    write(QUBIT + f"cluster: {{kind: slurm, memory: {memory}}}\n")
+    assert f"--mem={asked}\n" in command("sweep", "case.yaml", "--dry-run").output
+
+
+def test_a_path_stays_text_in_the_driver_s_script():
+    log = str(Path("a\n#SBATCH $(touch x) '%j.log").resolve())
+    script = driver_script({"name": "gpuflow-0"}, ["-c", "print('ran')"], log)
+    subprocess.run(["bash", write(script, "job.sh")], check=True)
+    assert (Path(log).read_text(), Path("x").exists()) == ("ran\n", False)
 
 
 def test_a_dry_run_prints_the_job_script():
@@ -160,7 +332,7 @@ def test_a_dry_run_prints_the_job_script():
         "--gres=gpu:h100:1",
         "--cpus-per-task=8",
         "--constraint=ib|eth",
-        "--nthreads 1 ",
+        "--nthreads 2 ",
         "--interface ib0",
     ]
     assert [part for part in wanted if part not in script] == []

@@ -1,15 +1,13 @@
 """Runs in real processes that meet a fault, and end with the results of an undisturbed one."""
 
 import os
-import random
-import shutil
 import signal
-import time
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+import soak
 import xarray as xr
 from commands import (
     ANY_PORT,
@@ -18,7 +16,6 @@ from commands import (
     assert_all_end,
     assert_as_direct,
     dask_cluster,
-    line_starting,
     start,
     status_of,
     sweep,
@@ -39,18 +36,17 @@ def finished(text, fault="none", options=ONE_WORKER):
     return process.returncode, said
 
 
-@pytest.mark.parametrize(
-    ("death", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 130)]
-)
-def test_a_killed_run_leaves_no_process_and_resumes(death, status):
+@pytest.mark.parametrize("death", [signal.SIGINT, signal.SIGHUP])
+def test_an_interrupted_run_leaves_no_process_and_resumes(death):
     text = LONG
     with start("sweep", write(text), "--cluster", "cpu", "--workers", "1", *ANY_PORT) as process:
         wait_until(lambda: Path("case.zarr/status/c/1/0").exists() or process.poll() is not None)
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(death)
         said = process.stdout.read()
-    assert process.returncode == status
-    assert ("To resume: gpuflow sweep case.yaml" in said) == (status == 130)
+    assert (process.returncode, "To resume: gpuflow sweep case.yaml" in said) == (130, True)
+    assert status_of()["state"] == "interrupted"
+    assert status_of()["command"].startswith(f"cd {Path.cwd()} && gpuflow sweep case.yaml")
     assert_all_end(children)
     finished = int((xr.open_zarr("case.zarr", chunks=None).status == 1).sum())
     assert 0 < finished < 600
@@ -58,44 +54,8 @@ def test_a_killed_run_leaves_no_process_and_resumes(death, status):
     assert_as_direct(text, xr.open_zarr("case.zarr"))
 
 
-def test_a_driver_killed_at_twenty_random_moments():
-    text = (
-        LONG.replace("num: 120", "num: 40").replace("num: 5", "num: 24") + "track: A\nsave: modes\n"
-    )
-    text, moments, done = text.replace("{bias: 1}", "{bias: 1, A: 2}"), random.Random(0), 0
-
-    def written():
-        return sum(not path.suffix for path in Path("case.zarr/status").glob("c/*/*"))
-
-    assert sweep(text, "-o", "undisturbed.zarr").exit_code == 0
-    for attempt in range(20):
-        options = ONE_WORKER if attempt % 7 == 3 else ("--cluster", "direct", "--backend", "numpy")
-        with start("sweep", write(text), *options) as process:
-            line_starting(process, "Output")
-            # The first kills come while the store is made, and the others after some new work.
-            wait_until(lambda done=done, attempt=attempt: attempt < 3 or written() > done)
-            time.sleep(moments.uniform(0, 0.03))
-            children = psutil.Process(process.pid).children(recursive=True)
-            process.kill()
-        assert process.returncode == -signal.SIGKILL
-        assert_all_end(children)
-        before, done = done, written()
-        assert done >= before
-        # Half-way it is finished and begun anew, so that a fast machine never runs out of work.
-        if done > 240 or attempt == 19:
-            assert Path("case.zarr/.lease").exists()
-            assert sweep(text).exit_code == 0
-            stores = map(xr.open_zarr, ["case.zarr", "undisturbed.zarr"])
-            xr.testing.assert_allclose(*stores, atol=1e-12)
-            assert [*Path("case.zarr").rglob("*.partial"), *Path("case.zarr").glob(".lease")] == []
-            shutil.rmtree("case.zarr")
-            done = 0
-
-
-def test_a_worker_killed_in_a_task():
-    assert finished(QUBIT, "dies once")[0] == 0
-    assert Path("died").exists()
-    assert_as_direct(QUBIT, xr.open_zarr("case.zarr"))
+def test_a_short_soak():
+    assert soak.run(kills=6, seed=0, most_for_a_store=3) == dict.fromkeys(soak.VICTIMS, 2)
 
 
 def test_a_scheduler_that_dies():

@@ -1,0 +1,1 @@
+"""Runs that outlive the command or the program that starts them."""

@@ -1,0 +1,1 @@
+"""Workers, and a detached driver, on Slurm."""
