@@ -13,6 +13,7 @@ import numpy as np
 import xarray
 import zarr
 
+from gpuflow import limits
 from gpuflow.api import sweep
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.choice import open_backend
@@ -100,7 +101,7 @@ def against_a_loop(table: Table, backend_name: str) -> None:
         _timed(partial(_by_gpuflow, size, count, backend))
         while (taken := _timed(partial(_by_hand, size, count, backend))[0]) < wanted / 5:
             count *= 4
-        count = math.ceil(count * wanted / taken)
+        count = min(limits.GRID_POINTS, math.ceil(count * wanted / taken))
         # They take turns, so that a change in the machine's speed falls on both.
         arms = {"hand-written loop": _by_hand, "gpuflow, direct loop": _by_gpuflow}
         rounds = [

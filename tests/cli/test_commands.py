@@ -5,10 +5,12 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
 import xarray as xr
+from click.shell_completion import ShellComplete
 from commands import QUBIT, command, sweep, write
 from reference import SX, SZ, assert_solves, integrate
 from scipy import sparse
@@ -16,9 +18,11 @@ from scipy import sparse
 import gpuflow
 from gpuflow.backends.choice import missing_for
 from gpuflow.backends.cpu.backend import CPU
+from gpuflow.cli.main import main
 from gpuflow.cli.new import bundled_workflows
 from gpuflow.engine.workload import Batch
 from gpuflow.inputs.document import Document
+from gpuflow.inputs.settings import Settings
 from gpuflow.inputs.yaml_reader import read_yaml
 from gpuflow.workloads import registry
 
@@ -166,3 +170,18 @@ def test_a_function_is_not_an_expression():
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_overflow_in_a_workflow_warns_of_nothing():
     assert sweep(QUBIT.replace("gap*sx", "exp(200*A)*sx")).exit_code == 3
+
+
+@pytest.mark.parametrize(
+    ("before", "typed", "offered"),
+    [
+        (["sweep", "a.yaml", "--backend"], "", list(get_args(Settings.__annotations__["backend"]))),
+        (["sweep", "a.yaml", "--cluster"], "a", ["auto", "allocation"]),
+        (["new"], "lat", ["lattice-bulk", "lattice-strip"]),
+        (["bench"], "fl", ["floquet"]),
+        ([], "ca", ["cancel"]),
+    ],
+)
+def test_shell_completion(before, typed, offered):
+    completer = ShellComplete(main, {}, "gpuflow", "_GPUFLOW_COMPLETE")
+    assert [item.value for item in completer.get_completions(before, typed)] == offered

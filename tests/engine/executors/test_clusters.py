@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import urllib.request
 from importlib.util import find_spec
 from pathlib import Path
 
+import dask
 import numpy as np
 import psutil
 import pytest
@@ -127,6 +129,40 @@ def test_inside_a_running_event_loop_as_in_a_notebook(cluster):
     assert_as_direct(QUBIT, asyncio.run(cell()))
 
 
+def test_a_scheduler_file_and_dask_s_configured_address(cluster):
+    write(f'{{"address": "{cluster.scheduler_address}"}}', "sub/scheduler.json")
+    by_file = write(QUBIT + "cluster: scheduler.json\n", "sub/case.yaml")
+    assert "running Dask cluster, 2 workers" in command("sweep", by_file).output
+    with dask.config.set(scheduler_address=cluster.scheduler_address):
+        assert "running Dask cluster" in command("sweep", write(QUBIT), "--dry-run").output
+        assert "cpu cluster" in command("sweep", "case.yaml", "--dry-run", "--cluster=cpu").output
+
+
+def test_a_run_is_submitted_to_a_client_s_cluster(cluster):
+    with Client(cluster) as client:
+        job = gpuflow.submit(write(QUBIT), backend="numpy", quiet=True)
+        assert job.dashboard in (client.dashboard_link, None)  # it may have finished already
+        assert_as_direct(QUBIT, job.result())
+    assert "running Dask cluster, 2 workers" in Path("case.zarr.log").read_text()
+
+
+def test_a_worker_that_the_user_started_is_tuned(cluster):
+    @gpuflow.workload(outputs={"faults": ()}, batched=False, version="1")
+    def faults(x):
+        """With Dask's own setting, each of these arrays would fault in its pages again."""
+        import resource
+
+        np.ones(2**20)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(20):
+            np.ones(2**18)
+        return {"faults": resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before}
+
+    keys = {"workflow": faults, "sweep": {"x": range(8)}}
+    result = gpuflow.sweep(keys, cluster=cluster.scheduler_address, backend="numpy", quiet=True)
+    assert result.faults.min() < 2**18 * 8 / 4096 or sys.platform != "linux"
+
+
 def test_tracking_does_not_depend_on_the_workers(cluster):
     text = QUBIT + "track: bias\n"
     assert_as_direct(
@@ -194,6 +230,9 @@ def test_each_worker_uses_its_own_gpu_and_no_other(visible, options):
         said = process.stdout.read()
     assert process.returncode == 0, said
     assert "cuda cluster" in said
+    shares = re.findall(r"Share +GPU (\d) on \S+ \(Stand-in \1\): (\d+)%, .* points/s", said)
+    assert [gpu for gpu, _ in shares] == ["1", "3"]
+    assert abs(sum(int(percent) for _, percent in shares) - 100) <= 1
     processes, gpus = zip(*(path.name.split("-") for path in Path("log").iterdir()), strict=True)
     assert sorted(gpus) == ["1", "3"]
     assert len({*processes, str(process.pid)}) == 3
@@ -294,6 +333,10 @@ def test_dask_s_tls_settings_are_honoured(monkeypatch):
         ),
         (["--cluster", "cpu", "--report", "case.yaml"], "must be a .html file"),
         (["--set", "cluster={kind: cpu, devices: [0]}"], "devices: this key goes with kind: cuda"),
+        (["--cluster", "gone.json"], "gone.json cannot be read"),
+        (["--cluster", "case.yaml"], "is not a scheduler file"),
+        (["--cluster", "allocation"], "only inside a Slurm job"),
+        (["--cluster", "alocation"], "did you mean 'allocation'"),
         (["--set", "cluster.queue=gpu"], "queue: this key goes with kind: slurm"),
     ],
 )
