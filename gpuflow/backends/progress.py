@@ -22,10 +22,27 @@ def listening(listener: Callable[[float], None]) -> Iterator[None]:
         _listener.reset(token)
 
 
-def report(points: float) -> None:
-    """The listener may raise, to end the computation."""
-    if (listener := _listener.get()) is not None:
+@contextmanager
+def settling() -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes how many points this block has really done so far.
+
+    It corrects what was estimated meanwhile, and speaks for batches too short to report themselves.
+    """
+    listener, told, last = _listener.get() or (lambda points: None), 0.0, time.monotonic()
+
+    def hear(points: float) -> None:
+        nonlocal told
+        told += points
         listener(points)
+
+    def settle(points: int) -> None:
+        nonlocal last
+        if is_due := time.monotonic() - last > _SECONDS_BETWEEN_REPORTS:
+            last = time.monotonic()
+        hear(points - told if is_due else 0)  # even 0 lets the listener end a cancelled run
+
+    with listening(hear):
+        yield settle
 
 
 class Progress:
@@ -40,9 +57,10 @@ class Progress:
         self._done, self._calls = self._done + work, self._calls + 1
         if self._calls % _MOST_CALLS_AHEAD == 0:
             self._backend.to_host(self._backend.xp.zeros(1))
-        if time.monotonic() - self._last > _SECONDS_BETWEEN_REPORTS:
+        listener = _listener.get()
+        if listener is not None and time.monotonic() - self._last > _SECONDS_BETWEEN_REPORTS:
             # The work is an estimate, so the last tenth is approached and never reached.
             share = self._done / self._work
             share = share if share <= 0.9 else 1 - 0.1 / (1 + 10 * (share - 0.9))
-            report(self._points * (share - self._reported))
+            listener(self._points * (share - self._reported))
             self._reported, self._last = share, time.monotonic()

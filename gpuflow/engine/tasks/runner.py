@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from gpuflow.backends.choice import open_backend
-from gpuflow.backends.progress import report
+from gpuflow.backends.progress import settling
 from gpuflow.engine.causes import CAUSE, RAISED
 from gpuflow.engine.input_matching import EarlierInput
 from gpuflow.engine.plan import Layout, batch_points
@@ -131,26 +131,32 @@ class Runner:
             count_written()
             return failures[0] if failures else None
 
+        def keep(number: int, arrays: Arrays, store: Results | None) -> None:
+            count = partial(self._count, result, number, self._tally(number, arrays))
+            arrays = {name: x for name, x in arrays.items() if name not in _NOT_RESULTS}
+            if store is None:
+                result.chunks[number] = arrays
+                count()
+            elif self._writers is None:
+                store.write(number, arrays)
+                count()
+            else:
+                writing.append((self._writers.submit(store.write, number, arrays), count))
+
         try:
-            for computed in self._missing(chunks, result, resuming, caution):
-                count_written()
-                if failures:
-                    break
-                report(0)  # a cancelled run ends here
-                store = self._store()
-                for stepped, interpolated in self._shared.take_efforts():
-                    result.tally.add(Tally(stepped=stepped, interpolated=interpolated))
-                for number, arrays in computed.items():
-                    count = partial(self._count, result, number, self._tally(number, arrays))
-                    arrays = {name: x for name, x in arrays.items() if name not in _NOT_RESULTS}
-                    if store is None:
-                        result.chunks[number] = arrays
-                        count()
-                    elif self._writers is None:
-                        store.write(number, arrays)
-                        count()
-                    else:
-                        writing.append((self._writers.submit(store.write, number, arrays), count))
+            with settling() as settle:
+                points = 0
+                for computed in self._missing(chunks, result, resuming, caution):
+                    count_written()
+                    if failures:
+                        break
+                    store = self._store()
+                    for stepped, interpolated in self._shared.take_efforts():
+                        result.tally.add(Tally(stepped=stepped, interpolated=interpolated))
+                    for number, arrays in computed.items():
+                        keep(number, arrays, store)
+                        points += arrays[STATUS.name].size
+                    settle(points)
         except Exception as error:
             failed(error)
         return finish
