@@ -18,6 +18,7 @@ WARP = 32
 BLOCK_THREADS = 128
 MEMORY_NEEDS = "memory_needs"
 _HEADERS = Path(__file__).with_name("headers")
+_NUMBERS = (int, float, np.number, list)
 _NUMPY_TYPES = {"int": "i4", "long long": "i8", "double": "f8"}
 
 
@@ -124,13 +125,43 @@ class Launcher(ABC):
         blocks = math.ceil(count * kernel.threads_each / kernel.block)
         self.compiled(kernel).start(blocks, (np.int64(count), *arguments))
 
+    def prepared(self, kernel: Kernel, count: int, /, **fields: Any) -> Callable[..., None]:
+        """For a launch that is repeated. What this returns takes the struct's other fields."""
+        template, start = (
+            np.zeros((), kernel.macros["ARGUMENTS"].dtype),
+            self.compiled(kernel).start,
+        )
+        blocks, items = math.ceil(count * kernel.threads_each / kernel.block), np.int64(count)
+
+        def filled(struct: np.ndarray, values: Mapping[str, Any]) -> np.ndarray:
+            for name, value in values.items():
+                struct[name] = _address_or_number(value)
+            return struct
+
+        # The default keeps the arrays alive whose addresses the template holds.
+        def launch(_kept: Any = fields, /, **others: Any) -> None:
+            start(blocks, (items, filled(template.copy(), others)[()]))
+
+        filled(template, fields)
+        return launch
+
+    def host_flags(self, count: int) -> np.ndarray:
+        """False at first. A kernel sets them in the host's memory, so no copy has to follow it.
+
+        Call `wait` before they are read or dropped.
+        """
+        return np.zeros(count, bool)
+
+    def wait(self) -> None:  # noqa: B027 (a launcher need not be asynchronous)
+        """Until the kernels that were launched have ended."""
+
     def has_room_for(self, size: int, entry_bytes: int) -> bool:
         """Whether shared memory holds a square matrix, and a dozen vectors of its size."""
         return size * (size + 12) * entry_bytes <= self.shared_limit
 
 
 def _address_or_number(value: Any) -> Any:
-    return value if isinstance(value, int | float | np.number | list) else address_of(value)
+    return value if isinstance(value, _NUMBERS) else address_of(value)
 
 
 def address_of(array: Any) -> int:

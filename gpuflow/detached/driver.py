@@ -4,6 +4,7 @@ With one argument it takes the run from its submitter, through that file descrip
 it gets the store's URL, the run's name, the log's path and the digest of the saved run.
 """
 
+import logging
 import os
 import signal
 import socket
@@ -87,6 +88,8 @@ def main(arguments: list[str]) -> int:
     submitter = Connection(int(arguments[0])) if len(arguments) == 1 else None
     if submitter is not None:
         os.set_inheritable(submitter.fileno(), False)
+    # The log says so when the scheduler is gone, and Dask would add each attempt to reconnect.
+    logging.getLogger("distributed.client").disabled = True
     reporter = LogReporter(submitter)
     reporter.detail(f"The driver starts, as process {os.getpid()} on {socket.gethostname()}")
     try:

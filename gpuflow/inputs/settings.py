@@ -58,7 +58,7 @@ class Settings(Model):
     backend: Literal["auto", "numpy", "cupy", "pycuda", "magma"] = "auto"
     """auto is cupy with a usable GPU, else numpy."""
     cluster: MappingOr[Cluster, str] = "auto"
-    """auto, cuda, cpu, direct, slurm, a scheduler's address, or a mapping with kind."""
+    """auto, cuda, cpu, direct, slurm, allocation, a scheduler's address or file, or a mapping."""
     chunks: Annotated[dict[str, Positive], EmptyIfNull] = Field(default_factory=dict)
     """Points per store chunk along each axis. Default: planned from size and cost."""
 
@@ -97,7 +97,7 @@ def validate(model: type[M], data: Any) -> M:
     except ValidationError as invalid:
         # A misspelt key explains a missing one, so it goes first.
         problem = min(invalid.errors(), key=lambda found: found["type"] != "extra_forbidden")
-    key = tuple(part for part in problem["loc"] if part not in ("<mapping>", "<other>"))
+    key = tuple(part for part in problem["loc"] if part not in ("<mapping>", "<list>", "<other>"))
     found = shown(problem["input"])
     match problem["type"]:
         case "extra_forbidden":

@@ -22,14 +22,21 @@ def is_data_array(a: Any) -> bool:
     return "xarray" in sys.modules and isinstance(a, sys.modules["xarray"].DataArray)
 
 
+def is_bfloat16(a: Any) -> bool:
+    """PyTorch's, or that of ml_dtypes."""
+    dtype = getattr(a, "dtype", None)
+    if isinstance(dtype, np.dtype):
+        return dtype.kind == "V" and dtype.name == "bfloat16"
+    return is_tensor(a) and dtype == sys.modules["torch"].bfloat16
+
+
 def unwrapped(a: Any) -> Any:
-    """The NumPy, CuPy or Dask array inside. Only bfloat16, which they lack, is copied."""
-    if is_data_array(a):
-        return a.data
+    """The NumPy, CuPy or Dask array inside. Only bfloat16 is copied, to float32."""
+    a = a.data if is_data_array(a) else a
     if not is_tensor(a):
-        return a
+        return a.astype(np.float32) if is_bfloat16(a) else a
     a = a.detach().resolve_conj().resolve_neg()
-    a = a.float() if a.dtype == sys.modules["torch"].bfloat16 else a
+    a = a.float() if is_bfloat16(a) else a
     if not a.is_cuda:
         return a.cpu().numpy()
     import cupy

@@ -3,18 +3,18 @@
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.cpu.cores import blas_threads
-from gpuflow.backends.stacks import any_of
 from gpuflow.linalg.containers import is_from, plain_array, type_with_nan, unwrapped
+
+Errors = Literal["raise", "nan"]
 
 
 class Result(NamedTuple):
@@ -23,10 +23,17 @@ class Result(NamedTuple):
 
 
 class Routine(NamedTuple):
-    # From a stack (batch, rows, columns): the results, and a mask for each fault.
-    solve: Callable[[Array, Backend], tuple[Sequence[Array], dict[str, Array]]]
+    # From a stack (batch, rows, columns): the results, and on the host a mask for each fault.
+    solve: Callable[[Array, Backend], tuple[Sequence[Array], dict[str, np.ndarray]]]
     results: Sequence[Result]
     working_bytes: int  # for one matrix
+    errors: Errors = "raise"
+
+
+def checked_errors(errors: Any) -> Errors:
+    if errors not in ("raise", "nan"):
+        raise ValueError(f"errors must be 'raise' or 'nan', but is {errors!r}")
+    return cast(Errors, errors)
 
 
 @cache
@@ -39,8 +46,12 @@ def working_type(dtype: np.dtype) -> np.dtype | None:
 
 def numeric_stack(a: Any, name: str) -> Any:
     """The argument as an array of matrices."""
-    a = unwrapped(a)
+    a = a if is_from("cupy", a) else unwrapped(a)
     if is_from("dask", a):
+        if any(map(math.isnan, a.shape)):
+            raise ValueError(
+                f"{name} has unknown chunk sizes; call its compute_chunk_sizes() first"
+            )
         if np.ma.isMaskedArray(a._meta):
             dtype = type_with_nan(a.dtype)
             a = a.astype(dtype).map_blocks(np.ma.filled, math.nan, meta=np.empty(0, dtype))
@@ -50,8 +61,6 @@ def numeric_stack(a: Any, name: str) -> Any:
         raise ValueError(f"{name} must have at least two dimensions, but has shape {a.shape}")
     if working_type(a.dtype) is None:
         raise TypeError(f"{name} must hold numbers of at most double precision, not {a.dtype}")
-    if any(map(math.isnan, a.shape)):
-        raise ValueError(f"{name} has unknown chunk sizes; call its compute_chunk_sizes() first")
     return a
 
 
@@ -69,14 +78,25 @@ def _gpu_backend(device: int) -> Backend:
     return CupyBackend()
 
 
-@contextmanager
-def backend_for(a: Array) -> Iterator[Backend]:
-    if is_from("cupy", a):
-        with a.device:
-            yield _gpu_backend(a.device.id)
-    else:
-        with np.errstate(all="ignore"):
-            yield CPU
+class backend_for:  # noqa: N801 (it is used as a function, but a generator would cost more)
+    """A context in which to compute with an array, on its own device."""
+
+    def __init__(self, a: Array) -> None:
+        self._device = a.device if is_from("cupy", a) else None
+        self._context = np.errstate(all="ignore") if self._device is None else self._device
+
+    def __enter__(self) -> Backend:
+        self._context.__enter__()
+        return CPU if self._device is None else _gpu_backend(self._device.id)
+
+    def __exit__(self, *raised: Any) -> None:
+        self._context.__exit__(*raised)
+
+
+def flattened(a: Array, leading: tuple[int, ...], dtype: np.dtype, backend: Backend) -> Array:
+    """On the back end's device, with one leading dimension in place of those."""
+    a = backend.xp.asarray(a, dtype)
+    return a if len(leading) == 1 else a.reshape(math.prod(leading), *a.shape[len(leading) :])
 
 
 def apply(routine: Routine, a: Any) -> list[Any]:
@@ -87,26 +107,55 @@ def _now(routine: Routine, a: Array, origin: Sequence[int] | None = None) -> lis
     """`origin` is the index of the first matrix, if `a` is a block of a larger array."""
     leading, count = a.shape[:-2], math.prod(a.shape[:-2])
     with backend_for(a) as backend:
-        stack = a.reshape(count, *a.shape[-2:])
+        stack = a if a.ndim == 3 else a.reshape(count, *a.shape[-2:])
         length = max(1, backend.batch_bytes() // max(1, routine.working_bytes))
         length *= blas_threads() if backend is CPU else 1
-        results: Sequence[Array] = [
-            backend.xp.empty((count, *shape), dtype) for shape, dtype in routine.results
-        ]
+        results: Sequence[Array] = ()
+        if not a.size or length < count:
+            results = [backend.xp.empty((count, *shape), dtype) for shape, dtype in routine.results]
         for first in range(0, count if a.size else 0, length):
-            found, faults = routine.solve(stack[first : first + length], backend)
+            part = stack if length >= count else stack[first : first + length]
+            found, faults = routine.solve(part, backend)
             for fault, mask in faults.items():
-                if any_of(mask):
+                if not mask.any():
+                    continue
+                if routine.errors == "raise":
                     place = np.unravel_index(first + int(mask.argmax()), leading or (1,))
                     raise np.linalg.LinAlgError(
                         f"{matrix_name(place[: len(leading)], origin)} {fault}"
                     )
+                for x in found:
+                    blank(x, mask)
             if length >= count:
                 results = found
                 break
-            for whole, part in zip(results, found, strict=True):
-                whole[first : first + length] = part
-        return [x.reshape(leading + x.shape[1:]) for x in results]
+            for whole, some in zip(results, found, strict=True):
+                whole[first : first + length] = some
+        return [x if len(leading) == 1 else x.reshape(leading + x.shape[1:]) for x in results]
+
+
+def blank(stack: Array, which: np.ndarray) -> None:
+    stack[np.flatnonzero(which)] = (
+        complex(math.nan, math.nan) if stack.dtype.kind == "c" else math.nan
+    )
+
+
+def report_invalid(
+    found: Array,
+    invalid: np.ndarray,
+    errors: Errors,
+    leading: tuple[int, ...],
+    numbers: np.ndarray | None,
+) -> None:
+    """`numbers` are the matrices' row-major numbers, if these are a block of a larger stack."""
+    if not invalid.any():
+        return
+    if errors == "nan":
+        blank(found, invalid)
+        return
+    number = invalid.argmax() if numbers is None else numbers.flat[invalid.argmax()]
+    name = matrix_name(np.unravel_index(number, leading))
+    raise np.linalg.LinAlgError(f"{name} has NaN or Inf in a kept entry")
 
 
 def matrix_name(place: Sequence[Any], origin: Sequence[int] | None = None) -> str:

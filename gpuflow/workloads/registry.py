@@ -20,6 +20,7 @@ _MODULES = {
     "eig": "eig.workload",
     "svd": "svd",
     "masked_matmul": "masked_matmul.workload",
+    "attention": "attention",
 }
 NAMES = tuple(_MODULES)
 

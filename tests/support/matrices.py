@@ -62,3 +62,15 @@ def masked_reference(
         return np.where(mask, found, 0)
     weights = np.where(mask, np.exp(found - found.max(axis=-1, keepdims=True)), 0)
     return weights / np.maximum(weights.sum(axis=-1, keepdims=True), 1e-300)
+
+
+def attention_reference(q, k, v, kept=True, scale=None, bias=0, alibi=None):
+    q, k, v = (x.astype(float) for x in (q, k, v))
+    k, v = (x.repeat(q.shape[-3] // x.shape[-3], -3) if x.ndim > 2 else x for x in (k, v))
+    (m, size), n = q.shape[-2:], k.shape[-2]
+    scores = q @ k.swapaxes(-1, -2) * (size**-0.5 if scale is None else scale) + bias
+    if alibi is not None:
+        scores -= np.reshape(alibi, (-1, 1, 1)) * abs(np.arange(n) - np.arange(n - m, n)[:, None])
+    scores = np.where(kept, scores, -np.inf)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True, initial=-1e300))
+    return weights / np.maximum(weights.sum(axis=-1, keepdims=True), 1) @ v

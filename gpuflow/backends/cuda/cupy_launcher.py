@@ -8,12 +8,13 @@ import cupy
 import numpy as np
 
 from gpuflow.backends.cpu.cores import cpu_cores
-from gpuflow.backends.kernels import MEMORY_NEEDS, Compiled, Kernel, Launcher
+from gpuflow.backends.cuda.gpu_launcher import GpuLauncher
+from gpuflow.backends.kernels import MEMORY_NEEDS, Compiled, Kernel
 
 _COMPILERS = 4
 
 
-class CupyLauncher(Launcher):
+class CupyLauncher(GpuLauncher):
     def __init__(self) -> None:
         device = cupy.cuda.Device()
         limit = device.attributes["MaxSharedMemoryPerBlockOptin"]

@@ -9,10 +9,11 @@ import numpy as np
 from pycuda import driver
 from pycuda.compiler import SourceModule
 
-from gpuflow.backends.kernels import MEMORY_NEEDS, Compiled, Launcher
+from gpuflow.backends.cuda.gpu_launcher import GpuLauncher
+from gpuflow.backends.kernels import MEMORY_NEEDS, Compiled
 
 
-class PycudaLauncher(Launcher):
+class PycudaLauncher(GpuLauncher):
     def __init__(self) -> None:
         driver.init()
         device = driver.Device(cupy.cuda.Device().id)

@@ -10,7 +10,14 @@ import numpy as np
 
 from gpuflow.backends.base import Array
 from gpuflow.linalg.containers import as_tensor, is_from, is_tensor
-from gpuflow.linalg.dispatch import backend_for, matrix_name, numeric_stack
+from gpuflow.linalg.dispatch import (
+    Errors,
+    backend_for,
+    checked_errors,
+    flattened,
+    numeric_stack,
+    report_invalid,
+)
 from gpuflow.linalg.masked import product
 from gpuflow.linalg.masked.descriptions import remembered_work
 from gpuflow.linalg.masked.labelling import labelled_product, require_aligned
@@ -59,6 +66,7 @@ def masked_matmul(
     softmax: bool = False,
     layout: Layout = "dense",
     check_finite: bool = True,
+    errors: Errors = "raise",
 ) -> Any:
     """scale * (a @ b) where `mask` is set, and exactly 0 elsewhere, without the work for the rest.
 
@@ -67,7 +75,8 @@ def masked_matmul(
         b: An array (..., k, n). Leading dimensions broadcast. A Dask array stays lazy.
         mask: A Boolean array (..., m, n), or a mapping such as ``{"pattern": "window", "width":
             2, "causal": True}`` or ``{"array": kept, "per": "block", "block": 32}``. Or a
-            `WorkList`, which also decides the next three arguments and `layout`.
+            list of those, which keeps what all of them keep. Or a `WorkList`, which also decides
+            the next three arguments and `layout`.
         a_mask: Like `mask`. It drops the terms of the entries of `a` that it hides, so those,
             and whatever they would multiply, may be NaN.
         b_mask: The same for `b` as it is given.
@@ -77,6 +86,7 @@ def masked_matmul(
         layout: "dense" for an array (..., m, n), or "blocks" for `Blocks`.
         check_finite: Checking waits for the GPU. Without it the call returns at once and raises
             nothing, and only the hidden entries themselves may be NaN, not what they multiply.
+        errors: "nan" gives NaN for such a matrix, in place of raising.
 
     Raises:
         numpy.linalg.LinAlgError: With the index of a matrix in which a kept entry is NaN or Inf.
@@ -96,7 +106,7 @@ def masked_matmul(
     if not math.isfinite(scale):
         raise ValueError(f"scale must be finite, but is {scale}")
     options = {"scale": float(scale), "softmax": bool(softmax), "check_finite": bool(check_finite)}
-    compute = partial(_now, work, leading, dtype, options)
+    compute = partial(_now, work, leading, dtype, options, checked_errors(errors))
     if is_from("dask", stack) or is_from("dask", b):
         found = _lazily(compute, work, leading, stack, b, dtype)
     else:
@@ -120,8 +130,7 @@ def work_list(
 ) -> WorkList:
     """Split the masks as `masked_matmul` would. It may be given to that as `mask`, many times."""
     work = _work(*_operands(a, b), (mask, a_mask, b_mask), transpose_b, layout)
-    kept = work.kept_blocks
-    return WorkList(work.block, int(kept.sum()), kept.size, 1 - work.kept_share, work)
+    return WorkList(work.block, work.blocks_kept, work.blocks_total, 1 - work.kept_share, work)
 
 
 def to_dense(blocks: Any) -> Any:
@@ -216,6 +225,7 @@ def _now(
     leading: tuple[int, ...],
     dtype: np.dtype,
     options: dict[str, Any],
+    errors: Errors,
     a: Array,
     b: Array,
     numbers: np.ndarray | None = None,
@@ -228,16 +238,10 @@ def _now(
         picks = picks.copy()
         picks[:, 2] = work.variants(numbers.ravel(), leading)
     with backend_for(a if is_from("cupy", a) else b) as backend:
-        a, b = (
-            backend.xp.asarray(x, dtype).reshape(math.prod(lead), *x.shape[len(lead) :])
-            for x, lead in zip((a, b), own, strict=True)
-        )
+        a, b = flattened(a, own[0], dtype, backend), flattened(b, own[1], dtype, backend)
         found, invalid = product.multiply(work, a, b, picks, backend, **options)
-    if invalid.any():
-        number = invalid.argmax() if numbers is None else numbers.flat[invalid.argmax()]
-        name = matrix_name(np.unravel_index(number, leading))
-        raise np.linalg.LinAlgError(f"{name} has NaN or Inf in a kept entry")
-    return found.reshape(shape + found.shape[1:])
+        report_invalid(found, invalid, errors, leading, numbers)
+    return found if len(shape) == 1 else found.reshape(shape + found.shape[1:])
 
 
 def _lazily(compute: Any, work: Work, leading: tuple[int, ...], a: Any, b: Any, dtype: Any) -> Any:

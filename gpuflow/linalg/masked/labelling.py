@@ -1,5 +1,6 @@
 """The labels of a product of DataArrays. Operands are paired by position, as NumPy pairs them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from gpuflow.linalg.containers import free_name, is_data_array
@@ -10,19 +11,19 @@ def _paired_dims(a: Any, b: Any, transpose_b: bool) -> list[tuple[Any, Any]]:
     return [(a.dims[-1], b.dims[-1 if transpose_b else -2]), *leading]
 
 
-def require_aligned(a: Any, b: Any, transpose_b: bool) -> None:
+def require_aligned(a: Any, b: Any, transpose_b: bool, names: Sequence[str] = "ab") -> None:
     if not (is_data_array(a) and is_data_array(b)):
         return
     for of_a, of_b in _paired_dims(a, b, transpose_b):
         if of_a != of_b and (of_a in b.dims[:-2] or of_b in a.dims[:-2]):
             raise ValueError(
-                f"a has the dimensions {a.dims} and b has {b.dims}, but they are paired by "
-                "position; transpose one"
+                f"{names[0]} has the dimensions {a.dims} and {names[1]} has {b.dims}, but they are "
+                "paired by position; transpose one"
             )
         is_comparable = of_a == of_b and a.sizes[of_a] == b.sizes[of_b]
         is_comparable &= of_a in a.indexes and of_b in b.indexes
         if is_comparable and not a.indexes[of_a].equals(b.indexes[of_b]):
-            raise ValueError(f"the coordinate '{of_a}' differs between a and b")
+            raise ValueError(f"the coordinate '{of_a}' differs between {names[0]} and {names[1]}")
 
 
 def labelled_product(product: Any, a: Any, b: Any, transpose_b: bool) -> Any:

@@ -11,6 +11,7 @@
 #include "memory.cuh"
 #include "tile_product.cuh"
 
+struct Pick { PICK };
 struct alignas(16) Patch { PATCH };
 struct alignas(16) Term { TERM };
 

@@ -6,6 +6,7 @@
 
 #include "tiles.cuh"
 
+struct Pick { PICK };
 struct alignas(8) KeptTile { KEPT_TILE };
 struct Arguments { ARGUMENTS };
 

@@ -20,7 +20,7 @@ class Operands(NamedTuple):
     scale: float
     softmax: bool
     out: Array  # (count, ...), held as `work.out`; of the operands' type
-    invalid: Array  # (count,), False at first: a kept entry is NaN or Inf
+    is_checked: bool  # whether to wait, and say which matrices have NaN or Inf in a kept entry
 
 
 def accumulated_in(dtype: np.dtype) -> np.dtype:

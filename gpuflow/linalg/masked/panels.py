@@ -6,7 +6,7 @@ by side. The dense product is one panel of everything.
 
 import math
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.backends.cpu.cores import blas_threads, on_cores
 from gpuflow.linalg.masked.operands import Operands, accumulated_in
 from gpuflow.linalg.masked.storage import Dense, cropped, entry_count
-from gpuflow.linalg.masked.tiles import NONE, WHOLE, Tiles
 from gpuflow.linalg.masked.work import Work
+from gpuflow.linalg.masks.tiles import NONE, WHOLE, Tiles
 from gpuflow.linalg.scaling import largest_entries
 
 # "careful" also hides the inputs that reach no kept entry, so that NaN there does no harm.
@@ -34,24 +34,25 @@ class Panel(NamedTuple):
 
 
 def panels_of(work: Work, variant: int, cut: Cut, xp: ArrayModule) -> list[Panel]:
-    own, a, b = (_variant(work, tiles, variant) for tiles in (work.kept, work.a_kept, work.b_kept))
-    b_live = (b.table.T if work.transpose_b else b.table) > NONE
-    lines = np.hstack([own.table, a.table]) > NONE if cut != "whole" else np.ones((len(a.table), 1))
-    groups: dict[bytes, list[int]] = {}
-    for row, line in enumerate(lines):
-        groups.setdefault(line.tobytes(), []).append(row)
+    (own, a, b), groups = work.tiles, dict[Any, list[int]]()
+    b_live = work.derived("b's live tiles", lambda: work.b_table() > NONE)[variant]
+    for row in range(own.counts[0]):
+        kept_in_row = (x.columns(variant, range(row, row + 1)).tobytes() for x in (own, a))
+        groups.setdefault(cut == "whole" or tuple(kept_in_row), []).append(row)
     panels = []
     for rows in map(np.array, groups.values()):
         inner, columns = np.arange(len(b_live)), np.arange(b_live.shape[1])
         if cut != "whole":
-            columns = np.flatnonzero(own.table[rows[0]])
-            inner = np.flatnonzero((a.table[rows[0]] > NONE) & b_live[:, columns].any(axis=1))
+            columns, inner = (x.columns(variant, range(rows[0], rows[0] + 1)) for x in (own, a))
+            inner = inner[b_live[np.ix_(inner, columns)].any(axis=1)]
         if not len(columns):
             continue
-        kept, a_kept, b_kept = _entries(own, rows, columns), None, None
+        kept, a_kept, b_kept = kept_entries(own, variant, rows, columns), None, None
         if len(inner):
-            a_kept = _entries(a, rows, inner)
-            b_kept = _entries(b, *((columns, inner) if work.transpose_b else (inner, columns)))
+            a_kept = kept_entries(a, variant, rows, inner)
+            b_kept = kept_entries(
+                b, variant, *((columns, inner) if work.transpose_b else (inner, columns))
+            )
             b_kept = b_kept.T if work.transpose_b and b_kept is not None else b_kept
         if len(inner) and cut == "careful":
             a_kept, b_kept = _used(work, rows, inner, columns, (kept, a_kept, b_kept))
@@ -60,13 +61,11 @@ def panels_of(work: Work, variant: int, cut: Cut, xp: ArrayModule) -> list[Panel
     return panels
 
 
-def _variant(work: Work, tiles: Tiles, variant: int) -> Tiles:
-    tables = np.broadcast_to(tiles.table, work.leading + tiles.table.shape[-2:])
-    return tiles._replace(table=tables[np.unravel_index(variant, work.leading)])
-
-
-def _entries(tiles: Tiles, rows: np.ndarray, columns: np.ndarray) -> np.ndarray | None:
-    if ((patterns := tiles.table[np.ix_(rows, columns)]) == WHOLE).all():
+def kept_entries(
+    tiles: Tiles, variant: int, rows: np.ndarray, columns: np.ndarray
+) -> np.ndarray | None:
+    """Where those rows and columns of tiles cross. None if all are."""
+    if ((patterns := tiles.lookup(variant, *np.ix_(rows, columns))) == WHOLE).all():
         return None
     kept = cropped(tiles.entries(patterns), rows, columns, tiles.shape)
     return None if kept.all() else kept
@@ -83,18 +82,19 @@ def _used(
     return a * (kept @ b.T) > 0, b * (a.T @ kept) > 0
 
 
-def multiply(operands: Operands, cut: Cut, backend: Backend) -> None:
-    """Fill `out` with scale * (a @ b) where it is kept, or with its softmax, and set `invalid`."""
+def multiply(operands: Operands, cut: Cut, backend: Backend) -> np.ndarray:
+    """Fill `out` with scale * (a @ b) where it is kept, or with its softmax. Returns `invalid`."""
     work, xp, variants = operands.work, backend.xp, operands.picks[:, 2]
-    order = np.argsort(variants, kind="stable")
+    order, invalid = np.argsort(variants, kind="stable"), xp.zeros(len(variants), bool)
     for numbers in np.split(order, np.flatnonzero(np.diff(variants[order])) + 1):
         variant, device = int(variants[numbers[0]]), str(operands.out.device)
         panels = work.derived((variant, cut, device), partial(panels_of, work, variant, cut, xp))
         entries = max((_largest_matrix(work, panel) for panel in panels), default=1)
         room = _CPU_BYTES if xp is np else backend.block_bytes // 4
         length = max(1, room // (entries * accumulated_in(operands.out.dtype).itemsize))
-        run = partial(_run, operands, panels, numbers, length, xp)
+        run = partial(_run, operands, invalid, panels, numbers, length, xp)
         on_cores(run, (len(numbers), *work.sizes[::2]), blas_threads() if xp is np else 1)
+    return backend.to_host(invalid) if operands.is_checked else np.zeros(0, bool)
 
 
 def _largest_matrix(work: Work, panel: Panel) -> int:
@@ -104,6 +104,7 @@ def _largest_matrix(work: Work, panel: Panel) -> int:
 
 def _run(
     operands: Operands,
+    flags: Array,
     panels: list[Panel],
     numbers: np.ndarray,
     length: int,
@@ -118,9 +119,9 @@ def _run(
     is_covered = is_whole or (work.sizes not in sizes and covered == operands.out[0].size)
     for first in range(part.start, part.stop, length):
         some = numbers[first : min(first + length, part.stop)]
-        a = operands.a[_index(operands.picks[some, 0], xp)]
-        b = operands.b[_index(operands.picks[some, 1], xp)]
-        index, invalid = _index(some, xp), xp.zeros(len(some), bool)
+        a = operands.a[index_of(operands.picks[some, 0], xp)]
+        b = operands.b[index_of(operands.picks[some, 1], xp)]
+        index, invalid = index_of(some, xp), xp.zeros(len(some), bool)
         out = operands.out[index]
         if not is_covered:
             out[...] = 0
@@ -131,12 +132,12 @@ def _run(
                 found = _finished(operands, panel, found, invalid, xp)
                 if found is not out:
                     work.out.scatter(found, out, panel.rows, panel.columns, xp)
-        operands.invalid[index] = invalid
+        flags[index] = invalid
         if not isinstance(index, slice):
             operands.out[index] = out
 
 
-def _index(numbers: np.ndarray, xp: ArrayModule) -> Array:
+def index_of(numbers: np.ndarray, xp: ArrayModule) -> Array:
     """A slice where one will do, since that copies nothing."""
     steps = set(np.diff(numbers).tolist()) or {1}
     if len(steps) == 1 and (step := steps.pop()) > 0:
@@ -155,14 +156,20 @@ def _product(
         b = work.b.gather(b, panel.columns, panel.inner, xp).swapaxes(1, 2)
     else:
         b = work.b.gather(b, panel.inner, panel.columns, xp)
+    a, b = (
+        x if kept is None else xp.where(kept, x, 0)
+        for x, kept in ((a, panel.a_kept), (b, panel.b_kept))
+    )
+    return accurate_product(a, b, dtype, xp, out)
+
+
+def accurate_product(
+    a: Array, b: Array, dtype: np.dtype, xp: ArrayModule, out: Array = None
+) -> Array:
     # Some BLAS kernels add a whole row into one number, so the error would grow with its length.
     is_long = xp is np and a.shape[2] > _MOST_SINGLE_PRECISION_TERMS
     summed_in = np.result_type(dtype, float) if is_long else dtype
-    a, b = (
-        (x if kept is None else xp.where(kept, x, 0)).astype(summed_in, copy=False)
-        for x, kept in ((a, panel.a_kept), (b, panel.b_kept))
-    )
-    found = xp.matmul(a, b, out=out)
+    found = xp.matmul(a.astype(summed_in, copy=False), b.astype(summed_in, copy=False), out=out)
     return found.astype(dtype, copy=False)
 
 

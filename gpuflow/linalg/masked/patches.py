@@ -4,22 +4,24 @@ A patch is where four neighbouring rows of tiles cross up to four columns that a
 """
 
 import math
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.backends.kernels import WARP, Kernel, Launcher, Struct
 from gpuflow.linalg.masked.operands import PICK, Operands, accumulated_in
-from gpuflow.linalg.masked.tiles import NONE, TILE, WHOLE
 from gpuflow.linalg.masked.work import Work
+from gpuflow.linalg.masks import runs
+from gpuflow.linalg.masks.kinds import TILE
+from gpuflow.linalg.masks.tiles import GROUP, NONE, WHOLE
 
 TYPES = "efd"
 LEAST_CAPABILITY = 80  # for tensor cores of all three types
-_SIDE, _STAGES = 4, 4
-_KEPT, _ZERO, _ABSENT = range(3)
+_SIDE, _STAGES = GROUP, 4
 
 _PATCH = Struct(
     **dict.fromkeys(("first_term", "end_term", "row"), "int"),
@@ -52,75 +54,74 @@ _SOFTMAX_ARGUMENTS = Struct(
     patterns="const Pattern*",
     scores="Entry*",
 )
-_TILE_MACROS = {"TILE": TILE, "NO_PATTERN": NONE, "WHOLE_PATTERN": WHOLE, "PICK": PICK}
+TILE_MACROS: dict[str, Any] = {"TILE": TILE, "NO_PATTERN": NONE, "WHOLE_PATTERN": WHOLE}
 
 
 def product_kernel(dtype: np.dtype, out: np.dtype, **switches: Any) -> Kernel:
-    macros = {"BITS": 8 * dtype.itemsize, "OUT_BITS": 8 * out.itemsize, **switches, **_TILE_MACROS}
-    macros |= {"SIDE": _SIDE, "STAGES": _STAGES, "PATCH": _PATCH, "TERM": _TERM}
-    macros["ARGUMENTS"] = _PRODUCT_ARGUMENTS
+    macros = {"BITS": 8 * dtype.itemsize, "OUT_BITS": 8 * out.itemsize, **switches, **TILE_MACROS}
+    macros |= {"BFLOAT": False, "SIDE": _SIDE, "STAGES": _STAGES, "PATCH": _PATCH, "TERM": _TERM}
+    macros |= {"PICK": PICK, "ARGUMENTS": _PRODUCT_ARGUMENTS}
     return Kernel(Path(__file__).with_name("masked_product.cu"), macros, _SIDE * WARP, _SIDE * WARP)
 
 
 def softmax_kernel(dtype: np.dtype, is_aligned: bool) -> Kernel:
-    macros = {"BITS": 8 * dtype.itemsize, "ALIGNED": is_aligned, **_TILE_MACROS}
-    macros |= {"KEPT_TILE": _KEPT_TILE, "ARGUMENTS": _SOFTMAX_ARGUMENTS}
+    macros = {"BITS": 8 * dtype.itemsize, "ALIGNED": is_aligned, **TILE_MACROS}
+    macros |= {"PICK": PICK, "KEPT_TILE": _KEPT_TILE, "ARGUMENTS": _SOFTMAX_ARGUMENTS}
     return Kernel(Path(__file__).with_name("masked_softmax.cu"), macros, WARP)
 
 
-def _grouped(table: np.ndarray, shape: tuple[int, int], value: int) -> np.ndarray:
-    """Padded to a shape, with the rows in fours: (..., groups, columns, 4)."""
-    padded = np.full(table.shape[:-2] + shape, value, np.int32)
-    padded[..., : table.shape[-2], : table.shape[-1]] = table
-    return padded.reshape(*table.shape[:-2], -1, _SIDE, shape[1]).swapaxes(-1, -2)
+def _rows_of(group: np.ndarray) -> np.ndarray:
+    return np.asarray(group[..., None] * _SIDE + np.arange(_SIDE))
 
 
-def _terms(work: Work, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """The tiles of a that any row of a group keeps, and how many each group has."""
-    table = work.table(work.a_kept)
-    pattern = _grouped(table, (rows, table.shape[2]), NONE)
-    offset = _grouped(work.a.tile_offsets()[:rows, : table.shape[2]], (rows, table.shape[2]), 0)
-    variant, group, inner = np.nonzero(is_kept := pattern.any(axis=3))
+def _terms(work: Work, groups: int) -> tuple[np.ndarray, np.ndarray]:
+    """The tiles of a that any row of a group keeps, and how many each of `groups` has."""
+    tiles = work.tiles[1]
+    line, inner = divmod(runs.covered([tiles.in_groups()]).positions(), tiles.counts[1] + 1)
+    variant, group = divmod(line, math.ceil(tiles.counts[0] / _SIDE))
     terms = np.zeros((len(inner) + _STAGES, _SIDE), _TERM.dtype)  # the kernel reads ahead
-    used = terms[: len(inner)]
-    used["offset"], used["pattern"] = offset[group, inner], pattern[variant, group, inner]
-    used["inner"] = inner[:, None]
-    return terms, is_kept.sum(axis=2)
+    used, place = terms[: len(inner)], (_rows_of(group), inner[:, None])
+    used["offset"] = work.a.tile_offsets(*place)
+    used["pattern"], used["inner"] = tiles.lookup(variant[:, None], *place), inner[:, None]
+    counts = np.bincount(variant * groups + group, minlength=tiles.variants * groups)
+    return terms, counts.reshape(-1, groups)
 
 
-def _patches(offset: np.ndarray, pattern: np.ndarray, term_counts: np.ndarray) -> np.ndarray:
-    """From grouped tables. A group's kept columns come first, and then those to fill with zeros."""
-    kinds = np.where(pattern.any(axis=3), _KEPT, np.where(offset.max(axis=2) < 0, _ABSENT, _ZERO))
-    columns = np.argsort(kinds, axis=2, kind="stable").reshape(*kinds.shape[:2], -1, _SIDE)
-    variant, group, rank = np.nonzero(np.sort(kinds)[..., ::_SIDE] != _ABSENT)
-    column = columns[variant, group, rank]
-    own = variant[:, None], group[:, None], column
-    kept = (kinds[own] == _KEPT).sum(axis=1)
-    first = (np.cumsum(term_counts).reshape(term_counts.shape) - term_counts)[variant, group]
-    counts = np.bincount(variant, minlength=len(pattern))
-    patches = np.zeros((len(pattern), counts.max()), _PATCH.dtype)
+def _patches(work: Work) -> tuple[np.ndarray, np.ndarray]:
+    """With their terms. A group's kept columns come first, then those to fill with zeros."""
+    tiles, (down, across) = work.tiles[0], (math.ceil(x / TILE) for x in work.out.extent)
+    row, column = work.out.held_tiles()
+    group, column = divmod(np.unique(row // _SIDE * across + column), across)
+    terms, term_counts = _terms(work, groups := math.ceil(down / _SIDE))
+    variants = np.arange(tiles.variants)[:, None, None]
+    pattern = tiles.lookup(variants, _rows_of(group), column[:, None])
+    order = np.argsort(2 * group + ~pattern.any(axis=2), axis=1, kind="stable")
+    column, pattern = column[order], np.take_along_axis(pattern, order[..., None], axis=1)
+    # Each group's columns are cut into patches, of which the last may have empty places.
+    held = np.bincount(group, minlength=groups)
+    counts = -(-held // _SIDE)
+    number, place = divmod(runs.spread((counts.cumsum() - counts) * _SIDE, held), _SIDE)
+    patches = np.zeros((tiles.variants, counts.sum()), _PATCH.dtype)
     patches["offset"] = -1
-    place = variant, np.arange(len(variant)) - (np.cumsum(counts) - counts)[variant]
-    patches["first_term"][place], patches["row"][place] = first, group * _SIDE
-    patches["end_term"][place] = first + np.where(kept > 0, term_counts[variant, group], 0)
-    patches["kept"][place], patches["column"][place] = kept, column
-    patches["offset"][place] = offset[own[1:]].swapaxes(1, 2)
-    patches["pattern"][place] = pattern[own].swapaxes(1, 2)
-    return patches
+    patches["column"][:, number, place] = column
+    offset = work.out.tile_offsets(_rows_of(group), column[..., None])
+    patches["offset"].swapaxes(2, 3)[:, number, place] = offset
+    patches["pattern"].swapaxes(2, 3)[:, number, place] = pattern
+    patches["kept"] = patches["pattern"].any(axis=2).sum(axis=2)
+    own_group = np.arange(groups).repeat(counts)
+    first = (term_counts.cumsum().reshape(term_counts.shape) - term_counts)[:, own_group]
+    patches["row"], patches["first_term"] = own_group * _SIDE, first
+    patches["end_term"] = first + np.where(patches["kept"] > 0, term_counts[:, own_group], 0)
+    return patches, terms
 
 
-def _as_bytes(table: np.ndarray, xp: ArrayModule) -> Array:
+def as_bytes(table: np.ndarray, xp: ArrayModule) -> Array:
     return xp.asarray(np.ascontiguousarray(table).view(np.uint8))
 
 
 def _product_tables(work: Work, xp: ArrayModule) -> dict[str, Any]:
-    """The arguments that do not change from call to call, which takes well under a millisecond."""
-    offset, b = work.out.tile_offsets(), work.table(work.b_kept)
-    b = b.swapaxes(1, 2) if work.transpose_b else b
-    rows, columns = (size + -size % _SIDE for size in offset.shape)
-    terms, counts = _terms(work, rows)
-    pattern = _grouped(work.table(work.kept), (rows, columns), NONE)
-    patches = _patches(_grouped(offset, (rows, columns), -1), pattern, counts)
+    """The arguments that do not change from call to call."""
+    (patches, terms), b = _patches(work), work.b_table()
     tables = {"patches": patches, "terms": terms, "b_table": b, "patterns": work.kept.patterns}
     tables |= {"a_patterns": work.a_kept.patterns, "b_patterns": work.b_kept.patterns}
     sizes = {"patches_each": patches.shape[1], "b_tiles": b[0].size, "tile_columns": b.shape[2]}
@@ -128,53 +129,74 @@ def _product_tables(work: Work, xp: ArrayModule) -> dict[str, Any]:
     for name, held in (("a", work.a), ("b", work.b), ("out", work.out)):
         sizes[f"{name}_size"] = math.prod(held.array_shape)
         sizes[f"{name}_stride"] = held.array_shape[-1]
-    return sizes | {name: _as_bytes(table, xp) for name, table in tables.items()}
+    return sizes | {name: as_bytes(table, xp) for name, table in tables.items()}
 
 
 def _softmax_tables(work: Work, xp: ArrayModule) -> dict[str, Any]:
-    pattern = work.table(work.kept)
-    offset = work.out.tile_offsets()[None, : pattern.shape[1]]
-    most = int((pattern > NONE).sum(axis=2).max())
-    column = np.argsort(pattern == NONE, axis=2, kind="stable")[..., :most]
-    tiles = np.zeros((*pattern.shape[:2], most + 1), _KEPT_TILE.dtype)
-    for field, table in (("offset", offset), ("pattern", pattern)):
-        tiles[field][..., :most] = np.take_along_axis(table, column, axis=2)
-    return {"tiles": _as_bytes(tiles, xp), "tile_rows": tiles.shape[1], "row_length": most + 1}
+    kept = work.tiles[0]
+    down, across = kept.counts
+    line, column = divmod(kept.runs.positions(), across + 1)
+    counts = np.bincount(line, minlength=kept.variants * down)
+    most, place = int(counts.max()), runs.spread(0 * counts, counts)
+    tiles = np.zeros((kept.variants, down, most + 1), _KEPT_TILE.dtype)
+    own = *divmod(line, down), place
+    tiles["offset"][own] = work.out.tile_offsets(line % down, column)
+    tiles["pattern"][own] = kept.pattern.repeat(kept.runs.ends - kept.runs.starts)
+    return {"tiles": as_bytes(tiles, xp), "tile_rows": tiles.shape[1], "row_length": most + 1}
 
 
 def _kernels(work: Work, dtype: np.dtype, out: np.dtype) -> tuple[Kernel, Kernel]:
     is_aligned = all(held.array_shape[-1] % 4 == 0 for held in (work.a, work.b, work.out))
     switches = {
         "TRANSPOSED": work.transpose_b,
-        "A_IS_MASKED": (work.a_kept.table > WHOLE).any(),
-        "B_IS_MASKED": (work.b_kept.table != WHOLE).any(),
+        "A_IS_MASKED": (work.a_kept.pattern > WHOLE).any(),
+        "B_IS_MASKED": (work.b_kept.table() != WHOLE).any(),
     }
     product = product_kernel(dtype, out, ALIGNED=is_aligned, **switches)
     return product, softmax_kernel(out, is_aligned)
 
 
-@lru_cache(4)
-def _on_device(picks: bytes, launcher: Launcher, xp: ArrayModule) -> Array:
-    """A launcher stands for its device."""
-    return xp.asarray(np.frombuffer(picks, np.int32))
+class _Launches(NamedTuple):
+    picks: np.ndarray  # that they were prepared for
+    product: Callable[..., None]
+    softmax: Callable[..., None] | None
+    unread_flags: Array
 
 
-def multiply(operands: Operands, launcher: Launcher, xp: ArrayModule) -> None:
-    """Fill `out` with scale * (a @ b) where it is kept, or with its softmax, and set `invalid`."""
-    work, count, dtype = operands.work, len(operands.out), operands.out.dtype
+def _launches(
+    operands: Operands, wanted: np.dtype, launcher: Launcher, xp: ArrayModule
+) -> _Launches:
+    work, count, picks = operands.work, len(operands.picks), xp.asarray(operands.picks)
+    kernels = _kernels(work, operands.out.dtype, wanted)
+    tables = work.derived(("product", launcher), partial(_product_tables, work, xp))
+    product = launcher.prepared(kernels[0], count * tables["patches_each"], picks=picks, **tables)
+    softmax = None
+    if operands.softmax:
+        rows = work.derived(("softmax", launcher), partial(_softmax_tables, work, xp))
+        fields = {"picks": picks, "patterns": tables["patterns"], **rows}
+        fields |= {"size": tables["out_size"], "stride": tables["out_stride"]}
+        softmax = launcher.prepared(kernels[1], count * rows["tile_rows"], **fields)
+    return _Launches(operands.picks, product, softmax, xp.empty(count, bool))
+
+
+def multiply(operands: Operands, launcher: Launcher, xp: ArrayModule) -> np.ndarray:
+    """Fill `out` with scale * (a @ b) where it is kept, or with its softmax. Returns `invalid`."""
+    picks, dtype = operands.picks, operands.out.dtype
     # Scores that are to be normalised keep the accumulator's precision until then.
     wanted = accumulated_in(dtype) if operands.softmax else dtype
     out = operands.out if wanted == dtype else xp.empty(operands.out.shape, wanted)
-    product, softmax = work.derived((dtype, wanted), partial(_kernels, work, dtype, wanted))
-    tables = work.derived(("product", launcher), partial(_product_tables, work, xp))
-    picks = _on_device(operands.picks.tobytes(), launcher, xp)
-    arrays = {"a": operands.a, "b": operands.b, "out": out, "invalid": operands.invalid}
-    patches = count * tables["patches_each"]
-    launcher.run(product, patches, scale=operands.scale, picks=picks, **arrays, **tables)
-    if operands.softmax:
-        rows = work.derived(("softmax", launcher), partial(_softmax_tables, work, xp))
-        arrays = {"picks": picks, "patterns": tables["patterns"], "scores": out}
-        sizes = {"size": tables["out_size"], "stride": tables["out_stride"]}
-        launcher.run(softmax, count * rows["tile_rows"], **arrays, **sizes, **rows)
+    last: list[_Launches] = operands.work.derived((dtype, operands.softmax, launcher), list)
+    if not last or not (
+        (launches := last[0]).picks is picks or np.array_equal(launches.picks, picks)
+    ):
+        last[:] = [launches := _launches(operands, wanted, launcher, xp)]
+    invalid = launcher.host_flags(len(picks)) if operands.is_checked else launches.unread_flags
+    launches.product(a=operands.a, b=operands.b, scale=operands.scale, out=out, invalid=invalid)
+    if launches.softmax is not None:
+        launches.softmax(scores=out)
     if out is not operands.out:
         operands.out[...] = out
+    if not operands.is_checked:
+        return np.zeros(0, bool)
+    launcher.wait()
+    return invalid

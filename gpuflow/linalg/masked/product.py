@@ -66,34 +66,36 @@ def multiply(
         assert isinstance(work.given, Blocked)
         a = work.given.expanded(a, xp)
     out = xp.empty((count, *work.out.array_shape), a.dtype)
-    a, b = (_aligned(x, backend) for x in (a, b))
-    operands = Operands(work, a, b, picks, scale, softmax, out, xp.zeros(count, bool))
+    a, b = aligned(a, backend), aligned(b, backend)
+    operands, invalid = (
+        Operands(work, a, b, picks, scale, softmax, out, check_finite),
+        np.zeros(0, bool),
+    )
     if out.size:
-        run(operands, method(work, a.dtype, backend), backend)
-    invalid = backend.to_host(operands.invalid) if check_finite else np.zeros(0, bool)
+        invalid = run(operands, method(work, a.dtype, backend), backend)
+    elif check_finite:
+        invalid = np.zeros(count, bool)
     if work.hides_inputs and invalid.any():
         # The fast ways multiply a hidden entry as 0, which makes NaN of a NaN that it meets.
-        rows = xp.flatnonzero(operands.invalid)
-        flags = operands.invalid[rows]
-        again = operands._replace(picks=picks[invalid], out=out[rows], invalid=flags)
-        panels.multiply(again, "careful", backend)
-        out[rows], invalid[np.flatnonzero(invalid)] = again.out, backend.to_host(again.invalid)
+        rows = np.flatnonzero(invalid)
+        again = operands._replace(picks=picks[rows], out=out[rows])
+        invalid[rows] = panels.multiply(again, "careful", backend)
+        out[rows] = again.out
     if work.out is not work.result:
         assert isinstance(work.result, Blocked)
         out = work.result.compressed(out, xp)
     return Product(out, invalid)
 
 
-def run(operands: Operands, way: str, backend: Backend) -> None:
+def run(operands: Operands, way: str, backend: Backend) -> np.ndarray:
     if way == KERNEL:
         assert backend.launcher is not None
-        patches.multiply(operands, backend.launcher, backend.xp)
-    else:
-        is_dense = way == DENSE and operands.a.size
-        panels.multiply(operands, "whole" if is_dense else "sparse", backend)
+        return patches.multiply(operands, backend.launcher, backend.xp)
+    is_dense = way == DENSE and operands.a.size
+    return panels.multiply(operands, "whole" if is_dense else "sparse", backend)
 
 
-def _aligned(stack: Array, backend: Backend) -> Array:
+def aligned(stack: Array, backend: Backend) -> Array:
     """The kernel loads 16 bytes at a time."""
     stack = backend.xp.ascontiguousarray(stack)
     return stack.copy() if backend.xp is not np and stack.data.ptr % 16 else stack

@@ -7,8 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
-from gpuflow.linalg.masked.masks import Mask, block_counts
-from gpuflow.linalg.masked.tiles import TILE
+from gpuflow.linalg.masks.kinds import TILE, Scattered, block_counts
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,9 +23,15 @@ class Dense:
         """The rows and columns that have a place."""
         return self.shape
 
-    def tile_offsets(self) -> np.ndarray:
-        rows, columns = np.ogrid[: self.shape[0] : TILE, : self.shape[1] : TILE]
-        return np.asarray(rows * self.shape[1] + columns)
+    def held_tiles(self) -> tuple[np.ndarray, np.ndarray]:
+        """Their rows and columns."""
+        down, across = block_counts(self.shape, TILE)
+        return np.arange(down).repeat(across), np.tile(np.arange(across), down)
+
+    def tile_offsets(self, row: np.ndarray, column: np.ndarray) -> np.ndarray:
+        """Where those tiles start in the array, or -1 for one that is not held."""
+        is_inside = (row * TILE < self.shape[0]) & (column * TILE < self.shape[1])
+        return np.where(is_inside, (row * self.shape[1] + column) * TILE, -1)
 
     def gather(self, stack: Array, rows: np.ndarray, columns: np.ndarray, xp: ArrayModule) -> Array:
         """Where some rising rows and columns of tiles cross, as a stack of matrices."""
@@ -81,43 +86,57 @@ class Blocked:
 
     @property
     def extent(self) -> tuple[int, int]:
-        return self._slots.shape[0] * self.block, self._slots.shape[1] * self.block
+        down, across = block_counts(self.shape, self.block)
+        return down * self.block, across * self.block
 
     @cached_property
-    def _slots(self) -> np.ndarray:
-        slots = np.full(block_counts(self.shape, self.block), -1)
-        slots[self.block_row, self.block_column] = np.arange(len(self.block_row))
-        return slots
+    def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
+        """The blocks' rising keys and their slots, each with a last that stands for no block."""
+        keys = self._key(self.block_row, self.block_column)
+        order = np.argsort(keys)
+        return np.append(keys[order], np.iinfo(np.int64).max), np.append(order, -1)
 
-    def mask(self) -> Mask:
-        return Mask(self.shape, self._slots >= 0, self.block, self.block)
+    @staticmethod
+    def _key(row: np.ndarray, column: np.ndarray) -> np.ndarray:
+        return np.asarray(row, np.int64) * 2**31 + np.asarray(column, np.int64)
+
+    def mask(self) -> Scattered:
+        row, column = (np.asarray(x, np.int64) for x in (self.block_row, self.block_column))
+        return Scattered.at(self.shape, self.block, row, column)
 
     def _places(self, rows: np.ndarray, columns: np.ndarray) -> list[np.ndarray]:
         """Each tile's slot, or -1, and its row and column of tiles in that block."""
-        places = (divmod(x, self.block // TILE) for x in np.ix_(rows, columns))
-        (row, down), (column, across) = places
-        return list(np.broadcast_arrays(self._slots[row, column], down, across))
+        (row, down), (column, across) = (divmod(x, self.block // TILE) for x in (rows, columns))
+        (keys, slots), wanted = self._sorted, self._key(row, column)
+        found = np.searchsorted(keys, wanted)
+        slot = np.where(keys[found] == wanted, slots[found], -1)
+        return list(np.broadcast_arrays(slot, down, across))
 
     def _tiles(self, stack: Array) -> Array:
         each = self.block // TILE
         return stack.reshape(*stack.shape[:2], each, TILE, each, TILE).swapaxes(3, 4)
 
-    def tile_offsets(self) -> np.ndarray:
-        """-1 for a tile that is not held."""
-        slot, down, across = self._places(*(np.arange(size // TILE) for size in self.extent))
-        row = slot * self.block + down * TILE
-        return np.where(slot < 0, -1, (row) * self.block + across * TILE)
+    def held_tiles(self) -> tuple[np.ndarray, np.ndarray]:
+        each = self.block // TILE
+        down, across = np.indices((each, each)).reshape(2, -1)
+        row, column = self.block_row[:, None] * each, self.block_column[:, None] * each
+        return (row + down).ravel(), (column + across).ravel()
+
+    def tile_offsets(self, row: np.ndarray, column: np.ndarray) -> np.ndarray:
+        slot, down, across = self._places(row, column)
+        first_row = slot * self.block + down * TILE
+        return np.where(slot < 0, -1, first_row * self.block + across * TILE)
 
     def gather(self, stack: Array, rows: np.ndarray, columns: np.ndarray, xp: ArrayModule) -> Array:
         """Gather tiles as `Dense.gather` does. Those that are not held come out as rubbish."""
-        tiles = self._tiles(stack)[:, *map(xp.asarray, self._places(rows, columns))]
+        tiles = self._tiles(stack)[:, *map(xp.asarray, self._places(*np.ix_(rows, columns)))]
         panel = tiles.swapaxes(2, 3).reshape(len(stack), len(rows) * TILE, len(columns) * TILE)
         return cropped(panel, rows, columns, self.shape)
 
     def scatter(
         self, panel: Array, stack: Array, rows: np.ndarray, columns: np.ndarray, xp: ArrayModule
     ) -> None:
-        tiles, places = _squares(panel, TILE, xp), self._places(rows, columns)
+        tiles, places = _squares(panel, TILE, xp), self._places(*np.ix_(rows, columns))
         if not (is_held := places[0] >= 0).all():
             tiles = tiles[:, *map(xp.asarray, np.nonzero(is_held))]
             places = [x[is_held] for x in places]
@@ -129,7 +148,7 @@ class Blocked:
 
     def expanded(self, stack: Array, xp: ArrayModule) -> Array:
         """From (..., blocks, block, block) to (..., rows, columns)."""
-        leading, (down, across) = stack.shape[:-3], self._slots.shape
+        leading, (down, across) = stack.shape[:-3], block_counts(self.shape, self.block)
         dense = xp.zeros((*leading, down, self.block, across, self.block), stack.dtype)
         places = xp.asarray(self.block_row), xp.asarray(self.block_column)
         dense.swapaxes(-3, -2)[..., *places, :, :] = stack

@@ -6,13 +6,14 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
+from scipy import sparse
 
-from gpuflow.linalg.masked.masks import DEFAULT_BLOCK, Mask
 from gpuflow.linalg.masked.storage import Blocked, Dense, Storage
-from gpuflow.linalg.masked.tiles import NONE, TILE, Tiles, tiled
+from gpuflow.linalg.masks.keys import DEFAULT_BLOCK, Described
+from gpuflow.linalg.masks.kinds import TILE, block_counts
+from gpuflow.linalg.masks.tiles import NONE, Tiles, leading_of, tiled
 
 MOST_ENTRIES = 2**31 - 1  # that are held of one matrix; the kernel's offsets have 32 bits
-_MOST_TILES = 2**26
 T = TypeVar("T")
 
 
@@ -42,32 +43,31 @@ class Work:
         a: Storage,
         b: Dense,
         transpose_b: bool,
-        masks: tuple[Mask | None, Mask | None, Mask | None],  # of the result, a and b
+        masks: tuple[Described | None, ...],  # of the result, a and b
         in_blocks: bool,
     ) -> None:
         shape = a.shape[0], b.shape[not transpose_b]
         self.sizes = shape[0], a.shape[1], shape[1]
         self.transpose_b = transpose_b
-        own, of_a, of_b = ([] if mask is None else [mask] for mask in masks)
+        own, of_a, of_b = ([] if mask is None else [*mask.members] for mask in masks)
         of_a += [a.mask()] if isinstance(a, Blocked) else []
         self.hides_inputs = bool(of_a or of_b)
-        shapes = [mask.leading for mask in (*own, *of_a, *of_b)]
-        try:
-            self.leading = np.broadcast_shapes(*shapes)
-        except ValueError:
-            raise ValueError(f"the masks' leading dimensions {shapes} do not broadcast") from None
-        largest = max(map(math.prod, (shape, a.shape, b.shape)))
-        tiles = math.prod(self.leading) * largest // TILE**2
-        _require_within(tiles, _MOST_TILES, "tiles in the masks")
+        self.leading = leading_of([*own, *of_a, *of_b])
         self.kept, self.a_kept = tiled(own, shape), tiled(of_a, a.shape)
         self.b_kept = tiled(of_b, b.shape)
-        self.block = own[0].block if own else DEFAULT_BLOCK
-        cover = own[0].squares(self.block)[0] if own else self.kept.table > NONE
-        self.kept_blocks = cover.reshape(-1, *cover.shape[-2:]).any(axis=0)
+        self.block = (masks[0] and masks[0].block) or DEFAULT_BLOCK
+        if not in_blocks or self.block % TILE:  # then it is held dense, if only on the way
+            _require_within(math.prod(shape), MOST_ENTRIES, "entries in a matrix")
+        blocks, (down, across) = self.kept.kept_blocks(self.block), block_counts(shape, self.block)
+        self.blocks_kept, self.blocks_total = (
+            int((blocks.ends - blocks.starts).sum()),
+            down * across,
+        )
         self.given: Storage = a
         self.result: Storage = Dense(shape)
         if in_blocks:
-            places = np.array(np.nonzero(self.kept_blocks))
+            _require_within(self.blocks_kept * self.block**2, MOST_ENTRIES, "entries in a matrix")
+            places = np.array(divmod(blocks.positions(), across + 1))
             places.flags.writeable = False  # every result shares them
             self.result = Blocked(shape, self.block, *places)
         # Blocks that are not made of whole tiles pass through a dense matrix.
@@ -86,10 +86,15 @@ class Work:
         found: T = self._derived[key]
         return found
 
-    def table(self, tiles: Tiles) -> np.ndarray:
-        """(variants, tile rows, tile columns)"""
-        counts = tiles.table.shape[-2:]
-        return np.broadcast_to(tiles.table, self.leading + counts).reshape(-1, *counts)
+    @cached_property
+    def tiles(self) -> list[Tiles]:
+        """Those of the result, a and b, each with all the variants."""
+        return [x.broadcast(self.leading) for x in (self.kept, self.a_kept, self.b_kept)]
+
+    def b_table(self) -> np.ndarray:
+        """The patterns (variants, inner tiles, columns of tiles), however b is held."""
+        table = self.tiles[2].table()
+        return table.swapaxes(1, 2) if self.transpose_b else table
 
     def variants(self, numbers: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
         """The variants of the matrices at these row-major numbers in a stack."""
@@ -98,13 +103,30 @@ class Work:
     @cached_property
     def kept_share(self) -> float:
         """The share of the dense product's products of tiles that is kept."""
-        own, a, b = (self.table(x) > NONE for x in (self.kept, self.a_kept, self.b_kept))
-        b = b.swapaxes(1, 2) if self.transpose_b else b
-        if b.all():
-            count = (own.sum(axis=2) * a.sum(axis=2)).sum()
+        own, a, b = self.tiles
+        lines = own.variants * own.counts[0]
+        if b.kept_count == b.variants * math.prod(b.counts):
+            count = _row_counts(own) @ _row_counts(a)
         else:
-            count = (a.astype("f") @ b.astype("f")).sum(where=own, dtype=float)
-        return float(count / own.size / a.shape[2])
+            pairs = (_live(a).T @ _live(own)).tocoo()
+            variant, inner = divmod(pairs.row, a.counts[1])
+            count = pairs.data @ (self.b_table()[variant, inner, pairs.col % own.counts[1]] > NONE)
+        return float(count / lines / own.counts[1] / a.counts[1])
+
+
+def _row_counts(tiles: Tiles) -> np.ndarray:
+    starts, ends = tiles.runs
+    lines = tiles.variants * tiles.counts[0]
+    return np.bincount(starts // (tiles.counts[1] + 1), ends - starts, lines)
+
+
+def _live(tiles: Tiles) -> sparse.csr_array:
+    """The kept tiles of each variant, as a block of a block-diagonal matrix."""
+    down, across = tiles.counts
+    line, column = divmod(tiles.runs.positions(), across + 1)
+    shape = tiles.variants * down, tiles.variants * across
+    places = line, line // down * across + column
+    return sparse.csr_array((np.ones(len(line)), places), shape)
 
 
 def with_masks(leading: tuple[int, ...], work: Work) -> tuple[int, ...]:

@@ -1,41 +1,11 @@
 """The keys of `workflow: masked_matmul`."""
 
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-from pydantic import Field, WithJsonSchema
-
-from gpuflow.inputs.settings import MappingOr, Settings, TextOrArray
+from gpuflow.inputs.settings import Settings
 from gpuflow.inputs.stacks import StackInput
-from gpuflow.keys import Expression, Model
-
-
-class MaskSettings(Model):
-    """Give pattern or path."""
-
-    pattern: Literal["full", "fixed", "window", "bigbird"] | None = None
-    path: str | None = None
-    """A Boolean array: zarr or .npy. It may have leading dimensions."""
-    array: Annotated[Any, WithJsonSchema({"not": {}})] = None
-    """From Python only, in place of path."""
-    per: Literal["entry", "block"] | None = None
-    """What each element of that array stands for. Default: entry."""
-    block: int | None = None
-    """The side of a block. Default: 16."""
-    causal: bool | None = None
-    """Keep only the entries with column <= row."""
-    local: int | None = None
-    """Blocks in a window of the fixed pattern. Default: 4."""
-    global_: int | None = Field(None, alias="global")
-    """Block columns that every row keeps, in fixed and bigbird. Default: 1."""
-    width: int | None = None
-    """Blocks to each side of the diagonal, in window and bigbird. Default: 1."""
-    random: int | None = None
-    """More blocks in each row of bigbird. Default: 1."""
-    seed: int | None = None
-    """The seed that chooses those blocks. Default: 0."""
-
-
-MaskInput = MappingOr[MaskSettings, TextOrArray]
+from gpuflow.keys import Expression
+from gpuflow.workloads.common.masks import MaskInput
 
 
 class MaskedMatmulSettings(Settings):

@@ -1,8 +1,7 @@
 """A masked product as the engine sees it."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -13,48 +12,35 @@ from gpuflow.errors import WorkflowError, blame
 from gpuflow.expr.language.interpreter import interpret
 from gpuflow.expr.language.values import as_constant
 from gpuflow.inputs.document import Document
-from gpuflow.inputs.files import Files, fingerprint
+from gpuflow.inputs.files import Files
 from gpuflow.inputs.labels import LabelError, Labels
 from gpuflow.inputs.names import to_syntax
 from gpuflow.linalg.masked import product
 from gpuflow.linalg.masked.descriptions import MASK_NAMES, mask_shapes
 from gpuflow.linalg.masked.storage import Blocked, Dense
-from gpuflow.linalg.masked.tiles import Tiles
 from gpuflow.linalg.masked.work import Work, product_shape, with_masks
 from gpuflow.outputs import Arrays, Coordinate, Output
 from gpuflow.workloads.common import stacked
-from gpuflow.workloads.masked_matmul.operands import Operand, leading_axes, open_mask, open_operand
-from gpuflow.workloads.masked_matmul.pairing import Input, require_agreeing_coordinates
+from gpuflow.workloads.common.leading import leading_axes
+from gpuflow.workloads.common.masks import mark, open_mask, refusing
+from gpuflow.workloads.common.pairing import Input, require_agreeing_coordinates
+from gpuflow.workloads.masked_matmul.operands import Operand, open_operand
 from gpuflow.workloads.masked_matmul.settings import MaskedMatmulSettings
 from gpuflow.workloads.masked_matmul.solver import Solver
 
 
-@contextmanager
-def _refusing(*key: str) -> Iterator[None]:
-    """`gpuflow.linalg` says what is wrong with a ValueError."""
-    with blame(*key):
-        try:
-            yield
-        except WorkflowError:
-            raise
-        except ValueError as error:
-            raise WorkflowError(str(error)) from None
-
-
 def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
     folder, transposed, files = document.folder, settings.transpose_b, Files(document.folder)
-    with _refusing("a"):
+    with refusing("a"):
         a = open_operand(settings.a, folder)
-    with _refusing("b"):
+    with refusing("b"):
         b = open_operand(settings.b, folder)
         if not isinstance(b.storage, Dense):
             raise WorkflowError("it is a result in blocks, which only a may be")
         leading = product_shape(a.shape, b.shape, transposed)[:-2]
-    masks, shapes = [], mask_shapes(a.storage.shape, b.storage.shape, transposed)
-    for name, shape in zip(MASK_NAMES, shapes, strict=True):
-        with _refusing(name):
-            masks.append(open_mask(getattr(settings, name), shape, folder))
-    with _refusing(next((name for name in MASK_NAMES if getattr(settings, name) is not None), "b")):
+    shapes = zip(MASK_NAMES, mask_shapes(a.storage.shape, b.storage.shape, transposed), strict=True)
+    masks = [open_mask(name, getattr(settings, name), shape, folder) for name, shape in shapes]
+    with refusing(next((name for name in MASK_NAMES if getattr(settings, name) is not None), "b")):
         own, of_a, of_b = (opened.mask for opened in masks)
         in_blocks = settings.layout == "blocks"
         work = Work(a.storage, b.storage, transposed, (own, of_a, of_b), in_blocks)
@@ -65,13 +51,13 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
     if settings.softmax and dtype.kind == "c":
         raise WorkflowError(f"it needs real numbers, but the product is {dtype}", ("softmax",))
     output = _output(work, dtype)
-    stacks = [(x.stack, x.sizes) for x in (a, b)] + [(x, x.sizes) for _, x in masks if x]
+    stacks = [(x.stack, x.sizes) for x in (a, b)] + [(x, x.sizes) for m in masks for x in m.stacks]
     of_b_dims = ("n", "k") if transposed else ("k", "n")
     inputs = [Input("a", a.stack, ("m", "k") if isinstance(a.storage, Dense) else None)]
     inputs.append(Input("b", b.stack, of_b_dims))
     mask_dims = [("m", "n"), ("m", "k"), of_b_dims]
-    for name, (_, stack), dims in zip(MASK_NAMES, masks, mask_dims, strict=True):
-        inputs += [Input(name, stack, dims)] if stack else []
+    for name, opened, dims in zip(MASK_NAMES, masks, mask_dims, strict=True):
+        inputs += [Input(name, stack, dims) for stack in opened.stacks]
     require_agreeing_coordinates(inputs)
     with blame("b"):
         if math.prod(leading) > limits.GRID_POINTS:
@@ -83,16 +69,21 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         if clash := {x.name for x in added} & {*axes.sizes, *(x.name for x in coordinates)}:
             raise LabelError(f"the result has its own '{clash.pop()}'; rename the input's")
     (m, k, n), read_bytes = work.sizes, a.bytes_each + b.bytes_each
+    marked = zip(MASK_NAMES, (work.kept, work.a_kept, work.b_kept), masks, strict=True)
     decisive = {
         "a": a.stack.identity,
         "b": b.stack.identity,
-        **dict(zip(MASK_NAMES, map(_mark, (work.kept, work.a_kept, work.b_kept)), strict=True)),
+        **{name: mark(tiles, opened.counts_blocks) for name, tiles, opened in marked},
         "transpose_b": str(transposed).lower(),
         "scale": repr(float(scale)),
         "softmax": str(settings.softmax).lower(),
         "layout": f"blocks of {work.block}" if isinstance(work.result, Blocked) else "dense",
     }
-    paths = [x for stack, _ in stacks for x in stack.paths] + [*files.paths, *document.own_path]
+    paths = [*a.stack.paths, *b.stack.paths, *(x for m in masks for x in m.paths)]
+    paths += [
+        *files.paths,
+        *document.own_path,
+    ]
     seconds = 1e-6 + 5e-11 * m * k * n * work.kept_share + 1e-9 * output.bytes_per_point
     return Workload(
         name=settings.workflow,
@@ -115,10 +106,6 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
 
 def _read(a: Operand, b: Operand, region: Sequence[slice]) -> Arrays:
     return {"a": a.read(region), "b": b.read(region)}
-
-
-def _mark(tiles: Tiles) -> str:
-    return f"#{fingerprint(tiles.table.astype('<i4'))}{fingerprint(tiles.patterns)}"
 
 
 def _output(work: Work, dtype: np.dtype) -> Output:
@@ -161,16 +148,16 @@ def _mask_at(work: Work, positions: np.ndarray) -> np.ndarray:
     held = work.result
     if not len(positions):
         return np.zeros(0, bool)
-    *index, row, column = np.unravel_index(positions, work.kept.leading + held.array_shape)
+    *index, row, column = np.unravel_index(positions, (work.kept.variants, *held.array_shape))
     if isinstance(held, Blocked):
         slot = index.pop()
         row = row + held.block * held.block_row[slot]
         column = column + held.block * held.block_column[slot]
-    return work.kept.at(index, row, column)
+    return work.kept.at(index[0], row, column)
 
 
 def _savings(work: Work) -> str:
-    kept, total = int(work.kept_blocks.sum()), work.kept_blocks.size
+    kept, total = work.blocks_kept, work.blocks_total
     saved = f"{1 - work.kept_share:.0%} of the work saved"
     if kept == total and work.hides_inputs:
         return f"{saved} by what is hidden in the operands"

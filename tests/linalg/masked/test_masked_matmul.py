@@ -7,13 +7,13 @@ import dask.array
 import emulated_cuda
 import numpy as np
 import pytest
+from masks import entries, random_mask
 from matrices import masked_reference, normal, on_host
 
 from gpuflow.backends.choice import open_backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.linalg import Blocks, masked_matmul, to_dense, work_list
 from gpuflow.linalg.masked import functions, product
-from gpuflow.linalg.masked.masks import described
 
 BOUNDS = {"float16": 1e-3, "float32": 1e-6, "float64": 1e-14, "complex64": 1e-6}
 WAYS = [
@@ -39,7 +39,7 @@ def multiply(request, monkeypatch):
     def run(operands, _, backend, original=product.run):
         operands.out[...] = np.nan
         is_possible = way != product.KERNEL or operands.out.dtype.kind == "f"
-        original(operands, way if is_possible else product.PANELS, backend)
+        return original(operands, way if is_possible else product.PANELS, backend)
 
     def call(*arguments, **options):
         found = masked_matmul(*arguments, **options)
@@ -50,26 +50,6 @@ def multiply(request, monkeypatch):
     monkeypatch.setattr(product, "run", run)
     monkeypatch.setattr(functions, "backend_for", lambda _: nullcontext(backend))
     return call
-
-
-def entries(mask, shape):
-    """The slow and plain way."""
-    if mask is None:
-        return np.ones(shape, bool)
-    kept = mask["array"]
-    if mask.get("per") == "block":
-        kept = kept.repeat(mask["block"], -2).repeat(mask["block"], -1)[..., : shape[0], : shape[1]]
-    return kept & np.tri(*shape, dtype=bool) if mask.get("causal") else kept
-
-
-def random_mask(generator, shape, chance):
-    if generator.random() > chance:
-        return None
-    block, per = int(generator.choice([3, 8, 16, 16, 32])), generator.choice(["block", "entry"])
-    cells = [-(-size // block) for size in shape] if per == "block" else shape
-    leading = [(), (), (3,), (2, 1)][generator.integers(4)]
-    kept = generator.random((*leading, *cells)) < generator.choice([0.01, 0.5, 0.9])
-    return {"array": kept, "per": str(per), "block": block, "causal": generator.random() < 0.3}
 
 
 def assert_close(found, expected, dtype):
@@ -89,7 +69,10 @@ def test_random_shapes_blocks_and_masks(multiply, seed):
         normal((3, *((n, k) if transposed else (k, n))), dtype),
     )
     shapes = (m, n), a.shape[-2:], b.shape[-2:]
-    masks = list(map(random_mask, [generator] * 3, shapes, (0.9, 0.5, 0.5)))
+    chances = zip(shapes, (0.9, 0.5, 0.5), strict=True)
+    masks = [
+        random_mask(generator, x) if generator.random() < chance else None for x, chance in chances
+    ]
     options = {"transpose_b": transposed, "scale": -0.125, "softmax": softmax}
     kept = list(map(entries, masks, shapes))
     expected = masked_reference(a, b, *kept, **options)
@@ -174,33 +157,6 @@ def test_masks_that_keep_nothing(multiply):
     empty = multiply(a, a, nothing, layout="blocks")
     assert empty.blocks.shape == (2, 0, 16, 16)
     assert not multiply(empty, a).any()
-
-
-@pytest.mark.parametrize(
-    ("keys", "rows"),
-    [
-        ({"pattern": "fixed", "local": 2}, ["11010", "11010", "01110", "01110", "01011"]),
-        ({"pattern": "window"}, ["11000", "11100", "01110", "00111", "00011"]),
-        (
-            {"pattern": "bigbird", "width": 0, "random": 0},
-            ["11111", "11000", "10100", "10010", "10001"],
-        ),
-        ({}, ["11111"] * 5),
-    ],
-)
-def test_patterns(keys, rows):
-    cells = described(keys, (70, 80)).cells
-    assert ["".join(map(str, line)) for line in cells.astype(int)] == rows
-
-
-def test_bigbird_draws_the_documented_stream():
-    keys = {"pattern": "bigbird", "block": 1, "seed": 5}
-    before, after = (described(keys | {"random": r}, (12, 12)).cells for r in (0, 2))
-    for row in range(1, 12):
-        draws, free = np.random.default_rng([5, row]).random(12), np.flatnonzero(~before[row])
-        assert set(np.flatnonzero(after[row] & ~before[row])) == set(
-            free[draws[free].argsort()[:2]]
-        )
 
 
 def test_a_padding_mask_broadcasts_over_rows():

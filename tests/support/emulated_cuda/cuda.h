@@ -131,6 +131,10 @@ template <int BYTES>
 void copy_later(void* place, const void* source) {
   emulator::copies[threadIdx.x].push_back({place, source, BYTES, 0});
 }
+inline void copy_or_zero_later(void* place, const void* source, bool is_copied) {
+  static const char zeros[16] = {};
+  copy_later<16>(place, is_copied ? source : zeros);
+}
 inline void close_copy_group() {
   for (auto& copy : emulator::copies[threadIdx.x]) ++copy.age;
 }
@@ -151,6 +155,12 @@ void store_streaming(T* place, T value) {
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned short half_bits(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
+inline unsigned half_pair(float first, float second) { return half_bits(first) | half_bits(second) << 16; }
+inline unsigned bfloat_pair(float first, float second) {
+  const auto rounded = [](unsigned bits) { return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
+  return rounded(__float_as_uint(first)) | rounded(__float_as_uint(second)) << 16;
+}
+inline float quick_exp2(float x) { return exp2f(x); }
 
 namespace emulator {
 
@@ -182,14 +192,21 @@ inline void mma_tf32_m16n8k8(float (&sums)[4], const unsigned (&a)[4], const uns
   });
 }
 
-inline void mma_f16_m16n8k16(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-  const auto half = [](const unsigned* pairs, int i) {
-    return double(__builtin_bit_cast(_Float16, (unsigned short)(pairs[i / 2] >> i % 2 * 16)));
-  };
+template <class Widen>
+void mma_m16n8k16(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2], Widen widen) {
+  const auto entry = [&](const unsigned* pairs, int i) { return widen(pairs[i / 2] >> i % 2 * 16); };
   emulator::multiply(sums, 4, 16, [&](auto& own, int g, int t) {
-    for (int i = 0; i < 8; ++i) own.a[g + i / 2 % 2 * 8][2 * t + i % 2 + i / 4 * 8] = half(a, i);
-    for (int i = 0; i < 4; ++i) own.b[2 * t + i % 2 + i / 2 * 8][g] = half(b, i);
+    for (int i = 0; i < 8; ++i) own.a[g + i / 2 % 2 * 8][2 * t + i % 2 + i / 4 * 8] = entry(a, i);
+    for (int i = 0; i < 4; ++i) own.b[2 * t + i % 2 + i / 2 * 8][g] = entry(b, i);
   });
+}
+
+inline void mma_f16_m16n8k16(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+  mma_m16n8k16(sums, a, b, [](unsigned short bits) { return double(__builtin_bit_cast(_Float16, bits)); });
+}
+
+inline void mma_bf16_m16n8k16(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+  mma_m16n8k16(sums, a, b, [](unsigned short bits) { return double(__uint_as_float(bits << 16)); });
 }
 
 inline void mma_f64_m8n8k4(double& first, double& second, double a, double b) {

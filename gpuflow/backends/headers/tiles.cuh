@@ -2,7 +2,7 @@
 // column 4 (l % 4), in each of the rows l / 4 and l / 4 + 8.
 //
 // Macros: BITS, of the floating-point type; ALIGNED, whether every row's length is a multiple of 4;
-// TILE, NO_PATTERN and WHOLE_PATTERN. patches.py describes the fields of the structs.
+// TILE, NO_PATTERN and WHOLE_PATTERN.
 
 #include "intrinsics.cuh"
 
@@ -30,8 +30,6 @@ using Quad = Pack<Entry, 4>;
 struct Pattern {
   unsigned short rows[TILE];
 };
-
-struct Pick { PICK };
 
 __device__ inline int lane_row() { return threadIdx.x % 32 / 4; }
 __device__ inline int lane_column() { return threadIdx.x % 4 * 4; }

@@ -1,6 +1,8 @@
 // The product of a 16 x 16 tile and 8 columns of another, added to a warp's sums. Each lane gives a quad
 // of terms from its top row, from its bottom row, and from its column. The order of a sum's terms is
 // free, so a quad serves as whichever four the instruction wants from that lane.
+//
+// Macros: those of tiles.cuh; BFLOAT, whether entries of 16 bits are bfloat16.
 
 #include "tiles.cuh"
 
@@ -46,7 +48,9 @@ struct Operand {
 };
 
 __device__ inline void multiply_add(float (&sums)[4], Operand top, Operand bottom, Operand b) {
-  mma_f16_m16n8k16(sums, {top.first, bottom.first, top.second, bottom.second}, {b.first, b.second});
+  const unsigned a[] = {top.first, bottom.first, top.second, bottom.second};
+  if (BFLOAT) mma_bf16_m16n8k16(sums, a, {b.first, b.second});
+  else mma_f16_m16n8k16(sums, a, {b.first, b.second});
 }
 
 #else

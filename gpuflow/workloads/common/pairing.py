@@ -13,7 +13,7 @@ from gpuflow.inputs.stacks import Stack
 class Input(NamedTuple):
     key: str
     stack: Stack
-    matrix: tuple[str, str] | None  # which of m, k and n its rows and columns are; None in blocks
+    matrix: tuple[str, str] | None  # what its rows and columns run along; None in blocks
 
 
 class _Labelled(NamedTuple):

@@ -1,0 +1,1 @@
+"""softmax(scale q kᵀ + bias) v over the entries that a mask keeps."""

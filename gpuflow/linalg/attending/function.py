@@ -1,0 +1,188 @@
+"""`gpuflow.linalg.attention`"""
+
+import math
+import sys
+from functools import lru_cache, partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuflow.backends.base import Array
+from gpuflow.linalg.attending import solving
+from gpuflow.linalg.attending.problem import BFLOAT16, Operands, Problem, Shape, leading_shape
+from gpuflow.linalg.containers import (
+    as_tensor,
+    free_name,
+    is_bfloat16,
+    is_data_array,
+    is_from,
+    is_tensor,
+    plain_array,
+    unwrapped,
+)
+from gpuflow.linalg.dispatch import (
+    Errors,
+    backend_for,
+    checked_errors,
+    flattened,
+    numeric_stack,
+    report_invalid,
+)
+from gpuflow.linalg.masked.labelling import require_aligned
+from gpuflow.linalg.masked.product import result_type
+from gpuflow.linalg.masks.frozen import Frozen, frozen, thawed
+
+_REMEMBERED = 8
+_BFLOAT16_NAN = 0x7FC0
+
+
+class _Call(NamedTuple):
+    problem: Problem
+    dtype: np.dtype
+    scale: float
+    slopes: np.ndarray | None
+    errors: Errors
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    scale: float | None = None,
+    bias: Any = None,
+    alibi: Any = None,
+    *,
+    errors: Errors = "raise",
+) -> Any:
+    """softmax(scale q kᵀ + bias) v over the entries that `mask` keeps. It has no gradient.
+
+    The weights are never stored. A row that keeps nothing is 0, and a key or value that no row
+    keeps may be NaN.
+
+    Args:
+        q: An array, DataArray or tensor (..., heads, m, d). A Dask array stays lazy.
+        k: (..., groups, n, d). Head h uses group h // (heads / groups).
+        v: (..., groups, n, e).
+        mask: As for `masked_matmul`, for a matrix (m, n): a Boolean array, a mapping such as
+            ``{"pattern": "band", "before": 255, "after": 0}``, or a list of those.
+        scale: A real factor. Default: 1 / √d.
+        bias: An array that broadcasts to (..., heads, m, n). An entry of -inf hides.
+        alibi: A slope for each head; slope × |column - (row + n - m)| is subtracted.
+        errors: "nan" gives NaN for a bad matrix, in place of raising.
+
+    Returns:
+        The result (..., heads, m, e), of the inputs' kind and type.
+
+    Raises:
+        numpy.linalg.LinAlgError: With the index of a matrix in which NaN or Inf reaches a kept
+            entry.
+    """
+    given, is_bfloat = (q, k, v), all(map(is_bfloat16, (q, k, v)))
+    q, k, v = map(numeric_stack, map(_bits, given) if is_bfloat else given, "qkv")
+    dtype = BFLOAT16 if is_bfloat else reduce(result_type, (q.dtype, k.dtype, v.dtype))
+    if dtype.kind == "c":
+        raise TypeError(f"attention needs real numbers, not {dtype}")
+    problem = _problem(q.shape, k.shape, v.shape, frozen("mask", mask))
+    _require_aligned(*given)
+    scale = 1 / math.sqrt(problem.key_size) if scale is None else float(scale)
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, but is {scale}")
+    slopes = None if alibi is None else problem.checked_slopes(plain_array(alibi))
+    call = _Call(problem, dtype, scale, slopes, checked_errors(errors))
+    stacks = (q, k, v) if bias is None else (q, k, v, _checked_bias(bias, problem))
+    is_lazy = any(is_from("dask", x) for x in stacks)
+    found = _lazily(call, *stacks) if is_lazy else _now(call, None, *stacks)
+    return _like(given, found, is_bfloat)
+
+
+@lru_cache(_REMEMBERED)
+def _problem(q: Shape, k: Shape, v: Shape, mask: Frozen) -> Problem:
+    leading_shape(q, k, v)  # wrong shapes would make a mask seem wrong
+    return Problem(q, k, v, thawed("mask", mask, (q[-2], k[-2])))
+
+
+def _bits(a: Any) -> Any:
+    if is_tensor(a):
+        return unwrapped(a.detach().view(sys.modules["torch"].int16)).view(BFLOAT16)
+    return (a.data if is_data_array(a) else a).view(BFLOAT16)
+
+
+def _require_aligned(q: Any, k: Any, v: Any) -> None:
+    if is_data_array(k):
+        require_aligned(q, k, transpose_b=True, names=("q", "k"))
+        require_aligned(k.transpose(..., *k.dims[:-3:-1]), v, transpose_b=False, names=("k", "v"))
+
+
+def _checked_bias(given: Any, problem: Problem) -> Any:
+    bias = unwrapped(given)
+    bias = bias if hasattr(bias, "ndim") else np.asarray(bias)
+    problem.require_bias(bias.shape)
+    if bias.dtype.kind not in "iuf":
+        raise TypeError(f"bias must hold real numbers, not {bias.dtype}; a Boolean array is a mask")
+    bias = numeric_stack(bias[(None,) * (2 - bias.ndim)] if bias.ndim < 2 else bias, "bias")
+    if is_from("dask", bias):
+        return bias
+    # What is only repeated, as by broadcast_to, must not be written out.
+    return bias[tuple(slice(None if stride else 1) for stride in bias.strides)]
+
+
+def _now(
+    call: _Call, numbers: np.ndarray | None, q: Array, k: Array, v: Array, bias: Array = None
+) -> Array:
+    """With `numbers`, these are blocks of stacks that are broadcast to the result's."""
+    problem, bias_leading = call.problem, () if bias is None else bias.shape[:-2]
+    if numbers is None:
+        picks = problem.derived(("picks", bias_leading), partial(problem.picks, bias_leading))
+    else:
+        picks = problem.picks_among_own(numbers.ravel())
+    with backend_for(next((x for x in (q, k, v) if is_from("cupy", x)), q)) as backend:
+        q, k, v = (flattened(x, x.shape[:-2], call.dtype, backend) for x in (q, k, v))
+        bias = None if bias is None else flattened(bias, bias_leading, bias.dtype, backend)
+        operands = Operands(problem, q, k, v, bias, call.slopes, call.scale, picks)
+        found, invalid, _ = solving.attend(operands, backend)
+        if call.errors == "nan" and call.dtype == BFLOAT16:
+            found[np.flatnonzero(invalid)] = _BFLOAT16_NAN
+        else:
+            report_invalid(found, invalid, call.errors, problem.leading, numbers)
+    return found.reshape((problem.leading if numbers is None else numbers.shape) + found.shape[1:])
+
+
+def _lazily(call: _Call, *given: Any) -> Any:
+    """Chunked along the leading dimensions as q is."""
+    dask_array, problem = sys.modules["dask.array"], call.problem
+    stacks = [x if is_from("dask", x) else dask_array.from_array(x) for x in given]
+    for number in (1, 2):
+        if stacks[number].ndim > 2 and 1 < stacks[number].shape[-3] < problem.heads:
+            stacks[number] = stacks[number].repeat(
+                problem.heads_in_group, axis=stacks[number].ndim - 3
+            )
+    stacks = [dask_array.broadcast_to(x, problem.leading + x.shape[-2:]) for x in stacks]
+    axes, chunks = tuple(range(len(problem.leading))), stacks[0].chunks[:-2]
+    numbers = np.arange(math.prod(problem.leading)).reshape(problem.leading)
+    arguments = [dask_array.from_array(numbers, chunks), axes]
+    for number, stack in enumerate(stacks):
+        arguments += [stack.rechunk((*chunks, -1, -1)), (*axes, -2 * number - 1, -2 * number - 2)]
+    new_axes = dict(enumerate((problem.rows, problem.value_size), len(axes)))
+    like = next((x._meta for x in stacks if is_from("cupy", x._meta)), stacks[0]._meta)
+    meta = np.empty_like(like, call.dtype, shape=(0,) * (len(axes) + 2))
+    options = {"new_axes": new_axes, "meta": meta, "concatenate": True, "token": "attention"}
+    return dask_array.blockwise(partial(_now, call), (*axes, *new_axes), *arguments, **options)
+
+
+def _like(given: tuple[Any, Any, Any], found: Any, is_bfloat: bool) -> Any:
+    q, _, v = given
+    if any(map(is_tensor, given)) and not is_from("dask", found):
+        if is_bfloat:
+            return as_tensor(found.view(np.int16)).view(sys.modules["torch"].bfloat16)
+        return as_tensor(found)
+    if is_bfloat:
+        found = found.view(next(x.dtype for x in given if not is_tensor(x)))
+    if not is_data_array(q) or q.shape[:-1] != found.shape[:-1]:
+        return found
+    coordinates = {name: x for name, x in q.coords.items() if q.dims[-1] not in x.dims}
+    own = v.dims[-1] if is_data_array(v) else "column"
+    column = free_name(own, {*q.dims[:-1], *coordinates})
+    if is_data_array(v) and own in v.indexes:
+        coordinates[column] = v[own].values
+    return q.__class__(found, coordinates, (*q.dims[:-1], column), "attention")

@@ -1,0 +1,46 @@
+"""Attention on any back end."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow.backends.base import Array, Backend
+from gpuflow.linalg.attending import kernel, panels
+from gpuflow.linalg.attending.problem import Operands, summed_in
+from gpuflow.linalg.masked.product import aligned
+
+KERNEL, PANELS = "one pass on the tensor cores", "products of gathered tiles"
+
+
+class Attended(NamedTuple):
+    result: Array  # (count, rows, value size); rubbish where invalid
+    invalid: np.ndarray  # (count,), on the host: NaN or Inf has reached a kept entry
+    method: str
+
+
+def attend(operands: Operands, backend: Backend) -> Attended:
+    """The stacks need not be contiguous yet, nor the bias of its type."""
+    xp, problem, q = backend.xp, operands.problem, aligned(operands.q, backend)
+    bias = (
+        None if operands.bias is None else xp.ascontiguousarray(operands.bias, summed_in(q.dtype))
+    )
+    k, v = aligned(operands.k, backend), aligned(operands.v, backend)
+    operands = Operands(problem, q, k, v, bias, operands.slopes, operands.scale, operands.picks)
+    out = xp.empty((len(operands.picks), problem.rows, problem.value_size), q.dtype)
+    if not len(out):
+        return Attended(out, np.zeros(0, bool), PANELS)
+    return Attended(out, *fill(operands, out, backend))
+
+
+def fill(operands: Operands, out: Array, backend: Backend) -> tuple[np.ndarray, str]:
+    if (chosen := kernel.suitable_kernel(operands, backend.launcher)) is None:
+        return panels.attend(operands, out, backend), PANELS
+    assert backend.launcher is not None
+    invalid = kernel.attend(operands, out, chosen, backend.launcher, backend.xp)
+    if operands.bias is not None and invalid.any():
+        # The kernel gives a value that only the bias hides the weight 0, and 0 times NaN is NaN.
+        rows = np.flatnonzero(invalid)
+        again = out[rows]
+        invalid[rows] = panels.attend(operands._replace(picks=operands.picks[rows]), again, backend)
+        out[rows] = again
+    return invalid, KERNEL
