@@ -26,7 +26,9 @@ from gpuflow.floquet.sidebands.bath import NU, spectrum_of
 from gpuflow.floquet.stepping.array_stepper import phase_kernel
 from gpuflow.floquet.stepping.fused_stepper import Structure
 from gpuflow.linalg import assignment
+from gpuflow.linalg.attending import kernel as attention
 from gpuflow.linalg.dense.eig import eig_kernel, unitary
+from gpuflow.linalg.dense.hermitian import tridiagonal
 from gpuflow.linalg.dense.svd import gram_kernels, svd_kernel
 from gpuflow.linalg.masked import patches
 from gpuflow.operators import hops
@@ -51,7 +53,11 @@ def dense_kernels() -> Iterator[Kernel]:
         yield svd_kernel.kernel_for(*problem)
     for problem in ((1, 1, 0), (20, 8, 1), (100, 100, 0)):
         yield gram_kernels.small_kernel(*problem)
-    yield from (gram_kernels.step_kernel(200, True), gram_kernels.step_kernel(1024, False))
+    yield from map(tridiagonal.step_kernel, (200, 1024), (True, False), (True, False))
+    yield tridiagonal.small_kernel(20, True, True)
+    yield from map(tridiagonal.levels_kernel, (5, 300), (5, 10), (False, True))
+    yield tridiagonal.transform_kernel(70, 5, True)
+    yield eigh_kernels.checking_kernel(20, np.dtype("F"))
     yield gram_kernels.bisection_kernel(1001)
     for problem in ((1, 0), (4, 1), (5, 1), (20, 0), (32, 1)):
         yield eigh_kernels.kernel_for(*problem)
@@ -65,6 +71,8 @@ def variants(architecture: int) -> Iterator[Kernel]:
             switches = dict.fromkeys(("TRANSPOSED", "A_IS_MASKED", "B_IS_MASKED", "ALIGNED"), on)
             yield patches.product_kernel(np.dtype(code), np.dtype(code), **switches)
             yield patches.softmax_kernel(np.result_type(code, "f"), on)
+        for code, size, extras in (("H", 64, False), ("f", 20, True), ("d", 7, False)):
+            yield attention.kernel_for(np.dtype(code), size, size, SHARED_BYTES, extras, extras)
     simple, every = drives_of("cos(t)"), drives_of(EVERY_OPERATION)
     yield from (
         hops.kernel_for(2, True),

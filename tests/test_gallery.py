@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 from commands import command
 from matplotlib import colors, pyplot
-from matrices import masked_reference
+from matrices import attention_reference
 from reference import integrate
 from scipy.special import j1, jn_zeros
 
@@ -272,15 +272,13 @@ def test_masked_matmul(run):
     np.testing.assert_allclose(dense[dense != 0], expected[dense != 0] / 8, atol=1e-5)
 
 
-def test_attention_from_copies_of_its_two_files(backend):
+def test_attention_from_a_copy(backend):
     assert command("new", "attention").exit_code == 0
-    for name in ("attention-weights", "attention"):
-        result = gpuflow.sweep(f"{name}.yaml", backend=backend, cluster="direct")
-    q, k, v = (drawn(seed, (2, 4), (200, 32)) for seed in range(3))
+    result = gpuflow.sweep("attention.yaml", backend=backend, cluster="direct")
+    q, k, v = (drawn(seed, (2, heads), (200, 32)) for seed, heads in enumerate((8, 2, 2)))
     row, column = np.ogrid[:200, :200]
-    kept = (column <= row) & (row // 16 - column // 16 <= 3)
-    weights = masked_reference(q, k, kept, transpose_b=True, scale=32**-0.5, softmax=True)
-    np.testing.assert_allclose(result["product"], weights @ v, atol=2e-6)
+    expected = attention_reference(q, k, v, (column <= row) & (row - column < 48))
+    np.testing.assert_allclose(result.attention, expected, atol=4e-6)
 
 
 def test_a_copy_brings_its_data():

@@ -69,6 +69,9 @@ class Backend(Protocol):
         Both are NaN for a matrix that is not finite or that the solver gave up on.
         """
 
+    def eigh_range(self, matrices: Array, levels: range, vectors: bool) -> tuple[Array, Array]:
+        """The same for only some neighbouring levels. The vectors are None unless asked for."""
+
     def svd(self, matrices: Array, vectors: bool) -> Factors:
         """Factor finite, moderately scaled doubles (batch, rows, n) as U diag(s) Vh; rows ≥ n.
 

@@ -52,6 +52,9 @@ class Kernel(NamedTuple):
     def key(self) -> tuple[Any, ...]:
         return (self.path, self.entry_point, self.block, *self.macros.items())
 
+    def blocks_for(self, count: int) -> int:
+        return math.ceil(count * self.threads_each / self.block)
+
     def source(self, shared_limit: int = 0) -> str:
         """The whole text. Headers are pasted in, because compilers' caches miss a change in one."""
         macros = {"WARP": WARP, "THREADS": self.block, "SHARED_LIMIT": shared_limit, **self.macros}
@@ -122,8 +125,7 @@ class Launcher(ABC):
             struct = kernel.macros["ARGUMENTS"]
             values = tuple(_address_or_number(fields[name]) for name in struct.names)
             arguments += (np.array(values, struct.dtype)[()],)
-        blocks = math.ceil(count * kernel.threads_each / kernel.block)
-        self.compiled(kernel).start(blocks, (np.int64(count), *arguments))
+        self.compiled(kernel).start(kernel.blocks_for(count), (np.int64(count), *arguments))
 
     def prepared(self, kernel: Kernel, count: int, /, **fields: Any) -> Callable[..., None]:
         """For a launch that is repeated. What this returns takes the struct's other fields."""
@@ -131,7 +133,7 @@ class Launcher(ABC):
             np.zeros((), kernel.macros["ARGUMENTS"].dtype),
             self.compiled(kernel).start,
         )
-        blocks, items = math.ceil(count * kernel.threads_each / kernel.block), np.int64(count)
+        blocks, items = kernel.blocks_for(count), np.int64(count)
 
         def filled(struct: np.ndarray, values: Mapping[str, Any]) -> np.ndarray:
             for name, value in values.items():

@@ -1,3 +1,14 @@
 """`gpuflow bench`. Each benchmark is a module with `run(table)`."""
 
-NAMES = ("graph", "floquet", "manybody", "eig", "svd", "matmul", "launch", "elementwise")
+NAMES = (
+    "graph",
+    "floquet",
+    "manybody",
+    "eig",
+    "eigh",
+    "svd",
+    "matmul",
+    "attention",
+    "launch",
+    "elementwise",
+)

@@ -101,7 +101,7 @@ def against_a_loop(table: Table, backend_name: str) -> None:
         _timed(partial(_by_gpuflow, size, count, backend))
         while (taken := _timed(partial(_by_hand, size, count, backend))[0]) < wanted / 5:
             count *= 4
-        count = min(limits.GRID_POINTS, math.ceil(count * wanted / taken))
+        count = min(limits.AXIS_LENGTH, math.ceil(count * wanted / taken))
         # They take turns, so that a change in the machine's speed falls on both.
         arms = {"hand-written loop": _by_hand, "gpuflow, direct loop": _by_gpuflow}
         rounds = [

@@ -1,5 +1,6 @@
 """Singular values and vectors against NumPy, CuPy and PyTorch."""
 
+import itertools
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -31,6 +32,7 @@ _VARIANTS = [("float32", False), ("float32", True), ("float64", False)]
 _ALLOWED = {"float32": 2e-3, "float64": 1e-11}  # loose: solvers in single precision need it
 _EQUAL = {"float32": 1e-5, "float64": 1e-12}
 _CHECKED = 2  # matrices
+_RANK = 10
 
 
 def run(table: Table) -> None:
@@ -45,6 +47,11 @@ def run(table: Table) -> None:
             if table.wants(title := f"On the device: {case}") and table.has("cupy"):
                 table.begin(title)
                 _on_the_device(table, _stack(shape, dtype), vectors)
+    for dtype, shape in itertools.product(("float32", "float64"), shapes[:2]):
+        title = f"On the device: {dtype} with rank={_RANK}, {' x '.join(map(str, shape))}"
+        if shape[2] > _RANK and table.wants(title) and table.has("cupy"):
+            table.begin(title)
+            _on_the_device(table, _stack(shape, dtype), vectors=True, rank=_RANK)
     with ExitStack() as stack:
         address, kind = "", table.cluster_kind()
         for shape in shapes[: 1 if table.quick else 3]:
@@ -69,13 +76,19 @@ def _checker(a: np.ndarray) -> Callable[[Any], float]:
         parts = found if isinstance(found, tuple) else (found,)
         factors = [on_host(x[:_CHECKED]).astype(float) for x in parts]
         values = factors[len(factors) // 2]
-        count = len(values)
-        errors = [abs(values - expected[:count]).max() / expected.max()]
+        count, rank = values.shape
+        errors = [abs(values - expected[:count, :rank]).max() / expected.max()]
         if len(factors) > 1:
             u, _, vh = factors
-            errors += [abs(u * values[:, None] @ vh - a[:count]).max() / expected.max()]
-            identity = np.eye(a.shape[2])
-            errors += [abs(x @ x.swapaxes(1, 2) - identity).max() for x in (u.swapaxes(1, 2), vh)]
+            errors += [
+                abs(u * values[:, None] - a[:count] @ vh.swapaxes(1, 2)).max() / expected.max()
+            ]
+            errors += [
+                abs(values[..., None] * vh - u.swapaxes(1, 2) @ a[:count]).max() / expected.max()
+            ]
+            errors += [
+                abs(x @ x.swapaxes(1, 2) - np.eye(rank)).max() for x in (u.swapaxes(1, 2), vh)
+            ]
         return float(np.max(errors))
 
     return error
@@ -102,13 +115,14 @@ def _on_the_cpu(table: Table, shape: Shape, dtype: str, vectors: bool) -> None:
     table.time(replace(arm, name="NumPy"), partial(_routine(np.linalg, vectors), a))
 
 
-def _on_the_device(table: Table, a: np.ndarray, vectors: bool) -> None:
+def _on_the_device(table: Table, a: np.ndarray, vectors: bool, rank: int | None = None) -> None:
+    """The peers have no way to ask for a few exact components, so they compute all."""
     import cupy
 
     def unchanged(stack: Any) -> Any:
         return stack
 
-    own = linalg.svd if vectors else linalg.svdvals
+    own = partial(linalg.svd if vectors else linalg.svdvals, rank=rank)
     routines: dict[str, tuple[Any, Any]] = {
         "gpuflow": (own, unchanged),
         "CuPy": (_routine(cupy.linalg, vectors), unchanged),

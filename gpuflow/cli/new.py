@@ -10,7 +10,7 @@ from gpuflow.cli.completion import one_of
 from gpuflow.cli.exits import Exit, leave
 from gpuflow.errors import suggestion
 
-# A bundled workflow reaches the data, and other workflows' results, in the folder above its own.
+# A bundled workflow reaches its data in the folder above its own.
 _IN_PARENT = re.compile(r"\.\./([\w./-]+)")
 
 
@@ -50,10 +50,7 @@ def _copy(source: Path) -> None:
     with Path(source.name).open("x", encoding="utf-8") as copy:
         copy.write(_IN_PARENT.sub(r"\1", text))
     for needed in map(Path, _IN_PARENT.findall(text)):
-        earlier = source.with_stem(needed.stem)
-        if needed.parts[0] == "data" and not needed.exists():
+        if not needed.exists():
             shutil.copytree(source.parents[1] / needed, needed)
             print(f"Wrote {needed}")
-        elif needed.parts[0] != "data" and not Path(earlier.name).exists():
-            _copy(earlier)
     print(f"Wrote {source.name}. Run it with: gpuflow sweep {source.name}")

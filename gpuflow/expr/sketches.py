@@ -60,13 +60,13 @@ class Sketches:
         return sketches
 
 
-def is_hermitian(operator: Operator, grid: Grid) -> bool:
+def is_hermitian(operator: Operator, grid: Grid, within: float = HERMITIAN_WITHIN) -> bool:
     """Whether O = O† at a sample of the grid, for an operator without t."""
     nodes = [part for term in operator.driven_terms for part in term if isinstance(part, Node)]
     sketches, entries = Sketches(operator), max((node.peak_entries for node in nodes), default=1)
     with np.errstate(all="ignore"):
         parts = (sketches.at(point).reshape(2, -1) for point in few_points(grid, entries))
-        return not any(length(skew) > HERMITIAN_WITHIN * length(even) for even, skew in parts)
+        return not any(length(skew) > within * length(even) for even, skew in parts)
 
 
 def _sketch(apply: Callable[[Array], Array], vectors: Array, xp: ArrayModule) -> Array:

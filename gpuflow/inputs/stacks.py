@@ -4,11 +4,12 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
+import google_crc32c
 import numpy as np
 from pydantic import Field, WithJsonSchema
 
@@ -25,9 +26,11 @@ from gpuflow.inputs.settings import MappingOr, TextOrArray
 from gpuflow.inputs.snapshots import Snapshot
 from gpuflow.inputs.stack_sources import FileArray, RandomStack, Watched
 from gpuflow.keys import Model, Positive
+from gpuflow.linalg.dense.svd import streaming
 from gpuflow.linalg.dispatch import working_type
 
 _DIMS_SCHEMA = {"type": "array", "items": {"type": ["string", "integer", "array"]}}
+_LEAST_IN_A_BLOCK, _MOST_IN_A_BLOCK = 2**22, 2**26  # entries of a streamed matrix
 
 
 class StackSettings(Model):
@@ -58,6 +61,15 @@ class Positions(NamedTuple):
     values: np.ndarray
 
 
+class Cut(NamedTuple):
+    """How the longer side of a streamed matrix is cut into blocks."""
+
+    axis: int  # of the source: the first of those that make that side
+    length: int
+    step: int
+    block_entries: int
+
+
 @dataclass(frozen=True)
 class Stack:
     source: Any  # indexed by slices, in its own order of dimensions
@@ -74,6 +86,11 @@ class Stack:
     unpacked: Unpacked | None = None  # of a packed zarr array that was not opened through its group
     names: tuple[Labels, ...] = ()  # what the input calls its rows and columns
     is_lazy: bool = False  # then the fingerprint says nothing about its entries
+    cut: Cut | None = None
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.cut is not None
 
     @property
     def identity(self) -> str:
@@ -100,6 +117,27 @@ class Stack:
         shape = values.shape[: len(self.sizes)] + self.shape
         return np.ascontiguousarray(values, self.dtype).reshape(shape)
 
+    def blocks(self, place: Sequence[int]) -> Iterator[np.ndarray]:
+        """One streamed matrix, a block of rows at a time. A wide one comes transposed."""
+        assert self.cut is not None
+        index, (rows, columns) = [slice(None)] * len(self.order), self.shape
+        for axis, at in zip(self.order, place, strict=False):
+            index[axis] = slice(at, at + 1)
+        for first in range(0, self.cut.length, self.cut.step):
+            index[self.cut.axis] = slice(first, min(first + self.cut.step, self.cut.length))
+            values = np.asarray(self.source[tuple(index)]).transpose(self.order)
+            values = np.ascontiguousarray(values, self.dtype)
+            yield values.reshape(-1, columns) if rows >= columns else values.reshape(rows, -1).T
+
+    def checksums(self, region: Sequence[slice]) -> np.ndarray:
+        """Of each streamed matrix in a box of the leading dimensions."""
+        found = np.zeros([part.stop - part.start for part in region], "<u4")
+        for offsets in np.ndindex(found.shape):
+            for block in self.blocks([x.start + k for x, k in zip(region, offsets, strict=True)]):
+                entries = block.ravel("K").view(np.uint8)
+                found[offsets] = google_crc32c.extend(int(found[offsets]), entries)
+        return found
+
     def read_broadcast(self, region: Sequence[slice], own_axes: int = 0) -> np.ndarray:
         """For a box of a grid whose last axes are its leading ones, but for so many of its own.
 
@@ -119,13 +157,14 @@ def _label_mark(labels: Labels) -> list[Any]:
     return [labels.name, labels.dims, mark, labels.attributes.get("units")]
 
 
-def open_stack(given: Any, folder: Path) -> Stack:
+def open_stack(given: Any, folder: Path, may_stream: bool = False) -> Stack:
+    """With `may_stream`, a large matrix that is far from square is read only in blocks."""
     if not isinstance(given, StackSettings):
         given = StackSettings(path=given)
     keys = {key for key, value in given if value is not None}
     if given.random is not None and keys <= {"random", "dtype", "seed"}:
         source = RandomStack(tuple(given.random), np.dtype(given.dtype), given.seed or 0)
-        stack = _described(FoundArray(source, source.shape, source.dtype), None)
+        stack = _described(FoundArray(source, source.shape, source.dtype), None, may_stream=False)
         return replace(stack, fingerprint=f"seed {source.seed}")
     if given.path is None or not keys <= {"path", "variable", "dims"}:
         raise WorkflowError(
@@ -135,16 +174,16 @@ def open_stack(given: Any, folder: Path) -> Stack:
     if isinstance(given.path, str):
         url = resolve(given.path, folder)
         with reading(given.path, url):
-            return _in_file(url, given)
-    stack = _described(of_object(given.path, given.variable), given.dims)
+            return _in_file(url, given, may_stream)
+    stack = _described(of_object(given.path, given.variable), given.dims, may_stream)
     if isinstance(stack.source, np.ndarray):
         return replace(stack, fingerprint=fingerprint(stack.source))
     return replace(stack, fingerprint="lazy", is_lazy=True)
 
 
-def _in_file(url: str, given: StackSettings) -> Stack:
+def _in_file(url: str, given: StackSettings, may_stream: bool) -> Stack:
     with open_array(url, given.variable) as found:
-        stack, files = _described(found, given.dims), found.files
+        stack, files = _described(found, given.dims, may_stream), found.files
         if is_folder(url):
             source = found.source
             if isinstance(source, Unpacked) and source.packing:
@@ -162,7 +201,7 @@ def _member_mark(file: Watched, variable: str | None) -> str:
     return file.fingerprint if variable is None else f"{file.fingerprint} {variable.strip('/')}"
 
 
-def _described(found: FoundArray, matrix: list[Any] | None) -> Stack:
+def _described(found: FoundArray, matrix: list[Any] | None, may_stream: bool) -> Stack:
     shape, dtype = found.shape, found.dtype
     if working_type(dtype) is None:
         raise WorkflowError(
@@ -182,8 +221,10 @@ def _described(found: FoundArray, matrix: list[Any] | None) -> Stack:
     if len(sizes) < len(leading):
         raise WorkflowError(f"its dimensions must have different names, but are {found.dims}")
     rows, columns = (math.prod(shape[axis] for axis in side) for side in sides)
-    entries, count = rows * columns, math.prod(sizes.values())
-    limits.require_within(entries, limits.ARRAY_ENTRIES, f"{entries:,} entries in a matrix are")
+    cut = _cut(found, sides[rows < columns][0], (rows, columns)) if may_stream else None
+    entries, count = rows * columns if cut is None else cut.block_entries, math.prod(sizes.values())
+    part = "a matrix" if cut is None else "the smallest block of a matrix"
+    limits.require_within(entries, limits.ARRAY_ENTRIES, f"{entries:,} entries in {part} are")
     limits.require_within(count, limits.GRID_POINTS, f"{count:,} matrices are")
     limits.require_within(len(sizes), limits.AXES, f"{len(sizes)} leading dimensions are")
     chunks = found.chunks or [1] * len(shape)
@@ -208,7 +249,20 @@ def _described(found: FoundArray, matrix: list[Any] | None) -> Stack:
             if x.dims
         ),
         names=tuple(own_names),
+        cut=cut,
     )
+
+
+def _cut(found: FoundArray, axis: int, shape: tuple[int, int]) -> Cut | None:
+    """In whole chunks where they are small enough. None if the matrix is better read at once."""
+    length, chunk = found.shape[axis], found.chunks[axis] if found.chunks else 1
+    would_read_again = chunk >= length and math.prod(shape) <= limits.ARRAY_ENTRIES
+    if found.is_read_whole or would_read_again or not streaming.is_worth_it(shape):
+        return None
+    entries_each = math.prod(shape) // length
+    wanted = max(_LEAST_IN_A_BLOCK, streaming.LEAST_ASPECT * min(shape) ** 2) / entries_each
+    step = min(chunk * math.ceil(wanted / chunk), max(1, _MOST_IN_A_BLOCK // entries_each))
+    return Cut(axis, length, step, step * entries_each)
 
 
 def default_names(count: int) -> list[str]:

@@ -14,7 +14,7 @@ from gpuflow.linalg.ordering import reordered
 class TrackingState(NamedTuple):
     """Where some lines have got to."""
 
-    modes: Array  # (lines, n, n): at each one's last good point, in tracked order
+    modes: Array  # (lines, n, k): at each one's last good point, in tracked order
     started: np.ndarray  # (lines,): whether there has been a good point
 
 
@@ -27,14 +27,14 @@ def track(
 ) -> tuple[Array, Array, TrackingState]:
     """Match each point's modes φ to those before, χ, so that Σ_k |⟨χ_k|φ_order[k]⟩|² is largest.
 
-    `good` is (lines, length), the next stretch of some lines, and the modes are (points, n, n).
+    `good` is (lines, length), the next stretch of some lines, and the modes are (points, n, k).
     `first_reference` gives, for some of the points, the vectors to match if a line starts there.
-    Returns the order (points, n), the squared overlaps (points, n), and the state at the end.
+    Returns the order (points, k), the squared overlaps (points, k), and the state at the end.
     """
     xp = backend.xp
-    (lines, length), size = good.shape, modes.shape[1]
+    (lines, length), size = good.shape, modes.shape[2]
     not_started = np.zeros(lines, bool)
-    state = state or TrackingState(xp.zeros((lines, size, size), modes.dtype), not_started)
+    state = state or TrackingState(xp.zeros((lines, *modes.shape[1:]), modes.dtype), not_started)
     numbers = np.arange(good.size).reshape(good.shape)
     latest = np.maximum.accumulate(np.where(good, numbers, -1), axis=1)
     previous = np.concatenate([np.full((lines, 1), -1), latest[:, :-1]], axis=1).ravel()

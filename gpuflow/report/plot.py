@@ -1,6 +1,6 @@
 """Choosing the picture that suits a result."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import dask
@@ -24,12 +24,12 @@ from gpuflow.report.opening import (
 from gpuflow.report.plane import complex_plane
 from gpuflow.report.product import product_and_mask
 from gpuflow.report.selection import View, along_time, narrowed, with_levels
-from gpuflow.report.singular import singular_values
+from gpuflow.report.singular import VECTOR_SIDES, pattern, singular_values
 from gpuflow.report.statistics import level_statistics
 from gpuflow.report.text import printable
 
 _SPECTRA = ("quasienergy", "eigenvalue", "multiplier", "exponent")
-_PRODUCTS = ("product", "blocks")
+_PRODUCTS = ("product", "blocks", "attention")
 _MAIN_RESULTS = ("quasienergy", "eigenvalue", "singular_value", *_PRODUCTS)
 # Without a status, which has just the axes, these are taken for a result's own dimensions.
 _OWN_DIMS = ("level", "other_level", "harmonic", "basis", "row", "column", "final", "initial")
@@ -56,12 +56,19 @@ def draw(
             data, variable, x = _as_declared(data, variable, selected, x)
         elif variable not in ("error", "status"):
             data, x = along_time(data, selected, x)
-        view = narrowed(data, selected, 0 if is_product else 2, x)._replace(log=log)
+        is_of_one_point = is_product or (x is None and _is_pattern(data, variable, selected))
+        view = narrowed(data, selected, 0 if is_of_one_point else 2, x)._replace(log=log)
         _draw(figure, view, _variable(view, variable), variable is not None, levels is not None)
     chosen = ", ".join(f"{dim} = {value:.6g}" for dim, value in view.fixed.items())
     title = figure.suptitle(", ".join(filter(None, [source, chosen and f"at {chosen}"])))
     _keep_as_text(title, *_labels(figure))
     return figure
+
+
+def _is_pattern(data: xarray.Dataset, name: str | None, selected: Collection[str]) -> bool:
+    """Whether a whole singular vector is asked for."""
+    is_vector = name in VECTOR_SIDES.keys() & standard_results(data)
+    return is_vector and "component" in data.dims and VECTOR_SIDES[str(name)] not in selected
 
 
 def _prepared(data: xarray.Dataset) -> xarray.Dataset:
@@ -145,6 +152,8 @@ def _draw(figure: Figure, view: View, name: str, is_asked: bool, has_levels: boo
     style = result_pictures(view.data).get(name, Picture()).style
     if kind in _PRODUCTS:
         product_and_mask(figure, _linear(view), name)
+    elif not view.axes and _is_pattern(view.data, name, view.fixed):
+        pattern(figure, view, name)
     elif kind == "singular_value" and inner == ["component"] and "component" not in view.fixed:
         singular_values(figure, view)
     elif style == "level statistics" and len(view.axes) < 2 and "quasienergy" in standard:

@@ -1,4 +1,4 @@
-"""Drawing one matrix of a masked product beside its mask."""
+"""Drawing one matrix of an attention, or of a masked product beside its mask."""
 
 import math
 from typing import Any
@@ -19,7 +19,7 @@ def product_and_mask(figure: Figure, view: View, name: str) -> None:
     row, column = np.mgrid[: shape[0] : strides[0], : shape[1] : strides[1]]
     values = _at(array.where(status == 1), array, row, column)
     kept = _at(array.coords.get("mask", xarray.ones_like(array, bool)), array, row, column)
-    label = "product"
+    label = "attention" if name == "attention" else "product"
     if np.iscomplexobj(values):
         values, label = abs(values), "modulus of the product"
     left, *others = figure.subplots(1, 1 + ("mask" in array.coords), sharey=True, squeeze=False)[0]

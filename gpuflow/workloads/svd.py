@@ -1,24 +1,28 @@
 """`workflow: svd`"""
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 
+from gpuflow import limits
 from gpuflow.backends.base import Backend
 from gpuflow.engine.workload import Batch, Cost, Workload, statuses
 from gpuflow.errors import WorkflowError
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.settings import one_or_list
+from gpuflow.inputs.stacks import Stack
 from gpuflow.keys import Positive
-from gpuflow.linalg.dense.svd import singular
+from gpuflow.linalg.dense.svd import singular, streaming
 from gpuflow.outputs import Arrays, Output
-from gpuflow.workloads.common.matrices import Matrices, MatrixSettings, source_of
+from gpuflow.workloads.common.matrices import Matrices, MatrixSettings, StackSource, source_of
 from gpuflow.workloads.common.swept import Computation
 
-Saved = Literal["vectors"]
+Saved = Literal["vectors", "u", "vh"]
 
 
 class SvdSettings(MatrixSettings):
@@ -28,29 +32,57 @@ class SvdSettings(MatrixSettings):
     rank: Positive | None = None
     """Keep the largest so many. Default: all."""
     save: Annotated[list[Saved], *one_or_list(Saved)] = Field(default_factory=list)
-    """Optional outputs."""
+    """Optional outputs; vectors are both u and vh."""
 
 
 @dataclass
 class Solver:
     source: Matrices
     rank: int
-    vectors: bool
+    sides: frozenset[str]  # of u and vh, those that are saved
     backend: Backend
     methods: set[str] = field(default_factory=set)
 
     def compute(self, batch: Batch) -> Arrays:
-        source, backend, count = self.source, self.backend, len(batch.points)
-        self.methods.add(singular.method(count, source.shape, source.dtype, self.vectors, backend))
-        matrices = source.at(batch, backend)
-        *found, invalid, failed = singular.solve(matrices, backend, self.rank, self.vectors)
-        named = zip(("singular_value", "u", "vh"), found, strict=True)
-        arrays = {name: backend.to_host(x) for name, x in named if x is not None}
-        return arrays | {"status": statuses(invalid, failed, backend)}
+        source, backend, vectors = self.source, self.backend, bool(self.sides)
+        problem = len(batch.points), source.shape, source.dtype, self.rank, vectors
+        self.methods.add(singular.method(*problem, backend))
+        solved = singular.solve(source.at(batch, backend), backend, self.rank, vectors)
+        return _on_host(solved, self.sides, backend)
+
+
+@dataclass
+class StreamingSolver:
+    stack: Stack
+    dtype: np.dtype
+    rank: int
+    sides: frozenset[str]
+    backend: Backend
+    methods: set[str] = field(default_factory=lambda: {"SVD by way of a QR of one block at a time"})
+
+    def compute(self, batch: Batch) -> Arrays:
+        each = [self._of_one(int(point)) for point in batch.points]
+        return {name: np.concatenate([x[name] for x in each]) for name in each[0]}
+
+    def _of_one(self, point: int) -> Arrays:
+        stack, is_wide = self.stack, self.stack.shape[0] < self.stack.shape[1]
+        place = [int(k) for k in np.unravel_index(point, (1, *stack.sizes.values()))[1:]]
+        long, short = (x in self.sides for x in (("vh", "u") if is_wide else ("u", "vh")))
+        solved = streaming.solve(
+            partial(stack.blocks, place), self.dtype, self.backend, self.rank, long, short
+        )
+        return _on_host(solved.transposed() if is_wide else solved, self.sides, self.backend)
+
+
+def _on_host(solved: singular.Solved, sides: frozenset[str], backend: Backend) -> Arrays:
+    arrays = {"singular_value": solved.values} | {name: getattr(solved, name) for name in sides}
+    status = statuses(solved.invalid, solved.failed, backend)
+    return {name: backend.to_host(x) for name, x in arrays.items()} | {"status": status}
 
 
 def build(settings: SvdSettings, document: Document) -> Workload:
-    source, vectors = source_of(settings, document, {}), "vectors" in settings.save
+    source = source_of(settings, document, {}, may_stream=True)
+    sides = frozenset(("u", "vh") if "vectors" in settings.save else settings.save)
     shape, dtype = source.matrices.shape, source.matrices.dtype
     (rows, columns), rank = shape, settings.rank or min(shape)
     if rank > min(shape):
@@ -58,18 +90,37 @@ def build(settings: SvdSettings, document: Document) -> Workload:
             f"it is {rank}, but a {rows} x {columns} matrix has only {min(shape)} singular values",
             ("rank",),
         )
-    outputs = [
-        Output("singular_value", {"component": rank}, np.finfo(dtype).dtype.name, "singular value"),
+    values = Output(
+        "singular_value", {"component": rank}, np.finfo(dtype).dtype.name, "singular value"
+    )
+    vectors = [
         Output("u", {"row": rows, "component": rank}, dtype.name, "left singular vectors"),
         Output("vh", {"component": rank, "column": columns}, dtype.name, "right ones, conjugated"),
     ]
+    vectors = [x for x in vectors if x.name in sides]
+    summary = f"the largest {rank} components" if rank < min(shape) else "all components"
+    solver: Callable[[Backend], Any] = partial(Solver, source.matrices, rank, sides)
+    working_bytes = singular.working_bytes(shape, dtype, bool(sides))
+    if isinstance(source, StackSource) and source.stack.cut is not None:
+        entries = _saved_entries(vectors) + source.stack.cut.block_entries
+        working_bytes = streaming.working_bytes(entries, min(shape), dtype)
+        solver = partial(StreamingSolver, source.stack, dtype, rank, sides)
+        summary += ", read in blocks"
     seconds = rows * columns * (5e-8 + 3e-10 * min(shape))
-    seconds = 2e-6 + seconds * (3 if vectors else 1) * (2 if dtype.kind == "c" else 1)
-    computation = Computation(
-        f"the largest {rank} components" if rank < min(shape) else "all components",
-        tuple(outputs if vectors else outputs[:1]),
-        partial(Solver, source.matrices, rank, vectors),
-        Cost(seconds, singular.working_bytes(shape, dtype, vectors)),
-        {"rank": str(rank), "save": "vectors" if vectors else ""},
-    )
-    return source.workload(computation)
+    seconds = 2e-6 + seconds * (3 if sides else 1) * (2 if dtype.kind == "c" else 1)
+    decisive = {"rank": str(rank), "save": "vectors" if len(sides) == 2 else "".join(sides)}
+    cost = Cost(seconds, working_bytes)
+    return source.workload(Computation(summary, (values, *vectors), solver, cost, decisive))
+
+
+def _saved_entries(vectors: Sequence[Output]) -> int:
+    """A streamed matrix may be of any length, but its vectors are held whole."""
+    counts = {x.name: math.prod(x.sizes.values()) for x in vectors}
+    for name, count in counts.items():
+        if count > limits.ARRAY_ENTRIES:
+            raise WorkflowError(
+                f"{name} would have {count:,} entries, over the limit of {limits.ARRAY_ENTRIES:,}; "
+                f"give a lower rank, or save only {'vh' if name == 'u' else 'u'}",
+                ("save",),
+            )
+    return sum(counts.values())

@@ -73,7 +73,10 @@ def peak_megabytes(plan):
     "mask",
     [
         {"pattern": "band", "before": 255, "after": 0},
-        [{"pattern": "window", "width": 4, "block": 32}, {"pattern": "window", "width": 99, "block": 1}],
+        [
+            {"pattern": "window", "width": 4, "block": 32},
+            {"pattern": "window", "width": 99, "block": 1},
+        ],
         [DOCUMENTS, {"causal": True}, {"pattern": "lengths", "array": np.array(LONG - 7)}],
     ],
 )

@@ -51,6 +51,7 @@ WORKFLOWS = {
     "own function": "workflow: roots\nsweep: {x: {start: -1, stop: 9, num: 640}}\nchunks: {x: 4}\n",
     "evolve": f"workflow: evolve\n{DRIVE}{GRID}initial: ket(2, 0)\nperiods: 3\nexpect: {{z: sz}}\n",
     "eig": f"workflow: eig\ninput: {STACK}\nchunks: {{batch: 4}}\n",
+    "attention": f"workflow: attention\nq: {STACK}\nk: {STACK}\nv: {STACK}\nchunks: {{batch: 4}}\n",
     "masked_matmul": f"workflow: masked_matmul\na: {STACK}\nb: {STACK}\nchunks: {{batch: 4}}\n",
 }
 VICTIMS = ("worker", "scheduler", "driver")

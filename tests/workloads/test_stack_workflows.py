@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray
+import xarray as xr
 import zarr
 from commands import command, files_of, sweep
 from matrices import masked_reference, normal
@@ -193,3 +194,24 @@ def test_the_plots_of_singular_values():
     assert draw("out.zarr", None, {"x": 1, "y": 0}).axes[0].get_xlabel() == "component"
     assert draw("out.zarr", None, {"y": 0, "component": 0}).axes[0].get_xlabel() == "x"
     assert draw("out.zarr", "u", {"x": 1, "y": 0}).axes[0].get_ylabel() == "row"
+
+
+def test_a_singular_vector_is_drawn_as_a_pattern():
+    coordinates = {"time": np.arange(6) / 2, "lat": [30.0, 10, -10], "lon": [0, 5, 10, 15]}
+    field = xr.DataArray(normal((2, 6, 3, 4)), coordinates, ["member", "time", "lat", "lon"])
+    given = {"path": field, "dims": ["time", ["lat", "lon"]]}
+    result = run("svd", input=given, save="vectors", output="out.zarr")
+    axes = draw("out.zarr", "vh", {"member": 1, "component": 2}).axes[0]
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("lon", "lat")
+    assert (axes.collections[0].get_array()[::-1] == result.vh.values[1, 2].reshape(3, 4)).all()
+    axes = draw("out.zarr", "u", {}).axes[0]
+    assert axes.get_xlabel() == "time"
+    assert ([field.time, result.u[0, :, 0]] == axes.lines[0].get_xydata().T).all()
+
+
+def test_a_pattern_leaves_out_the_land():
+    field = xr.DataArray(normal((6, 3, 4)), dims=["time", "y", "x"])
+    sea = field.stack(place=["y", "x"]).reset_index("place").drop_isel(place=[1, 6])
+    run("svd", input=sea, save="vh", output="out.zarr")
+    shown = draw("out.zarr", "vh", {}).axes[0].collections[0].get_array()
+    assert np.argwhere(shown.mask).tolist() == [[0, 1], [1, 2]]

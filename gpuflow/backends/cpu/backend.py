@@ -17,6 +17,8 @@ from gpuflow.backends.stacks import falling_roots, in_double, without_bad_matric
 
 Routine = Callable[[np.ndarray], Sequence[np.ndarray]]
 _GIL_FREE_VALUES = 500  # NumPy keeps the GIL for a call that returns no more than these
+# For a smaller matrix, or a larger share of its levels, solving for all of them is faster.
+_LEAST_FOR_A_RANGE, _RANGE_SHARE = 32, 5
 
 
 class NumpyBackend:
@@ -57,6 +59,21 @@ class NumpyBackend:
             values[bad] = vectors[bad] = np.nan
         return values, vectors
 
+    def eigh_range(self, matrices: Array, levels: range, vectors: bool) -> tuple[Array, Array]:
+        matrices, bad = without_bad_matrices(matrices, np)
+        size, kept = matrices.shape[1], slice(levels.start, levels.stop)
+        if not vectors:
+            found = _on_cores_or_nan(
+                lambda a: [np.linalg.eigvalsh(a)[:, kept]], matrices, blas_threads()
+            )
+        elif size >= _LEAST_FOR_A_RANGE and len(levels) <= size // _RANGE_SHARE:
+            found = _on_cores_or_nan(partial(_some_vectors, levels), matrices, blas_threads())
+        else:
+            found = [x[..., kept] for x in self.eigh(matrices)]
+        for array in found if bad is not None else ():
+            array[bad] = np.nan
+        return found[0], found[1] if vectors else None
+
     def svd(self, matrices: Array, vectors: bool) -> Factors:
         return lapack_svd(matrices, vectors, blas_threads())
 
@@ -74,6 +91,14 @@ def lapack_svd(matrices: np.ndarray, vectors: bool, cores: int) -> Factors:
         return Factors(*_on_cores_or_nan(lambda a: [np.linalg.svdvals(a)], matrices, cores))
     u, values, vh = _on_cores_or_nan(partial(np.linalg.svd, full_matrices=False), matrices, cores)
     return Factors(values, u, vh)
+
+
+def _some_vectors(levels: range, matrices: np.ndarray) -> list[np.ndarray]:
+    """By LAPACK's bisection and inverse iteration."""
+    from scipy.linalg import eigh
+
+    options = {"subset_by_index": (levels[0], levels[-1]), "check_finite": False, "driver": "evx"}
+    return [np.array(x) for x in zip(*(eigh(a, **options) for a in matrices), strict=True)]
 
 
 def _gram_values(matrices: np.ndarray) -> list[np.ndarray]:

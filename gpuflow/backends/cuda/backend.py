@@ -17,6 +17,7 @@ from gpuflow.backends.kernels import Launcher
 from gpuflow.backends.stacks import falling_roots, in_double
 
 _SMALL_BYTES = 2**20
+_LARGEST_SOLVED_WHOLE = 512  # up to here, cuSOLVER solves a batch at once
 _KEPT_PINNED_BYTES = 128 * 2**20  # in one array; those of a usual task are about half as large
 
 
@@ -84,6 +85,16 @@ class CupyBackend:
         if eigh_kernels.can_take(matrices.shape[1], matrices.itemsize, self._launcher):
             return eigh_kernels.eigh(matrices, self._launcher, cupy)
         return cusolver.batched_eigh(matrices)
+
+    def eigh_range(self, matrices: Array, levels: range, vectors: bool) -> tuple[Array, Array]:
+        size, kept = matrices.shape[1], slice(levels.start, levels.stop)
+        is_large = self.dense_launcher is not None and size > _LARGEST_SOLVED_WHOLE
+        if is_large and vectors and len(levels) <= size // 2:
+            return cusolver.eigh_range(matrices, levels)
+        values, found = (
+            cusolver.batched_eigh(matrices, vectors) if is_large else self.eigh(matrices)
+        )
+        return values[:, kept], found[..., kept] if vectors else None
 
     def eigensolver(self, size: int) -> str:
         takes = [eigh_kernels.can_take(size, itemsize, self._launcher) for itemsize in (8, 16)]

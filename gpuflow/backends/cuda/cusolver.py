@@ -19,8 +19,9 @@ _OLDEST = (11, 7, 1)
 _MOST_MATRICES = 16_384
 _MOST_ENTRIES = 2**26
 _NO_VECTORS, _WITH_VECTORS, _LOWER = 0, 1, 0
-_FLOAT64, _COMPLEX128 = 1, 5  # cudaDataType
+_TYPES = {"float32": 0, "float64": 1, "complex64": 4, "complex128": 5}  # cudaDataType
 _THIN = 1
+_BY_INDEX = 1002  # cusolverEigRange_t
 _POLAR_ERROR = 50 * EPSILON
 
 # cuSOLVER is column-major, and a Hermitian matrix's transpose is its conjugate. Entries whose
@@ -52,13 +53,7 @@ def batched_eigh(matrices: Array, vectors: bool = True) -> tuple[Array, Array]:
     matrices = cupy.ascontiguousarray(matrices)
     largest = abs(matrices.view(float).reshape(count, -1)).view(np.int64).max(axis=1).view(float)
     columns = _prepared(matrices, largest[:, None, None])
-    values = cupy.empty((count, size))
-    info = cupy.zeros(count, np.int32)
-    length = max(1, min(_MOST_MATRICES, _MOST_ENTRIES // size**2))
-    with _solver() as solver:
-        for first in range(0, count, length):
-            part = slice(first, first + length)
-            _eigh_in_place(solver, columns[part], values[part], info[part], vectors)
+    values, info = eigh_in_place(columns, vectors)
     failed = (info != 0) | ~cupy.isfinite(largest)
     if vectors:
         # What is left of a low-rank matrix can underflow, and spoil the vectors with no warning.
@@ -70,15 +65,62 @@ def batched_eigh(matrices: Array, vectors: bool = True) -> tuple[Array, Array]:
     return values, columns.swapaxes(1, 2)
 
 
-def _eigh_in_place(
-    solver: tuple[int, int], columns: Array, values: Array, info: Array, vectors: bool
-) -> None:
-    count, size, _ = columns.shape
-    job = _WITH_VECTORS if vectors else _NO_VECTORS
-    problem = (*solver, job, _LOWER, size, *_typed(columns), size)
-    results = (*_typed(values), _type(columns))
-    workspace = _Workspace(*cusolverDn.xsyev_batched_buffer_size(*problem, *results, count))
-    cusolverDn.xsyev_batched(*problem, *results, *workspace.arguments, info.data.ptr, count)
+def eigh_in_place(columns: Array, vectors: bool) -> tuple[Array, Array]:
+    """XsyevBatched alone, for column-major matrices. Returns the values, and 0 for each success."""
+    (count, size, _), job = columns.shape, _WITH_VECTORS if vectors else _NO_VECTORS
+    values, info = cupy.empty((count, size), columns.real.dtype), cupy.zeros(count, np.int32)
+    length = max(1, min(_MOST_MATRICES, _MOST_ENTRIES // size**2))
+    with _solver() as solver:
+        for first in range(0, count, length):
+            part = columns[first : first + length]
+            problem = (
+                *solver,
+                job,
+                _LOWER,
+                size,
+                *_typed(part),
+                size,
+                *_typed(values[first:]),
+                _type(part),
+            )
+            workspace = _Workspace(*cusolverDn.xsyev_batched_buffer_size(*problem, len(part)))
+            cusolverDn.xsyev_batched(
+                *problem, *workspace.arguments, info[first:].data.ptr, len(part)
+            )
+    return values, info
+
+
+def eigh_range(matrices: Array, levels: range) -> tuple[Array, Array]:
+    """Only some neighbouring levels of each, by Xsyevdx. One that it fails on is solved whole."""
+    (count, size, _), kept = matrices.shape, slice(levels.start, levels.stop)
+    values, info = cupy.empty((count, size)), cupy.zeros(count, np.int32)
+    vectors, unused = cupy.empty((count, len(levels), size), matrices.dtype), np.zeros(2)
+    found = np.zeros(1, np.int64)
+    chosen = (unused.ctypes.data, unused[1:].ctypes.data, levels.start + 1, levels.stop)
+    with _solver() as solver:
+        for index, matrix in enumerate(matrices):
+            columns = _prepared(cupy.ascontiguousarray(matrix), largest := abs(matrix).max())
+            problem = (
+                *solver,
+                _WITH_VECTORS,
+                _BY_INDEX,
+                _LOWER,
+                size,
+                *_typed(columns),
+                size,
+                *chosen,
+            )
+            results = (found.ctypes.data, *_typed(values[index]), _type(columns))
+            workspace = _Workspace(*cusolverDn.xsyevdx_buffer_size(*problem, *results))
+            cusolverDn.xsyevdx(*problem, *results[1:], *workspace.arguments, info[index:].data.ptr)
+            vectors[index] = columns[: len(levels)]
+            info[index] |= ~cupy.isfinite(largest)
+    values, vectors = values[:, : len(levels)], vectors.swapaxes(1, 2)
+    residuals = abs(matrices @ vectors - vectors * values[:, None]).max(axis=(1, 2))
+    allowed = 8 * size * EPSILON * abs(matrices).max(axis=(1, 2))
+    if any_of(failed := (info != 0) | ~(residuals <= allowed)):
+        values[failed], vectors[failed] = (x[..., kept] for x in batched_eigh(matrices[failed]))
+    return values, vectors
 
 
 def eig(matrices: Array, right: bool) -> Eigensystem:
@@ -159,7 +201,7 @@ class _Workspace:
 
 
 def _type(array: Array) -> int:
-    return _COMPLEX128 if array.dtype.kind == "c" else _FLOAT64
+    return _TYPES[array.dtype.name]
 
 
 def _typed(array: Array) -> tuple[int, int]:

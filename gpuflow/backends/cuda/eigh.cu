@@ -7,12 +7,25 @@
 // Matrices are row-major. Eigenvalues come out ascending, with vectors in columns. A matrix that is not
 // finite, or does not converge, gives NaN.
 //
-// Macros: those of householder.cuh.
+// Macros: those of householder.cuh; SINGLE, the precision of what is read and written; CHECKS. With that, a
+// matrix that is not solved, or is not Hermitian, is flagged, and each vector's first entry of at least
+// NEARLY_LARGEST times the largest weight is made real and positive.
 
 #include "rotations.cuh"
 #include "tridiagonal.cuh"
 
 constexpr int MOST_SWEEPS = 30 * N;
+
+#if SINGLE
+using Stored = Single;
+using StoredValue = float;
+// A float that is subnormal is read as 0, and the eigenvalues must not overflow.
+constexpr double LEAST_SCALE = 1e-24, LARGEST_SCALE = 1e35;
+#else
+using Stored = Number;
+using StoredValue = double;
+[[maybe_unused]] constexpr double LEAST_SCALE = 1e-280, LARGEST_SCALE = 1e300;
+#endif
 
 struct Shared {
   Reduction r;
@@ -27,22 +40,28 @@ struct Shared {
 };
 
 // Scales by the power of two that makes the largest entry about 1. Returns the factor that undoes that,
-// or infinity if the matrix is not finite.
-__device__ inline double load(Shared& s, const Number* a, int lane) {
+// or infinity if the matrix is not finite or departs too far from its Hermitian part.
+__device__ inline double load(Shared& s, const Stored* a, int lane, double departure) {
+  const double INFINITE = __longlong_as_double(0x7ffLL << 52);
   double largest = 1e-300;
 #pragma unroll 8
   for (int i = 0; i < N && lane < N; ++i) {
     const Number entry = s.r.g[i][lane] = a[i * N + lane];
     const double size = rough_modulus(0.5 * entry);
-    largest = size <= largest ? largest : isfinite(size) ? size : __longlong_as_double(0x7ffLL << 52);
+    largest = size <= largest ? largest : isfinite(size) ? size : INFINITE;
   }
   largest = team_largest(largest, s.numbers);
   if (!isfinite(largest)) return largest;
   const double scale = ldexp(1.0, ilogb(largest)), half = 0.5 / scale;
+  double excess = 0;  // of the squared norm of the anti-Hermitian part, over what it may be
   for (int i = 0; i <= lane && lane < N; ++i) {
-    const Number mean = half * s.r.g[i][lane] + half * conjugate(s.r.g[lane][i]);
+    const Number upper = half * s.r.g[i][lane], lower = half * conjugate(s.r.g[lane][i]), mean = upper + lower;
     s.r.g[i][lane] = mean, s.r.g[lane][i] = conjugate(mean);
+    excess += (i < lane ? 2 : 1) * (4 * squared_modulus(upper - lower) - departure * departure * squared_modulus(mean));
   }
+#if CHECKS
+  if (team_sum(excess, s.r.sums) > 0 || scale < LEAST_SCALE || scale > LARGEST_SCALE) return INFINITE;
+#endif
   return scale;
 }
 
@@ -113,15 +132,34 @@ __device__ inline bool diagonalise(Shared& s, int lane) {
 
 extern "C" __device__ MemoryNeeds memory_needs = TEAM_NEEDS<Shared>;
 
+__device__ inline Number fixing_phase(Shared& s, int column) {
+#if CHECKS
+  double largest = 0;
+  for (int i = 0; i < N; ++i) largest = fmax(largest, squared_modulus(s.r.g[i][column]));
+  int pivot = 0;
+  while (squared_modulus(s.r.g[pivot][column]) < NEARLY_LARGEST * largest) ++pivot;
+  return COMPLEX ? direction(conjugate(s.r.g[pivot][column])) : copysign(1.0, real_part(s.r.g[pivot][column]));
+#else
+  return 1;
+#endif
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
-    eigh(long long count, const Number* __restrict__ matrices, double* values, Number* vectors) {
+    eigh(long long count, const Stored* __restrict__ matrices, StoredValue* values, Stored* vectors
+#if CHECKS
+         , double departure, bool* is_left
+#endif
+    ) {
   const long long index = team_number();
   if (index >= count) return;
   Shared& s = team_memory<Shared>();
   const int lane = team_lane();
   values += index * N + lane, vectors += index * N * N + lane;
+#if !CHECKS
+  constexpr double departure = 0;
+#endif
 
-  const double scale = load(s, matrices + index * N * N, lane);
+  const double scale = load(s, matrices + index * N * N, lane, departure);
   bool is_solved = isfinite(scale);
   if (is_solved) {
     tridiagonalise(s.r, lane, [&](int k, Reflector reflector, Number v) {
@@ -138,6 +176,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   team_sync();
   if (lane >= N) return;
-  *values = is_solved ? scale * s.d[s.order[lane]] : nan("");
-  for (int i = 0; i < N; ++i) vectors[i * N] = is_solved ? s.r.g[i][s.order[lane]] : nan("");
+#if CHECKS
+  if (!is_solved) is_left[index] = true;
+#endif
+  const int column = is_solved ? s.order[lane] : 0;
+  const Number phase = is_solved ? fixing_phase(s, column) : nan("");
+  *values = is_solved ? scale * s.d[column] : nan("");
+  for (int i = 0; i < N; ++i) vectors[i * N] = CHECKS || !is_solved ? phase * s.r.g[i][column] : s.r.g[i][column];
 }

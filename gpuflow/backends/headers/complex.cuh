@@ -15,8 +15,16 @@ struct alignas(16) Complex {
 
 #if COMPLEX
 using Number = Complex;
+
+// Only for reading and writing.
+struct alignas(8) Single {
+  float re, im;
+  __device__ Single(Complex z) : re(z.re), im(z.im) {}
+  __device__ operator Complex() const { return {re, im}; }
+};
 #else
 using Number = double;
+using Single = float;
 #endif
 
 __device__ inline Complex operator-(Complex a) { return {-a.re, -a.im}; }

@@ -1,5 +1,8 @@
 // Householder steps that bring a Hermitian matrix G to tridiagonal form.
 //
+// Where the reflectors are kept, row k of an N x N array has reflector k after its diagonal. The diagonal
+// holds the phases that make the tridiagonal matrix real.
+//
 // Macros: N, its size; COMPLEX, 0 or 1.
 
 #include "complex.cuh"
@@ -24,6 +27,12 @@ struct Reflector {
     return scale * (is_head ? entry + shift : entry);
   }
 };
+
+// From that of the row before, and the shift of the reflector between them.
+__device__ inline Number next_phase(Number phase, Number shift) {
+  const Number next = phase * direction(-shift);
+  return COMPLEX ? direction(next) : copysign(1.0, real_part(next));
+}
 
 // One index's entries of the vectors in G - v w^H - w v^H, which is G reflected from both sides.
 struct alignas(16) Update {

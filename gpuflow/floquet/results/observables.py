@@ -6,9 +6,9 @@ from gpuflow.backends.base import Array
 from gpuflow.errors import Key
 from gpuflow.expr.observables import Expectation, Observable
 from gpuflow.expr.real import ZERO
+from gpuflow.expr.sectors import restricted
 from gpuflow.floquet.means import mean_size
 from gpuflow.floquet.results.base import Given, Needs, Picture, Problem, Result, Solution
-from gpuflow.floquet.sector import restricted
 from gpuflow.floquet.survey import is_hermitian
 from gpuflow.floquet.system import Segment
 from gpuflow.keys import Model, NamedExpressions

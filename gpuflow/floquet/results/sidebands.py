@@ -9,10 +9,10 @@ from gpuflow.backends.base import Array
 from gpuflow.backends.stacks import dagger
 from gpuflow.expr.observables import Observable
 from gpuflow.expr.operators import Operator
+from gpuflow.expr.sectors import restricted
 from gpuflow.floquet.averages import MovingOperator
 from gpuflow.floquet.inner_times import states_at
 from gpuflow.floquet.results.base import Given, Needs, Problem, Result, Solution
-from gpuflow.floquet.sector import restricted
 from gpuflow.floquet.sidebands.planning import Planner
 from gpuflow.floquet.sidebands.sampling import Sampling
 from gpuflow.floquet.system import Segment

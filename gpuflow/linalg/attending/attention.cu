@@ -28,7 +28,7 @@ constexpr int STEPS = KEY_CHUNKS * PER_CHUNK / (4 * PER_STEP);
 constexpr int SWEEPS = VALUE_CHUNKS * PER_CHUNK / (8 * WIDE);
 
 constexpr Sum LOG2_E = 1.4426950408889634;
-constexpr Sum LOWEST = BITS == 64 ? Sum(-1.7976931348623157e308) : Sum(-3.4028234663852886e38f);
+constexpr Sum LOWEST = BITS == 64 ? -1.7976931348623157e308 : -3.4028234663852886e38;
 // Scores are in powers of two, unless a bias near the type's lowest number could overflow then.
 constexpr Sum UNIT = HAS_BIAS ? 1 : LOG2_E;
 

@@ -25,7 +25,7 @@ IMAGINARY_WITHIN = 1e-9
 class Levels(NamedTuple):
     arrays: dict[str, Array]  # (points, ...), on the device
     status: np.ndarray
-    vectors: Array  # (points, n, n), in columns; they are needed only for tracking or labels
+    vectors: Array  # (points, n, k), in columns; they are needed only for tracking or labels
     causes: np.ndarray | None = None  # the codes of why points are flagged, if the solver knows
 
     @property

@@ -2,26 +2,30 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from gpuflow import limits
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.engine.workload import Batch, Reader, Workload
 from gpuflow.errors import Key, WorkflowError, blame
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.language.values import Value, as_list, as_operator, is_list
-from gpuflow.expr.matrices import Matrix
+from gpuflow.expr.matrices import Matrix, Varying
 from gpuflow.expr.matrix_functions import holds_inverse
 from gpuflow.expr.operators import Operator, check_size
 from gpuflow.expr.points import Points
 from gpuflow.expr.scalar import Scalar
+from gpuflow.expr.sectors import restricted
 from gpuflow.inputs.arrays.formats import reading
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files
+from gpuflow.inputs.labels import MATRIX_DIMS
 from gpuflow.inputs.names import Definition, Namespace, to_syntax, written_definitions
 from gpuflow.inputs.settings import SweepSettings
 from gpuflow.inputs.stacks import Stack, StackInput, open_stack
@@ -29,10 +33,14 @@ from gpuflow.keys import Expression
 from gpuflow.linalg.dispatch import working_type
 from gpuflow.outputs import Arrays
 from gpuflow.workloads.common import stacked, swept
+from gpuflow.workloads.common.leading import Axes, leading_axes
+from gpuflow.workloads.common.pairing import Input, require_agreeing_coordinates
+from gpuflow.workloads.common.sectors import embedding_of
 from gpuflow.workloads.common.swept import Computation, name_of
 
 _SAMPLE_ENTRIES = 2**21
 _SAMPLE_MATRICES = 4096
+_MATRICES = "matrices"
 
 
 class MatrixSettings(SweepSettings):
@@ -50,28 +58,41 @@ class Matrices:
     dtype: np.dtype  # one of the four
     grid: Grid | None = None
     expression: Matrix | None = None
+    name: str = _MATRICES  # among a batch's inputs, if there is no expression
+    is_constant: bool = False  # it is known to be the same at every point
 
     def at(self, batch: Batch, backend: Backend) -> Array:
+        """(points, rows, columns), or (1, rows, columns) if it is constant."""
+        count = 1 if self.is_constant else len(batch.points)
         if self.grid is None or self.expression is None:
-            return backend.xp.asarray(batch.inputs["matrices"]).astype(self.dtype, copy=False)
+            given = backend.xp.asarray(batch.inputs[self.name][:count])
+            return given.astype(self.dtype, copy=False)
         found = Points(self.grid, batch.points, backend).matrix(self.expression)
         found = found[..., : self.shape[0], : self.shape[1]].astype(self.dtype, copy=False)
-        return backend.xp.broadcast_to(found, (len(batch.points), *self.shape))
+        return backend.xp.broadcast_to(found, (count, *self.shape))
 
 
 def source_of(
-    settings: MatrixSettings, document: Document, expressions: Mapping[Key, Any]
+    settings: MatrixSettings,
+    document: Document,
+    expressions: Mapping[Key, Any],
+    symmetries: int = 0,
+    may_stream: bool = False,
 ) -> "SweptSource | StackSource":
-    """`expressions` are the workload's own, which may use the sweep's names."""
+    """`expressions` are the workload's own, which may use the sweep's names.
+
+    Among them are those of so many `symmetries`.
+    """
     if (settings.matrix is None) == (settings.input is None):
         key = () if settings.input is None else ("input",)
         raise WorkflowError(f"the {settings.workflow} workflow needs either matrix or input", key)
     if settings.input is None:
-        return SweptSource(settings, document, {("matrix",): settings.matrix, **expressions})
+        expressions = {("matrix",): settings.matrix, **expressions}
+        return SweptSource(settings, document, expressions, symmetries)
     unusable = [(key,) for key in ("sweep", "parameters", "operators") if getattr(settings, key)]
     if keys := [*unusable, *expressions]:
-        raise WorkflowError("this goes with matrix, not with input", keys[0])
-    return StackSource(settings, document)
+        raise WorkflowError("this goes with matrix, not with input", keys[0][:1])
+    return StackSource(settings, document, may_stream)
 
 
 def _with_matrices(computation: Computation, matrices: Matrices, more_bytes: int) -> Computation:
@@ -88,7 +109,11 @@ class SweptSource:
     key = ("matrix",)
 
     def __init__(
-        self, settings: MatrixSettings, document: Document, expressions: Mapping[Key, Any]
+        self,
+        settings: MatrixSettings,
+        document: Document,
+        expressions: Mapping[Key, Any],
+        symmetries: int,
     ) -> None:
         self._settings, self._document, self._keys = settings, document, list(expressions)
         definitions = written_definitions(settings)
@@ -96,15 +121,31 @@ class SweptSource:
             definitions[name_of(key)] = Definition(key, to_syntax(expression, *key))
         self.names = Namespace(settings, definitions, Files(document.folder))
         self.names.refuse_unused(document.added)
+        self._entries, self._revision, self.embedding = 0, 1, None
         with blame(*self.key):
-            operator, shape = _padded(self.names.values[name_of(self.key)])
-            check_size(operator.size)
-            expression, grid = operator.as_matrix("a sweep of matrices"), self.names.grid
-        self._entries = max(operator.size**2, getattr(expression, "peak_entries", 0))
+            self.operator, shape = _padded(self.names.values[name_of(self.key)])
+        if symmetries and shape[0] == shape[1]:
+            most = limits.MATRIX_SIZE
+            self.embedding = embedding_of(self.names, shape[0], symmetries, most, self.key)
+        with blame(*self.key):
+            self.matrices = self._of(self.operator, shape)
+
+    def paired(self, key: str) -> Matrices:
+        """Another matrix of the same size at each point, from the expression under that key."""
+        operator = swept.operator_at(self.names, self.operator.size, key)
+        with blame(key):
+            found = self._of(operator, (operator.size, operator.size))
+        return replace(found, is_constant=not isinstance(found.expression, Varying))
+
+    def _of(self, operator: Operator, shape: tuple[int, int]) -> Matrices:
+        operator, grid = restricted(operator, self.embedding), self.names.grid
+        size = check_size(operator.size)
+        expression = operator.as_matrix("a sweep of matrices")
+        self._entries += max(size**2, getattr(expression, "peak_entries", 0))
+        self._revision = 2 if holds_inverse(expression) else self._revision
         with np.errstate(all="ignore"):
             dtype = Points(grid, np.zeros(1, int), CPU).matrix(expression).dtype
-        self.matrices = Matrices(shape, dtype, grid, expression)
-        self._revision = 2 if holds_inverse(expression) else 1
+        return Matrices(shape if self.embedding is None else (size, size), dtype, grid, expression)
 
     def sample(self) -> tuple[np.ndarray, Callable[[int], str]]:
         """Some of the matrices, and how to say where one of them is."""
@@ -143,19 +184,43 @@ def _padded(value: Value) -> tuple[Operator, tuple[int, int]]:
 class StackSource:
     key = ("input",)
 
-    def __init__(self, settings: MatrixSettings, document: Document) -> None:
+    def __init__(self, settings: MatrixSettings, document: Document, may_stream: bool) -> None:
         self._settings, self._document = settings, document
-        with blame(*self.key):
-            self._stack = open_stack(settings.input, document.folder)
-            if not self._stack.entries:
+        self._stacks: dict[str, Stack] = {}
+        self.matrices = self._opened("input", _MATRICES, may_stream)
+        self.stack = stack = self._stacks["input"]
+        self._axes = Axes(stack.sizes, stack.chunks, list(stack.labels))
+
+    def _opened(self, key: str, name: str, may_stream: bool) -> Matrices:
+        with blame(key):
+            given = getattr(self._settings, key)
+            stack = self._stacks[key] = open_stack(given, self._document.folder, may_stream)
+            if not stack.entries:
                 raise WorkflowError("the array is empty: it has no blocks")
-        dtype = working_type(self._stack.dtype)
+        dtype = working_type(stack.dtype)
         assert dtype is not None
-        self.matrices = Matrices(self._stack.shape, dtype)
+        return Matrices(stack.shape, dtype, name=name)
+
+    def paired(self, key: str) -> Matrices:
+        """Another matrix of the same size at each point, from the stack under that key."""
+        found, stacks = self._opened(key, key, may_stream=False), self._stacks
+        own, other = ((*x.sizes.values(), *x.shape) for x in (self.stack, stacks[key]))
+        leading = []
+        with suppress(ValueError):
+            leading.append(np.broadcast_shapes(own[:-2], other[:-2]))
+        if not leading or own[-2:] != other[-2:]:
+            cause = f"its shape {other} and the input's {own} do not broadcast"
+            raise WorkflowError(cause, (key,))
+        require_agreeing_coordinates(Input(k, x, MATRIX_DIMS) for k, x in stacks.items())
+        with blame(key):
+            count = math.prod(leading[0])
+            limits.require_within(count, limits.GRID_POINTS, f"{count:,} matrices are")
+            self._axes = leading_axes(leading[0], [(x, x.sizes) for x in stacks.values()])
+        return replace(found, is_constant=math.prod(other[:-2]) == 1)
 
     def sample(self) -> tuple[np.ndarray, Callable[[int], str]]:
         """The first few matrices, and how to say where one of them is."""
-        stack, room = self._stack, _sample_size(math.prod(self._stack.shape))
+        stack, room = self.stack, _sample_size(math.prod(self.stack.shape))
         box: list[int] = []
         for size in reversed(stack.sizes.values()):
             box.insert(0, min(size, room))
@@ -170,28 +235,33 @@ class StackSource:
         return found.reshape(-1, *stack.shape).astype(self.matrices.dtype), where
 
     def workload(self, computation: Computation) -> Workload:
-        stack, settings = self._stack, self._settings
-        computation = _with_matrices(computation, self.matrices, 2 * stack.matrix_bytes)
-        decisive = {"input": stack.identity, **computation.decisive}
-        paths = (*stack.paths, *self._document.own_path)
+        stacks, settings, axes = self._stacks, self._settings, self._axes
+        read_bytes = sum(stack.matrix_bytes for stack in stacks.values())
+        held_bytes = 0 if self.stack.is_streamed else 2 * read_bytes
+        computation = _with_matrices(computation, self.matrices, held_bytes)
+        decisive = {key: stack.identity for key, stack in stacks.items()} | computation.decisive
+        read_paths = tuple(path for stack in stacks.values() for path in stack.paths)
+        paths = (*read_paths, *self._document.own_path)
         with blame(*self.key):
             coordinates = stacked.coordinates(
-                stack.sizes, stack.labels, computation.outputs, stack.names
+                axes.sizes, axes.labels, computation.outputs, self.stack.names
             )
+        is_lazy = any(stack.is_lazy for stack in stacks.values())
         return Workload(
             name=settings.workflow,
             summary=computation.summary,
-            sizes=stack.sizes,
+            sizes=axes.sizes,
             outputs=computation.outputs,
             coordinates=coordinates,
             solver=computation.solver,
             cost=computation.cost,
-            provenance=stacked.provenance(settings, decisive, {"input": stack}, paths),
-            reader=Reader(
-                partial(_read, stack), stack.matrix_bytes, stack.chunks, stack.paths, stack.is_lazy
-            ),
+            provenance=stacked.provenance(settings, decisive, stacks, paths),
+            reader=Reader(partial(_read, stacks), read_bytes, axes.chunks, read_paths, is_lazy),
         )
 
 
-def _read(stack: Stack, region: Sequence[slice]) -> Arrays:
-    return {"matrices": stack.read(region)}
+def _read(stacks: Mapping[str, Stack], region: Sequence[slice]) -> Arrays:
+    """A streamed matrix is read by the solver, and only its checksum here."""
+    if stacks["input"].is_streamed:
+        return {"checksums": stacks["input"].checksums(region)}
+    return {_MATRICES if k == "input" else k: x.read_broadcast(region) for k, x in stacks.items()}

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from gpuflow.errors import Key
 from gpuflow.inputs.settings import SweepSettings
 from gpuflow.keys import Expression, Model
+from gpuflow.workloads.common.sectors import Symmetry, symmetry_expressions
 
 
 class Step(Model):
@@ -15,13 +16,6 @@ class Step(Model):
     duration: Expression = None
     kick: Expression = None
     """A Hermitian K; the step applies exp(-iK)."""
-
-
-class Symmetry(Model):
-    operator: Expression
-    """A constant operator that commutes with the Hamiltonian."""
-    value: Expression
-    """One of its eigenvalues."""
 
 
 class DrivenSettings(SweepSettings):
@@ -55,9 +49,7 @@ class DrivenSettings(SweepSettings):
         found |= {("collapse", i): x for i, x in enumerate(self.collapse or [])}
         for i, step in enumerate(self.steps or []):
             found |= {("steps", i, key): x for key, x in step if x is not None}
-        for i, symmetry in enumerate(self.sector or []):
-            found |= {("sector", i, key): x for key, x in symmetry}
-        return found
+        return found | symmetry_expressions(self.sector)
 
     def deciding_keys(self) -> list[Key]:
         """Those whose expressions enter the run's identity. `dims` does only if it is used."""

@@ -9,8 +9,7 @@ from gpuflow import limits
 from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr import real
 from gpuflow.expr.language.syntax import Syntax, parse
-from gpuflow.expr.language.values import as_operator, as_real, as_scalar
-from gpuflow.expr.matrices import Varying
+from gpuflow.expr.language.values import as_operator, as_real
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
@@ -20,7 +19,7 @@ from gpuflow.floquet.system import Segment, System
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files
 from gpuflow.inputs.names import Definition, Namespace, summed_terms, to_syntax, written_definitions
-from gpuflow.operators.sectors import eigenspace
+from gpuflow.workloads.common.sectors import embedding_of
 from gpuflow.workloads.common.swept import name_of, operator_at
 from gpuflow.workloads.driven.settings import DrivenSettings
 
@@ -125,37 +124,9 @@ def system_of(names: Namespace, parts: list[SegmentKeys], periodic: bool, idle: 
 def in_sector(
     system: System, names: Namespace, count: int, most: int, key: Key, hint: str = ""
 ) -> System:
-    """The system within the eigenspace that the first `count` entries of `sector` name.
-
-    It may have `most` states, or else the key is blamed, with a hint how to get past that.
-    """
-    symmetries = []
-    for i in range(count):
-        operator = operator_at(names, system.size, "sector", i, "operator")
-        with blame("sector", i, "operator"):
-            if isinstance(matrix := operator.as_matrix("a symmetry"), Varying):
-                raise WorkflowError("a symmetry cannot depend on an axis")
-        with blame("sector", i, "value"):
-            value = as_scalar(names.values[name_of(("sector", i, "value"))], "it").constant
-            if value is None:
-                raise WorkflowError(
-                    "it cannot depend on an axis or on t, since it sets the number of levels"
-                )
-            symmetries.append((matrix, value))
-            embedding = eigenspace(symmetries)
-            if not embedding.shape[1]:
-                others = " together with those before" if i > 0 else ""
-                raise WorkflowError(f"no state has this eigenvalue{others}, among {system.size:,}")
-    size, subject = (
-        (embedding.shape[1], "the sector") if symmetries else (system.size, "the system")
-    )
-    if size > most:
-        power = f" = 2^{size.bit_length() - 1}" if size.bit_count() == 1 else ""
-        raise WorkflowError(
-            f"{subject} has {size:,}{power} states, over the limit of {most:,}{hint}",
-            ("sector",) if symmetries else key,
-        )
-    return within(system, embedding) if symmetries else system
+    """The system within the sector that `embedding_of` finds from the same arguments."""
+    embedding = embedding_of(names, system.size, count, most, key, hint)
+    return system if embedding is None else within(system, embedding)
 
 
 def general(system: System) -> System:

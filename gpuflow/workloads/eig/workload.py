@@ -1,25 +1,40 @@
 """A batched eigenproblem as the engine sees it."""
 
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 
+from gpuflow import limits
 from gpuflow.engine.workload import Cost, Workload
-from gpuflow.errors import WorkflowError, blame
+from gpuflow.errors import Key, WorkflowError, blame
 from gpuflow.expr.observables import Observable
 from gpuflow.expr.operators import check_size
+from gpuflow.expr.sectors import restricted
 from gpuflow.expr.sketches import is_hermitian
 from gpuflow.inputs.document import Document
-from gpuflow.inputs.settings import one_or_list
-from gpuflow.keys import NamedExpressions
+from gpuflow.inputs.settings import MappingOr, one_or_list
+from gpuflow.inputs.stacks import StackSettings
+from gpuflow.keys import Expression, NamedExpressions, Positive
 from gpuflow.linalg.dense.eig import eigen
+from gpuflow.linalg.dense.structure import Structure, departure
+from gpuflow.linalg.entanglement import some_factors
 from gpuflow.linalg.scaling import rescaled
 from gpuflow.outputs import Output, per_level
 from gpuflow.workloads.common import swept
+from gpuflow.workloads.common.factors import dims_of
 from gpuflow.workloads.common.levels import overlap_output, require_axis
-from gpuflow.workloads.common.matrices import MatrixSettings, StackSource, SweptSource, source_of
+from gpuflow.workloads.common.matrices import (
+    Matrices,
+    MatrixSettings,
+    StackSource,
+    SweptSource,
+    source_of,
+)
+from gpuflow.workloads.common.sectors import Symmetry, symmetry_expressions
+from gpuflow.workloads.eig.sector import Sector
 from gpuflow.workloads.eig.solver import Problem, Solver
 
 Saved = Literal["vectors", "left_vectors"]
@@ -29,8 +44,18 @@ class EigSettings(MatrixSettings):
     """Eigenvalues and eigenvectors of many matrices. Give matrix or input."""
 
     workflow: Literal["eig"]
-    structure: eigen.Structure = "general"
+    structure: Structure = "general"
     """It is checked against the matrices."""
+    metric: MappingOr[StackSettings, Expression] = None
+    """Positive definite M in A v = w M v, given as A is. For hermitian."""
+    lowest: Positive | None = None
+    """Compute only so many levels. For hermitian."""
+    sector: list[Symmetry] | None = None
+    """Solve only in this joint eigenspace of symmetries. For hermitian."""
+    dims: Expression = None
+    """The sizes of the tensor factors. Default: those of the matrix's lattice terms or Qobjs."""
+    entanglement: NamedExpressions
+    """Named lists of tensor factors, whose entropy is to be measured in each vector."""
     track: str | None = None
     """An axis along which levels follow their vectors. For hermitian or unitary."""
     expect: NamedExpressions
@@ -38,14 +63,19 @@ class EigSettings(MatrixSettings):
     save: Annotated[list[Saved], *one_or_list(Saved)] = Field(default_factory=list)
     """Optional outputs."""
 
+    def expressions(self) -> dict[Key, Any]:
+        """Those besides `matrix`."""
+        found: dict[Key, Any] = {("expect", name): x for name, x in self.expect.items()}
+        found |= {("entanglement", name): x for name, x in self.entanglement.items()}
+        found |= {} if self.dims is None else {("dims",): self.dims}
+        found |= {} if self.metric is None or self.input is not None else {("metric",): self.metric}
+        return found | symmetry_expressions(self.sector)
+
 
 def build(settings: EigSettings, document: Document) -> Workload:
+    _refuse_unsupported(settings)
     structure, save = settings.structure, frozenset(settings.save)
-    for key in ("track", "expect"):
-        if getattr(settings, key) and (structure == "general" or settings.input is not None):
-            cause = "it needs a matrix over a sweep, with structure: hermitian or unitary"
-            raise WorkflowError(cause, (key,))
-    source = source_of(settings, document, {("expect", k): x for k, x in settings.expect.items()})
+    source = source_of(settings, document, settings.expressions(), len(settings.sector or []))
     with blame(*source.key):
         size, columns = source.matrices.shape
         if size != columns:
@@ -53,32 +83,53 @@ def build(settings: EigSettings, document: Document) -> Workload:
         check_size(size)
     if structure != "general":
         _check_structure(source, structure)
-    outputs = _outputs(settings, size, source.matrices.dtype)
-    expect: dict[str, Observable] = {}
+    if (levels := settings.lowest or size) > size:
+        raise WorkflowError(f"it is {levels:,}, but there are only {size:,} levels", ("lowest",))
+    left = "left_vectors" in save
+    right = bool("vectors" in save or settings.expect or settings.entanglement or settings.track)
+    matrices, metrics = _in_one_type(source, settings.metric is not None)
+    problem = Problem(matrices, metrics, structure, levels, left, right)
     if isinstance(source, SweptSource):
-        require_axis(settings.track, source.names.grid)
-        for name in settings.expect:
-            expect[name], output = _observable(name, source, outputs)
-            outputs.append(output)
-    left, right = "left_vectors" in save, bool("vectors" in save or expect or settings.track)
+        problem = _with_measurements(problem, settings, source)
+    else:
+        problem = replace(problem, outputs=_outputs(settings, problem))
     decisive = {"structure": structure, "save": ", ".join(sorted(save))}
-    seconds = 5e-6 + (4e-7 * size**2 + 6e-9 * size**3) * (1 + left + right) / 2
+    decisive |= {"track": settings.track} if settings.track else {}
+    decisive |= {"lowest": str(levels)} if levels < size else {}
+    decisive |= {"the factors": str(list(problem.dims))} if problem.entanglement else {}
     computation = swept.Computation(
-        structure,
-        tuple(outputs),
-        partial(Solver, Problem(source.matrices, structure, left, right, expect, outputs)),
-        Cost(seconds, eigen.working_bytes(size, structure, left + right)),
-        decisive | ({"track": settings.track} if settings.track else {}),
+        structure + (f", the lowest {levels:,} levels" if levels < size else ""),
+        tuple(problem.outputs),
+        partial(Solver, problem),
+        _cost(problem),
+        decisive,
         line_axis=settings.track,
     )
     return source.workload(computation)
 
 
-def _check_structure(source: SweptSource | StackSource, structure: eigen.Structure) -> None:
+def _refuse_unsupported(settings: EigSettings) -> None:
+    for key in ("track", "expect"):
+        is_possible = settings.structure != "general" and settings.input is None
+        if getattr(settings, key) and not is_possible:
+            cause = "it needs a matrix over a sweep, with structure: hermitian or unitary"
+            raise WorkflowError(cause, (key,))
+    given = {key: getattr(settings, key) is not None for key in ("metric", "lowest", "dims")}
+    given |= {"sector": bool(settings.sector), "entanglement": bool(settings.entanglement)}
+    if settings.structure != "hermitian" and (keys := [k for k, x in given.items() if x]):
+        raise WorkflowError("it needs structure: hermitian", (keys[0],))
+    if given["metric"] and given["entanglement"]:
+        cause = "with a metric the basis is not orthonormal, so factors of it have no entropy"
+        raise WorkflowError(cause, ("entanglement",))
+    if isinstance(settings.metric, StackSettings) and settings.input is None:
+        raise WorkflowError("with matrix it must be an expression, such as load(...)", ("metric",))
+
+
+def _check_structure(source: SweptSource | StackSource, structure: Structure) -> None:
     sample, where = source.sample()
     with np.errstate(all="ignore"):
         stack = rescaled(sample, np)
-        distance, allowed = eigen.departure(stack.matrices, structure, np)
+        distance, allowed = departure(stack.matrices, structure, np)
     if len(rows := np.flatnonzero(~stack.invalid & ~(distance <= allowed))):
         difference = "A - A†" if structure == "hermitian" else "A†A - 1"
         raise WorkflowError(
@@ -88,24 +139,69 @@ def _check_structure(source: SweptSource | StackSource, structure: eigen.Structu
         )
 
 
-def _outputs(settings: EigSettings, size: int, dtype: np.dtype) -> list[Output]:
-    values, vectors = (found.name for found in eigen.result_types(dtype, settings.structure))
-    levels, columns = {"level": size}, {"basis": size, "level": size}
-    outputs = [per_level("eigenvalue", levels, values, "eigenvalue")]
+def _in_one_type(
+    source: SweptSource | StackSource, has_metric: bool
+) -> tuple[Matrices, Matrices | None]:
+    if not has_metric:
+        return source.matrices, None
+    metrics = source.paired("metric")
+    dtype = np.result_type(source.matrices.dtype, metrics.dtype)
+    return replace(source.matrices, dtype=dtype), replace(metrics, dtype=dtype)
+
+
+def _outputs(settings: EigSettings, problem: Problem) -> list[Output]:
+    values, vectors = eigen.result_types(problem.matrices.dtype, problem.structure)
+    if problem.sector is not None and (settings.save or settings.entanglement):
+        subject = f"it needs states of the whole space, and its {problem.users_size:,} entries are"
+        key = ("save",) if settings.save else ("entanglement",)
+        limits.require_within(problem.users_size, limits.VECTOR_SIZE, subject, key)
+        vectors = vectors if problem.sector.is_real else np.dtype(complex)
+    levels = {"level": problem.levels}
+    columns = {"basis": problem.users_size, **levels}
+    outputs = [per_level("eigenvalue", levels, values.name, "eigenvalue")]
     if settings.track is not None:
-        outputs.append(overlap_output(size, settings.track))
+        outputs.append(overlap_output(problem.levels, settings.track))
     if "vectors" in settings.save:
-        outputs.append(per_level("eigenvector", columns, vectors, "right eigenvectors"))
+        outputs.append(per_level("eigenvector", columns, vectors.name, "right eigenvectors"))
     if "left_vectors" in settings.save:
-        outputs.append(per_level("left_eigenvector", columns, vectors, "left eigenvectors"))
+        outputs.append(per_level("left_eigenvector", columns, vectors.name, "left eigenvectors"))
     return outputs
 
 
-def _observable(name: str, source: SweptSource, others: list[Output]) -> tuple[Observable, Output]:
-    names, size = source.names, source.matrices.shape[0]
-    swept.require_free("expect", name, others, names.grid.names)
-    operator = swept.operator_at(names, size, "expect", name)
-    if operator.timed:
-        raise WorkflowError("it cannot depend on the time t", ("expect", name))
-    dtype = "float64" if is_hermitian(operator, names.grid) else "complex128"
-    return Observable(operator), per_level(name, {"level": size}, dtype, name)
+def _with_measurements(problem: Problem, settings: EigSettings, source: SweptSource) -> Problem:
+    """With its sector, its observables and all its outputs."""
+    names, size, levels = source.names, source.operator.size, {"level": problem.levels}
+    require_axis(settings.track, names.grid)
+    if source.embedding is not None:
+        operators = {"matrix": source.operator}
+        if problem.metrics is not None:
+            operators["metric"] = swept.operator_at(names, size, "metric")
+        problem = replace(problem, sector=Sector(source.embedding, operators, names.grid))
+    outputs, expect, entanglement, dims = _outputs(settings, problem), {}, {}, problem.dims
+    for name in settings.expect:
+        swept.require_free("expect", name, outputs, names.grid.names)
+        operator = swept.operator_at(names, size, "expect", name)
+        if operator.timed:
+            raise WorkflowError("it cannot depend on the time t", ("expect", name))
+        dtype = "float64" if is_hermitian(operator, names.grid) else "complex128"
+        expect[name] = Observable(restricted(operator, source.embedding))
+        outputs.append(per_level(name, levels, dtype, name))
+    if settings.entanglement or settings.dims is not None:
+        dims = dims_of(names, [swept.name_of(source.key)], size)
+    for name in settings.entanglement:
+        swept.require_free("entanglement", name, outputs, names.grid.names)
+        with blame(*(key := ("entanglement", name))):
+            entanglement[name] = some_factors(names.values[swept.name_of(key)], dims)
+        outputs.append(per_level(name, levels, "float64", f"{name}, entanglement entropy"))
+    return replace(problem, expect=expect, dims=dims, entanglement=entanglement, outputs=outputs)
+
+
+def _cost(problem: Problem) -> Cost:
+    size, sides = problem.matrices.shape[0], problem.left + problem.right
+    problems = 1 if problem.metrics is None else 2
+    seconds = 5e-6 + (4e-7 * size**2 + 6e-9 * size**3) * (1 + sides) / 2 * problems
+    working_bytes = eigen.working_bytes(size, problem.structure, sides) * problems
+    is_embedded = problem.sector is not None and any("basis" in x.sizes for x in problem.outputs)
+    if is_embedded or problem.entanglement:
+        working_bytes += 64 * problem.users_size * problem.levels
+    return Cost(seconds, working_bytes)

@@ -12,8 +12,8 @@ from gpuflow.expr.grid import Grid
 from gpuflow.expr.language.values import Value, as_constant, as_count, as_list, is_list
 from gpuflow.expr.observables import Observable
 from gpuflow.expr.real import ZERO
+from gpuflow.expr.sectors import restricted
 from gpuflow.floquet.large.series import DRIVE_TERMS
-from gpuflow.floquet.sector import restricted
 from gpuflow.floquet.survey import is_hermitian
 from gpuflow.floquet.system import Segment, System
 from gpuflow.inputs.document import Document

@@ -9,7 +9,8 @@ import gpuflow
 from gpuflow.backends.choice import open_backend
 from gpuflow.backends.cpu.backend import CPU, NumpyBackend, lapack_svd
 from gpuflow.backends.cuda import augmented
-from gpuflow.linalg.dense.svd import gram_kernels, singular, svd_kernel
+from gpuflow.linalg.dense.hermitian import tridiagonal
+from gpuflow.linalg.dense.svd import singular, svd_kernel
 
 
 def solved(a, backend, vectors=True, rank=None):
@@ -113,7 +114,7 @@ def test_sizes_on_a_gpu(n, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("n", [gram_kernels.LARGEST, gram_kernels.LARGEST + 1])
+@pytest.mark.parametrize("n", [tridiagonal.LARGEST, tridiagonal.LARGEST + 1])
 def test_the_largest_gram_kernel(n):
     a = normal((1, n, n), "float32").repeat(2, 0)
     expected = np.linalg.eigvalsh(a[0].T.astype(float) @ a[0])[::-1] ** 0.5

@@ -1,5 +1,6 @@
 """The package's own batched solver for general matrices."""
 
+from functools import cache
 from pathlib import Path
 
 from gpuflow.backends.base import Array, ArrayModule, Eigensystem
@@ -9,6 +10,7 @@ from gpuflow.backends.stacks import NEARLY_LARGEST, in_double
 LARGEST = 1024  # the most threads in a block
 
 
+@cache
 def kernel_for(size: int, is_complex: bool, left: bool, right: bool) -> Kernel:
     macros = {"N": size, "COMPLEX": is_complex, "LEFT": left, "RIGHT": right}
     path = Path(__file__).with_name("eig.cu")

@@ -1,7 +1,7 @@
-"""Eigenvalues and eigenvectors of a stack, in order and checked, on any back end."""
+"""Eigenproblems of general or unitary matrices, in order and checked, on any back end."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from gpuflow.backends.base import Array, ArrayModule, Backend, Eigensystem
 from gpuflow.backends.stacks import (
     any_of,
     dagger,
-    frobenius,
     in_double,
     reorthogonalised,
     replace_rows,
@@ -17,15 +16,12 @@ from gpuflow.backends.stacks import (
 )
 from gpuflow.linalg.dense.eig import routes
 from gpuflow.linalg.dense.eig.unitary import eig_unitary
+from gpuflow.linalg.dense.structure import Structure, departure
 from gpuflow.linalg.ordering import order_with_ties, reordered
 from gpuflow.linalg.scaling import Rescaled, largest_entries, rescaled
 
-Structure = Literal["general", "hermitian", "unitary"]
-
 # By the real type's name: real parts this close, relative to the largest eigenvalue, are equal.
 _TIES = {"float32": 1e-6, "float64": 1e-13}
-# How far a matrix may be from its declared structure, relative to its norm.
-_DEPARTURES = {"float32": 2e-5, "float64": 1e-10}
 # Residuals, in roundings of the largest entry for each row of the matrix.
 _SUSPECT, _WRONG = 8, 64
 
@@ -50,16 +46,6 @@ def working_bytes(size: int, structure: Structure, sides: int) -> int:
     return 16 * size * (size + 4) * (4 + 3 * sides if structure == "general" else 12)
 
 
-def departure(matrices: Array, structure: Structure, xp: ArrayModule) -> tuple[Array, float]:
-    """‖A - A†‖ / ‖A‖ or ‖A†A - 1‖ / √n (batch,), for A (batch, n, n); and how large it may be."""
-    allowed, size = _DEPARTURES[matrices.real.dtype.name], matrices.shape[1]
-    matrices = in_double(matrices)
-    if structure == "hermitian":
-        norm = xp.maximum(frobenius(matrices, xp), 1e-300)
-        return frobenius(matrices - dagger(matrices), xp) / norm, allowed
-    return frobenius(dagger(matrices) @ matrices - xp.eye(size), xp) / math.sqrt(size), allowed
-
-
 def method(count: int, size: int, structure: Structure, left: bool, backend: Backend) -> str:
     """How `solve` treats such a batch, for the store's attributes."""
     if structure == "general":
@@ -80,12 +66,10 @@ def solve(
     else:
         distance, allowed = departure(stack.matrices, structure, xp)
         invalid = stack.invalid | ~(distance <= allowed)
-        found, failed = _normal(stack.matrices, invalid, backend, structure, left or right)
-    values, *vectors = found
-    if structure != "hermitian":
-        within = _TIES[matrices.real.dtype.name] * largest_entries(values, xp)[:, None]
-        order = order_with_ties(values.real, values.imag, within, xp)
-        values, *vectors = (None if x is None else reordered(x, order, xp) for x in found)
+        found, failed = _unitary(stack.matrices, invalid, backend, left or right)
+    within = _TIES[matrices.real.dtype.name] * largest_entries(found.values, xp)[:, None]
+    order = order_with_ties(found.values.real, found.values.imag, within, xp)
+    values, *vectors = (None if x is None else reordered(x, order, xp) for x in found)
     value_type, vector_type = result_types(matrices.dtype, structure)
     values = stack.restored(values, value_type, xp)
     vectors = [None if x is None else x.astype(vector_type, copy=False) for x in vectors]
@@ -97,22 +81,17 @@ def solve(
     return Solved(values, u if left else None, v if right else None, invalid, failed & ~invalid)
 
 
-def _normal(
-    matrices: Array, invalid: Array, backend: Backend, structure: Structure, vectors: bool
+def _unitary(
+    matrices: Array, invalid: Array, backend: Backend, vectors: bool
 ) -> tuple[Eigensystem, Array]:
     xp, size, is_single = backend.xp, matrices.shape[1], matrices.real.dtype == np.float32
     matrices = xp.where(invalid[:, None, None], xp.eye(size), in_double(matrices))
-    if structure == "hermitian":
-        values, found = backend.eigh((matrices + dagger(matrices)) / 2)
-        failed = xp.isnan(values[:, 0])
-    else:
-        # The nearest unitary matrix, for any departure would pass for mixing of the vectors.
-        for _ in range(1 + is_single):
-            matrices = reorthogonalised(matrices, xp)
-        accuracy = 1e-14 * (size + 4)
-        values, error, found = eig_unitary(matrices, backend, accuracy=accuracy, vectors=vectors)
-        failed = ~(error <= 100 * accuracy)
-        values = values.astype(complex, copy=False)
+    # The nearest unitary matrix, for any departure would pass for mixing of the vectors.
+    for _ in range(1 + is_single):
+        matrices = reorthogonalised(matrices, xp)
+    accuracy = 1e-14 * (size + 4)
+    values, error, found = eig_unitary(matrices, backend, accuracy=accuracy, vectors=vectors)
+    values, failed = values.astype(complex, copy=False), ~(error <= 100 * accuracy)
     return Eigensystem(values, None, with_fixed_phases(found, xp) if vectors else None), failed
 
 

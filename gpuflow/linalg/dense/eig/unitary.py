@@ -8,6 +8,7 @@ worse the matrix is solved again at another θ.
 
 import cmath
 import math
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,6 +48,7 @@ def eig_unitary(
     return best
 
 
+@cache
 def kernel_for(size: int, is_complex: bool, vectors: bool) -> Kernel:
     macros = {"N": size, "COMPLEX": is_complex, "VECTORS": vectors, "TINY": _TINY}
     path = Path(__file__).with_name("unitary.cu")

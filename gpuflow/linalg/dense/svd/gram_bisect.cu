@@ -1,4 +1,4 @@
-// The square roots of the eigenvalues of the tridiagonal matrices from gram_step.cu, largest first.
+// The square roots of the eigenvalues of the tridiagonal matrices from reduce_step.cu, largest first.
 //
 // PARTS teams share a matrix, each with its own copy, and a lane finds one value.
 //
@@ -6,8 +6,7 @@
 
 #include "bisection.cuh"
 
-// The workspace is where gram_step.cu leaves the matrices.
-extern "C" __device__ MemoryNeeds memory_needs = TEAM_NEEDS<Link[N], sizeof(Link[N])>;
+extern "C" __device__ MemoryNeeds memory_needs = TEAM_NEEDS<Link[N]>;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     gram_bisect(long long count, const Link* __restrict__ matrices, float* values) {

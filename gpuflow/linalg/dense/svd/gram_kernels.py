@@ -1,6 +1,7 @@
 """Singular values of single-precision matrices, from their Gram matrices, by CUDA kernels."""
 
 import math
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -8,34 +9,26 @@ import numpy as np
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.kernels import Kernel, Launcher, team_kernel
 from gpuflow.backends.stacks import in_double
+from gpuflow.linalg.dense.hermitian import tridiagonal
 
-LARGEST = 2048  # above it, each team would spend too long adding up the others' parts
-_LARGEST_ALONE = 512  # above it, cuSOLVER is faster for a single matrix
 # Up to these sizes, forming the Gram matrix in the kernel is faster than cuBLAS.
 _FUSED_COLUMNS, _FUSED_ROWS = 32, 512
-_ROWS_FOR_A_TEAM, _MOST_STEP_LANES, _BISECTION_LANES = 128, 512, 128
+_BISECTION_LANES = 128
 _FOLDER = Path(__file__).parent
 
 
+@cache
 def small_kernel(rows: int, size: int, is_complex: bool) -> Kernel:
     rows = rows if size <= _FUSED_COLUMNS and rows <= _FUSED_ROWS else 0
     return team_kernel(_FOLDER / "gram_small.cu", size, N=size, COMPLEX=is_complex, ROWS=rows)
 
 
-def step_kernel(size: int, is_complex: bool) -> Kernel:
-    lanes, parts = min(size, _MOST_STEP_LANES), math.ceil(size / _ROWS_FOR_A_TEAM)
-    return team_kernel(_FOLDER / "gram_step.cu", lanes, N=size, COMPLEX=is_complex, PARTS=parts)
-
-
+@cache
 def bisection_kernel(size: int) -> Kernel:
     parts = math.ceil(size / _BISECTION_LANES)
-    return team_kernel(_FOLDER / "gram_bisect.cu", _BISECTION_LANES, N=size, PARTS=parts)
-
-
-def is_fastest(count: int, size: int, dtype: np.dtype, launcher: Launcher) -> bool:
-    """Whether these kernels beat cuSOLVER, and a step's few vectors fit in shared memory."""
-    has_room = (4 * size + LARGEST) * 2 * dtype.itemsize <= launcher.shared_limit
-    return has_room and size <= (LARGEST if count > 1 else _LARGEST_ALONE)
+    return team_kernel(
+        _FOLDER / "gram_bisect.cu", _BISECTION_LANES, N=size, COMPLEX=False, PARTS=parts
+    )
 
 
 def singular_values(matrices: Array, backend: Backend, launcher: Launcher) -> Array:
@@ -48,10 +41,6 @@ def singular_values(matrices: Array, backend: Backend, launcher: Launcher) -> Ar
     if launcher.has_room_for(size, 2 * matrices.itemsize):
         launcher.run(small, count, given, values)
         return values
-    step, bisection = step_kernel(size, is_complex), bisection_kernel(size)
-    handovers, tridiagonal = (launcher.workspace(x, count, xp) for x in (step, bisection))
-    handovers.fill(0)
-    for k in range(size):
-        launcher.run(step, count * step.macros["PARTS"], np.int32(k), given, handovers, tridiagonal)
-    launcher.run(bisection, count * bisection.macros["PARTS"], tridiagonal, values)
+    links, bisection = tridiagonal.reduced(given, False, launcher, xp)[0], bisection_kernel(size)
+    launcher.run(bisection, count * bisection.macros["PARTS"], links, values)
     return values

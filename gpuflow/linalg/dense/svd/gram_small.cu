@@ -8,15 +8,10 @@
 #include "bisection.cuh"
 #include "tridiagonal.cuh"
 
-#if !ROWS
-using Input = Number;
-#elif COMPLEX
-struct alignas(8) Input {
-  float re, im;
-  __device__ operator Complex() const { return {re, im}; }
-};
+#if ROWS
+using Input = Single;
 #else
-using Input = float;
+using Input = Number;
 #endif
 
 // The Gram matrix's own place holds N rows of the input at a time, while its sums are in registers.

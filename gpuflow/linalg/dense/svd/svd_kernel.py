@@ -1,5 +1,6 @@
 """The package's own batched SVD in double precision."""
 
+from functools import cache
 from pathlib import Path
 
 from gpuflow.backends.base import Array, ArrayModule, Factors
@@ -16,6 +17,7 @@ def is_fastest(count: int, rows: int, size: int, vectors: bool) -> bool:
     return size <= _LARGEST and own <= count * (2e-3 + 2.2e-5 * size + 1e-11 * rows * size**2)
 
 
+@cache
 def kernel_for(rows: int, size: int, is_complex: bool, vectors: bool) -> Kernel:
     lanes = min(_MOST_LANES, rows + size if vectors and rows > WARP // 2 else rows)
     path = Path(__file__).with_name("svd.cu")

@@ -1,4 +1,4 @@
-// The square roots of a tridiagonal matrix's eigenvalues, in single precision.
+// A tridiagonal matrix's eigenvalues by bisection, or their square roots in single precision.
 
 #include "householder.cuh"
 #include "team.cuh"
@@ -7,13 +7,13 @@
 constexpr double LEAST_COUPLING = 1e-60;
 constexpr int RESCALE_EVERY = 8;
 
-// Scales the matrix so that its eigenvalues are below 1. Returns the factor that restores their
-// square roots, which is NaN if the matrix is not finite.
+// Scales the matrix so that its eigenvalues are within 1 of 0. Returns the square root of the factor that
+// restores them, which is NaN if the matrix is not finite.
 __device__ inline double normalise(Link* links) {
   double diagonal = NEGLIGIBLE, coupling = 0, total = 0;
   for (int k = 0; k < N; ++k) {
     const Link link = links[k];
-    diagonal = fmax(diagonal, link.diagonal), coupling = fmax(coupling, link.coupling);
+    diagonal = fmax(diagonal, fabs(link.diagonal)), coupling = fmax(coupling, link.coupling);
     total += link.diagonal + link.coupling;
   }
   const int power = isfinite(total) ? ilogb(sqrt(diagonal + 2 * sqrt(coupling))) + 1 : 0;
@@ -44,6 +44,14 @@ __device__ inline int eigenvalues_below(const Link* links, double x) {
     before *= factor, minor *= factor;
   }
   return changes;
+}
+
+// The eigenvalue that has `rank` smaller ones, to an eighth of a rounding of 1.
+__device__ inline double eigenvalue(const Link* links, int rank) {
+  double found = -1;
+  for (double step = 1; step > EPSILON / 16; step /= 2)
+    if (eigenvalues_below(links, found + step) <= rank) found += step;
+  return found;
 }
 
 // The square root of the eigenvalue that has `rank` larger ones. It is found bit by bit: five bits of

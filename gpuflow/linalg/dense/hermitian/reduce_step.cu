@@ -1,11 +1,13 @@
-// One Householder step towards the tridiagonal form of large Gram matrices. Launch it for k = 0 to N - 1.
+// One Householder step towards the tridiagonal form of large Hermitian matrices. Launch it for k = 0 to N - 1.
 //
 // The work is bound by memory, so a step passes once over the upper triangle alone: it applies the last
 // step's reflector and multiplies by its own. PARTS teams share a matrix. Each owns every PARTS-th strip
 // of rows, and a lane owns columns of those. Teams never wait for each other: each leaves its part of
 // the product for the next launch, in which they all add the parts up and find the same reflector.
 //
-// Macros: those of householder.cuh; PARTS.
+// The matrices are overwritten. If KEEPS, the reflectors are kept as householder.cuh describes.
+//
+// Macros: those of householder.cuh; PARTS; KEEPS.
 
 #include "householder.cuh"
 #include "team.cuh"
@@ -42,7 +44,7 @@ __device__ inline void complete_update(Shared& s, const Handover& last, int k) {
 }
 
 // From row k, which s.next holds. Returns its diagonal entry and its coupling to the next row.
-__device__ inline Link find_reflector(Shared& s, int k) {
+__device__ inline Link find_reflector(Shared& s, int k, Number& shift) {
   double squared_length = 0;
   for (int j = k + team_lane(); j < N; j += TEAM) {
     s.next[j] = conjugate(updated(s.next[j], s.updates[k], s.updates[j]));
@@ -50,6 +52,7 @@ __device__ inline Link find_reflector(Shared& s, int k) {
   }
   squared_length = team_sum(squared_length, s.sums);
   const Reflector reflector(s.next[min(k + 1, N - 1)], squared_length);
+  shift = reflector.shift;
   team_sync();
   for (int j = k + 1 + team_lane(); j < N; j += TEAM) s.next[j] = reflector.v(s.next[j], j == k + 1);
   team_sync();
@@ -73,7 +76,7 @@ __device__ inline Number strip_sum(Number (&terms)[STRIP]) {
 }
 
 // Updates the team's rows in 32 columns, and returns the sum down the lane's column.
-__device__ inline Number pass(Shared& s, Number* gram, int k, int part, int first_column) {
+__device__ inline Number pass(Shared& s, Number* matrix, int k, int part, int first_column) {
   const int lane = threadIdx.x % 32, j = first_column + lane;
   const Update column = s.updates[min(j, N - 1)];
   const Number v = s.next[min(j, N - 1)];
@@ -84,12 +87,12 @@ __device__ inline Number pass(Shared& s, Number* gram, int k, int part, int firs
     const auto is_live = [&](int i) { return k < i && i <= j && j < N; };
     Number terms[STRIP];
 #pragma unroll
-    for (int r = 0; r < STRIP; ++r) terms[r] = is_live(top + r) ? gram[(top + r) * N + j] : 0;
+    for (int r = 0; r < STRIP; ++r) terms[r] = is_live(top + r) ? matrix[(top + r) * N + j] : 0;
 #pragma unroll
     for (int r = 0; r < STRIP; ++r) {
       const int i = top + r;
       if (!is_live(i)) continue;
-      const Number entry = gram[i * N + j] = updated(terms[r], s.updates[i], column);
+      const Number entry = matrix[i * N + j] = updated(terms[r], s.updates[i], column);
       terms[r] = i < j ? entry * v : 0;
       column_sum = plus_product(column_sum, i < j ? conjugate(entry) : real_part(entry), s.next[i]);
     }
@@ -103,23 +106,30 @@ __device__ inline Number pass(Shared& s, Number* gram, int k, int part, int firs
 extern "C" __device__ MemoryNeeds memory_needs = TEAM_NEEDS<Shared, 2 * sizeof(Handover)>;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gram_step(long long count, int k, Number* matrices, Handover* handovers, Link* links) {
+    reduce_step(long long count, int k, Number* matrices, Handover* handovers, Link* links, Number* reflectors) {
   const long long index = team_number() / PARTS;
   const int part = team_number() % PARTS, lane = team_lane();
   Shared& s = team_memory<Shared>();
-  Number* gram = matrices + index * N * N;
+  Number* matrix = matrices + index * N * N;
   Handover& handover = handovers[2 * index + k % 2];
-  for (int j = k + lane; j < N; j += TEAM) s.next[j] = gram[k * N + j];
+  for (int j = k + lane; j < N; j += TEAM) s.next[j] = matrix[k * N + j];
   for (int i = lane; i < WARPS * OWN_ROWS; i += TEAM) s.row_sums[i / OWN_ROWS][i % OWN_ROWS] = 0;
   complete_update(s, handovers[2 * index + (k + 1) % 2], k);
-  const Link found = find_reflector(s, k);
+  Number shift;
+  const Link found = find_reflector(s, k, shift);
+  if (KEEPS && part == 0) {
+    Number* row = reflectors + (index * N + k) * N;
+    for (int j = k + 1 + lane; j < N; j += TEAM) row[j] = s.next[j];
+    if (lane == 0 && k == 0) row[0] = 1;
+    if (lane == 0 && k + 1 < N) row[N + k + 1] = next_phase(row[k], shift);
+  }
   if (part == 0 && lane == 0) {
     links[index * N + k].diagonal = found.diagonal;
     links[index * N + (k + 1) % N].coupling = found.coupling;
   }
   // From the right, where the columns are longest.
   for (int first = (N - 1) / 32 * 32 - lane / 32 * 32; first + 31 > k; first -= TEAM) {
-    const Number sum = pass(s, gram, k, part, first);
+    const Number sum = pass(s, matrix, k, part, first);
     const int j = first + lane % 32;
     if (k < j && j < N) handover.along_columns[part][j] = sum;
     if (k < j && j < N && part == 0) handover.v[j] = s.next[j];

@@ -1,0 +1,126 @@
+"""Attention in one pass against PyTorch's fused kernels, and against NumPy."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuflow.backends.cpu.cores import cpu_cores
+from gpuflow.bench.machine import on_host, synchronise
+from gpuflow.bench.table import Arm, Table
+from gpuflow.linalg import attention
+
+# The weights are rounded to the type before the second product, by every arm.
+_ALLOWED = {"float32": 4e-6, "float16": 2e-3, "bfloat16": 2e-2}
+_TOGETHER = 10
+
+
+class Setting(NamedTuple):
+    name: str
+    shape: tuple[int, int, int, int]
+    mask: dict[str, Any]
+    keeps: Callable[[Any, Any], Any]  # the same mask, of a row and a column
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}, {' x '.join(map(str, self.shape))}"
+
+    def kept(self) -> np.ndarray:
+        positions = np.arange(self.shape[2])
+        return np.asarray(self.keeps(positions[:, None], positions))
+
+
+_SETTINGS = (
+    Setting(
+        "fixed",
+        (64, 16, 512, 64),
+        {"pattern": "fixed", "block": 16, "local": 4, "global": 1},
+        lambda row, column: (row // 64 == column // 64) | (column % 64 >= 48),
+    ),
+    Setting(
+        "causal window of 256",
+        (4, 16, 8192, 64),
+        {"pattern": "band", "before": 255, "after": 0},
+        lambda row, column: (column <= row) & (row - column < 256),
+    ),
+    Setting(
+        "causal",
+        (4, 16, 2048, 128),
+        {"pattern": "band", "after": 0},
+        lambda row, column: column <= row,
+    ),
+)
+
+
+def run(table: Table) -> None:
+    for setting in _SETTINGS:
+        if table.quick:
+            setting = setting._replace(shape=(1, 2, 320, 64))
+        if table.begin(f"On the CPU: float32, {setting.title}"):
+            _on_the_cpu(table, setting)
+        for dtype in _ALLOWED:
+            title = f"On the device: {dtype}, {setting.title}"
+            if table.wants(title) and table.has("cupy", "torch"):
+                table.begin(title)
+                _on_the_device(table, setting, dtype)
+
+
+def _by_numpy(q: np.ndarray, k: np.ndarray, v: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """For one matrix."""
+    scores = np.where(kept, q @ k.T / q.shape[1] ** 0.5, -np.inf)
+    weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+    return np.asarray(weights @ v / weights.sum(axis=1, keepdims=True))
+
+
+def _checker(stacks: list[Any], kept: np.ndarray) -> Callable[[Any], float]:
+    """The error of the first matrix, relative to its largest entry."""
+
+    def first(stack: Any) -> np.ndarray:
+        matrix = stack[0, 0]
+        return on_host(matrix.double() if hasattr(matrix, "double") else matrix).astype(float)
+
+    q, k, v = map(first, stacks)
+    expected = _by_numpy(q, k, v, kept)
+    return lambda found: float(abs(first(found) - expected).max() / abs(expected).max())
+
+
+def _on_the_cpu(table: Table, setting: Setting) -> None:
+    stacks, kept = (
+        list(np.random.default_rng(0).standard_normal((3, *setting.shape), "f")),
+        setting.kept(),
+    )
+    arm = Arm("gpuflow", _checker(stacks, kept), _ALLOWED["float32"], cpu_cores())
+    table.time(arm, partial(attention, stacks[0], stacks[1], stacks[2], setting.mask))
+    q, k, v = (x.reshape(-1, *x.shape[2:]) for x in stacks)
+
+    def loop(count: int) -> np.ndarray:
+        return np.array([[_by_numpy(q[i], k[i], v[i], kept) for i in range(count)]])
+
+    table.time_stack(replace(arm, name="NumPy, a head at a time"), loop, len(q))
+
+
+def _on_the_device(table: Table, setting: Setting, dtype: str) -> None:
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    torch.manual_seed(0)
+    stacks = list(torch.randn(3, *setting.shape, dtype=getattr(torch, dtype), device="cuda"))
+    kept, length = setting.kept(), setting.shape[2]
+    arm = Arm("", _checker(stacks, kept), _ALLOWED[dtype], wait=synchronise)
+    blocks = create_block_mask(lambda b, h, i, j: setting.keeps(i, j), None, None, length, length)
+    # Given a Boolean mask, the fused call would convert it each time.
+    added = torch.where(torch.from_numpy(kept).cuda(), 0, -np.inf).to(stacks[0].dtype)
+    hiding = {"is_causal": True} if setting.name == "causal" else {"attn_mask": added}
+    fused = torch.nn.functional.scaled_dot_product_attention
+    torch.compiler.reset()  # it compiles one function for only so many shapes and types
+    calls = {
+        "gpuflow": partial(attention, mask=setting.mask),
+        "PyTorch's fused call": partial(fused, **hiding),
+        "Compiled FlexAttention": partial(
+            torch.compile(flex_attention, dynamic=False), block_mask=blocks
+        ),
+    }
+    for name, call in calls.items():
+        table.time(replace(arm, name=name), partial(call, *stacks), _TOGETHER)
