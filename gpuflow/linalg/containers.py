@@ -35,14 +35,23 @@ def unwrapped(a: Any) -> Any:
     a = a.data if is_data_array(a) else a
     if not is_tensor(a):
         return a.astype(np.float32) if is_bfloat16(a) else a
-    a = a.detach().resolve_conj().resolve_neg()
+    if a.requires_grad or a.is_conj() or a.is_neg():
+        a = a.detach().resolve_conj().resolve_neg()
     a = a.float() if is_bfloat16(a) else a
     if not a.is_cuda:
         return a.cpu().numpy()
     import cupy
 
-    with cupy.cuda.Device(a.device.index):
+    if _share_a_stream(device := a.get_device()):
+        return cupy.from_dlpack(sys.modules["torch"].to_dlpack(a))
+    with cupy.cuda.Device(device):
         return cupy.from_dlpack(a)
+
+
+def _share_a_stream(device: int) -> bool:
+    """Then CuPy and PyTorch need not agree on an order, which takes longer than many a kernel."""
+    of_torch = sys.modules["torch"].cuda.current_stream(device).cuda_stream
+    return bool(of_torch == sys.modules["cupy"].cuda.get_current_stream(device).ptr)
 
 
 def plain_array(a: Any) -> np.ndarray:
@@ -61,7 +70,10 @@ def type_with_nan(dtype: np.dtype) -> np.dtype:
 
 def as_tensor(result: Any) -> Any:
     is_reversed = min(result.strides, default=0) < 0  # PyTorch has no negative strides
-    return sys.modules["torch"].from_dlpack(result.copy() if is_reversed else result)
+    result = result.copy() if is_reversed else result
+    if is_from("cupy", result) and _share_a_stream(result.data.device_id):
+        result = result.__dlpack__(stream=-1)
+    return sys.modules["torch"].from_dlpack(result)
 
 
 def like(a: Any, result: Any, name: str, dims: Sequence[str | int]) -> Any:

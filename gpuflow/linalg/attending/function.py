@@ -104,7 +104,7 @@ def _problem(q: Shape, k: Shape, v: Shape, mask: Frozen) -> Problem:
 
 def _bits(a: Any) -> Any:
     if is_tensor(a):
-        return unwrapped(a.detach().view(sys.modules["torch"].int16)).view(BFLOAT16)
+        return unwrapped(a.view(sys.modules["torch"].int16)).view(BFLOAT16)
     return (a.data if is_data_array(a) else a).view(BFLOAT16)
 
 

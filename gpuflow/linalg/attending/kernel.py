@@ -21,7 +21,9 @@ from gpuflow.linalg.masks.kinds import TILE
 from gpuflow.linalg.masks.tiles import GROUP, WHOLE, Tiles
 
 LARGEST_HEAD = 256
-_SIDES = (4, 2, 1)  # columns in a patch: the most that fit in shared memory
+# By an entry's bytes: the columns of a patch, if so many fit in shared memory. With more, a thread
+# of a wider type runs out of registers.
+_SIDES = {2: (4, 2, 1), 4: (2, 1), 8: (2, 1)}
 _CHUNK_BYTES = 16
 _SPAN = Struct(
     column="int[4]",
@@ -70,7 +72,7 @@ def kernel_for(
     def shared_bytes(side: int) -> int:
         return TILE * _CHUNK_BYTES * (GROUP * key_chunks + side * (key_chunks + stride))
 
-    side = next((x for x in _SIDES if shared_bytes(x) <= shared_limit), None)
+    side = next((x for x in _SIDES[dtype.itemsize] if shared_bytes(x) <= shared_limit), None)
     if side is None or max(key_size, value_size) > LARGEST_HEAD:
         return None
     sum_registers = width // 2 * (2 if dtype.itemsize == 8 else 1)

@@ -9,9 +9,7 @@ import dis
 import hashlib
 import inspect
 import json
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from functools import cached_property, partial
@@ -25,18 +23,10 @@ from scipy import sparse
 
 from gpuflow.linalg.containers import is_from, is_tensor, plain_array
 from gpuflow.workloads.user.discovery import PLUGIN_MODULE
+from gpuflow.workloads.user.libraries import is_installed
 
 # Their functions travel to the workers. Those of any other module are imported there.
 TRAVELLING_MODULES = ("__main__", PLUGIN_MODULE)
-_LIBRARY_FOLDERS = tuple(
-    f"{folder}/"
-    for folder in (
-        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        Path(__file__).parents[2],
-    )
-)
 _LITERALS = (type(None), bool, int, float, complex, str, range, type(...), type(NotImplemented))
 _WRAPPED_METHODS = {
     staticmethod: ["__func__"],
@@ -48,10 +38,6 @@ _WRAPPED_METHODS = {
 
 class UnmarkableError(Exception):
     """A value, such as a lock or an open file, whose state cannot be seen."""
-
-
-def is_library_folder(path: str) -> bool:
-    return f"{path}/".startswith(_LIBRARY_FOLDERS)
 
 
 def _digest(*parts: Any) -> str:
@@ -68,7 +54,9 @@ class Marks:
         self._root = inspect.unwrap(function.func if isinstance(function, partial) else function)
         self._package = str(getattr(self._root, "__module__", None)).partition(".")[0]
         self._enclosing: list[int] = []  # the values that are being marked, to see a cycle
-        self._functions: dict[int, tuple[Any, str]] = {}
+        # Both hold their values, so that no other value gets the same id.
+        self._known: dict[int, tuple[Any, str]] = {}
+        self._titles: dict[int, tuple[Any, str]] = {}  # of functions and classes
         self._marked_globals: set[tuple[int, str, str]] = set()
         self._enter("the function", function, is_imported=False)
 
@@ -111,18 +99,27 @@ class Marks:
         path = getattr(module, "__file__", None) or next(
             iter(getattr(module, "__path__", ())), None
         )
-        return path is not None and not is_library_folder(path)
+        return path is not None and not is_installed(path)
 
     def _of(self, value: Any) -> str:
         if type(value) in _LITERALS:
             return hex(value) if type(value) is int else repr(value)
         if id(value) in self._enclosing:
             return f"cycle {self._enclosing.index(id(value))}"
-        self._enclosing.append(id(value))
-        try:
-            return _digest(self._parts(value))
-        finally:
-            self._enclosing.pop()
+        # Objects that refer to each other can be reached along exponentially many paths.
+        if id(value) not in self._known:
+            (enclosing := self._enclosing).append(id(value))
+            try:
+                self._known[id(value)] = value, _digest(self._parts(value))
+            finally:
+                enclosing.pop()
+        return self._known[id(value)][1]
+
+    def _new_title(self, value: Any, title: str) -> str:
+        while title in self.table:
+            title += "'"
+        self._titles[id(value)] = value, title
+        return title
 
     def _parts(self, value: Any) -> Any:
         kind = type(value)
@@ -186,12 +183,9 @@ class Marks:
             return [code.co_qualname, self._of(function.__wrapped__)]
         if not is_own and "<" not in code.co_qualname:
             return [module.partition(".")[0], code.co_qualname]
-        if id(function) in self._functions:
-            return self._functions[id(function)][1]
-        title = f"the code of {code.co_name}"
-        while title in self.table:
-            title += "'"
-        self._functions[id(function)] = function, title
+        if id(function) in self._titles:
+            return self._titles[id(function)][1]
+        title = self._new_title(function, f"the code of {code.co_name}")
         self.of_code.add(title)
         is_imported = function is not self._root and "<" not in code.co_qualname
         body = (
@@ -217,7 +211,7 @@ class Marks:
             spec = find_spec(top) if top else None
         except ValueError:
             return
-        if spec is None or not spec.has_location or is_library_folder(str(spec.origin)):
+        if spec is None or not spec.has_location or is_installed(str(spec.origin)):
             return
         stem = Path(str(spec.origin)).parent.joinpath(*inner)
         paths = (
@@ -231,13 +225,18 @@ class Marks:
     def _class(self, kind: type) -> Any:
         if not self._is_own_module(kind.__module__):
             return [kind.__module__.partition(".")[0], kind.__qualname__]
+        if id(kind) in self._titles:
+            return self._titles[id(kind)][1]
         members = {
             name: x
             for name, x in sorted(vars(kind).items())
             if isinstance(x, (FunctionType, *_WRAPPED_METHODS))
             or not (name.startswith("__") or name == "_abc_impl" or inspect.isdatadescriptor(x))
         }
-        return [kind.__name__, self._of(kind.__bases__), self._of(members)]
+        title = self._new_title(kind, f"the class {kind.__name__}")
+        is_imported = kind.__module__ not in TRAVELLING_MODULES and "<" not in kind.__qualname__
+        self._enter(title, (kind.__bases__, members), is_imported)
+        return title
 
 
 def _entries(value: Any) -> Any:

@@ -18,7 +18,8 @@ import cloudpickle
 from gpuflow.errors import RunError
 from gpuflow.plugin import Definition
 from gpuflow.workloads.user.discovery import PLUGIN_MODULE
-from gpuflow.workloads.user.marks import TRAVELLING_MODULES, Marks, is_library_folder
+from gpuflow.workloads.user.libraries import is_library_folder
+from gpuflow.workloads.user.marks import TRAVELLING_MODULES, Marks
 
 _CACHE: Any = type(functools.cache(abs))
 _packing = threading.Lock()  # cloudpickle's list of modules is shared by all threads

@@ -10,6 +10,8 @@ import pytest
 
 import gpuflow
 from gpuflow import WorkflowError
+from gpuflow.workloads.user.libraries import is_installed
+from gpuflow.workloads.user.marks import Marks
 
 PLUGIN = """
 import dataclasses, functools
@@ -175,3 +177,28 @@ def test_objects_of_libraries_have_the_same_marks_in_every_process():
     )
     assert first == second
     assert len(set(first)) == 20
+
+
+class Site:
+    def __init__(self, field):
+        self.field, self.neighbours = field, []
+
+
+def test_objects_that_all_refer_to_each_other_are_marked():
+    def digest(last_field):
+        sites = [Site(field) for field in (*range(19), last_field)]
+        for site in sites:
+            site.neighbours += sites
+        marks = Marks(lambda: sites[0])
+        assert not marks.unmarked
+        return marks.digest
+
+    assert digest(1) == digest(1) != digest(2)
+
+
+def test_a_library_on_the_search_path_is_not_the_users_own(tmp_path):
+    record = tmp_path / "library-1.0.dist-info/RECORD"
+    record.parent.mkdir()
+    record.write_text("library/__init__.py,sha256=x,1\nsingle.py,sha256=x,1\n")
+    paths = ["library/inner/a.py", "single.py", "site-packages/b.py", "beside.py", "own/library.py"]
+    assert [is_installed(str(tmp_path / x)) for x in paths] == [True, True, True, False, False]
