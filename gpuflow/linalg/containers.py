@@ -42,13 +42,13 @@ def unwrapped(a: Any) -> Any:
         return a.cpu().numpy()
     import cupy
 
-    if _share_a_stream(device := a.get_device()):
+    if share_a_stream(device := a.get_device()):
         return cupy.from_dlpack(sys.modules["torch"].to_dlpack(a))
     with cupy.cuda.Device(device):
         return cupy.from_dlpack(a)
 
 
-def _share_a_stream(device: int) -> bool:
+def share_a_stream(device: int) -> bool:
     """Then CuPy and PyTorch need not agree on an order, which takes longer than many a kernel."""
     of_torch = sys.modules["torch"].cuda.current_stream(device).cuda_stream
     return bool(of_torch == sys.modules["cupy"].cuda.get_current_stream(device).ptr)
@@ -71,7 +71,7 @@ def type_with_nan(dtype: np.dtype) -> np.dtype:
 def as_tensor(result: Any) -> Any:
     is_reversed = min(result.strides, default=0) < 0  # PyTorch has no negative strides
     result = result.copy() if is_reversed else result
-    if is_from("cupy", result) and _share_a_stream(result.data.device_id):
+    if is_from("cupy", result) and share_a_stream(result.data.device_id):
         result = result.__dlpack__(stream=-1)
     return sys.modules["torch"].from_dlpack(result)
 

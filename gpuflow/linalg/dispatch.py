@@ -71,7 +71,7 @@ def as_stack(a: Any, name: str) -> Any:
 
 
 @cache
-def _gpu_backend(device: int) -> Backend:
+def gpu_backend(device: int) -> Backend:
     """The back end of the current device. Its number keeps the devices' kernels apart."""
     from gpuflow.backends.cuda.backend import CupyBackend
 
@@ -87,7 +87,7 @@ class backend_for:  # noqa: N801 (it is used as a function, but a generator woul
 
     def __enter__(self) -> Backend:
         self._context.__enter__()
-        return CPU if self._device is None else _gpu_backend(self._device.id)
+        return CPU if self._device is None else gpu_backend(self._device.id)
 
     def __exit__(self, *raised: Any) -> None:
         self._context.__exit__(*raised)

@@ -48,3 +48,35 @@ def test_tensors_are_taken_and_returned_without_a_copy(device):
     torch.testing.assert_close(a.to(v.dtype) @ v, v * w[:, None])
     torch.testing.assert_close(linalg.masked_matmul(a, a, a[0] > 0), a @ a * (a[0] > 0))
     torch.testing.assert_close(linalg.to_dense(linalg.masked_matmul(a, a, layout="blocks")), a @ a)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+@pytest.mark.parametrize("name", ["attention", "masked_matmul"])
+def test_a_call_that_is_repeated_on_the_gpu_sees_each_new_argument(library, name):
+    xp, mask = pytest.importorskip(library), {"pattern": "band", "before": 9, "after": 0}
+    stacks = np.random.default_rng(0).standard_normal((3, 2, 48, 48), np.float32)
+
+    def call(x, **options):
+        arguments = x if name == "attention" else x[:2]
+        return getattr(linalg, name)(*arguments, mask, **options)
+
+    def on_gpu(x):
+        return xp.asarray(x, **({"device": "cuda"} if library == "torch" else {}))
+
+    def assert_same(given, expected, **options):
+        found = call(given, **options)
+        assert type(found) is type(given)
+        np.testing.assert_allclose(np.array(found.tolist()), call(expected, **options), atol=3e-5)
+
+    for change in ({}, {"before": 20}):
+        mask |= change
+        assert_same(on_gpu(stacks), stacks)
+        assert_same(on_gpu(stacks + 1), stacks + 1, scale=0.25)
+        assert_same(on_gpu(stacks).swapaxes(2, 3), stacks.swapaxes(2, 3))
+    with xp.cuda.stream(xp.cuda.Stream()) if library == "torch" else xp.cuda.Stream():
+        assert_same(on_gpu(stacks) * 0.5, stacks * 0.5)
+    stacks[0, 1, 5, 5] = np.nan
+    assert_same(on_gpu(stacks), stacks, errors="nan")
+    with pytest.raises(np.linalg.LinAlgError, match=r"index \[1\]"):
+        call(on_gpu(stacks))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array
-from gpuflow.linalg.attending import solving
+from gpuflow.linalg.attending import kernel, solving
 from gpuflow.linalg.attending.problem import BFLOAT16, Operands, Problem, Shape, leading_shape
 from gpuflow.linalg.containers import (
     as_tensor,
@@ -25,15 +25,18 @@ from gpuflow.linalg.dispatch import (
     backend_for,
     checked_errors,
     flattened,
+    gpu_backend,
     numeric_stack,
     report_invalid,
 )
 from gpuflow.linalg.masked.labelling import require_aligned
 from gpuflow.linalg.masked.product import result_type
 from gpuflow.linalg.masks.frozen import Frozen, frozen, thawed
+from gpuflow.linalg.resident import Ready, Signature, resident
 
 _REMEMBERED = 8
 _BFLOAT16_NAN = 0x7FC0
+_KERNEL_TYPES = {"bfloat16": BFLOAT16} | {f"float{x}": np.dtype(f"float{x}") for x in (16, 32, 64)}
 
 
 class _Call(NamedTuple):
@@ -78,18 +81,24 @@ def attention(
         numpy.linalg.LinAlgError: With the index of a matrix in which NaN or Inf reaches a kept
             entry.
     """
+    if scale is not None and not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, but is {scale}")
+    errors, masks = checked_errors(errors), frozen("mask", mask)
+    on_gpu = resident(q, k, v) if bias is None and alibi is None else None
+    if on_gpu and (ready := _ready(on_gpu.signature, masks)):
+        found = ready.result(on_gpu, q.shape[-1] ** -0.5 if scale is None else float(scale))
+        if found is not None:
+            return found
     given, is_bfloat = (q, k, v), all(map(is_bfloat16, (q, k, v)))
     q, k, v = map(numeric_stack, map(_bits, given) if is_bfloat else given, "qkv")
     dtype = BFLOAT16 if is_bfloat else reduce(result_type, (q.dtype, k.dtype, v.dtype))
     if dtype.kind == "c":
         raise TypeError(f"attention needs real numbers, not {dtype}")
-    problem = _problem(q.shape, k.shape, v.shape, frozen("mask", mask))
+    problem = _problem(q.shape, k.shape, v.shape, masks)
     _require_aligned(*given)
-    scale = 1 / math.sqrt(problem.key_size) if scale is None else float(scale)
-    if not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, but is {scale}")
+    scale = problem.key_size**-0.5 if scale is None else float(scale)
     slopes = None if alibi is None else problem.checked_slopes(plain_array(alibi))
-    call = _Call(problem, dtype, scale, slopes, checked_errors(errors))
+    call = _Call(problem, dtype, scale, slopes, errors)
     stacks = (q, k, v) if bias is None else (q, k, v, _checked_bias(bias, problem))
     is_lazy = any(is_from("dask", x) for x in stacks)
     found = _lazily(call, *stacks) if is_lazy else _now(call, None, *stacks)
@@ -100,6 +109,21 @@ def attention(
 def _problem(q: Shape, k: Shape, v: Shape, mask: Frozen) -> Problem:
     leading_shape(q, k, v)  # wrong shapes would make a mask seem wrong
     return Problem(q, k, v, thawed("mask", mask, (q[-2], k[-2])))
+
+
+@lru_cache(_REMEMBERED)
+def _ready(signature: Signature, mask: Frozen) -> Ready | None:
+    if (dtype := _KERNEL_TYPES.get(signature.type_name)) is None:
+        return None
+    q, k, v = map(tuple, signature.shapes)
+    problem, backend = _problem(q, k, v, mask), gpu_backend(signature.device)
+    picks, launcher = problem.picks(()), backend.launcher
+    chosen = kernel.suitable_kernel(problem, dtype, launcher, has_bias=False, has_alibi=False)
+    if launcher is None or chosen is None or not len(picks):
+        return None
+    start = kernel.launch_for(problem, picks, chosen, launcher, backend.xp).start
+    shape = (*problem.leading, problem.rows, problem.value_size)
+    return Ready(start, launcher, "qkv", len(picks), shape)
 
 
 def _bits(a: Any) -> Any:

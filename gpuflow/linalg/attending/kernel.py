@@ -14,7 +14,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.backends.kernels import WARP, Kernel, Launcher, Struct
-from gpuflow.linalg.attending.problem import BFLOAT16, PICK, Operands
+from gpuflow.linalg.attending.problem import BFLOAT16, PICK, Operands, Problem
 from gpuflow.linalg.masked.patches import LEAST_CAPABILITY, TILE_MACROS, as_bytes
 from gpuflow.linalg.masks import runs
 from gpuflow.linalg.masks.kinds import TILE
@@ -105,13 +105,13 @@ def _blocks(dtype: np.dtype, sum_registers: int) -> int:
     return max(1, 65536 // (GROUP * WARP * (sum_registers + others)))
 
 
-def suitable_kernel(operands: Operands, launcher: Launcher | None) -> Kernel | None:
+def suitable_kernel(
+    problem: Problem, dtype: np.dtype, launcher: Launcher | None, has_bias: bool, has_alibi: bool
+) -> Kernel | None:
     if launcher is None or launcher.capability < LEAST_CAPABILITY:
         return None
-    sizes = operands.problem.key_size, operands.problem.value_size, launcher.shared_limit
-    return kernel_for(
-        operands.q.dtype, *sizes, operands.bias is not None, operands.slopes is not None
-    )
+    sizes = problem.key_size, problem.value_size, launcher.shared_limit
+    return kernel_for(dtype, *sizes, has_bias, has_alibi)
 
 
 def spans_of(tiles: Tiles, side: int) -> tuple[np.ndarray, np.ndarray]:
@@ -161,8 +161,10 @@ class _Launch(NamedTuple):
     start: Callable[..., None]
 
 
-def _launch_for(operands: Operands, kernel: Kernel, launcher: Launcher, xp: ArrayModule) -> _Launch:
-    problem, picks, side = operands.problem, operands.picks, kernel.macros["SIDE"]
+def launch_for(
+    problem: Problem, picks: np.ndarray, kernel: Kernel, launcher: Launcher, xp: ArrayModule
+) -> _Launch:
+    side = kernel.macros["SIDE"]
     last: list[_Launch] = problem.derived(launcher, list)
     for launch in last:
         if launch.kernel is kernel and (
@@ -195,6 +197,8 @@ def attend(
     if operands.slopes is not None:
         fields["slopes"] = xp.asarray(operands.slopes)
     invalid = launcher.host_flags(len(out))
-    _launch_for(operands, kernel, launcher, xp).start(invalid=invalid, **fields)
+    launch_for(operands.problem, operands.picks, kernel, launcher, xp).start(
+        invalid=invalid, **fields
+    )
     launcher.wait()
     return invalid

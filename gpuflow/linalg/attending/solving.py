@@ -33,7 +33,9 @@ def attend(operands: Operands, backend: Backend) -> Attended:
 
 
 def fill(operands: Operands, out: Array, backend: Backend) -> tuple[np.ndarray, str]:
-    if (chosen := kernel.suitable_kernel(operands, backend.launcher)) is None:
+    extras = operands.bias is not None, operands.slopes is not None
+    chosen = kernel.suitable_kernel(operands.problem, operands.q.dtype, backend.launcher, *extras)
+    if chosen is None:
         return panels.attend(operands, out, backend), PANELS
     assert backend.launcher is not None
     invalid = kernel.attend(operands, out, chosen, backend.launcher, backend.xp)

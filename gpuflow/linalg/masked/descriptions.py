@@ -27,11 +27,11 @@ def remembered_work(
 ) -> Work:
     """`a_blocks` is the block size, and the blocks' rows and columns."""
     places = a_blocks and (a_blocks[0], np.array(a_blocks[1:], np.int64).tobytes())
-    return _work(a, places, b, transpose_b, tuple(map(frozen, MASK_NAMES, masks)), in_blocks)
+    return frozen_work(a, places, b, transpose_b, tuple(map(frozen, MASK_NAMES, masks)), in_blocks)
 
 
 @lru_cache(_REMEMBERED)
-def _work(
+def frozen_work(
     a: tuple[int, int],
     places: tuple[int, bytes] | None,
     b: tuple[int, int],

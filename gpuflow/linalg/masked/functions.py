@@ -4,7 +4,7 @@ import math
 import sys
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -15,14 +15,17 @@ from gpuflow.linalg.dispatch import (
     backend_for,
     checked_errors,
     flattened,
+    gpu_backend,
     numeric_stack,
     report_invalid,
 )
-from gpuflow.linalg.masked import product
-from gpuflow.linalg.masked.descriptions import remembered_work
+from gpuflow.linalg.masked import patches, product
+from gpuflow.linalg.masked.descriptions import frozen_work, remembered_work
 from gpuflow.linalg.masked.labelling import labelled_product, require_aligned
 from gpuflow.linalg.masked.storage import Blocked
 from gpuflow.linalg.masked.work import Work, broadcast_numbers, product_shape, with_masks
+from gpuflow.linalg.masks.frozen import Frozen, frozen
+from gpuflow.linalg.resident import Ready, Signature, resident
 
 Layout = Literal["dense", "blocks"]
 
@@ -91,6 +94,16 @@ def masked_matmul(
     Raises:
         numpy.linalg.LinAlgError: With the index of a matrix in which a kept entry is NaN or Inf.
     """
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, but is {scale}")
+    errors, is_plain = checked_errors(errors), a_mask is None and b_mask is None and not softmax
+    on_gpu = (
+        resident(a, b) if is_plain and check_finite and not isinstance(mask, WorkList) else None
+    )
+    ready = on_gpu and _ready(on_gpu.signature, frozen("mask", mask), bool(transpose_b), layout)
+    if on_gpu and ready and (found := ready[0].result(on_gpu, float(scale))) is not None:
+        held = ready[1].result
+        return _as_blocks(found, held) if isinstance(held, Blocked) else found
     given = a.blocks if isinstance(a, Blocks) else a, b
     a, b = _operands(a, b)
     if isinstance(mask, WorkList):
@@ -103,10 +116,8 @@ def masked_matmul(
     dtype = product.result_type(stack.dtype, b.dtype)
     if softmax and dtype.kind == "c":
         raise TypeError(f"softmax needs real numbers, but the product is {dtype}")
-    if not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, but is {scale}")
     options = {"scale": float(scale), "softmax": bool(softmax), "check_finite": bool(check_finite)}
-    compute = partial(_now, work, leading, dtype, options, checked_errors(errors))
+    compute = partial(_now, work, leading, dtype, options, errors)
     if is_from("dask", stack) or is_from("dask", b):
         found = _lazily(compute, work, leading, stack, b, dtype)
     else:
@@ -114,8 +125,35 @@ def masked_matmul(
     if any(map(is_tensor, given)) and not is_from("dask", found):
         found = as_tensor(found)
     if isinstance(held := work.result, Blocked):
-        return Blocks(found, held.block_row, held.block_column, held.shape)
+        return _as_blocks(found, held)
     return labelled_product(found, *given, work.transpose_b)
+
+
+def _as_blocks(found: Any, held: Blocked) -> Blocks:
+    return Blocks(found, held.block_row, held.block_column, held.shape)
+
+
+@lru_cache(8)
+def _ready(
+    signature: Signature, mask: Frozen, transpose_b: bool, layout: str
+) -> tuple[Ready, Work] | None:
+    """None unless one launch makes the whole result."""
+    if signature.type_name not in ("float16", "float32", "float64") or layout not in get_args(
+        Layout
+    ):
+        return None
+    (a, b), dtype = map(tuple, signature.shapes), np.dtype(signature.type_name)
+    backend, stacks_leading = gpu_backend(signature.device), product_shape(a, b, transpose_b)[:-2]
+    work = frozen_work(a[-2:], None, b[-2:], transpose_b, (mask, None, None), layout == "blocks")
+    leading = with_masks(stacks_leading, work)
+    shape, launcher = leading + work.out.array_shape, backend.launcher
+    takes_one = product.method(work, dtype, backend) == product.KERNEL and work.out is work.result
+    if launcher is None or not takes_one or 0 in shape:
+        return None
+    picks = backend.xp.asarray(_picks(leading, a[:-2], b[:-2], work.leading))
+    kernel = patches.kernels_for(work, dtype, dtype)[0]
+    start = patches.product_launch(work, picks, kernel, launcher, backend.xp)
+    return Ready(start, launcher, "ab", len(picks), shape), work
 
 
 def work_list(

@@ -145,7 +145,7 @@ def _softmax_tables(work: Work, xp: ArrayModule) -> dict[str, Any]:
     return {"tiles": as_bytes(tiles, xp), "tile_rows": tiles.shape[1], "row_length": most + 1}
 
 
-def _kernels(work: Work, dtype: np.dtype, out: np.dtype) -> tuple[Kernel, Kernel]:
+def kernels_for(work: Work, dtype: np.dtype, out: np.dtype) -> tuple[Kernel, Kernel]:
     is_aligned = all(held.array_shape[-1] % 4 == 0 for held in (work.a, work.b, work.out))
     switches = {
         "TRANSPOSED": work.transpose_b,
@@ -163,15 +163,22 @@ class _Launches(NamedTuple):
     unread_flags: Array
 
 
+def product_launch(
+    work: Work, picks: Array, kernel: Kernel, launcher: Launcher, xp: ArrayModule
+) -> Callable[..., None]:
+    tables = work.derived(("product", launcher), partial(_product_tables, work, xp))
+    return launcher.prepared(kernel, len(picks) * tables["patches_each"], picks=picks, **tables)
+
+
 def _launches(
     operands: Operands, wanted: np.dtype, launcher: Launcher, xp: ArrayModule
 ) -> _Launches:
     work, count, picks = operands.work, len(operands.picks), xp.asarray(operands.picks)
-    kernels = _kernels(work, operands.out.dtype, wanted)
-    tables = work.derived(("product", launcher), partial(_product_tables, work, xp))
-    product = launcher.prepared(kernels[0], count * tables["patches_each"], picks=picks, **tables)
+    kernels = kernels_for(work, operands.out.dtype, wanted)
+    product = product_launch(work, picks, kernels[0], launcher, xp)
     softmax = None
     if operands.softmax:
+        tables = work.derived(("product", launcher), partial(_product_tables, work, xp))
         rows = work.derived(("softmax", launcher), partial(_softmax_tables, work, xp))
         fields = {"picks": picks, "patterns": tables["patterns"], **rows}
         fields |= {"size": tables["out_size"], "stride": tables["out_stride"]}

@@ -81,9 +81,11 @@ __device__ inline Number pass(Shared& s, Number* matrix, int k, int part, int fi
   const Update column = s.updates[min(j, N - 1)];
   const Number v = s.next[min(j, N - 1)];
   Number column_sum = 0;
-  for (int own = (k + 1) / (STRIP * PARTS) * STRIP; own < OWN_ROWS; own += STRIP) {
-    const int top = own * PARTS + part * STRIP;
-    if (top >= first_column + 32) break;
+  const int begin = (k + 1) / (STRIP * PARTS);
+  const int end = min(OWN_ROWS / STRIP, (first_column + 32 - part * STRIP + STRIP * PARTS - 1) / (STRIP * PARTS));
+  for (int strip = begin; strip < end; ++strip) {
+    // Every other step goes upwards, and so starts with what the cache still holds.
+    const int own = STRIP * (k % 2 ? begin + end - 1 - strip : strip), top = own * PARTS + part * STRIP;
     const auto is_live = [&](int i) { return k < i && i <= j && j < N; };
     Number terms[STRIP];
 #pragma unroll
@@ -127,8 +129,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     links[index * N + k].diagonal = found.diagonal;
     links[index * N + (k + 1) % N].coupling = found.coupling;
   }
-  // From the right, where the columns are longest.
-  for (int first = (N - 1) / 32 * 32 - lane / 32 * 32; first + 31 > k; first -= TEAM) {
+  // The warps take long and short columns in turn, so that they all have about the same work.
+  const int sweeps = ((N - 1) / 32 - (k + 1) / 32) / WARPS + 1, warp = lane / 32;
+  for (int turn = 0; turn < sweeps; ++turn) {
+    const int sweep = k % 2 ? sweeps - 1 - turn : turn;
+    const int first = 32 * ((N - 1) / 32 - sweep * WARPS - (sweep % 2 ? WARPS - 1 - warp : warp));
+    if (first + 31 <= k) continue;
     const Number sum = pass(s, matrix, k, part, first);
     const int j = first + lane % 32;
     if (k < j && j < N) handover.along_columns[part][j] = sum;

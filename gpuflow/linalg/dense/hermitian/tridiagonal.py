@@ -31,7 +31,8 @@ def small_kernel(size: int, is_complex: bool, keeps: bool) -> Kernel:
 
 @cache
 def step_kernel(size: int, is_complex: bool, keeps: bool) -> Kernel:
-    lanes, parts = min(size, _MOST_STEP_LANES), math.ceil(size / _ROWS_FOR_A_TEAM)
+    # With two columns for each lane, a long one and a short one, the warps finish together.
+    lanes, parts = min(max(WARP, size // 2), _MOST_STEP_LANES), math.ceil(size / _ROWS_FOR_A_TEAM)
     macros = {"N": size, "COMPLEX": is_complex, "PARTS": parts, "KEEPS": keeps}
     return team_kernel(_FOLDER / "reduce_step.cu", lanes, **macros)
 
