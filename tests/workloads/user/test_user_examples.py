@@ -72,7 +72,8 @@ def test_killed_midway(name, function, axis, cluster):
     if name == "kerr":
         pytest.importorskip("qutip")
     arguments = ["sweep", write(FILES[name]), "--plugin", write(CODE[name], "mine.py")]
-    for change in (f"workflow={function}", f"sweep.{axis}.num=1000", f"chunks.{axis}=1"):
+    count = 150 if name == "kerr" else 1000  # QuTiP takes far longer for a point
+    for change in (f"workflow={function}", f"sweep.{axis}.num={count}", f"chunks.{axis}=1"):
         arguments += ["--set", change]
     arguments += ["--cluster", cluster, *ANY_PORT]
     with start(*arguments) as process:
