@@ -125,7 +125,7 @@ class Arguments:
 
     def at(self, batch: Batch, backend: Backend) -> dict[str, Array]:
         """Each is the function's own contiguous copy, which it may overwrite."""
-        points = Points(self.grid, batch.points % self.grid.size, backend)
+        points = Points(self.grid, backend.xp.asarray(batch.points) % self.grid.size, backend)
         found = {name: evaluate(points) for name, evaluate in self.evaluators.items()}
         return {k: backend.xp.array(x, order="C") for k, x in (found | batch.inputs).items()}
 

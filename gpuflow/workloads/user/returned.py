@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.stacks import all_of
 from gpuflow.engine.workload import STATUS, Status
 from gpuflow.errors import listed
 from gpuflow.linalg.containers import is_from, plain_array, unwrapped
@@ -20,6 +21,12 @@ class WrongResultError(Exception):
     def __init__(self, name: str, cause: str) -> None:
         super().__init__(cause)
         self.name = name  # of the output
+
+
+def finite_on_the_gpu(returned: Mapping[str, Any]) -> set[str]:
+    """The host would take longer to look through these than the GPU took to compute them."""
+    on_gpu = {name: x for name, x in returned.items() if is_from("cupy", x)}
+    return {name for name, x in on_gpu.items() if all_of(np.isfinite(x))}
 
 
 def on_host(

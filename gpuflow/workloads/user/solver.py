@@ -18,7 +18,7 @@ from gpuflow.engine.workload import STATUS, Batch, Status
 from gpuflow.outputs import Arrays, Output
 from gpuflow.workloads.user.arguments import XP, Arguments
 from gpuflow.workloads.user.parcel import Parcel
-from gpuflow.workloads.user.returned import WrongResultError, conformed, on_host
+from gpuflow.workloads.user.returned import WrongResultError, conformed, finite_on_the_gpu, on_host
 from gpuflow.workloads.user.tracebacks import place_of, traceback_text
 
 # Code that was written for a plain loop may keep its state in globals, as SciPy's zvode does.
@@ -42,10 +42,13 @@ class Call(NamedTuple):
         ):
             yield
 
+    def returned(self, given: dict[str, Any], backend: Backend) -> Any:
+        given = given | {XP: backend.xp} if self.arguments.takes_xp else given
+        return self.parcel.function()(**given)
+
     def results(self, given: dict[str, Any], count: int | None, backend: Backend) -> Arrays:
         """For a batch of that count, or for one point if that is None."""
-        given = given | {XP: backend.xp} if self.arguments.takes_xp else given
-        return on_host(self.parcel.function()(**given), self.declared, count, backend)
+        return on_host(self.returned(given, backend), self.declared, count, backend)
 
 
 def part_of(batch: Batch, rows: slice) -> Batch:
@@ -82,7 +85,10 @@ class Solver:
         part, count = part_of(batch, rows), rows.stop - rows.start
         given = self._call.arguments.at(part, self._backend)
         try:
-            found.put(rows, self._call.results(given, count, self._backend))
+            returned = self._call.returned(given, self._backend)
+            found.put(rows, on_host(returned, self._call.declared, count, self._backend))
+            if count == len(batch.points):
+                found.surely_finite = finite_on_the_gpu(returned)
             return
         except (Exception, SystemExit) as error:
             if count > 1 and is_out_of_memory(error):
@@ -91,7 +97,7 @@ class Solver:
             if count == 1:
                 found.put_error(rows.start, error, self._has_nan(part))
                 return
-        del given
+        given, returned = {}, None  # the halves need their memory
         middle = rows.start + count // 2
         self._bisect(batch, slice(rows.start, middle), found)
         self._bisect(batch, slice(middle, rows.stop), found)
@@ -108,7 +114,8 @@ class _Found:
         self._outputs, self._count = outputs, count
         self._arrays: Arrays = {}
         self._status = np.zeros(count, np.uint8)
-        self._raised = np.empty(count, object)
+        self.surely_finite: set[str] = set()  # of the outputs
+        self._raised = np.broadcast_to(np.array(None), count)  # written out at the first error
         self._firsts: dict[str, Raised] = {}
         self._raised_on_nan = np.zeros(count, bool)
 
@@ -133,6 +140,8 @@ class _Found:
             self._status[row], self._raised_on_nan[row] = Status.INVALID, True
             return
         place = error.name if isinstance(error, WrongResultError) else place_of(error)
+        if not self._firsts:
+            self._raised = self._raised.copy()
         if place not in self._firsts:
             text = str(error) if is_wrong_result else traceback_text(error)
             self._firsts[place] = Raised(place, text)
@@ -142,7 +151,8 @@ class _Found:
         arrays, status = {x.name: self._array(x) for x in self._outputs}, self._status
         causes = {"an argument holds NaN or Inf, and the function raised": self._raised_on_nan}
         for name, values in arrays.items():
-            if values.dtype.kind in "fc" and not (is_finite := np.isfinite(values)).all():
+            is_doubtful = values.dtype.kind in "fc" and name not in self.surely_finite
+            if is_doubtful and not (is_finite := np.isfinite(values)).all():
                 is_invalid = ~is_finite.reshape(self._count, -1).all(axis=1) & (status != 0)
                 causes[f"the function gave NaN or Inf for {name}"] = is_invalid
                 status[is_invalid] = Status.INVALID
