@@ -19,8 +19,21 @@ __device__ inline void copy_later(void* place, const void* source) {
 // 16 bytes in the same way, or zeros without reading the source.
 __device__ inline void copy_or_zero_later(void* place, const void* source, bool is_copied) {
   const unsigned address = __cvta_generic_to_shared(place);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
-               "r"(is_copied ? 16 : 0) : "memory");
+  asm volatile("{ .reg .pred zero; setp.eq.u32 zero, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, zero; }"
+               ::"r"(address), "l"(source), "r"(unsigned(is_copied)) : "memory");
+}
+
+// Four matrices of 8 x 8 entries of 16 bits, from shared memory. Lane l gives row l % 8 of matrix l / 8, and
+// gets from each matrix, or from its transpose, the pair in row l / 4 and column 2 (l % 4).
+template <bool IS_TRANSPOSED>
+__device__ inline void load_matrices(unsigned (&pairs)[4], const void* row) {
+  const unsigned address = __cvta_generic_to_shared(row);
+  if constexpr (IS_TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
 }
 
 __device__ inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -21,9 +21,8 @@ from gpuflow.linalg.masks.kinds import TILE
 from gpuflow.linalg.masks.tiles import GROUP, WHOLE, Tiles
 
 LARGEST_HEAD = 256
-# By an entry's bytes: the columns of a patch, if so many fit in shared memory. With more, a thread
-# of a wider type runs out of registers.
-_SIDES = {2: (4, 2, 1), 4: (2, 1), 8: (2, 1)}
+# By an entry's bytes: the most columns in a patch. With more, a thread runs out of registers.
+_WIDEST = {2: 4, 4: 2, 8: 2}
 _CHUNK_BYTES = 16
 _SPAN = Struct(
     column="int[4]",
@@ -63,18 +62,21 @@ def kernel_for(
 ) -> Kernel | None:
     """None if the heads are too large."""
     per_chunk = _CHUNK_BYTES // dtype.itemsize
-    key_chunks = _rounded_up(key_size, max(TILE, 4 * per_chunk)) // per_chunk
-    width = _rounded_up(value_size, TILE)
-    value_chunks = width // per_chunk
-    # Four rows must start in different quarters of the banks, unless their chunks are permuted.
-    stride = value_chunks + (2 if value_chunks % 8 == 4 else 0)
+    key_chunks, width = _rounded_up(key_size, TILE) // per_chunk, _rounded_up(value_size, TILE)
+    value_chunks, spare = width // per_chunk, int(dtype.itemsize == 2)
+    # Wide rows must start in different quarters of the banks, unless their chunks are permuted.
+    stride = value_chunks + (spare or 2 * (value_chunks % 8 == 4))
 
-    def shared_bytes(side: int) -> int:
-        return TILE * _CHUNK_BYTES * (GROUP * key_chunks + side * (key_chunks + stride))
+    def shared_bytes(side: int, stages: int) -> int:
+        chunks = (GROUP + side * stages) * (key_chunks + spare) + side * stages * stride
+        return TILE * _CHUNK_BYTES * chunks
 
-    side = next((x for x in _SIDES[dtype.itemsize] if shared_bytes(x) <= shared_limit), None)
-    if side is None or max(key_size, value_size) > LARGEST_HEAD:
+    # A second block on the multiprocessor is worth more than a wider patch.
+    shapes = [(side, 2) for side in (4, 2, 1) if side <= _WIDEST[dtype.itemsize]] + [(1, 1)]
+    fitting = [x for share in (2, 1) for x in shapes if share * shared_bytes(*x) <= shared_limit]
+    if not fitting or max(key_size, value_size) > LARGEST_HEAD:
         return None
+    side, stages = fitting[0]
     sum_registers = width // 2 * (2 if dtype.itemsize == 8 else 1)
     macros = {
         **TILE_MACROS,
@@ -83,6 +85,7 @@ def kernel_for(
         "ALIGNED": key_size % per_chunk == value_size % per_chunk == 0,
         "GROUP": GROUP,
         "SIDE": side,
+        "STAGES": stages,
         "KEY_SIZE": key_size,
         "VALUE_SIZE": value_size,
         "KEY_CHUNKS": key_chunks,
@@ -91,7 +94,7 @@ def kernel_for(
         "WIDE": math.gcd(per_chunk, width // 8),
         "HAS_BIAS": has_bias,
         "HAS_ALIBI": has_alibi,
-        "BLOCKS": _blocks(dtype, sum_registers),
+        "BLOCKS": min(_blocks(dtype, sum_registers), shared_limit // shared_bytes(side, stages)),
         "PICK": PICK,
         "SPAN": _SPAN,
         "ARGUMENTS": _ARGUMENTS,

@@ -135,6 +135,19 @@ inline void copy_or_zero_later(void* place, const void* source, bool is_copied) 
   static const char zeros[16] = {};
   copy_later<16>(place, is_copied ? source : zeros);
 }
+template <bool IS_TRANSPOSED>
+void load_matrices(unsigned (&pairs)[4], const void* row) {
+  static const unsigned short* posted[1024];
+  posted[threadIdx.x] = static_cast<const unsigned short*>(row);
+  __syncwarp();
+  const int group = threadIdx.x % 32 / 4, first = threadIdx.x % 4 * 2;
+  for (int i = 0; i < 4; ++i) {
+    const auto rows = posted + threadIdx.x / 32 * 32 + 8 * i;
+    const auto entry = [&](int j) { return unsigned(IS_TRANSPOSED ? rows[j][group] : rows[group][j]); };
+    pairs[i] = entry(first) | entry(first + 1) << 16;
+  }
+  __syncwarp();
+}
 inline void close_copy_group() {
   for (auto& copy : emulator::copies[threadIdx.x]) ++copy.age;
 }
