@@ -182,7 +182,7 @@ def test_set_changes_one_value():
         ("--set=save=[modes", "not closed"),
         ("--backend=cuda", "'numpy'"),
         ("--backend=magma", "not available"),
-        ("--cluster=gpu", "scheduler's address, but is 'gpu'; did you mean 'cuda'"),
+        ("--cluster=gpu", "address or file, but is 'gpu'; did you mean 'cuda'"),
         ("--workers=0", "greater than 0"),
         ("--output=", "empty"),
     ],
