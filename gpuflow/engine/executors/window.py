@@ -1,10 +1,11 @@
 """The tasks that the scheduler knows: only so many, so that memory does not grow with the sweep."""
 
 import queue
+from concurrent.futures import CancelledError
 from functools import partial
 from itertools import islice
 
-from distributed import Client, Future, as_completed
+from distributed import Client, Future
 
 from gpuflow.engine.executors.recovery import Attempt
 from gpuflow.engine.executors.worker_side import run_task
@@ -13,6 +14,7 @@ from gpuflow.engine.tasks.runner import Job, TaskResult
 
 _LEAST_WINDOW = 1024
 _WINDOW_PER_THREAD = 8
+_Finished = tuple["Future[TaskResult]", TaskResult | BaseException]
 
 
 class Window:
@@ -20,7 +22,7 @@ class Window:
         self._client, self._layout, self._plugin = client, job.layout, plugin
         self._waiting = plan.tasks()
         self._size = max(_LEAST_WINDOW, _WINDOW_PER_THREAD * threads)
-        self._finished = as_completed(loop=client.loop, with_results=True, raise_errors=False)
+        self._finished: queue.SimpleQueue[_Finished] = queue.SimpleQueue()
         self.group = f"{job.workload.name}-{job.run}"
         self.running: dict[Future[TaskResult], Attempt] = {}
 
@@ -31,8 +33,8 @@ class Window:
         ):
             keys = [(self.group, self._layout.label(task), task.start) for task in batch]
             futures = self._client.map(run_task, batch, key=keys, plugin=self._plugin)
-            self.running.update(zip(futures, map(Attempt, batch), strict=True))
-            self._finished.update(futures)
+            for future, task in zip(futures, batch, strict=True):
+                self._follow(future, Attempt(task))
 
     def retry(self, attempt: Attempt, preferred: list[str]) -> None:
         """Before the other tasks, and on one of these workers while there is any."""
@@ -44,15 +46,25 @@ class Window:
             workers=preferred or None,
             allow_other_workers=bool(preferred),
         )
+        self._follow(future, attempt)
+
+    def _follow(self, future: "Future[TaskResult]", attempt: Attempt) -> None:
         self.running[future] = attempt
-        self._finished.add(future)
+        assert self._client.loop is not None
+        self._client.loop.add_callback(self._await, future)
+
+    async def _await(self, future: "Future[TaskResult]") -> None:
+        """Dask's `as_completed` forgets a task whose result is lost and that then fails."""
+        try:
+            self._finished.put((future, await future))
+        except Exception as error:
+            is_the_tasks_own = future.status == "error"
+            self._finished.put((future, error if is_the_tasks_own else CancelledError(str(error))))
 
     def next_finished(self, seconds: float) -> tuple[Attempt, TaskResult | BaseException] | None:
         """None if no task ends within that time."""
         try:
-            future, result = self._finished.queue.get(timeout=seconds)
+            future, result = self._finished.get(timeout=seconds)
         except queue.Empty:
             return None
-        if isinstance(result, tuple):  # a failure comes as (type, exception, traceback)
-            result = result[1].with_traceback(result[2])
         return self.running.pop(future), result
