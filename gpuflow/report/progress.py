@@ -156,7 +156,7 @@ class Reporter:
         now, total = time.monotonic(), self._workload.points
         under_way = min(under_way, total - tally.done)
         done, computed = tally.done + under_way, tally.computed + under_way
-        text = f"{done:,.{2 if under_way and done < 10 else 0}f} of {total:,} points"
+        text = f"{done:,.{2 if done % 1 and done < 10 else 0}f} of {total:,} points"
         if computed:
             elapsed = now - self._started
             left = (total - done) * elapsed / computed
