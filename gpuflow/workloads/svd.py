@@ -95,7 +95,12 @@ def build(settings: SvdSettings, document: Document) -> Workload:
     )
     vectors = [
         Output("u", {"row": rows, "component": rank}, dtype.name, "left singular vectors"),
-        Output("vh", {"component": rank, "column": columns}, dtype.name, "right ones, conjugated"),
+        Output(
+            "vh",
+            {"component": rank, "column": columns},
+            dtype.name,
+            "right singular vectors, conjugated",
+        ),
     ]
     vectors = [x for x in vectors if x.name in sides]
     summary = f"the largest {rank} components" if rank < min(shape) else "all components"
