@@ -32,3 +32,9 @@ def require_within(count: float, limit: int, subject: str, key: Key = ()) -> Non
     """The subject starts the message, as in "17 axes are"."""
     if count > limit:
         raise WorkflowError(f"{subject} over the limit of {limit:,}", key)
+
+
+def require_whole_states(size: int, key: Key = ()) -> None:
+    """For a result that needs a sector's states written out in a space of that size."""
+    subject = f"it needs states of the whole space, and its {size:,} entries are"
+    require_within(size, VECTOR_SIZE, subject, key)

@@ -53,8 +53,7 @@ class System:
         return self.size if self.embedding is None else int(self.embedding.shape[0])
 
     def require_whole_states(self) -> None:
-        subject = f"it needs states of the whole space, and its {self.users_size:,} entries are"
-        limits.require_within(self.users_size, limits.VECTOR_SIZE, subject)
+        limits.require_whole_states(self.users_size)
 
     def embedded(self, states: Array, backend: Backend) -> Array:
         """States (..., size, k) of the sector, if there is one, as (..., users_size, k)."""

@@ -20,6 +20,7 @@ from gpuflow.linalg.tracking import TrackingState, track
 from gpuflow.outputs import Arrays, Output, per_level
 
 IMAGINARY_WITHIN = 1e-9
+NOT_MEASURABLE = "a measured operator is NaN or Inf, or is not Hermitian"
 
 
 class Levels(NamedTuple):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -205,17 +204,18 @@ class StackSource:
         """Another matrix of the same size at each point, from the stack under that key."""
         found, stacks = self._opened(key, key, may_stream=False), self._stacks
         own, other = ((*x.sizes.values(), *x.shape) for x in (self.stack, stacks[key]))
-        leading = []
-        with suppress(ValueError):
-            leading.append(np.broadcast_shapes(own[:-2], other[:-2]))
-        if not leading or own[-2:] != other[-2:]:
-            cause = f"its shape {other} and the input's {own} do not broadcast"
-            raise WorkflowError(cause, (key,))
+        misfit = WorkflowError(f"its shape {other} and the input's {own} do not broadcast", (key,))
+        if own[-2:] != other[-2:]:
+            raise misfit
+        try:
+            leading = np.broadcast_shapes(own[:-2], other[:-2])
+        except ValueError:
+            raise misfit from None
         require_agreeing_coordinates(Input(k, x, MATRIX_DIMS) for k, x in stacks.items())
         with blame(key):
-            count = math.prod(leading[0])
+            count = math.prod(leading)
             limits.require_within(count, limits.GRID_POINTS, f"{count:,} matrices are")
-            self._axes = leading_axes(leading[0], [(x, x.sizes) for x in stacks.values()])
+            self._axes = leading_axes(leading, [(x, x.sizes) for x in stacks.values()])
         return replace(found, is_constant=math.prod(other[:-2]) == 1)
 
     def sample(self) -> tuple[np.ndarray, Callable[[int], str]]:

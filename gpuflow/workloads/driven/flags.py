@@ -16,7 +16,6 @@ _FAULTS = {
     Fault.NOT_PERIODIC: "the drive does not repeat with the period; see the key repeat",
     Fault.NOT_FINITE: "an operator or a drive is NaN or Inf",
 }
-NOT_MEASURABLE = "a measured operator is NaN or Inf, or is not Hermitian"
 _TOO_MANY_STEPS = "it would need too many steps, and was not attempted"
 _INACCURATE = "its error estimate is too large, and more steps do not lower it"
 

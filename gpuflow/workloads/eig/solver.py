@@ -21,13 +21,12 @@ from gpuflow.linalg.dense.structure import Structure
 from gpuflow.linalg.entanglement import entropies
 from gpuflow.linalg.ordering import reordered
 from gpuflow.outputs import Arrays, Output
-from gpuflow.workloads.common.levels import Levels, LevelSolver, make_real
+from gpuflow.workloads.common.levels import NOT_MEASURABLE, Levels, LevelSolver, make_real
 from gpuflow.workloads.common.matrices import Matrices
 from gpuflow.workloads.eig.sector import Sector
 
 _DISTINCT = 1e-9  # of the largest eigenvalue: closer levels cannot be told apart on resuming
 _LEAVES_THE_SECTOR = "the matrix leaves the sector"
-_NOT_MEASURABLE = "a measured operator is NaN or Inf, or is not Hermitian"
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,7 @@ class Solver(LevelSolver):
             measured = {name: Expectation(x, points).initial(found.right) for name, x in named}
             doubtful = {k: x.initial_size(points) for k, x in named if not x.is_surely_hermitian}
             is_wrong = backend.to_host(make_real(measured, self.outputs, doubtful, points))
-            found.invalid[_NOT_MEASURABLE] = reduce(
+            found.invalid[NOT_MEASURABLE] = reduce(
                 and_, map(invert, found.failed.values()), is_wrong
             )
             arrays |= measured

@@ -152,9 +152,8 @@ def _in_one_type(
 def _outputs(settings: EigSettings, problem: Problem) -> list[Output]:
     values, vectors = eigen.result_types(problem.matrices.dtype, problem.structure)
     if problem.sector is not None and (settings.save or settings.entanglement):
-        subject = f"it needs states of the whole space, and its {problem.users_size:,} entries are"
-        key = ("save",) if settings.save else ("entanglement",)
-        limits.require_within(problem.users_size, limits.VECTOR_SIZE, subject, key)
+        key = "save" if settings.save else "entanglement"
+        limits.require_whole_states(problem.users_size, (key,))
         vectors = vectors if problem.sector.is_real else np.dtype(complex)
     levels = {"level": problem.levels}
     columns = {"basis": problem.users_size, **levels}

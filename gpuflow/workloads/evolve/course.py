@@ -14,8 +14,8 @@ from gpuflow.floquet.results.base import Solution
 from gpuflow.floquet.system import System
 from gpuflow.linalg.entanglement import entropies
 from gpuflow.outputs import Output
-from gpuflow.workloads.common.levels import IMAGINARY_WITHIN, Levels
-from gpuflow.workloads.driven.flags import NOT_MEASURABLE, flags_of
+from gpuflow.workloads.common.levels import IMAGINARY_WITHIN, NOT_MEASURABLE, Levels
+from gpuflow.workloads.driven.flags import flags_of
 from gpuflow.workloads.driven.interpolating import Terrain
 from gpuflow.workloads.evolve.initial import Initial
 

@@ -13,8 +13,7 @@ from gpuflow.floquet.interpolation.source import typical_allowance
 from gpuflow.floquet.results.base import Needs, Problem, Result, Solution
 from gpuflow.floquet.system import Segment
 from gpuflow.outputs import Output
-from gpuflow.workloads.common.levels import make_real
-from gpuflow.workloads.driven.flags import NOT_MEASURABLE
+from gpuflow.workloads.common.levels import NOT_MEASURABLE, make_real
 from gpuflow.workloads.driven.interpolating import Terrain
 
 
