@@ -134,7 +134,8 @@ class Stack:
         found = np.zeros([part.stop - part.start for part in region], "<u4")
         for offsets in np.ndindex(found.shape):
             for block in self.blocks([x.start + k for x, k in zip(region, offsets, strict=True)]):
-                entries = block.ravel("K").view(np.uint8)
+                # Row by row, so that it does not matter where the blocks are cut.
+                entries = block.ravel().view(np.uint8)
                 found[offsets] = google_crc32c.extend(int(found[offsets]), entries)
         return found
 

@@ -55,14 +55,19 @@ def test_matrices_past_the_limit_are_read_in_blocks(backend, dtype, is_wide):
 
 
 @pytest.mark.usefixtures("small_limits")
-def test_a_change_in_a_lazy_streamed_matrix_is_noticed():
+@pytest.mark.parametrize("axes", [(0, 1), (1, 0)])
+def test_a_lazy_streamed_matrix_is_known_by_its_entries_whatever_its_chunks(axes):
     a = normal((400, 4))
-    result = run(input=dask.array.from_array(a, chunks=(50, 4)), output="case.zarr")
+
+    def lazy(rows):
+        return dask.array.from_array(a, chunks=(rows, 4)).transpose(axes)
+
+    result = run(input=lazy(50), output="case.zarr")
     np.testing.assert_allclose(result.singular_value, np.linalg.svdvals(a))
-    run(input=dask.array.from_array(a, chunks=(80, 4)), output="case.zarr")
+    run(input=lazy(80), output="case.zarr")
     a[-1, -1] = 0
     with pytest.raises(gpuflow.WorkflowError, match="input"):
-        run(input=dask.array.from_array(a, chunks=(50, 4)), output="case.zarr")
+        run(input=lazy(50), output="case.zarr")
 
 
 @pytest.mark.usefixtures("small_limits")
