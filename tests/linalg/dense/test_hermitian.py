@@ -1,5 +1,7 @@
 """The lowest levels of Hermitian matrices, with or without a metric, held against LAPACK."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -9,6 +11,20 @@ from matrices import TYPES, assert_orthonormal, dagger, normal, on_host, roundin
 import gpuflow
 from gpuflow.backends.choice import open_backend
 from gpuflow.linalg.dense.hermitian import solving
+
+
+@pytest.fixture(autouse=True)
+def _outputs_start_as_nan(monkeypatch):
+    """On the host and in the emulator, so that an entry that nothing writes shows."""
+
+    def filled(make, *arguments, **options):
+        array = make(*arguments, **options)
+        if isinstance(array, np.ndarray) and array.dtype.kind in "fc":
+            array.fill(np.nan)
+        return array
+
+    for name in ("empty", "empty_like"):
+        monkeypatch.setattr(np, name, partial(filled, getattr(np, name)))
 
 
 def solved(a, backend, count, metrics=None, vectors=True):
