@@ -6,12 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import xarray
 
-from gpuflow.analysis import planes
+from gpuflow.analysis import gaps, planes
 from gpuflow.backends.stacks import dagger
 from gpuflow.report.opening import ResultOrPath, level_positions, opened
 
-# A gap must be so many times `error` for the modes on its two sides to be told apart.
-LEAST_GAP = 30
 # Beyond these, a plaquette may hold 2π more flux than it seems to.
 _LONGEST_STEP, _MOST_FLUX = 1.0, 2.2  # radians
 # Near a transition one plaquette holds nearly ±π. Its corners see the gap's mass with an error of
@@ -44,29 +42,17 @@ def chern_number(
         )
 
         def numbers(plane: xarray.Dataset) -> np.ndarray | float:
-            fluxes = [Flux(plane.error.shape) for _ in groups]
-            modes = (_modes_or_nan(strip, groups) for strip in planes.strips(plane, copies=6))
-            for strip, is_closing in planes.round_the_torus(modes):
-                for flux, group in zip(fluxes, groups, strict=True):
-                    flux.add(strip[..., group], is_closing)
-            return (
-                np.array([sign * x.number + 0.0 for x in fluxes])
-                if levels is None
-                else sign * fluxes[0].number + 0.0
-            )
+            fluxes, is_open = [Flux(plane.error.shape) for _ in groups], np.ones(len(groups), bool)
+            for strip, is_closing in planes.torus_strips(plane, copies=6):
+                modes, phases, error = strip.vectors.values, strip.phase.values, strip.error.values
+                for k, group in enumerate(groups):
+                    fluxes[k].add(modes[1:, ..., group], is_closing)
+                    is_open[k] &= gaps.stays_open(*gaps.round_group(phases, group), modes, error)
+            found = np.where(is_open, [sign * x.number + 0.0 for x in fluxes], math.nan)
+            return found if levels is None else found[0]
 
         found = planes.over_planes(data, over, numbers, {"level": count} if levels is None else {})
         return planes.labelled(found, whole, "chern_number")
-
-
-def _modes_or_nan(strip: xarray.Dataset, groups: list[list[int]]) -> np.ndarray:
-    """(rows, columns, basis, level), with NaN for a group that is not clear of the other levels."""
-    modes, turns = strip.vectors.values.copy(), np.exp(1j * strip.phase.values)
-    for group in groups:
-        gaps = abs(turns[..., group, None] - np.delete(turns, group, axis=2)[..., None, :])
-        is_clear = gaps.min(axis=(2, 3), initial=2) > LEAST_GAP * strip.error.values
-        modes[..., group] *= np.where(is_clear, 1, math.nan)[..., None, None]
-    return np.asarray(modes)
 
 
 class Flux:
@@ -78,7 +64,7 @@ class Flux:
         self._seam = planes.Seam()
 
     def add(self, modes: np.ndarray, is_closing: bool) -> None:
-        """`modes` is (rows, columns, basis, bands), as `planes.round_the_torus` gives them."""
+        """`modes` is (rows, columns, basis, bands), where the last row is the next strip's first."""
         if not np.isfinite(modes).all():
             self._total = math.nan
         if math.isnan(self._total) or not modes.size:

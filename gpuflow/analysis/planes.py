@@ -72,23 +72,24 @@ def labelled(array: xarray.DataArray, data: xarray.Dataset, name: str) -> xarray
     return array.assign_coords(fitting).rename(name)
 
 
-def strips(plane: xarray.Dataset, copies: int = 1) -> Iterator[xarray.Dataset]:
-    """Stretches of the first axis, in memory, of which so many copies fit."""
+def strips(plane: xarray.Dataset, copies: int = 1, margin: int = 0) -> Iterator[xarray.Dataset]:
+    """Stretches of the first axis, in memory, of which so many copies fit.
+
+    Each has a margin of so many rows before and after it, round the torus.
+    """
     axis, rows = plane.error.dims[0], len(plane.error)
     height = max(1, 4 * MOST_BYTES * rows // (plane.nbytes * copies))
     for first in range(0, rows, height):
-        yield plane.isel({axis: slice(first, first + height)}).compute()
+        wanted = np.arange(first - margin, min(first + height, rows) + margin)
+        yield plane.isel({axis: wanted % rows}).compute()
 
 
-def round_the_torus(rows: Iterator[np.ndarray]) -> Iterator[tuple[np.ndarray, bool]]:
-    """Strips that each start with the row before them, and whether it is the one that closes up."""
-    first = last = next(rows)
-    yield first, False
-    first = first[:1].copy()
-    for strip in rows:
-        yield np.concatenate([last[-1:], strip]), False
-        last = strip
-    yield np.concatenate([last[-1:], first]), True
+def torus_strips(plane: xarray.Dataset, copies: int) -> Iterator[tuple[xarray.Dataset, bool]]:
+    """Strips with a margin of one row, and whether that last row lies across the seam."""
+    rows = 0
+    for strip in strips(plane, copies, margin=1):
+        rows += len(strip.error) - 2
+        yield strip, rows == len(plane.error)
 
 
 def orientation(data: xarray.Dataset, over: Sequence[str]) -> int:
@@ -111,9 +112,12 @@ class Seam:
         self._inside = self._across = 0.0
 
     def add(self, along_first: np.ndarray, along_second: np.ndarray, is_closing: bool) -> None:
-        """Lengths (rows, columns, ...) in a strip. Its last column leads across the seam."""
-        inside, across = [along_second[:, :-1]], [along_second[:, -1]]
-        (across if is_closing else inside).append(along_first)
+        """Lengths (rows, columns, ...) in a strip.
+
+        Its last column leads across the seam, and so does its last row if it `is_closing`.
+        """
+        inside, across = [along_second[:, :-1], along_first[:-1]], [along_second[:, -1]]
+        (across if is_closing else inside).append(along_first[-1])
         self._inside = np.max([self._inside, *(x.max(initial=0) for x in inside)])
         self._across = np.max([self._across, *(x.max(initial=0) for x in across)])
 

@@ -7,8 +7,8 @@ from numbers import Real
 import numpy as np
 import xarray
 
-from gpuflow.analysis import planes
-from gpuflow.analysis.chern import LEAST_GAP, Flux
+from gpuflow.analysis import gaps, planes
+from gpuflow.analysis.chern import Flux
 from gpuflow.backends.stacks import dagger, frobenius
 from gpuflow.errors import WorkflowError
 from gpuflow.report.opening import ResultOrPath, opened
@@ -46,7 +46,7 @@ def winding_number(result: ResultOrPath, over: Sequence[str], gap: float) -> xar
 def _of_plane(plane: xarray.Dataset, gap: float) -> float:
     """The integrand is smoothest for the widest gap. Chern numbers lead from there to others."""
     phases, error = plane.phase.values, plane.error.values[..., None]
-    if not (abs(np.exp(1j * phases) - np.exp(1j * gap)) > LEAST_GAP * error).all():
+    if not (abs(np.exp(1j * phases) - np.exp(1j * gap)) > error).all():
         return math.nan
     ascending = np.sort(phases, axis=None)
     widths = np.diff(ascending, append=ascending[0] + math.tau)
@@ -65,7 +65,16 @@ def _of_plane(plane: xarray.Dataset, gap: float) -> float:
         return np.take_along_axis(sector @ strip.vectors.values * turns, order, axis=4)
 
     winding, flux = _Winding(), Flux(plane.error.shape)
-    for modes, is_closing in planes.round_the_torus(map(loops, planes.strips(plane, copies=30))):
+    for strip, is_closing in planes.torus_strips(plane, copies=30):
+        at_start, phases, error = (
+            strip.vectors.values[:, :, 0],
+            strip.phase.values,
+            strip.error.values,
+        )
+        for eigenphase in (gap, cut):
+            if not gaps.stays_open(*gaps.round_eigenphase(phases, eigenphase), at_start, error):
+                return math.nan
+        modes = loops(strip)[1:]
         winding.add(modes @ dagger(modes[:, :, :1]), is_closing)
         flux.add(modes[:, :, 0, :, : counts[0]], is_closing)
     return winding.number + flux.number

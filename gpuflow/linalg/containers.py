@@ -30,6 +30,16 @@ def is_bfloat16(a: Any) -> bool:
     return is_tensor(a) and dtype == sys.modules["torch"].bfloat16
 
 
+def refuse_gradients(**arguments: Any) -> None:
+    """The result would have no gradient, so a model would train as if without these tensors."""
+    for name, a in arguments.items():
+        if is_tensor(a) and a.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, but gpuflow.linalg is not differentiable; "
+                f"pass {name}.detach(), or call it under torch.no_grad()"
+            )
+
+
 def unwrapped(a: Any) -> Any:
     """The NumPy, CuPy or Dask array inside. Only bfloat16 is copied, to float32."""
     a = a.data if is_data_array(a) else a

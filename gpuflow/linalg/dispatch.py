@@ -12,7 +12,13 @@ import numpy as np
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.cpu.cores import blas_threads
-from gpuflow.linalg.containers import is_from, plain_array, type_with_nan, unwrapped
+from gpuflow.linalg.containers import (
+    is_from,
+    plain_array,
+    refuse_gradients,
+    type_with_nan,
+    unwrapped,
+)
 
 Errors = Literal["raise", "nan"]
 
@@ -66,6 +72,7 @@ def numeric_stack(a: Any, name: str) -> Any:
 
 def as_stack(a: Any, name: str) -> Any:
     """The argument as an array of matrices, of one of the four types."""
+    refuse_gradients(**{name: a})
     a = numeric_stack(a, name)
     return a if a.dtype == (dtype := working_type(a.dtype)) else a.astype(dtype)
 

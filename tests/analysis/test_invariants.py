@@ -99,6 +99,19 @@ def test_a_coarse_grid_is_right_or_nan(num):
     assert ((found == expected) | found.isnull()).all()
 
 
+@pytest.mark.parametrize("winding", [1, 2])
+def test_an_inversion_between_the_points_is_not_taken_for_none(winding):
+    """The bands are inverted only near k = 0, which is the middle of a plaquette."""
+    zone = {"start": "-pi", "stop": "pi", "num": 11, "endpoint": False}
+    hopping = f"0.1*(sin(k1) + 1j*sin(k2))^{winding}"
+    result = bands(
+        f"{hopping}*sm + conj({hopping})*sp + (cos(k1) + cos(k2) - m)*sz",
+        sweep={"k1": zone, "k2": zone, "m": [1.93, 1.951, 1.99, 3]},
+    )
+    for found in (chern_number(result).isel(level=0), winding_number(result, OVER, 0)):
+        np.testing.assert_array_equal(found, [np.nan, np.nan, np.nan, 0])
+
+
 def test_a_driven_oscillator_is_only_displaced():
     workflow = {
         "workflow": "floquet",

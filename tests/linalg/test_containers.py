@@ -39,7 +39,7 @@ def test_a_product_has_both_operands_names(a):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_tensors_are_taken_and_returned_without_a_copy(device):
     torch = pytest.importorskip("torch")
-    a = torch.tensor(STACK, device=device, requires_grad=True)
+    a = torch.tensor(STACK, device=device)
     inside = unwrapped(a)
     assert (inside.ctypes.data if device == "cpu" else inside.data.ptr) == a.data_ptr()
     u, s, vh = linalg.svd(a)
@@ -48,6 +48,31 @@ def test_tensors_are_taken_and_returned_without_a_copy(device):
     torch.testing.assert_close(a.to(v.dtype) @ v, v * w[:, None])
     torch.testing.assert_close(linalg.masked_matmul(a, a, a[0] > 0), a @ a * (a[0] > 0))
     torch.testing.assert_close(linalg.to_dense(linalg.masked_matmul(a, a, layout="blocks")), a @ a)
+
+
+CALLS = {
+    **{name: getattr(linalg, name) for name in ("eig", "eigvals", "eigh", "eigvalsh", "eig_unitary", "svd", "svdvals")},
+    "metric": lambda x: linalg.eigh(x.detach(), x),
+    "queries": lambda x: linalg.attention(x, x.detach(), x.detach()),
+    "values in 16 bits": lambda x: linalg.attention(*[x.detach().bfloat16()] * 2, x.bfloat16()),
+    "bias": lambda x: linalg.attention(*[x.detach()] * 3, bias=x),
+    "alibi": lambda x: linalg.attention(*[x.detach()] * 3, alibi=x[0, 0, :1]),
+    "temperature": lambda x: linalg.attention(*[x.detach()] * 3, scale=x[0, 0, 0]),
+    "product": lambda x: linalg.masked_matmul(x.detach(), x),
+    "scale": lambda x: linalg.masked_matmul(x.detach(), x.detach(), scale=x[0, 0, 0]),
+    "blocks": lambda x: linalg.to_dense(linalg.Blocks(x, np.zeros(1, int), np.zeros(1, int), (16, 16))),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("call", CALLS)
+def test_a_gradient_is_never_dropped_silently(call, device):
+    torch = pytest.importorskip("torch")
+    weights = torch.eye(16, device=device)[None].requires_grad_()
+    with pytest.raises(ValueError, match="requires a gradient"):
+        CALLS[call](weights)
+    with torch.no_grad():
+        assert CALLS[call](weights) is not None
 
 
 @pytest.mark.gpu

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -94,11 +94,24 @@ def lapack_svd(matrices: np.ndarray, vectors: bool, cores: int) -> Factors:
 
 
 def _some_vectors(levels: range, matrices: np.ndarray) -> list[np.ndarray]:
-    """By LAPACK's bisection and inverse iteration."""
+    return [np.array(x) for x in zip(*(_eigenpairs(a, levels) for a in matrices), strict=True)]
+
+
+def _eigenpairs(matrix: np.ndarray, levels: range) -> tuple[np.ndarray, np.ndarray]:
+    """By LAPACK's bisection and inverse iteration, or else from the whole spectrum.
+
+    Where the range ends inside a cluster, bisection can return too few levels without a word, and
+    inverse iteration can fail.
+    """
     from scipy.linalg import eigh
 
-    options = {"subset_by_index": (levels[0], levels[-1]), "check_finite": False, "driver": "evx"}
-    return [np.array(x) for x in zip(*(eigh(a, **options) for a in matrices), strict=True)]
+    with suppress(np.linalg.LinAlgError):
+        ends = levels[0], levels[-1]
+        values, vectors = eigh(matrix, subset_by_index=ends, check_finite=False, driver="evx")
+        if len(values) == len(levels):
+            return values, vectors
+    values, vectors = np.linalg.eigh(matrix)
+    return values[levels], vectors[:, levels]
 
 
 def _gram_values(matrices: np.ndarray) -> list[np.ndarray]:

@@ -18,6 +18,7 @@ from gpuflow.linalg.containers import (
     is_from,
     is_tensor,
     plain_array,
+    refuse_gradients,
     unwrapped,
 )
 from gpuflow.linalg.dispatch import (
@@ -81,6 +82,7 @@ def attention(
         numpy.linalg.LinAlgError: With the index of a matrix in which NaN or Inf reaches a kept
             entry.
     """
+    refuse_gradients(q=q, k=k, v=v, scale=scale, bias=bias, alibi=alibi)
     if scale is not None and not math.isfinite(scale):
         raise ValueError(f"scale must be finite, but is {scale}")
     errors, masks = checked_errors(errors), frozen("mask", mask)

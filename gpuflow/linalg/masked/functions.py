@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 
 from gpuflow.backends.base import Array
-from gpuflow.linalg.containers import as_tensor, is_from, is_tensor
+from gpuflow.linalg.containers import as_tensor, is_from, is_tensor, refuse_gradients
 from gpuflow.linalg.dispatch import (
     Errors,
     backend_for,
@@ -94,6 +94,8 @@ def masked_matmul(
     Raises:
         numpy.linalg.LinAlgError: With the index of a matrix in which a kept entry is NaN or Inf.
     """
+    given = a.blocks if isinstance(a, Blocks) else a, b
+    refuse_gradients(a=given[0], b=b, scale=scale)
     if not math.isfinite(scale):
         raise ValueError(f"scale must be finite, but is {scale}")
     errors, is_plain = checked_errors(errors), a_mask is None and b_mask is None and not softmax
@@ -104,7 +106,6 @@ def masked_matmul(
     if on_gpu and ready and (found := ready[0].result(on_gpu, float(scale))) is not None:
         held = ready[1].result
         return _as_blocks(found, held) if isinstance(held, Blocked) else found
-    given = a.blocks if isinstance(a, Blocks) else a, b
     a, b = _operands(a, b)
     if isinstance(mask, WorkList):
         work = _matching(mask._work, a, b, a_mask, b_mask, transpose_b, layout)
@@ -182,6 +183,7 @@ def to_dense(blocks: Any) -> Any:
         labels = {name: x for name, x in array.coords.items() if set(x.dims) <= set(dims)}
         return type(array)(dense, labels, (*dims, "row", "column"), "product")
     stack, rows, columns, shape = _checked(blocks)
+    refuse_gradients(blocks=blocks.blocks)
     storage = Blocked(shape, stack.shape[-1], rows, columns)
     if not is_from("dask", stack):
         dense = _expanded(storage, stack)

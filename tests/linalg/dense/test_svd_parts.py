@@ -8,6 +8,7 @@ import pytest
 from matrices import TYPES, assert_orthonormal, dagger, normal, on_host, rounding, unitary
 
 import gpuflow
+from gpuflow import linalg
 from gpuflow.backends.choice import open_backend
 from gpuflow.linalg.dense.svd import singular, streaming
 
@@ -96,3 +97,21 @@ def test_a_streamed_matrix_is_never_held_whole():
     tracemalloc.stop()
     np.testing.assert_allclose(lengths, 1)
     assert peak < a.nbytes / 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+@pytest.mark.parametrize(("size", "rank"), [(32, 3), (40, 1), (64, 4), (128, 3), (128, 8)])
+def test_a_rank_that_cuts_through_repeated_values(size, rank, dtype, backend):
+    projector = np.eye(size) - 1 / size
+    a, opened = (
+        np.stack([projector, np.diag(np.arange(size, 0, -1.0))]).astype(dtype),
+        open_backend(backend),
+    )
+    u, s, vh = map(opened.to_host, linalg.svd(opened.xp.asarray(a), rank=rank))
+    bound = 10 * size * np.finfo(dtype).eps
+    np.testing.assert_allclose(s, [np.ones(rank), size - np.arange(rank)], rtol=bound)
+    np.testing.assert_allclose(u.conj().mT @ u, [np.eye(rank)] * 2, atol=bound)
+    np.testing.assert_allclose((a @ vh.conj().mT)[0], u[0], atol=bound)
+    w, v = map(opened.to_host, linalg.eigh(opened.xp.asarray(-a), lowest=rank))
+    np.testing.assert_allclose(w, -s, rtol=bound)
+    np.testing.assert_allclose(v.conj().mT @ v, [np.eye(rank)] * 2, atol=bound)
