@@ -47,8 +47,9 @@ def drives_of(text: str) -> Drives:
 
 
 def dense_kernels() -> Iterator[Kernel]:
-    for problem in ((1, 1, 0, 0), (5, 0, 1, 1), (64, 1, 0, 1), (200, 0, 1, 0)):
-        yield eig_kernel.kernel_for(*problem)
+    jobs = (0, 0, 0, 1), (1, 1, 1, 1), (0, 1, 0, 1), (1, 0, 0, 1), (0, 0, 1, 0)
+    for size, is_complex, job in zip((1, 5, 64, 200, 144), (1, 0, 1, 0, 0), jobs, strict=True):
+        yield eig_kernel.kernel_for(size, bool(is_complex), eig_kernel.Job(*map(bool, job)))
     for problem in ((1, 1, 0, 0), (32, 32, 1, 1), (4096, 64, 0, 1)):
         yield svd_kernel.kernel_for(*problem)
     for problem in ((1, 1, 0), (20, 8, 1), (100, 100, 0)):

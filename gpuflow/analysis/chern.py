@@ -64,7 +64,7 @@ class Flux:
         self._seam = planes.Seam()
 
     def add(self, modes: np.ndarray, is_closing: bool) -> None:
-        """`modes` is (rows, columns, basis, bands), where the last row is the next strip's first."""
+        """`modes` is (rows, columns, basis, bands). The next strip starts at its last row."""
         if not np.isfinite(modes).all():
             self._total = math.nan
         if math.isnan(self._total) or not modes.size:

@@ -17,6 +17,7 @@ class Eigensystem(NamedTuple):
     values: Array  # (batch, n)
     left: Array | None  # (batch, n, n): in columns, of unit length
     right: Array | None
+    conditions: Array | None = None  # (batch, n): 1 / |u†v|, by which a value magnifies a change
 
 
 class Factors(NamedTuple):

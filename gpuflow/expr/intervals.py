@@ -52,9 +52,16 @@ def _enclose(op: str, data: Any, args: Sequence[Interval], xp: ArrayModule) -> I
         case "besselj":
             return xp.where(x[0] >= 0, -1.0, -math.inf), xp.where(x[0] >= 0, 1.0, math.inf)
         case "ohmic":
-            return xp.maximum(x[0], 0.0), xp.maximum(x[1], 0.0) + args[1][1]
-        case "less" | "less_equal" | "equal":
-            return xp.zeros_like(x[0]), xp.ones_like(x[0])
+            low, high = (special.ohmic(x[k], xp.maximum(args[1][k], 0.0), xp) for k in (0, 1))
+            return xp.fmax(low, 0.0), high
+        case "less" | "less_equal":
+            return 1.0 * getattr(xp, op)(x[1], args[1][0]), 1.0 * getattr(xp, op)(x[0], args[1][1])
+        case "equal":
+            return xp.zeros_like(x[0]), 1.0 * ((x[0] <= args[1][1]) & (args[1][0] <= x[1]))
+        case "lookup":
+            return xp.full_like(x[0], data.min()), xp.full_like(x[0], data.max())
+        case "whole_within":
+            return xp.maximum(xp.floor(x[0]), data[0]), xp.minimum(xp.ceil(x[1]), data[1])
         case "waveform":
             row = xp.where(args[1][0] == args[1][1], args[1][0], math.nan)
             low, high = data.enclose(*x, row, xp)
@@ -82,7 +89,9 @@ def _enclose(op: str, data: Any, args: Sequence[Interval], xp: ArrayModule) -> I
         case "remainder":
             return xp.minimum(args[1][0], 0.0), xp.maximum(args[1][1], 0.0)
         case "where":
-            return xp.minimum(args[1][0], args[2][0]), xp.maximum(args[1][1], args[2][1])
+            first = [xp.where(x[1] == 0, b, a) for a, b in zip(args[1], args[2], strict=True)]
+            second = [xp.where(x[0] == 1, a, b) for a, b in zip(args[1], args[2], strict=True)]
+            return xp.minimum(first[0], second[0]), xp.maximum(first[1], second[1])
         case "if_real":
             return x
     raise NotImplementedError(op)

@@ -83,7 +83,10 @@ class Expectation:
         return self(states, xp.zeros(len(states)), xp.arange(len(states)))
 
     def __call__(self, states: Array, time: Array, point: Array) -> Array:
-        """⟨x|O(t)|x⟩ (count, k) for states (count, n, k), each with its own time and point."""
+        """⟨x|O(t)|x⟩ (count, k) for states (count, n, k), each with its own point.
+
+        The times are (count,), or (k, count) if each column has its own.
+        """
         backend, xp = self.points.backend, self.points.backend.xp
         f = self.drives.values(self._inputs[:, point], time, xp) if len(self.drives) else []
         total = xp.zeros((len(states), states.shape[2]), complex)
@@ -99,7 +102,7 @@ class Expectation:
             values = _column_products(states, weights, images, backend)
             if amplitude != ONE:
                 values *= self.points.value(amplitude)[point, None]
-            total += values if drive == STATIC else values * f[drive][:, None]
+            total += values if drive == STATIC else values * f[drive].reshape(-1, len(states)).T
         return total
 
 

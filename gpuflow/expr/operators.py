@@ -3,9 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import accumulate
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from gpuflow.expr.matrices import Matrix, Varying
 from gpuflow.expr.matrix_functions import function_of, inverse
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar, total
+from gpuflow.expr.subsystems import Subsystem, Subsystems, after
 from gpuflow.operators.local_sum import LocalSum
 from gpuflow.operators.matrix import FixedMatrix, WrittenOut
 
@@ -64,6 +66,7 @@ def split_time(coefficient: Real) -> tuple[Real, Real]:
 class Operator:
     size: int
     terms: dict[Real, Matrix]
+    subsystems: Subsystems = frozenset()
 
     @classmethod
     def collect(cls, size: int, terms: Iterable[tuple[Real, Matrix]]) -> "Operator":
@@ -94,6 +97,15 @@ class Operator:
     def identity(cls, size: int) -> "Operator":
         return cls.of(LocalSum.identity(check_space(size, is_local=True)))
 
+    def on(self, subsystems: Iterable[Subsystem]) -> "Operator":
+        """The same operator, known to act on these."""
+        subsystems = frozenset(subsystems)
+        return self if subsystems == self.subsystems else replace(self, subsystems=subsystems)
+
+    def with_terms(self, terms: Iterable[tuple[Real, Matrix]]) -> "Operator":
+        """Another operator on the same space."""
+        return Operator.collect(self.size, terms).on(self.subsystems)
+
     @property
     def timed(self) -> bool:
         return any(coefficient.timed for coefficient in self.terms)
@@ -112,23 +124,20 @@ class Operator:
         return sorted(terms, key=lambda term: term.drive)
 
     def scaled(self, factor: Scalar) -> "Operator":
-        return Operator.collect(
-            self.size,
+        return self.with_terms(
             (
                 (real.multiply(part, coefficient), matrices.scaled(matrix, unit))
                 for part, unit in ((factor.re, 1), (factor.im, 1j))
                 if part != ZERO
                 for coefficient, matrix in self.terms.items()
-            ),
+            )
         )
 
     def rearranged(self, how: str) -> "Operator":
-        terms = ((c, matrices.rearranged(matrix, how)) for c, matrix in self.terms.items())
-        return Operator.collect(self.size, terms)
+        return self.with_terms((c, matrices.rearranged(m, how)) for c, m in self.terms.items())
 
     def at_time(self, time: Real) -> "Operator":
-        terms = ((real.at_time(c, time), matrix) for c, matrix in self.terms.items())
-        return Operator.collect(self.size, terms)
+        return self.with_terms((real.at_time(c, time), m) for c, m in self.terms.items())
 
     def by_drive(self) -> "Operator":
         """Sum the terms that share a function of t."""
@@ -154,10 +163,12 @@ class Operator:
                 numbers.append(Scalar(coefficient) * Scalar.of(complex(entries[0])))
             else:
                 rest[coefficient] = matrix
-        return total(numbers), Operator(self.size, rest)
+        return total(numbers), replace(self, terms=rest)
 
     def function(self, name: str) -> "Operator":
-        return Operator.of(function_of(name, self.as_matrix(f"the matrix function {name}")))
+        return self.with_terms(
+            [(ONE, function_of(name, self.as_matrix(f"the matrix function {name}")))]
+        )
 
     def entry(self, row: int, column: int) -> Scalar:
         def of(matrix: Matrix) -> Scalar:
@@ -168,10 +179,11 @@ class Operator:
         return total([Scalar(coefficient) * of(m) for coefficient, m in self.terms.items()])
 
     def __matmul__(self, other: "Operator") -> "Operator":
-        return _bilinear(matrices.product, common_size([self, other]), self, other)
+        product = _bilinear(matrices.product, common_size([self, other]), self, other)
+        return product.on(self.subsystems | other.subsystems)
 
     def inverse(self, accuracy: float) -> "Operator":
-        return Operator.of(inverse(self.as_matrix("a negative power"), accuracy))
+        return self.with_terms([(ONE, inverse(self.as_matrix("a negative power"), accuracy))])
 
     def __pow__(self, exponent: int) -> "Operator":
         """The exponent must not be negative."""
@@ -193,10 +205,21 @@ def common_size(operators: Sequence[Operator]) -> int:
 
 def add(operators: Sequence[Operator]) -> Operator:
     terms = (term for operator in operators for term in operator.terms.items())
-    return Operator.collect(common_size(operators), terms)
+    return Operator.collect(common_size(operators), terms).on(subsystems_of(operators))
+
+
+def subsystems_of(operators: Iterable[Operator]) -> Subsystems:
+    """Those of operators on one space."""
+    return frozenset().union(*(operator.subsystems for operator in operators))
 
 
 def kron(*operators: Operator) -> Operator:
+    befores = accumulate((x.size for x in operators), mul, initial=1)
+    placed = (after(before, x.subsystems) for x, before in zip(operators, befores, strict=False))
+    return _tensor_product(operators).on(frozenset().union(*placed))
+
+
+def _tensor_product(operators: Sequence[Operator]) -> Operator:
     size = math.prod(operator.size for operator in operators)
     if size > limits.MATRIX_SIZE:
         if (on_a_lattice := _as_sites(operators, check_space(size, is_local=True))) is not None:
@@ -246,13 +269,14 @@ def on_sites(run: Sequence[Operator], first: int, sites: int) -> Operator:
         fixed = {c: m for c, m in operator.terms.items() if isinstance(m, FixedMatrix)}
         if len(fixed) == len(operator.terms) and sites > 1 and operator.size > 1:
             terms = ((c, LocalSum.on_site(m, site % sites, sites)) for c, m in fixed.items())
-            placed.append(Operator.collect(operator.size**sites, terms))
+            subsystems = after(operator.size ** (site % sites), operator.subsystems)
+            placed.append(Operator.collect(operator.size**sites, terms).on(subsystems))
     if len(placed) == len(run):
         return reduce(Operator.__matmul__, placed)
     wrapped = max(0, first + len(run) - sites)
     head, tail = run[len(run) - wrapped :], run[: len(run) - wrapped]
-    before, after = first - wrapped, sites - first - len(tail)
-    gaps = [Operator.identity(run[0].size ** count) for count in (before, after)]
+    idle = first - wrapped, sites - first - len(tail)
+    gaps = [Operator.identity(run[0].size ** count) for count in idle]
     return kron(*head, gaps[0], *tail, gaps[1])
 
 

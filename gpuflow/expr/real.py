@@ -28,7 +28,7 @@ REAL_WITHIN = 1e-12  # an imaginary part below this share of the real one is rou
 _EVEN = {"cos", "cosh", "abs"}
 _ODD = {"sin", "tan", "sinh", "tanh", "arcsin", "arctan", "erf"}
 _KEEP_WHOLE = {"add", "multiply", "raise", "abs", "minimum", "maximum", "remainder", "where"}
-_ALWAYS_WHOLE = {"floor", *COMPARISONS}
+_ALWAYS_WHOLE = {"floor", "whole_within", *COMPARISONS}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -151,16 +151,11 @@ def _operation(op: str, args: Sequence[Real], data: Any = None) -> Real:
         if all(arg.op == "constant" for arg in args):
             return constant(compute(op, data, [np.float64(arg.data) for arg in args], np))
         whole = op in _ALWAYS_WHOLE or (op in _KEEP_WHOLE and all(arg.whole for arg in args))
+        label = digest(data) if op == "lookup" else repr(data).encode()
         if op == "lookup":
-            label, low, high = digest(data), data.min(), data.max()
             whole = bool(np.all(data == np.rint(data)))
-        elif op == "whole_within":
-            label, whole = repr(data).encode(), True
-            low, high = max(data[0], np.floor(args[0].low)), min(data[1], np.ceil(args[0].high))
-        else:
-            label = repr(data).encode()
-            bounds = [(np.float64(arg.low), np.float64(arg.high)) for arg in args]
-            low, high = enclose(op, data, bounds, np)
+        bounds = [(np.float64(arg.low), np.float64(arg.high)) for arg in args]
+        low, high = enclose(op, data, bounds, np)
     fields: Any = lineage(op.encode() + label, args) | {"low": float(low), "high": float(high)}
     timed = any(arg.timed for arg in args)
     return Real(op=op, args=tuple(args), data=data, timed=timed, whole=whole, **fields)

@@ -199,7 +199,7 @@ class PeriodAverage:
         even = segments == 1 and all(quantity.even for quantity in quantities.values())
         path = self._resolving(path.joined(path.mirrored & (not even), xp), quantities)
         self._is_halved = path.mirrored
-        periodic = path.segment.must_be_periodic and path.segment.drives.bandwidth is not None
+        periodic = path.segment.is_periodic and path.segment.drives.bandwidth is not None
         periodic = periodic and all(q.is_periodic for q in quantities.values())
         share = self._tolerance / (2 * segments * xp.maximum(path.slices.counts(count, xp), 1))
 

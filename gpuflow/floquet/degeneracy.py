@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.backends.stacks import dagger, frobenius, squared_modulus
+from gpuflow.linalg.mixing import mixing_angles
 from gpuflow.linalg.ordering import order_with_ties, reordered
 
 # Where the averaged H is degenerate too, this keeps the modes as they were found.
@@ -34,6 +35,19 @@ class Degeneracies(NamedTuple):
         starts_class = starts_chain | (pieces != xp.roll(pieces, 1, axis=1))
         is_present = starts_class.sum(axis=1) < phases.shape[1]
         return cls(_numbered(starts_class, xp), widths - pieces, is_present)
+
+
+def mode_angles(phases: Array, error: Array, xp: ArrayModule, may_be_degenerate: bool) -> Array:
+    """By how much (points, n, n) an `error` (points,) of U(T) can mix each pair of modes.
+
+    Levels `may_be_degenerate` once that error is only rounding.
+    """
+    gaps = abs((phases[:, :, None] - phases[:, None] + math.pi) % math.tau - math.pi)
+    is_degenerate = xp.eye(phases.shape[1]) > 0
+    if may_be_degenerate:
+        classes = Degeneracies.among(phases, error, xp).classes
+        is_degenerate = classes[:, :, None] == classes[:, None]
+    return mixing_angles(gaps, error, is_degenerate, xp)
 
 
 def _numbered(starts: Array, xp: ArrayModule) -> Array:

@@ -8,8 +8,7 @@ from gpuflow.expr.drives import Drives
 from gpuflow.expr.observables import Observable
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE
-from gpuflow.floquet.slices import Slices, cut
-from gpuflow.floquet.survey import sample_fractions
+from gpuflow.floquet.slices import Slices, cut, sample_fractions
 from gpuflow.floquet.system import Segment, System
 
 _GAUSS_RULE = np.polynomial.legendre.leggauss(32)

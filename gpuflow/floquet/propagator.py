@@ -50,14 +50,21 @@ class SegmentPropagator:
         self.is_exact = not len(segment.drives)
         self.methods = {"exact exponentials"} if self.is_exact else set()
 
-    def carry(self, points: Points, columns: Array | None, fraction: float = 1.0) -> Propagated:
+    def carry(
+        self,
+        points: Points,
+        columns: Array | None,
+        fraction: float = 1.0,
+        tightening: Array | float = 1.0,
+    ) -> Propagated:
         """U x, where i dU/dt = H(t) U, for orthonormal columns x (points, n, k).
 
         None stands for the identity. For fewer columns than levels, no U is formed. A segment
-        without a drive may be cut short to a fraction of its duration.
+        without a drive may be cut short to a fraction of its duration. `tightening` (points,) is a
+        factor on the tolerance.
         """
         xp = self._backend.xp
-        survey, split = self._surveyor.survey(points), self._splitter.split(points)
+        survey, split = self._surveyor.survey(points, tightening), self._splitter.split(points)
         duration = fraction * points.value(self._segment.duration)
         error = survey.neglected + EPSILON * (2 * abs(split.offset) * duration + self._size**0.5)
         if self.is_exact:
@@ -71,7 +78,9 @@ class SegmentPropagator:
             columns = path.evolved(columns, duration, xp)
             return Propagated(columns, error, survey.fault, symmetric, (path,))
         whole = columns is None or columns.shape[-1] == self._size
-        matrix, error, fault, path = self._integrate(points, survey, split, error, whole)
+        matrix, error, fault, path = self._integrate(
+            points, survey, split, error, tightening * self._tolerance, whole
+        )
         if whole:
             # With the whole U, the slices run side by side, and a mirrored segment is half done.
             matrix = _unfolded(_in_users_basis(matrix, split.basis, xp), survey.mirrored, xp)
@@ -89,7 +98,13 @@ class SegmentPropagator:
         return Path(self._segment, split, *stepping, slices, steps, survey.mirrored)
 
     def _integrate(
-        self, points: Points, survey: Survey, split: Split, error: Array, whole: bool
+        self,
+        points: Points,
+        survey: Survey,
+        split: Split,
+        error: Array,
+        tolerance: Array,
+        whole: bool,
     ) -> tuple[Array, Array, Array, Path]:
         xp, count, slices = self._backend.xp, len(points), survey.slices
         radians, coupling, rounding, slack = self._rates(points, survey, split)
@@ -106,7 +121,7 @@ class SegmentPropagator:
             nothing = xp.full((count, *[self._size if whole else 0] * 2), math.nan, complex)
             return nothing, error, fault, self._path(split, survey, slices, slices.point)
 
-        budget = xp.maximum(self._tolerance - error, 0.1 * self._tolerance) / halves
+        budget = xp.maximum(tolerance - error, 0.1 * tolerance) / halves
         slices, required = self._requirements(slices, steps, coupling, rounding, budget)
         path = self._path(split, survey, slices, required.first_steps)
         if not whole or (len(slices.point) == count and all_of(slices.point == xp.arange(count))):

@@ -22,6 +22,8 @@ _SETTLES_BELOW = 2.0**-24  # a point that gets crowded with wider slices is give
 _MOST_KNOTS = 2**19  # of one waveform in a segment
 _SAME_KNOT = 2.0**-49  # of the segment
 _BYTES_PER_SLICE = 256
+# Fractions of a slice that no harmonic can be in step with.
+_SAMPLES = np.sqrt([2, 3, 5, 7, 11, 13]) % 1
 
 
 class Slices(NamedTuple):
@@ -58,6 +60,15 @@ class Slices(NamedTuple):
         width = (self.width / pieces)[parent]
         start = self.start[parent] + (numbers - (ends - pieces)[parent]) * width
         return Slices(self.point[parent], start, width), parent
+
+
+def sample_fractions(drives: Drives) -> np.ndarray:
+    """Where in a slice to look at the drives.
+
+    Many tones can add up to a narrow pulse, but not to one that as many samples all miss.
+    """
+    more = np.random.default_rng(0).random(max(0, drives.tones - len(_SAMPLES)))
+    return np.concatenate([_SAMPLES, more])
 
 
 def ranks(point: Array, xp: ArrayModule) -> Array:

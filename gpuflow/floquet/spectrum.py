@@ -5,8 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from gpuflow.backends.base import Array, ArrayModule, Backend
-from gpuflow.backends.stacks import dagger
+import numpy as np
+
+from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend
+from gpuflow.backends.stacks import any_of, dagger
 from gpuflow.expr.points import Points
 from gpuflow.floquet.degeneracy import Degeneracies, aligned_modes
 from gpuflow.floquet.means import mean_hamiltonian
@@ -19,6 +21,7 @@ from gpuflow.linalg.dense.eig.unitary import UnitarySpectrum, eig_unitary
 from gpuflow.linalg.ordering import reordered
 
 _EIGENSOLVER_SHARE = 0.02  # of the tolerance
+EIGENSOLVER_ROUNDING = 1e-14  # for each level
 
 Frame = Callable[[Array], Array]
 
@@ -30,6 +33,12 @@ class Spectrum(NamedTuple):
     modes: Array  # (points, n, n), in columns, with any phases; None unless asked for
     propagator: Array  # (points, n, n); None unless asked for
     paths: tuple[Path, ...]
+    is_real: Array  # (points,): the modes are real
+
+    def take(self, rows: Array) -> "Spectrum":
+        """At some of the points, without the paths."""
+        arrays = {k: x[rows] for k, x in self._asdict().items() if x is not None and k != "paths"}
+        return self._replace(**arrays, paths=())
 
 
 def segment_tolerance(system: System, tolerance: float) -> float:
@@ -74,6 +83,36 @@ class FloquetSolver:
             )
         return self.spectrum(self._guarded(period, points), frame, points, modes, propagator)
 
+    def sharpened(self, spectrum: Spectrum, points: Points, rows: Array, error: Array) -> Spectrum:
+        """With those rows stepped again, to this error (rows,) or else to what rounding allows.
+
+        The paths stay as they are. They need only follow the modes to the usual tolerance.
+        """
+        xp, some = self._backend.xp, Points(points.grid, points.numbers[rows], self._backend)
+        period, frame = self._one_period(some, False, xp.maximum(error, EPSILON) / self._tolerance)
+        wanted = spectrum.modes is not None, spectrum.propagator is not None
+        new = self.spectrum(period, frame, some, *wanted, accuracy=0.0)
+        better = xp.flatnonzero(
+            (new.error < spectrum.error[rows]) & (new.fault == Fault.NONE.value)
+        )
+        merged, rows = {}, rows[better]
+        for name, part in new.take(better)._asdict().items():
+            if name != "paths" and part is not None:
+                merged[name] = (old := getattr(spectrum, name)).astype(
+                    np.result_type(old.dtype, part.dtype)
+                )
+                merged[name][rows] = part
+        # Half of a mirrored period stands for the whole only with real modes.
+        paths = spectrum.paths
+        if paths and any_of(spectrum.is_real & ~merged["is_real"]):
+            paths = tuple(x.joined(x.mirrored & ~merged["is_real"], xp) for x in paths)
+        return spectrum._replace(**merged, paths=paths)
+
+    def paths(self, points: Points) -> tuple[Path, ...]:
+        """For modes that may be complex, so with no mirror."""
+        period, _ = self._one_period(points, keeps_paths=True)
+        return tuple(path.joined(path.mirrored, self._backend.xp) for path in period.paths)
+
     def propagate(self, points: Points, paths: bool) -> Propagated:
         """U(T) alone, with every fault of the points."""
         period, frame = self._one_period(points, paths)
@@ -90,11 +129,20 @@ class FloquetSolver:
         return period._replace(fault=fault)
 
     def spectrum(
-        self, period: Propagated, frame: Frame | None, points: Points, modes: bool, propagator: bool
+        self,
+        period: Propagated,
+        frame: Frame | None,
+        points: Points,
+        modes: bool,
+        propagator: bool,
+        accuracy: float = _EIGENSOLVER_SHARE,
     ) -> Spectrum:
-        """Diagonalise F U(T) F†, where `frame` is the action of F† or None."""
+        """Diagonalise F U(T) F†, where `frame` is the action of F† or None.
+
+        The eigensolver may spend the share `accuracy` of the tolerance.
+        """
         xp, fault = self._backend.xp, period.fault
-        values, eigen_error, vectors = self._diagonalise(period, modes)
+        values, eigen_error, vectors = self._diagonalise(period, modes, accuracy)
         error = period.error + eigen_error
         given_up = fault == Fault.UNRESOLVED.value
         fault = xp.where(
@@ -109,15 +157,15 @@ class FloquetSolver:
         if frame is not None and matrix is not None:
             matrix = _out_of(frame, matrix)
         error = xp.where(given_up, math.inf, error)
-        spectrum = Spectrum(xp.sort(energies), error, fault, None, matrix, period.paths)
+        is_real = period.symmetric & (frame is None)
+        spectrum = Spectrum(xp.sort(energies), error, fault, None, matrix, period.paths, is_real)
         if vectors is None:
             return spectrum
         vectors = reordered(vectors, xp.argsort(energies), xp)
         vectors = vectors if frame is None else frame(vectors)
-        is_real = period.symmetric & (frame is None)
-        return spectrum._replace(modes=self._aligned(vectors, spectrum, is_real, points))
+        return spectrum._replace(modes=self._aligned(vectors, spectrum, points))
 
-    def _aligned(self, modes: Array, spectrum: Spectrum, is_real: Array, points: Points) -> Array:
+    def _aligned(self, modes: Array, spectrum: Spectrum, points: Points) -> Array:
         """Among degenerate levels, choose the modes that diagonalise the period-averaged H."""
         xp = self._backend.xp
         phases = spectrum.quasienergy * points.value(self._system.period)[:, None]
@@ -129,20 +177,24 @@ class FloquetSolver:
         degenerate = Points(points.grid, points.numbers[rows], self._backend)
         mean = mean_hamiltonian(self._system, degenerate)
         modes = modes.astype(complex, copy=False)
-        modes[rows] = aligned_modes(modes[rows], degeneracies, mean, is_real[rows], self._backend)
+        modes[rows] = aligned_modes(
+            modes[rows], degeneracies, mean, spectrum.is_real[rows], self._backend
+        )
         return modes
 
-    def _one_period(self, points: Points, keeps_paths: bool) -> tuple[Propagated, Frame | None]:
+    def _one_period(
+        self, points: Points, keeps_paths: bool, tightening: Array | float = 1.0
+    ) -> tuple[Propagated, Frame | None]:
         """F U(T) F†, and the action of F† if the unitary frame F is not the identity."""
         xp = self._backend.xp
         first, *rest = self._segments
         # Starting halfway through the first of two symmetric segments makes the product
         # symmetric, and the eigenproblem real.
         is_halved = len(rest) == 1 and first.is_exact
-        whole = start = first.carry(points, None, 0.5 if is_halved else 1.0)
+        whole = start = first.carry(points, None, 0.5 if is_halved else 1.0, tightening)
         start = start._replace(columns=None)
         for segment in rest:
-            last = segment.carry(points, whole.columns)
+            last = segment.carry(points, whole.columns, 1.0, tightening)
             whole = Propagated(
                 last.columns,
                 whole.error + last.error,
@@ -157,9 +209,9 @@ class FloquetSolver:
         whole = whole._replace(columns=half(whole.columns, time), error=whole.error + start.error)
         return whole, partial(half, time=-time)
 
-    def _diagonalise(self, period: Propagated, vectors: bool) -> UnitarySpectrum:
+    def _diagonalise(self, period: Propagated, vectors: bool, share: float) -> UnitarySpectrum:
         xp = self._backend.xp
-        accuracy = max(_EIGENSOLVER_SHARE * self._tolerance, 1e-14 * self._system.size)
+        accuracy = max(share * self._tolerance, EIGENSOLVER_ROUNDING * self._system.size)
 
         def solve(stack: Array, symmetric: bool) -> UnitarySpectrum:
             return eig_unitary(

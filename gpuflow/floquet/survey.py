@@ -1,13 +1,12 @@
 """What must be known about H(t) at each point before it is integrated.
 
-Is it finite, Hermitian and periodic, and is the second half of a segment the mirror image of the
+Is it finite and Hermitian, and is the second half of a segment the mirror image of the
 first? Each is a question about the norm of a linear combination of the terms, so sketches of the
 terms answer it.
 """
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 from enum import IntEnum
 from functools import reduce
 from typing import NamedTuple
@@ -15,21 +14,16 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array
-from gpuflow.backends.stacks import all_of, squared_modulus
-from gpuflow.expr.drives import Drives
+from gpuflow.backends.stacks import squared_modulus
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.operators import STATIC
 from gpuflow.expr.points import Points, few_points
 from gpuflow.expr.real import ONE
 from gpuflow.expr.sketches import HERMITIAN_WITHIN, Sketches
-from gpuflow.floquet.slices import Slices, cut
+from gpuflow.floquet.slices import Slices, cut, sample_fractions
 from gpuflow.floquet.system import Segment, System
 
-# Fractions of a slice that no harmonic can be in step with.
-_SAMPLES = np.sqrt([2, 3, 5, 7, 11, 13]) % 1
-_ROUNDING = 1e-14
-_JOINS_WITHIN = 1e-6  # of the drive's own variation; ten times as much for the slope
-_END_OFFSET = 1e-6  # as a fraction of the period
+_ROUNDING, _MIRROR_ROUNDING = 1e-14, 2e-15
 
 
 class Fault(IntEnum):
@@ -50,22 +44,14 @@ class Survey(NamedTuple):
     inputs: Array  # of the drives
     slices: Slices  # of the points without a fault; of a mirrored point, only the first half
     peaks: Array  # (drives, slices): about the largest |f| in each slice
-    only_joins: Array  # (points,): H(t + T) is not H(t), but its ends join smoothly
-
-
-def sample_fractions(drives: Drives) -> np.ndarray:
-    """Where in a slice to look at the drives.
-
-    Many tones can add up to a narrow pulse, but not to one that as many samples all miss.
-    """
-    more = np.random.default_rng(0).random(max(0, drives.tones - len(_SAMPLES)))
-    return np.concatenate([_SAMPLES, more])
 
 
 def period_faults(system: System, points: Points) -> Array:
-    """The `Fault` (points,) of a period that is not positive, or whose definitions disagree."""
+    """The `Fault` (points,) of a period that is not positive, not agreed, or not the drives'."""
     xp, period = points.backend.xp, points.value(system.period)
     fault = xp.zeros(len(points), int)
+    for check in system.periodicity:
+        fault = xp.where(check.departures(points) > 0, Fault.NOT_PERIODIC.value, fault)
     for other in system.also_the_period:
         agree = abs(points.value(other) - period) <= 1e-9 * period
         fault = xp.where(agree, fault, Fault.PERIODS_DISAGREE.value)
@@ -79,8 +65,11 @@ class Surveyor:
         self._tolerance = tolerance
         self._sketches = Sketches(segment.hamiltonian)
 
-    def survey(self, points: Points) -> Survey:
-        """Test ∫‖H - H†‖dt, ∫‖H(t + T) - H(t)‖dt and ∫‖H(end - t) - H(start + t)ᵀ‖dt."""
+    def survey(self, points: Points, tightening: Array | float = 1.0) -> Survey:
+        """Test ∫‖H - H†‖dt and ∫‖H(end - t) - H(start + t)ᵀ‖dt.
+
+        A factor `tightening` (points,) on the tolerance makes a mirror image harder to pass for.
+        """
         segment, xp, count = self._segment, points.backend.xp, len(points)
         start, duration = points.value(segment.start), points.value(segment.duration)
         inputs = segment.drives.inputs(points)
@@ -94,10 +83,6 @@ class Surveyor:
 
         fault = xp.where(unresolved, Fault.UNRESOLVED.value, Fault.NONE.value)
         fault = xp.where(xp.isfinite(size), fault, Fault.NOT_FINITE.value)
-        only_joins = xp.zeros(count, bool)
-        if segment.must_be_periodic and f:
-            broken, only_joins = sampled.breaks_period(hermitian, f, self._tolerance)
-            fault = xp.where(broken, Fault.NOT_PERIODIC.value, fault)
         neglected = xp.zeros(count)
         if segment.is_hermitian and not self._sketches.is_surely_hermitian:
             neglected = sampled.integral(skew, f, static=True)
@@ -109,7 +94,10 @@ class Surveyor:
         # Samples speak for the whole segment only if the drives are band-limited.
         if f and segment.is_hermitian and segment.drives.bandwidth is not None:
             asymmetry = sampled.asymmetry(hermitian, f)
-            mirrored = asymmetry <= 1e-3 * self._tolerance
+            allowed = 1e-3 * self._tolerance
+            mirrored = asymmetry <= xp.minimum(
+                allowed * tightening + _MIRROR_ROUNDING * size, allowed
+            )
             neglected += xp.where(mirrored, asymmetry, 0.0)
             slices = slices._replace(width=xp.where(mirrored, duration / 2, duration))
         peaks = xp.empty((len(f), len(slices.point)))
@@ -118,7 +106,7 @@ class Surveyor:
         if fault.max():
             kept = xp.flatnonzero(fault[slices.point] == Fault.NONE.value)
             slices, peaks = slices.take(kept), peaks[:, kept]
-        return Survey(fault, neglected, mirrored, inputs, slices, peaks, only_joins)
+        return Survey(fault, neglected, mirrored, inputs, slices, peaks)
 
     def rough_steps(self, points: Points, survey: Survey) -> Array:
         """A guess at each point's step count from its drives alone, good enough for planning."""
@@ -147,7 +135,7 @@ class SystemSurveyor:
 
 def is_hermitian(segment: Segment, grid: Grid, tolerance: float) -> bool:
     """Whether H(t) = H(t)† throughout the segment, at a sample of the grid."""
-    surveyor = Surveyor(replace(segment, must_be_periodic=False), tolerance, HERMITIAN_WITHIN)
+    surveyor = Surveyor(segment, tolerance, HERMITIAN_WITHIN)
     entries = System(segment.hamiltonian.size, (segment,), ONE, ONE).varying_entries
     with np.errstate(all="ignore"):
         faults = (surveyor.survey(point).fault for point in few_points(grid, entries))
@@ -193,35 +181,3 @@ class _Sampled:
         odd = _mean_squares(sketches.real, [a - b for a, b in pairs], static=False)
         even = _mean_squares(sketches.imag, [a + b for a, b in pairs], static=True)
         return self._root_integral(odd + 4 * even)
-
-    def breaks_period(
-        self, sketches: Array, f: list[Array], tolerance: float
-    ) -> tuple[Array, Array]:
-        """Where H neither repeats nor joins at its ends, and where it only joins."""
-        period = self._duration
-        later = self.drives(self.times + period[self._owner])
-        shift = self.integral(sketches, [b - a for a, b in zip(f, later, strict=True)])
-        repeats = shift <= tolerance
-        if all_of(repeats):
-            return ~repeats, ~repeats
-        first, last = self._near_end(period, 0, 1), self._near_end(period, 1, -1)
-
-        def jump(derivative: int) -> Array:
-            steps = [a[derivative] - b[derivative] for a, b in zip(first, last, strict=True)]
-            return period * _mean_squares(sketches, steps, static=False) ** 0.5
-
-        change = [a - b[:, self._owner] for a, (b, _) in zip(f, first, strict=True)]
-        rounding = _ROUNDING * self.integral(sketches, f)
-        allowed = _JOINS_WITHIN * self.integral(sketches, change) + tolerance + rounding
-        joins = (jump(0) <= allowed) & (jump(1) <= 10 * math.tau * allowed + rounding / _END_OFFSET)
-        differs = ~(shift <= allowed) & self._xp.isfinite(allowed)
-        return differs & ~joins, differs & joins
-
-    def _near_end(self, period: Array, end: int, sign: int) -> list[tuple[Array, Array]]:
-        """Each drive's value and slope against t/T, taken from inside, where sin(t)/t exists."""
-        offsets = self._xp.asarray(end + sign * _END_OFFSET * np.array([[1.0], [2.0], [3.0]]))
-        found = self._segment.drives.values(self._inputs, offsets * period, self._xp)
-        return [
-            ((3 * (a - b) + c)[None], (sign * (4 * (b - a) - 1.5 * (c - a)) / _END_OFFSET)[None])
-            for a, b, c in found
-        ]

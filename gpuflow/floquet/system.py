@@ -9,6 +9,8 @@ from gpuflow.expr.drives import Drives
 from gpuflow.expr.matrices import Matrix
 from gpuflow.expr.operators import Operator, Term
 from gpuflow.expr.real import Node, Real
+from gpuflow.expr.subsystems import Subsystems
+from gpuflow.floquet.periodicity import Periodicity
 from gpuflow.operators.matrix import FixedMatrix
 
 
@@ -19,7 +21,7 @@ class Segment:
     hamiltonian: Operator
     start: Real
     duration: Real
-    must_be_periodic: bool = False
+    is_periodic: bool = False  # it fills the period, and its formula repeats beyond that
     is_kick: bool = False
     is_hermitian: bool = True  # if not, `hamiltonian` is the A of x' = A x
 
@@ -47,6 +49,8 @@ class System:
     # From a symmetry sector, in which the segments act, to the user's basis.
     embedding: FixedMatrix | None = None
     guards: tuple[Segment | None, ...] = ()  # Hermitian where each segment keeps to the sector
+    periodicity: tuple[Periodicity, ...] = ()  # of what must repeat, but is not proven to
+    subsystems: Subsystems = frozenset()  # of the user's space
 
     @property
     def users_size(self) -> int:

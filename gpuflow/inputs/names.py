@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
@@ -11,10 +11,13 @@ from gpuflow.errors import Key, WorkflowError, blame, suggestion
 from gpuflow.expr import real
 from gpuflow.expr.grid import Axis
 from gpuflow.expr.language.interpreter import Factors, interpret
+from gpuflow.expr.language.lattices import maps_of_sites
 from gpuflow.expr.language.syntax import Syntax, parse
 from gpuflow.expr.language.values import Value, as_constant
 from gpuflow.expr.matrix_functions import HALF_THE_DIGITS
+from gpuflow.expr.operators import Operator, subsystems_of
 from gpuflow.expr.scalar import Scalar
+from gpuflow.expr.subsystems import Subsystem, of_kind
 from gpuflow.inputs.axes import checked_grid, listed_axis, range_axis
 from gpuflow.inputs.files import Files, from_python
 from gpuflow.inputs.settings import Range, SweepSettings, shown
@@ -106,8 +109,12 @@ class Namespace:
         definitions: Mapping[str, Definition],
         files: Files,
         variables: Mapping[str, Value] | None = None,
+        system: Iterable[str] = (),
     ) -> None:
-        """`variables` are further names, which the workload defines."""
+        """`variables` are further names, which the workload defines.
+
+        `system` names the definitions that make up the system, such as its Hamiltonian.
+        """
         self.definitions, self.files = definitions, files
         self.values: dict[str, Value] = dict.fromkeys(definitions, "")  # for suggestions
         self.values |= variables or {}
@@ -116,21 +123,40 @@ class Namespace:
             name: d.tree.free_names() & definitions.keys() for name, d in definitions.items()
         }
         self.order = self._sorted()
+        self._evaluate(settings, fermions=())
+        # What a map of the sites means depends on the system, whose definition may come later.
+        operators = [x for name in system if isinstance(x := self.values[name], Operator)]
+        fermions = of_kind("fermions", subsystems_of(operators))
+        if fermions and self.calls(*maps_of_sites(fermions)):
+            self._evaluate(settings, fermions)
+
+    def _evaluate(self, settings: SweepSettings, fermions: Collection[Subsystem]) -> None:
         axes: dict[str, Axis] = {}
         accuracy = HALF_THE_DIGITS
         # An inverse is held to the tolerance, so that is worked out first.
         first = self._needed_for(TOLERANCE)
         for name in sorted(self.order, key=lambda name: name not in first):
-            key, tree = definitions[name]
+            (key, tree), factorings = self.definitions[name], self._factorings[name]
             with blame(*key):
-                value = interpret(tree, self.values, files.load, accuracy, self._factorings[name])
+                value = interpret(
+                    tree, self.values, self.files.load, accuracy, factorings, fermions
+                )
                 if name == TOLERANCE:
-                    accuracy = _tolerance(value)
+                    accuracy = checked_tolerance(value)
                 if name in settings.sweep:
                     axes[name] = _axis(name, settings.sweep[name], value)
                     value = Scalar(real.along(axes[name]))
             self.values[name] = value
         self.grid = checked_grid([axes[name] for name in settings.sweep])
+
+    def calls(self, *functions: str) -> bool:
+        """Whether any definition calls one of these."""
+        pending = [definition.tree for definition in self.definitions.values()]
+        while pending:
+            if (tree := pending.pop()).kind == "call" and tree.value in functions:
+                return True
+            pending += tree.children
+        return False
 
     def _needed_for(self, name: str) -> set[str]:
         needed, pending = set(), [name] if name in self._uses else []
@@ -178,7 +204,7 @@ class Namespace:
                 raise WorkflowError(f"the workflow does not use this name{hint}", key)
 
 
-def _tolerance(value: Value) -> float:
+def checked_tolerance(value: Value) -> float:
     tolerance = as_constant(value, "it")
     if not 0 < tolerance < 1:
         raise WorkflowError(f"must be between 0 and 1, but is {tolerance:g}")

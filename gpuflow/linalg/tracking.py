@@ -10,30 +10,36 @@ from gpuflow.backends.stacks import dagger, squared_modulus
 from gpuflow.linalg.assignment import best_matches
 from gpuflow.linalg.ordering import reordered
 
+# From modes (count, n, k) and the numbers of their points, to the same in the bases of others.
+Transport = Callable[[Array, np.ndarray, np.ndarray], Array]
+
 
 class TrackingState(NamedTuple):
     """Where some lines have got to."""
 
     modes: Array  # (lines, n, k): at each one's last good point, in tracked order
-    started: np.ndarray  # (lines,): whether there has been a good point
+    points: np.ndarray  # (lines,): the numbers of those points, or -1 if there has been none
 
 
 def track(
     modes: Array,
+    points: np.ndarray,
     good: np.ndarray,
     state: TrackingState | None,
     first_reference: Callable[[Array], Array],
+    transport: Transport,
     backend: Backend,
 ) -> tuple[Array, Array, TrackingState]:
     """Match each point's modes φ to those before, χ, so that Σ_k |⟨χ_k|φ_order[k]⟩|² is largest.
 
-    `good` is (lines, length), the next stretch of some lines, and the modes are (points, n, k).
+    `points` and `good` are (lines, length), the next stretch of some lines. The modes are
+    (points, n, k).
     `first_reference` gives, for some of the points, the vectors to match if a line starts there.
     Returns the order (points, k), the squared overlaps (points, k), and the state at the end.
     """
     xp = backend.xp
     (lines, length), size = good.shape, modes.shape[2]
-    not_started = np.zeros(lines, bool)
+    not_started = np.full(lines, -1)
     state = state or TrackingState(xp.zeros((lines, *modes.shape[1:]), modes.dtype), not_started)
     numbers = np.arange(good.size).reshape(good.shape)
     latest = np.maximum.accumulate(np.where(good, numbers, -1), axis=1)
@@ -42,7 +48,10 @@ def track(
     references = modes[xp.asarray(np.maximum(previous, 0))]
     first = np.flatnonzero(previous < 0)
     references[xp.asarray(first)] = state.modes[xp.asarray(first // length)]
-    if len(fresh := xp.asarray(first[~state.started[first // length]])):
+    earlier = points.ravel()[previous]
+    earlier[first] = state.points[first // length]
+    references = transport(references, np.maximum(earlier, 0), points.ravel())
+    if len(fresh := xp.asarray(np.flatnonzero(earlier < 0))):
         references[fresh] = first_reference(fresh)
     overlaps = squared_modulus(dagger(references) @ modes)
     del references
@@ -60,7 +69,11 @@ def track(
     moved, ahead = latest[:, -1] >= 0, state.modes.copy()
     last = xp.asarray(latest[moved, -1])
     ahead[xp.asarray(np.flatnonzero(moved))] = reordered(modes[last], order[last], xp)
-    return order, overlap, TrackingState(ahead, state.started | moved)
+    return (
+        order,
+        overlap,
+        TrackingState(ahead, np.where(moved, points.ravel()[latest[:, -1]], state.points)),
+    )
 
 
 def _running_compositions(permutations: Array, xp: ArrayModule) -> Array:

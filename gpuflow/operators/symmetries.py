@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.operators.exchanges import Exchanges, Filling
 from gpuflow.operators.local_sum import LocalSum
 from gpuflow.operators.matrix import FixedMatrix, WrittenOut, require_writable
 
@@ -19,15 +20,30 @@ _LARGEST_GROUP = 1024
 
 
 class Monomial:
-    """Takes the level a on site i to `levels[i, a]` on site `sites[i]`, times `phases[i, a]`."""
+    """Takes the level a on site i to `levels[i, a]` on site `sites[i]`, times `phases[i, a]`.
 
-    def __init__(self, sites: np.ndarray, levels: np.ndarray, phases: np.ndarray) -> None:
-        self.sites, self.levels, self.phases = sites, levels, phases
+    If it `is_fermionic`, each pair of particles whose order it reverses also gives a factor of -1.
+    Those are counted once the levels have changed.
+    """
+
+    def __init__(
+        self, sites: np.ndarray, levels: np.ndarray, phases: np.ndarray, is_fermionic: bool = False
+    ) -> None:
+        self.sites, self.levels, self.phases, self.is_fermionic = (
+            sites,
+            levels,
+            phases,
+            is_fermionic,
+        )
 
     @classmethod
-    def moving(cls, sites: Sequence[int], levels: int) -> "Monomial":
+    def moving(cls, sites: Sequence[int], levels: int, is_fermionic: bool = False) -> "Monomial":
         same = np.tile(np.arange(levels), (len(sites), 1))
-        return cls(np.array(sites), same, np.ones(same.shape, complex))
+        return cls(np.array(sites), same, np.ones(same.shape, complex), is_fermionic)
+
+    @cached_property
+    def _exchanges(self) -> Exchanges | None:
+        return Exchanges(self.sites, self.levels[:, 0]) if self.is_fermionic else None
 
     @classmethod
     def of(cls, matrix: FixedMatrix) -> "tuple[Monomial, complex] | None":
@@ -63,18 +79,26 @@ class Monomial:
     def after(self, first: "Monomial") -> "tuple[Monomial, complex]":
         """The product of the two, as a map times a phase."""
         middle = first.sites[:, None], first.levels
-        phases = first.phases * self.phases[middle]
-        product = Monomial(self.sites[first.sites], self.levels[middle], phases / phases[:, :1])
-        return product, complex(phases[:, 0].prod())
+        phases, sign = first.phases * self.phases[middle], 1
+        if first._exchanges is not None:
+            # The product counts the first map's exchanges only after the second has changed levels.
+            signs, sign = first._exchanges.change_by(self.levels[first.sites, 0])
+            phases = phases * signs[:, None] ** first.levels
+        sites, is_fermionic = self.sites[first.sites], self.is_fermionic or first.is_fermionic
+        product = Monomial(sites, self.levels[middle], phases / phases[:, :1], is_fermionic)
+        return product, sign * complex(phases[:, 0].prod())
 
     def conjugating(self, matrix: LocalSum) -> LocalSum:
         """g M g†."""
 
-        def moved(site: int, factor: np.ndarray) -> tuple[int, np.ndarray]:
+        def changed(site: int, factor: np.ndarray) -> tuple[int, np.ndarray]:
             unitary = np.eye(len(factor))[:, self.levels[site]] * self.phases[site]
-            return int(self.sites[site]), unitary @ factor @ unitary.conj().T
+            return site, unitary @ factor @ unitary.conj().T
 
-        return matrix.mapped(moved, matrix.sites)
+        matrix = matrix.mapped(changed, matrix.sites)
+        if self._exchanges is not None and any(matrix.terms):
+            matrix = self._exchanges.conjugating(matrix)
+        return matrix.mapped(lambda site, factor: (int(self.sites[site]), factor), matrix.sites)
 
     @cached_property
     def _tables(self) -> list[tuple[int, np.ndarray, np.ndarray]]:
@@ -97,11 +121,12 @@ class Monomial:
         return sum(xp.asarray(x)[states // stride % len(x)] for stride, x, _ in self._tables)
 
     def phases_at(self, states: Array, xp: ArrayModule) -> Array:
-        if (self.phases == 1).all():
-            return xp.ones(len(states), complex)
-        return math.prod(xp.asarray(x)[states // stride % len(x)] for stride, _, x in self._tables)
+        found = xp.ones(len(states), complex)
+        for stride, _, phases in () if (self.phases == 1).all() else self._tables:
+            found *= xp.asarray(phases)[states // stride % len(phases)]
+        return found if self._exchanges is None else found * self._exchanges.signs(states, xp)
 
-    def cycles(self) -> list[list[tuple[list[tuple[int, int]], complex]]]:
+    def cycles(self) -> list[list[Filling]]:
         """For each cycle of sites, the fillings (site, level) that it keeps, and their phases."""
         found, waiting = [], set(range(len(self.sites)))
         while waiting:
@@ -116,7 +141,7 @@ class Monomial:
                 ways += [(filled, phase)] if level == start else []
             waiting -= {site for site, _ in filled}
             found.append(ways)
-        return found
+        return self._exchanges.in_cycles(found) if self._exchanges and all(found) else found
 
 
 class LatticeMap(FixedMatrix):

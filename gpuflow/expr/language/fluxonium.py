@@ -17,6 +17,7 @@ from gpuflow.expr.language.values import Value, as_count, as_real, grid_of
 from gpuflow.expr.matrices import recipe
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
+from gpuflow.expr.subsystems import Subsystem
 
 _MOST_LEVELS, _MOST_STATES = 500, 4001
 _DECAY = 30  # e-folds of a kept level's amplitude at the edge of the grid
@@ -37,10 +38,16 @@ def fluxonium(part: str, EJ: Value, EC: Value, EL: Value, flux: Value, levels: V
     sizes = 2 * _extent(count, ej, ec, el, np)[1] + 1
     fewest = np.fmin.reduce(sizes)
     limits.require_within(fewest, _MOST_STATES, f"this fluxonium needs {fewest:,.0f} basis states,")
+    ladder = Subsystem("ladder", count)
     if not grid.axes:
-        return Operator.of(_solve(CPU, part, count, *sample)[0])
+        return Operator.of(_solve(CPU, part, count, *sample)[0]).on([ladder])
     entries = int(sizes.max(where=sizes <= _MOST_STATES, initial=count)) ** 2
-    return Operator.of(recipe(_solve, (count, count), part, count, *args, peak_entries=entries))
+    varying, phase = (
+        recipe(_solve, (count, count), x, count, *args, peak_entries=entries)
+        for x in (part, "phase")
+    )
+    signs = [] if part == "energies" else [Subsystem("circuit", count, matrix=phase)]
+    return Operator.of(varying).on([ladder, *signs])
 
 
 def _extent(levels: int, ej: Array, ec: Array, el: Array, xp: ArrayModule) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from gpuflow.backends.cpu.backend import CPU
 from gpuflow.expr import matrices, real
 from gpuflow.expr.language.values import Value, as_list, as_operator, grid_of, is_list
 from gpuflow.expr.matrices import Matrix, Varying
-from gpuflow.expr.operators import Operator, split_time
+from gpuflow.expr.operators import split_time
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
@@ -35,7 +35,7 @@ def gated(present: Real, value: Value) -> Value:
         (gated_real(present, coefficient), _gated_matrix(present, matrix))
         for coefficient, matrix in operator.terms.items()
     )
-    return Operator.collect(operator.size, terms)
+    return operator.with_terms(terms)
 
 
 def gated_real(present: Real, x: Real) -> Real:

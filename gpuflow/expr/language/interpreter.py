@@ -1,7 +1,7 @@
 """Syntax tree to value."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from scipy import sparse
 
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.expr import real
-from gpuflow.expr.language import algebra, conditions, library
+from gpuflow.expr.language import algebra, conditions, lattices, library
 from gpuflow.expr.language.gates import gated, gated_real
 from gpuflow.expr.language.loops import (
     Passes,
@@ -34,6 +34,7 @@ from gpuflow.expr.matrix_functions import HALF_THE_DIGITS
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.real import ONE, TIME, ZERO, Real
 from gpuflow.expr.scalar import FOR_JUMPS, Scalar
+from gpuflow.expr.subsystems import Subsystem
 
 _JUMPS = {"sign", "sgn", "heaviside", "step", "sawtooth", "ceil", "round", "mod"}
 _OTHER_SPELLINGS = {
@@ -59,13 +60,17 @@ def interpret(
     load: Callable[..., Any],
     accuracy: float = HALF_THE_DIGITS,
     factorings: set[Factors] | None = None,
+    fermions: Collection[Subsystem] = (),
 ) -> Value:
     """The value of an expression.
 
     `load(path, key)` returns a dense or sparse array. An inverse may be off by `accuracy`.
     `factorings` gets the sizes of the tensor factors of each lattice and Qobj that is met.
+    `fermions` are the system's lattices of fermions.
     """
-    interpreter = _Interpreter(load, accuracy, set() if factorings is None else factorings)
+    interpreter = _Interpreter(
+        load, accuracy, set() if factorings is None else factorings, fermions
+    )
     with np.errstate(all="ignore"):
         counted_passes(tree, names, interpreter)
         return interpreter.value(tree, names)
@@ -76,8 +81,15 @@ def _from_data(array: Any) -> Value:
 
 
 class _Interpreter:
-    def __init__(self, load: Callable[..., Any], accuracy: float, factorings: set[Factors]) -> None:
+    def __init__(
+        self,
+        load: Callable[..., Any],
+        accuracy: float,
+        factorings: set[Factors],
+        fermions: Collection[Subsystem],
+    ) -> None:
         self._functions: dict[str, Callable[..., Value]] = library.FUNCTIONS | {
+            **lattices.maps_of_sites(fermions),
             "inv": self._inverse,
             "load": self._load,
             "range": self._range_as_list,

@@ -1,6 +1,8 @@
 """Operators on L sites of equally many levels. Site 0 is the leftmost tensor factor."""
 
 import math
+from collections.abc import Callable, Collection
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from gpuflow.expr.language import algebra
 from gpuflow.expr.language.values import Value, as_count, as_operator, as_position, as_size
 from gpuflow.expr.operators import Operator, common_size, on_sites
 from gpuflow.expr.scalar import Scalar
+from gpuflow.expr.subsystems import Subsystem
 from gpuflow.operators.local_sum import LocalSum
 from gpuflow.operators.symmetries import LatticeMap, Monomial
 
@@ -49,24 +52,24 @@ def fermion(i: Value, L: Value) -> Value:  # noqa: N803
 
     def lowering(k: int) -> Operator:
         string = dict.fromkeys(range(k), np.diag([1.0, -1.0]))
-        return Operator.of(LocalSum.product({**string, k: np.eye(2, k=1)}, count, 2))
+        matrix = LocalSum.product({**string, k: np.eye(2, k=1)}, count, 2)
+        return Operator.of(matrix).on([Subsystem("fermions", 2**count)])
 
     return algebra.choose(as_position(i, "the site", count), lowering)
 
 
-def translation(L: Value, d: Value = _TWO) -> Operator:  # noqa: N803
-    levels = as_size(d, "the number of levels")
-    return _moving(np.roll(np.arange(_site_count(L, levels)), -1), levels)
+def maps_of_sites(fermions: Collection[Subsystem]) -> dict[str, Callable[..., Value]]:
+    """`translation` and `reflection`. On a lattice of fermions they have exchange signs."""
 
+    def moving(order: Callable[[np.ndarray], np.ndarray], L: Value, d: Value = _TWO) -> Operator:  # noqa: N803
+        levels = as_size(d, "the number of levels")
+        sites = order(np.arange(_site_count(L, levels)))
+        if levels == 1:
+            return Operator.identity(1)
+        is_fermionic = levels == 2 and any(x.size == 2 ** len(sites) for x in fermions)
+        return Operator.of(LatticeMap(Monomial.moving(sites.tolist(), levels, is_fermionic)))
 
-def reflection(L: Value, d: Value = _TWO) -> Operator:  # noqa: N803
-    levels = as_size(d, "the number of levels")
-    return _moving(np.arange(_site_count(L, levels))[::-1], levels)
-
-
-def _moving(sites: np.ndarray, levels: int) -> Operator:
-    return (
-        Operator.of(LatticeMap(Monomial.moving(sites.tolist(), levels)))
-        if levels > 1
-        else Operator.identity(1)
-    )
+    return {
+        "translation": partial(moving, partial(np.roll, shift=-1)),
+        "reflection": partial(moving, np.flip),
+    }

@@ -27,11 +27,17 @@ from gpuflow.expr.language.values import (
 )
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.scalar import Scalar
+from gpuflow.expr.subsystems import Subsystem
 
 
 def _band(values: np.ndarray, offset: int = 0) -> Operator:
     size = len(values) + abs(offset)
     return Operator.of(sparse.diags_array(values, offsets=offset, shape=(size, size), dtype=None))
+
+
+def _destroy(n: Value) -> Operator:
+    size = as_size(n)
+    return _band(np.sqrt(np.arange(1, size)), 1).on([Subsystem("ladder", size)])
 
 
 def _eye(n: Value, k: Value = Scalar.of(0)) -> Value:  # noqa: B008
@@ -114,7 +120,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "kron": _kron,
     "eye": _eye,
     "ketbra": _ketbra,
-    "destroy": lambda n: _band(np.sqrt(np.arange(1, as_size(n))), 1),
+    "destroy": _destroy,
     "number": lambda n: _band(np.arange(as_size(n), dtype=float)),
     "jx": partial(_spin, "x"),
     "jy": partial(_spin, "y"),
@@ -125,8 +131,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "chain": partial(lattices.summed, False),
     "ring": partial(lattices.summed, True),
     "fermion": lattices.fermion,
-    "translation": lattices.translation,
-    "reflection": lattices.reflection,
+    **lattices.maps_of_sites(fermions=()),
     "transmon": partial(transmon, "energies"),
     "transmon_charge": partial(transmon, "charge"),
     "fluxonium": partial(fluxonium, "energies"),

@@ -10,6 +10,7 @@ from gpuflow.errors import WorkflowError
 from gpuflow.expr.language.values import Value, as_count, as_real
 from gpuflow.expr.matrices import recipe
 from gpuflow.expr.operators import Operator
+from gpuflow.expr.subsystems import Subsystem
 
 _MOST_LEVELS = 2000
 _LARGEST_RATIO = 1e6  # of EJ to EC
@@ -34,10 +35,14 @@ def transmon(part: str, ej: Value, ec: Value, ng: Value, levels: Value) -> Opera
     ratio = max(-args[0].low, args[0].high) / args[1].low if args[1].low > 0 else math.inf
     if ratio > _LARGEST_RATIO and not args[0].axes and not args[1].axes:
         raise WorkflowError(f"EJ/EC is {ratio:g}, over the limit of {_LARGEST_RATIO:g}")
+    ladder = Subsystem("ladder", count)
     if not any(arg.axes for arg in args):
-        return Operator.of(_solve(CPU, part, count, *(np.array([arg.data]) for arg in args))[0])
+        matrix = _solve(CPU, part, count, *(np.array([arg.data]) for arg in args))[0]
+        return Operator.of(matrix).on([ladder])
     states = 2 * _cutoff(ratio if ratio <= _LARGEST_RATIO else 1e3, count) + 1
-    return Operator.of(recipe(_solve, (count, count), part, count, *args, peak_entries=states**2))
+    varying = recipe(_solve, (count, count), part, count, *args, peak_entries=states**2)
+    signs = [] if part == "energies" else [Subsystem("circuit", count, matrix=varying)]
+    return Operator.of(varying).on([ladder, *signs])
 
 
 def _solve(backend: Backend, part: str, levels: int, ej: Array, ec: Array, ng: Array) -> Array:

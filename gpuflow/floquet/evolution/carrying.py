@@ -43,6 +43,6 @@ class Carrier:
                 states = period.apply(states, progress)
             yield (inner := states)
             for stretch in map(piece, range(count)):
-                yield (inner := stretch.apply(inner, progress))
                 self.error = self.error + stretch.error * (stored == periods[0])
+                yield (inner := stretch.apply(inner, progress))
             now = stored

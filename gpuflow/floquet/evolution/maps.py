@@ -55,7 +55,7 @@ class LindbladMapper:
         integrators, start = integrators_of(system, {}, None, self._sparsities, usable, points)
         for integrator in integrators:
             usable = usable & ~integrator.unresolved
-        maps, error, _ = monodromy(
+        maps, error, *_ = monodromy(
             integrators, start, system.size, usable, self._tolerance, None, xp
         )
         self._methods = self._methods.union(*(x.methods() for x in integrators))

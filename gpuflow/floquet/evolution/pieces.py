@@ -30,9 +30,10 @@ class Pieces:
             end = real.apply("minimum", real.add(segment.start, segment.duration), last)
             duration = real.apply("maximum", real.subtract(end, start), ZERO)
             start = real.apply("minimum", start, end)
-            return replace(segment, start=start, duration=duration, must_be_periodic=False)
+            return replace(segment, start=start, duration=duration, is_periodic=False)
 
-        self.system = replace(whole, segments=tuple(map(within, whole.segments)), guards=())
+        segments = tuple(map(within, whole.segments))
+        self.system = replace(whole, segments=segments, guards=(), periodicity=())
 
     def of(self, points: Points) -> Points:
         """All the pieces of the first point, then those of the next."""

@@ -21,8 +21,7 @@ from gpuflow.expr.points import Points
 from gpuflow.expr.real import Node, Real, constant, multiply
 from gpuflow.floquet.interpolation.boxes import Box
 from gpuflow.floquet.interpolation.tables import as_rows, row_norms
-from gpuflow.floquet.slices import Slices, cut
-from gpuflow.floquet.survey import sample_fractions
+from gpuflow.floquet.slices import Slices, cut, sample_fractions
 from gpuflow.floquet.system import Segment
 
 _SAMPLES_PER_SLICE, _FEWEST_IN_A_SLICE = 6, 2

@@ -18,6 +18,7 @@ from gpuflow.backends.stacks import squared_modulus
 from gpuflow.floquet.large.lanczos import BlockLanczos, orthonormal, products, random_rows
 from gpuflow.floquet.large.series import DRIVE_TERMS
 from gpuflow.floquet.large.stretch import Motion, Stretch
+from gpuflow.linalg.dense.structure import rounding_of
 
 _EDGE = 0.6 * math.pi  # k times the window's half-width, where the filter has fallen to 1/2
 _MAIN_LOBE = 0.25  # no side lobe is as high, so above this the filter orders levels by distance
@@ -33,6 +34,8 @@ class Window(NamedTuple):
     phases: np.ndarray  # (count,): εT - φ, in any order
     modes: Array  # (count, n)
     error: float  # the largest residual ‖U x - exp(-iεT) x‖, and U's own error
+    # The part of it that mixes the modes with each other, in which the residual enters squared.
+    mixing_error: float
 
 
 def block_size(count: int, size: int, is_gpu: bool) -> int:
@@ -200,7 +203,9 @@ class WindowSearch:
         rows, images = combinations @ rows, combinations @ images
         images -= xp.asarray(values[:, None]) * rows
         residual = math.sqrt(float(squared_modulus(images).sum(axis=1).max()))
-        return Window(-np.angle(values), rows, residual + float(self._forward.error[0]))
+        of_map = float(self._forward.error[0])
+        mixing = of_map + rounding_of(count) + residual**2 * self._size
+        return Window(-np.angle(values), rows, residual + of_map, mixing)
 
 
 def _most_copies(falling: np.ndarray, within: float) -> int:

@@ -4,20 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend
+from gpuflow.backends.base import EPSILON, Array, ArrayModule
 from gpuflow.floquet.linear.balancing import in_units
 from gpuflow.floquet.linear.integrator import SegmentIntegrator
 from gpuflow.floquet.linear.steps import ORDER, Scaled, norms
-from gpuflow.linalg.dense.eig import eigen
-from gpuflow.linalg.ordering import order_with_ties, reordered
 
 _FINER, _MOST_AT_ONCE, _MOST_REFINEMENT = 1.5, 8, 512
 _MOST_STEPS = 2**22  # for one point
 # Even at third order, to which stiffness can reduce a method, the finer run is this much better.
 _FINER_ERROR = 1 / 2
-_TIES = 1e-10  # between the logarithms of two moduli
 
 # From two runs' maps, their points and their relative difference, to the difference of whatever
 # else must converge.
@@ -28,6 +23,8 @@ class Monodromy(NamedTuple):
     maps: Scaled
     error: Array  # relative; infinite where the point was not attempted
     rounding: Array  # the part of it that is due to rounding, as the system amplifies that
+    of_maps: Array  # the error of the maps alone, without whatever else had to converge
+    walk: Array  # what rounding is likely to do to one state, where `rounding` is the most
 
 
 def monodromy(
@@ -35,7 +32,7 @@ def monodromy(
     start: Scaled,
     size: int,
     usable: Array,
-    tolerance: float,
+    tolerance: Array | float,
     more: MoreDifference | None,
     xp: ArrayModule,
 ) -> Monodromy:
@@ -48,7 +45,11 @@ def monodromy(
     radians: Array = sum(integrator.radians for integrator in integrators)
     count, todo = len(usable), xp.flatnonzero(usable)
     refinement, error = xp.ones(count), xp.full(count, math.inf)
-    rounding = xp.zeros(count)
+    (rounding, walk), map_error, tolerances = (
+        xp.zeros((2, count)),
+        error.copy(),
+        tolerance * refinement,
+    )
 
     def maps_at(rows: Array, run: int) -> tuple[Scaled, Scaled | None]:
         maps = start[rows]
@@ -73,8 +74,9 @@ def monodromy(
             noise += _relative_difference(shadow, fine, size, xp)
         estimate = _FINER_ERROR * difference + noise
         error[todo] = xp.where(xp.isnan(estimate), math.inf, estimate)
-        rounding[todo] = noise
-        target = xp.maximum(tolerance, 2 * noise)
+        rounding[todo], map_error[todo] = noise, _FINER_ERROR * of_maps + noise
+        walk[todo] = EPSILON * (4 + radians[todo] + 2 * xp.sqrt(steps))
+        target = xp.maximum(tolerances[todo], 2 * noise)
         # The difference is the coarser run's error. Aim for the run that only just has enough.
         wanted = xp.fmin((difference / target) ** (1 / ORDER) / growth, _MOST_AT_ONCE)
         has_room = (refinement[todo] < _MOST_REFINEMENT) & (steps < _MOST_STEPS / _FINER)
@@ -83,7 +85,7 @@ def monodromy(
         going = xp.flatnonzero(~(error[todo] <= target) & has_room)
         growth = xp.maximum(xp.minimum(wanted, _MOST_STEPS / steps), _FINER)[going]
         todo = todo[going]
-    return Monodromy(best, error, rounding)
+    return Monodromy(best, error, rounding, map_error, walk)
 
 
 def _relative_difference(coarse: Scaled, fine: Scaled, size: int | None, xp: ArrayModule) -> Array:
@@ -106,26 +108,3 @@ def difference_in_users_units(units: Array, xp: ArrayModule) -> MoreDifference:
         return _relative_difference(*pair, None, xp)
 
     return difference
-
-
-class Multipliers(NamedTuple):
-    multiplier: Array  # (points, n), by falling modulus and then rising argument
-    logarithm: Array  # finite even where the multiplier is out of range
-    modes: Array | None
-    failed: Array
-
-
-def multipliers(maps: Scaled, size: int, modes: bool, backend: Backend) -> Multipliers:
-    """Solve M φ = μ φ for the leading (size, size) of maps M (points, m, m)."""
-    xp = backend.xp
-    solved = eigen.solve(maps.matrix[:, :size, :size], backend, "general", False, modes)
-    moduli = xp.log(xp.maximum(abs(solved.values), np.finfo(float).tiny)) + maps.log[:, None]
-    angles = xp.arctan2(solved.values.imag + 0.0, solved.values.real)  # so that -0 gives π
-    order = order_with_ties(-moduli, angles, _TIES, xp)
-    values = solved.values * xp.exp(maps.log)[:, None]
-    return Multipliers(
-        reordered(values, order, xp),
-        reordered(moduli + 1j * angles, order, xp),
-        reordered(solved.right, order, xp) if modes else None,
-        solved.failed | solved.invalid,
-    )

@@ -77,6 +77,14 @@ class SteadyStates:
         of_averages = of_rows * length + of_state * steady.row_norm
         return xp.maximum(xp.maximum(of_state, of_averages), self._doubt(steady, of_map))
 
+    def rounding_error(self, steady: Steady, of_state: Array) -> Array:
+        """What is left (points,) of so much rounding in each period, once the state has relaxed.
+
+        Two runs of a system without t round alike, so their difference does not show this.
+        """
+        error = steady.amplification * of_state * norms(steady.x)
+        return self._xp.where(self.is_unique(steady), error, 0.0)
+
     def _doubt(self, steady: Steady, of_map: Array) -> Array:
         """An error that exceeds the tolerance if the map's own could hide a second steady state."""
         return 2 * self._tolerance * _SAFE_MARGIN * steady.amplification * of_map

@@ -6,6 +6,7 @@ from typing import Any
 
 from gpuflow.backends.base import Array
 from gpuflow.expr.observables import Observable
+from gpuflow.expr.points import Points
 from gpuflow.floquet.results.base import Needs, Picture, Result, Solution
 from gpuflow.floquet.system import Segment
 from gpuflow.outputs import Output, per_level
@@ -31,6 +32,9 @@ class AverageEnergy(Result):
 
     def observables_in(self, segment: Segment) -> dict[str, Observable]:
         return {_ENERGY: self._energies[segment]}
+
+    def sizes(self, points: Points, found: Mapping[str, Array]) -> dict[str, Array]:
+        return {self.outputs()[0].name: self.operator_sizes(points)[_ENERGY]}
 
     def compute(self, solution: Solution) -> dict[str, Array]:
         return {self.name: solution.averages[_ENERGY]}

@@ -21,6 +21,7 @@ from gpuflow.floquet.interpolation.source import Estimate
 from gpuflow.floquet.means import mean_size
 from gpuflow.floquet.nearest import Nearest
 from gpuflow.floquet.paths import Path
+from gpuflow.floquet.periodicity import Horizon
 from gpuflow.floquet.system import Segment, System
 from gpuflow.keys import Model
 from gpuflow.outputs import Coordinate, Output
@@ -34,6 +35,7 @@ class Needs(Flag):
 
     MODES = auto()
     PROPAGATOR = auto()
+    GAPS = auto()  # accurate ratios of neighbouring gaps
     PATHS = auto()  # the steps through the period, to follow the modes along
 
 
@@ -55,6 +57,7 @@ class Problem(NamedTuple):
     system: System  # with `collapse`, that of the Hamiltonian alone
     grid: Grid
     tolerance: float
+    horizon: Horizon | None  # up to which operators must be periodic; None with `repeat`
     nearest: Nearest | None = None
 
 
@@ -86,6 +89,9 @@ class Solution:
     # Why points are not converged, or invalid: masks (points,) by their cause, in words.
     failures: dict[str, Array] = field(default_factory=dict)
     faults: dict[str, Array] = field(default_factory=dict)
+    explanations: dict[str, Array] = field(default_factory=dict)  # of an `error` that is too large
+    # Masks (points, levels) or (points, 1) of what more steps would not make right, by their cause.
+    doubts: dict[str, Array] = field(default_factory=dict)
 
     def require(self, holds: Array, cause: str) -> None:
         """Give status 2, with this cause, to the points where a result misses the tolerance."""
@@ -203,6 +209,10 @@ class Result(ABC):
     def compute(self, solution: Solution) -> dict[str, Array]:
         """Each output (points, ...), on the device. By default it is the average of its name."""
         return {output.name: solution.averages[output.name] for output in self.outputs()}
+
+    def sizes(self, points: Points, found: Mapping[str, Array]) -> dict[str, Array]:
+        """The scale (points,) of each output, if that is not 1. Its largest value counts too."""
+        return self.operator_sizes(points)
 
     def doubtful_sizes(self, solution: Solution) -> dict[str, Array]:
         """For a real output whose operator may fail to be Hermitian, that operator's size."""

@@ -6,7 +6,7 @@ from gpuflow.backends.base import Array
 from gpuflow.errors import Key, blame
 from gpuflow.floquet.results.base import Given, Needs, Picture, Problem, Result, Solution
 from gpuflow.keys import Model, NamedExpressions
-from gpuflow.linalg.entanglement import entropies, some_factors
+from gpuflow.linalg.entanglement import Bipartition
 from gpuflow.outputs import Output, per_level
 
 
@@ -25,12 +25,12 @@ class Entanglement(Result):
 
     def __init__(self, problem: Problem, given: Given) -> None:
         super().__init__(problem, given)
-        self._dims, self._factors = given.dims(), {}
-        self.identity["the factors"] = str(list(self._dims))
+        dims, subsystems, self._cuts = given.dims(), problem.system.subsystems, {}
+        self.identity["the factors"] = str(list(dims))
         for name in given.settings.entanglement:
             with blame(self.name, name):
                 problem.system.require_whole_states()
-                self._factors[name] = some_factors(given.value(self.name, name), self._dims)
+                self._cuts[name] = Bipartition.of(given.value(self.name, name), dims, subsystems)
 
     @classmethod
     def expressions(cls, settings: Any) -> dict[Key, Any]:
@@ -38,9 +38,9 @@ class Entanglement(Result):
 
     def outputs(self) -> list[Output]:
         sizes = {"level": self.problem.system.size}
-        return [per_level(x, sizes, "float64", f"{x}, entanglement entropy") for x in self._factors]
+        return [per_level(x, sizes, "float64", f"{x}, entanglement entropy") for x in self._cuts]
 
     def compute(self, solution: Solution) -> dict[str, Array]:
         backend = solution.points.backend
         modes = solution.system.embedded(solution.modes, backend)
-        return {k: entropies(modes, self._dims, x, backend) for k, x in self._factors.items()}
+        return {name: cut.entropies(modes, backend) for name, cut in self._cuts.items()}

@@ -1,14 +1,19 @@
 """`save: gap_ratio`: the mean ratio of neighbouring gaps, which tells chaos from order."""
 
+import math
+
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.errors import WorkflowError
-from gpuflow.floquet.results.base import Given, Picture, Problem, Result, Solution
+from gpuflow.floquet.results.base import Given, Needs, Picture, Problem, Result, Solution
 from gpuflow.floquet.spectrum import zone_gaps
 from gpuflow.outputs import Output
+
+_UNRESOLVED = "three levels are so close that rounding leaves the ratio of their gaps in doubt"
 
 
 class GapRatio(Result):
     name = "gap_ratio"
+    needs = Needs.GAPS
     picture = Picture(rank=1, style="level statistics")
     fits_a_window = True
 
@@ -27,11 +32,21 @@ class GapRatio(Result):
             offsets = nearest.offsets(levels, solution.system, points)
             levels = xp.sort(xp.take_along_axis(offsets, nearest.among(offsets, xp), axis=1))
             inner = slice(1, -1)  # the first and the last ratio have the gap outside the window
-        return {self.name: gap_ratios(levels, omega, xp)[:, inner].mean(axis=1)}
+        # Levels within their error of each other are degenerate, and the rest of a gap is noise.
+        error = solution.error[:, None] / solution.period[:, None]
+        gaps = zone_gaps(levels, omega, xp)
+        gaps = xp.where(gaps <= 2 * error, 0.0, gaps)
+        wider = xp.maximum(gaps, xp.roll(gaps, 1, axis=-1))[:, inner]
+        doubt = xp.where(wider > 0, 2 * error / wider, 0.0).mean(axis=1, keepdims=True)
+        solution.doubts[_UNRESOLVED] = doubt > math.sqrt(self.problem.tolerance)
+        return {self.name: _ratios(gaps, xp)[:, inner].mean(axis=1)}
 
 
 def gap_ratios(ascending: Array, omega: Array, xp: ArrayModule) -> Array:
     """min(g_k, g_k-1) / max(g_k, g_k-1) for levels (..., n), all round the zone; 0/0 is 0."""
-    gaps = zone_gaps(ascending, omega, xp)
+    return _ratios(zone_gaps(ascending, omega, xp), xp)
+
+
+def _ratios(gaps: Array, xp: ArrayModule) -> Array:
     following = xp.roll(gaps, 1, axis=-1)
     return xp.minimum(gaps, following) / xp.maximum(xp.maximum(gaps, following), 1e-300)

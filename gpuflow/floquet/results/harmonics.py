@@ -1,6 +1,7 @@
 """`harmonics`: X[k, a, b] = (1/T) ∫ exp(-ikωt) ⟨Φ_a(t)|O|Φ_b(t)⟩ dt for named operators O."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ from pydantic import Field
 from gpuflow import limits
 from gpuflow.backends.base import Array
 from gpuflow.errors import Key
+from gpuflow.expr.points import Points
 from gpuflow.floquet.results.base import Given, Picture, Problem, Solution
 from gpuflow.floquet.results.sidebands import Samples, Sidebands
 from gpuflow.keys import Model, NamedExpressions
@@ -50,15 +52,16 @@ class Harmonics(Sidebands):
             for x in self._names.values()
         ]
 
+    def sizes(self, points: Points, found: Mapping[str, Array]) -> dict[str, Array]:
+        return {self._names[key]: size for key, size in self.operator_sizes(points).items()}
+
     def compute(self, solution: Solution) -> dict[str, Array]:
         xp, count = solution.points.backend.xp, len(solution.points)
         found = {x.name: xp.full((count, *x.shape), math.nan, complex) for x in self.outputs()}
-        self._sample(solution, solution.phased_modes, found)
+        self._sample(solution, solution.phased_modes, partial(self._measure, found))
         return found
 
-    def _measure(
-        self, name: str, samples: Samples, solution: Solution, found: dict[str, Array]
-    ) -> Array:
+    def _measure(self, found: dict[str, Array], name: str, samples: Samples) -> Array:
         rows, sampling, elements, phases, noise = samples
         harmonics, is_resolved = sampling.harmonics(elements, phases, self._most, noise)
         found[self._names[name]][rows] = harmonics.swapaxes(1, 2)

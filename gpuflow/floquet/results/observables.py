@@ -1,10 +1,12 @@
 """`expect` and `average`: a user's named operators, in each mode or in the steady state."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from gpuflow.backends.base import Array
 from gpuflow.errors import Key
 from gpuflow.expr.observables import Expectation, Observable
+from gpuflow.expr.points import Points
 from gpuflow.expr.real import ZERO
 from gpuflow.expr.sectors import restricted
 from gpuflow.floquet.means import mean_size
@@ -23,6 +25,14 @@ class ExpectKeys(Model):
 class AverageKeys(Model):
     average: NamedExpressions
     """Named operators, to be averaged over a period in each mode. They may use t."""
+
+
+def at_start(observable: Observable, solution: Solution) -> Array:
+    """⟨φ|O(0)|φ⟩ (points, levels) for each mode φ, or tr(O(0) ρ) (points,) for a steady state ρ."""
+    if solution.steady_state is None:
+        return Expectation(observable, solution.points).initial(solution.modes)
+    matrix = solution.points.matrix(observable.operator.at_time(ZERO).as_matrix("expect"))
+    return (matrix.swapaxes(-1, -2) * solution.steady_state).sum(axis=(1, 2))
 
 
 class _NamedOperators(Result):
@@ -51,8 +61,6 @@ class _NamedOperators(Result):
 
 
 class Expect(_NamedOperators):
-    """⟨φ|O(0)|φ⟩ for each mode φ, or tr(O(0) ρ) for the steady state ρ."""
-
     name, when = "expect", "at t = 0"
     Keys = ExpectKeys
     equations = ("hamiltonian", "generator", "collapse")
@@ -60,14 +68,10 @@ class Expect(_NamedOperators):
     picture = Picture(rank=4)
 
     def compute(self, solution: Solution) -> dict[str, Array]:
-        points, found = solution.points, {}
-        for name, observable in self.observables.items():
-            if solution.steady_state is None:
-                found[name] = Expectation(observable, points).initial(solution.modes)
-            else:
-                matrix = points.matrix(observable.operator.at_time(ZERO).as_matrix("expect"))
-                found[name] = (matrix.swapaxes(-1, -2) * solution.steady_state).sum(axis=(1, 2))
-        return found
+        return {name: at_start(x, solution) for name, x in self.observables.items()}
+
+    def sizes(self, points: Points, found: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: x.initial_size(points) for name, x in self.observables.items()}
 
     def doubtful_sizes(self, solution: Solution) -> dict[str, Array]:
         return {name: x.initial_size(solution.points) for name, x in self._doubtful.items()}

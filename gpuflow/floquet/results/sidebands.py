@@ -1,14 +1,14 @@
 """What `harmonics` and `baths` share: operators between the modes, at times through the period."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import ClassVar, NamedTuple
 
 from gpuflow.backends.base import Array
 from gpuflow.backends.stacks import dagger
 from gpuflow.expr.observables import Observable
 from gpuflow.expr.operators import Operator
+from gpuflow.expr.points import Points
 from gpuflow.expr.sectors import restricted
 from gpuflow.floquet.averages import MovingOperator
 from gpuflow.floquet.inner_times import states_at
@@ -32,6 +32,11 @@ class Samples(NamedTuple):
     noise: Array  # (rows,): the tolerance times the operator's size
 
 
+# It takes what follows from one operator's samples, by that operator's name, and returns where the
+# samples resolve it. The other rows come again, with more times.
+Measure = Callable[[str, Samples], Array]
+
+
 class Sidebands(Result):
     is_saved = False
     needs = Needs.MODES | Needs.PATHS
@@ -47,15 +52,6 @@ class Sidebands(Result):
         self._operators = {k: Observable(restricted(x, embedding)) for k, x in operators.items()}
         self._planner = Planner(problem.system, self._operators.values(), most, problem.tolerance)
         self._shared = self._planner.shared(problem.grid)
-
-    @abstractmethod
-    def _measure(
-        self, name: str, samples: Samples, solution: Solution, found: dict[str, Array]
-    ) -> Array:
-        """Put what follows from one operator into those rows of `found`.
-
-        Returns where the samples resolve it. The other rows come again, with more times.
-        """
 
     def cost(self, steps: float) -> float:
         times = self._shared.times if self._shared else _USUAL_TIMES
@@ -79,51 +75,52 @@ class Sidebands(Result):
     def average_interpolated(self, solution: Solution) -> None:
         """There is nothing to average."""
 
-    def _sample(self, solution: Solution, modes: Array, found: dict[str, Array]) -> None:
+    def _sample(self, solution: Solution, modes: Array, measure: Measure) -> None:
         """Measure every operator at every point, and flag the points that stay unresolved."""
-        points, xp = solution.points, solution.points.backend.xp
-        noise = {k: self.problem.tolerance * x for k, x in self.operator_sizes(points).items()}
-        is_finite = xp.isfinite(sum(noise.values()))
+        xp, sizes = solution.points.backend.xp, self.operator_sizes(solution.points)
+        is_finite = xp.isfinite(sum(sizes.values()))
         solution.faults[f"an operator under {self.name} is NaN or Inf"] = ~is_finite
-        phases, is_done = (
-            solution.quasienergy * solution.period[:, None],
-            xp.zeros(len(points), bool),
-        )
+        rows = None if solution.interpolated else xp.flatnonzero((solution.error < 1) & is_finite)
+        phases = solution.quasienergy * solution.period[:, None]
+        solution.require(self._visit(solution, modes, phases, rows, measure), self.failure)
 
-        def measure(rows: Array, sampling: Sampling, name: str, elements: Array) -> Array:
-            samples = Samples(rows, sampling, elements, phases[rows], noise[name][rows])
-            return self._measure(name, samples, solution, found)
+    def _visit(
+        self, solution: Solution, modes: Array, phases: Array, rows: Array | None, measure: Measure
+    ) -> Array:
+        """Where (points,) the samples have resolved everything. None stands for all the rows."""
+        points, xp, tolerance = solution.points, solution.points.backend.xp, self.problem.tolerance
+        noise = {k: tolerance * x for k, x in self.operator_sizes(points).items()}
+        is_done, chosen = xp.zeros(len(points), bool), slice(None) if rows is None else rows
+        rows = xp.arange(len(points))[chosen]
 
-        rows = xp.arange(len(points))
+        def measured(rows: Array, sampling: Sampling, name: str, elements: Array) -> Array:
+            return measure(name, Samples(rows, sampling, elements, phases[rows], noise[name][rows]))
+
         if solution.interpolated:
             assert self._shared is not None
-            sampling, is_done = self._planner.sampling(self._shared, points), ~is_done
+            some = Points(points.grid, points.numbers[chosen], points.backend)
+            sampling, modes, is_done[chosen] = (
+                self._planner.sampling(self._shared, some),
+                modes[chosen],
+                True,
+            )
             if self._shared.is_mirrored and modes.dtype.kind == "c":
-                modes, is_done = (
-                    modes.real,
-                    abs(modes.imag).max(axis=(1, 2)) <= self.problem.tolerance,
-                )
+                modes, is_done[chosen] = modes.real, abs(modes.imag).max(axis=(1, 2)) <= tolerance
             for name in self._operators:
                 operators, error = solution.interpolated[name]
-                is_done &= measure(
-                    rows,
-                    sampling,
-                    name,
-                    _between(modes, operators, math.sqrt(self._shared.samples)),
-                ) & (error <= noise[name])
-            solution.require(is_done, self.failure)
-            return
-        rows, is_settled = xp.flatnonzero((solution.error < 1) & is_finite), ~is_done
+                elements = _between(modes, operators[chosen], math.sqrt(self._shared.samples))
+                is_done[chosen] &= measured(rows, sampling, name, elements)
+                is_done &= error <= noise[name]
+            return is_done
+        is_settled = ~is_done
         for doublings in range(_MOST_DOUBLINGS + 1):
             for some, sampling in self._blocks(solution, rows, 2**doublings):
-                arrays, is_settled[some] = self._stepped(
-                    solution, modes, some, sampling, self.problem.tolerance
-                )
+                arrays, is_settled[some] = self._stepped(solution, modes, some, sampling, tolerance)
                 is_done[some] = True
                 for name, elements in arrays.items():
-                    is_done[some] &= measure(some, sampling, name, elements)
-            rows = rows[(~is_done & is_settled & (solution.error <= self.problem.tolerance))[rows]]
-        solution.require(is_done & is_settled, self.failure)
+                    is_done[some] &= measured(some, sampling, name, elements)
+            rows = rows[(~is_done & is_settled & (solution.error <= tolerance))[rows]]
+        return is_done & is_settled
 
     def _blocks(
         self, solution: Solution, rows: Array, refinement: int

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.errors import WorkflowError
 from gpuflow.expr import real
@@ -12,6 +14,7 @@ from gpuflow.expr.real import TIME, ZERO, Real
 
 # While a spectrum is read, ν passes for an axis, so that conditions may depend on it.
 NU = Axis("nu", 2, -math.inf, math.inf, step=0.5)
+_SMOOTH_RISE = 4  # by which a bound on a smooth S may exceed its values at the ends of a band
 
 
 def spectrum_of(value: Real) -> Drives:
@@ -50,6 +53,20 @@ class Bath(NamedTuple):
             return values
         matters = powers > self.noise[:, None, None, None] ** 2
         return xp.where(is_wrong, xp.where(matters, math.nan, 0.0), values)
+
+    def most_between(self, ends: np.ndarray, xp: ArrayModule) -> Array:
+        """Bounds (points, bands) on S(gap ± kω), for any gap and k between neighbouring `ends`."""
+        low, high = (xp.asarray(x)[:, None] * self.omega for x in (ends[:-1] - 1, ends[1:] + 1))
+        frequencies = xp.stack([low, -high]), xp.stack([high, -low])
+        bounds = self.spectrum.bounds(self.inputs, frequencies, xp)[self.spectrum.functions[0]]
+        return xp.maximum(bounds[1].max(axis=0).T, 0.0)
+
+    def hidden_between(self, ends: np.ndarray, xp: ArrayModule) -> Array:
+        """How far (points, bands) S may rise inside each band, beyond what its ends suggest."""
+        frequencies = xp.asarray(np.stack([ends, -ends]))[:, :, None] * self.omega
+        at_ends = xp.fmax(*self.spectrum.values(self.inputs, frequencies, xp)[0]).T
+        seen = xp.fmax(at_ends[:, :-1], at_ends[:, 1:])
+        return xp.fmax(self.most_between(ends, xp) - _SMOOTH_RISE * seen, 0.0)
 
     def allows(self, truncation: Array, sums: "Sums", xp: ArrayModule) -> Array:
         """Whether errors (points, a, b) are within the tolerance, or below what noise leaves."""

@@ -18,6 +18,7 @@ from gpuflow.floquet.sidebands.sampling import Sampling
 
 _TILE = 9  # pairs of harmonics that one thread sums
 _MOST_TIMES_IN_THE_KERNEL = 256  # its transform takes their square
+_BEYOND = np.array([1, 1.25, 1.5, 2, 3, 5, 9])  # the ends of bands, over the sampled one's
 _ARGUMENTS = Struct(
     elements="const Number*",  # (points, size, times, size), or as Mirrored packs them
     phases="const double*",  # (points, size)
@@ -47,7 +48,7 @@ class Even(Sampling):
     def __init__(self, times: int, edge: int, backend: Backend) -> None:
         """The outermost `edge` harmonics on each side judge the others. `times` is even."""
         super().__init__(backend.xp.arange(times)[None] / times, backend)
-        self._times, self._edge = times, edge
+        self._times, self._edge, self.reach = times, edge, times // 2 - 1
         self._inner = backend.xp.asarray(np.r_[: times // 2, 1 - times // 2 : 0])
 
     def _fft(self, periodic: Array) -> Array:
@@ -80,11 +81,26 @@ class Even(Sampling):
         sums, at_edge = summed(elements, phases, bath)
         dephasing, is_resolved = self._dephasing(elements, bath)
         # Harmonics k and k - times are confused, and their product is below the edge's power.
-        truncation = 2 * sums.weight * at_edge
-        is_resolved &= bath.allows(truncation, sums, self.xp)
-        return Rates(
-            sums.value, sums.error(bath.noise) + truncation, dephasing, is_resolved
-        ), is_resolved
+        truncation, is_within = self._truncation(2 * sums.weight * at_edge, at_edge, sums, bath)
+        is_resolved &= is_within
+        error = sums.error(bath.noise) + truncation
+        return Rates(sums.value, error, dephasing, is_resolved), is_resolved
+
+    def _truncation(
+        self, confusion: Array, at_edge: Array, sums: Sums, bath: Bath
+    ) -> tuple[Array, Array]:
+        """With what S can make of the harmonics beyond the band; and where that is allowed.
+
+        Their powers go on falling at least as fast as they have on the way to the edge.
+        """
+        xp, half, highest = self.xp, self._times // 2, at_edge.max(axis=(1, 2))
+        fall = xp.fmin(highest * (bath.tolerance / bath.noise) ** 2, 1.0)[:, None]
+        counts = xp.asarray(2 * half * np.diff(_BEYOND)) * fall ** xp.asarray(_BEYOND[:-1] - 1)
+        weight = (bath.most_between(half * _BEYOND, xp) * counts).sum(axis=1)[:, None, None]
+        total = confusion + xp.where(weight < math.inf, weight * at_edge, 0.0)
+        is_within = bath.allows(total, sums, xp) & (weight[:, 0, 0] < math.inf)
+        # No more times can find a harmonic that is below the noise.
+        return total, is_within | (bath.allows(confusion, sums, xp) & (highest <= bath.noise**2))
 
     def _by_arrays(self, elements: Array, phases: Array, bath: Bath) -> tuple[Sums, Array]:
         xp = self.xp
@@ -132,7 +148,7 @@ class Even(Sampling):
         own = gram.diagonal(0, 1, 2)
         value = xp.maximum((own[:, :, None] + own[:, None]) / 2 - gram, 0.0)
         sums = Sums(value, None, weights.sum(axis=2))
-        return value, bath.allows(4 * sums.weight * at_edge, sums, xp)
+        return value, self._truncation(4 * sums.weight * at_edge, 2 * at_edge, sums, bath)[1]
 
 
 class Mirrored(Even):

@@ -19,6 +19,7 @@ from gpuflow.floquet.sidebands.sampling import Sampling
 RADIANS = {8: 0.25, 24: 14.0}  # of the fastest beat, that a panel with so many nodes follows
 _DERIVATIVES = 4  # whose jumps are counted, the value among them
 _MOST_SIDEBANDS, _MOST_WEIGHTS = 2**16, 2**28
+_LONGEST_REACH, _BANDS_IN_AN_OCTAVE = 256, 4
 _COPIES = 8  # of the arrays of a block of harmonics
 # The far harmonics are integrated between these powers of two times the last near one.
 _OCTAVES = (-1, 0, 1, 2, 3, 5, 8, 12, 18, 28, 40, 60)
@@ -34,6 +35,7 @@ class Panels(Sampling):
             (start[..., None] + width[..., None] * nodes).reshape(len(start), -1), backend
         )
         self._start, self._width, self._order = start, width, order
+        self.reach = min(2 * _near_harmonics(start.shape[1], order), _LONGEST_REACH)
 
     def _series(self, periodic: Array) -> "_Series":
         count, size, _, _ = periodic.shape
@@ -124,6 +126,11 @@ class _Series:
         return terms.reshape(len(terms), -1, self.size, self.size).swapaxes(1, 2)
 
 
+def _near_harmonics(panels: int, order: int) -> int:
+    """Those that the panels can follow, as a power of two."""
+    return int(2 ** math.ceil(math.log2(max(8, panels * RADIANS[order] / math.pi))))
+
+
 def _golden_rule(
     series: _Series, gaps: Array, bath: Bath, is_wanted: Array
 ) -> tuple[Sums, Array, Array]:
@@ -132,7 +139,7 @@ def _golden_rule(
     They are faded smoothly into the asymptote, since a sharp cut would leave the beats as an error.
     """
     xp = series.xp
-    near = 2 ** math.ceil(math.log2(max(8, series.panels * RADIANS[series.order] / math.pi)))
+    near = _near_harmonics(series.panels, series.order)
     asymptote = series.asymptote(bath.noise, near)
     sums, _ = _near_sums(series, gaps, bath, np.arange(-near, near + 1), math.inf)
     value, change = xp.full(gaps.shape, math.inf), xp.full(gaps.shape, math.inf)
@@ -145,6 +152,7 @@ def _golden_rule(
         far, furthest = _far_sum(asymptote[rows], gaps[rows], own, near, xp)
         estimate = sums.value[rows] + faded + far
         change[rows], value[rows] = 2 * abs(estimate - value[rows]) + furthest, estimate
+        change[rows] += _hidden_sum(asymptote[rows], own, near, xp)
         for total, part in zip(sums, more, strict=True):
             total[rows] += part
         converged[rows] = own.allows(change[rows], Sums(estimate, None, sums.weight[rows]), xp)
@@ -197,6 +205,15 @@ def _far_sum(
         part = (bath.weights(gaps, xp.asarray(k), powers, xp) * powers).sum(axis=2)
         total = total + part
     return total, abs(part)
+
+
+def _hidden_sum(asymptote: Array, bath: Bath, near: int, xp: ArrayModule) -> Array:
+    """The most that a narrow line of S, which lies between the nodes of `_far_sum`, can add."""
+    ends = near * 2 ** np.arange(0, _OCTAVES[-2], 1 / _BANDS_IN_AN_OCTAVE)
+    orders = 1.0 + np.arange(asymptote.shape[2])
+    integrals = -2 * np.diff(ends[:, None] ** -orders, axis=0) / orders  # of k^-(p + 2), both ways
+    weights = xp.minimum(bath.hidden_between(ends, xp), 1e200) @ xp.asarray(integrals)
+    return (weights[:, None, :, None] * abs(asymptote)).sum(axis=2)
 
 
 @cache

@@ -55,7 +55,7 @@ class Planner:
             Drives([*dict.fromkeys([*x.drives.functions, *own])]) for x in self._segments
         ]
         (first, *_), self._surveyor = system.segments, None
-        if first.must_be_periodic and first.drives.bandwidth is not None and not own:
+        if first.is_periodic and first.drives.bandwidth is not None and not own:
             self._surveyor = Surveyor(first, tolerance)
 
     def groups(
@@ -134,8 +134,7 @@ class Planner:
         half = _spread(segment, whole, points) * period / math.tau + 2 * edge + 1
         if self._most is not None:
             half = xp.maximum(half + 2 * edge, self._most + edge)
-        times = _rounded_up(2 * xp.maximum(half, 8), xp)
-        return xp.where(self._surveyor.survey(points).only_joins, math.nan, times), edge
+        return _rounded_up(2 * xp.maximum(half, 8), xp), edge
 
     def _slices(self, points: Points) -> Iterator[tuple[Slices, Array]]:
         """For each segment its slices, and the radians of the fastest beat in each."""

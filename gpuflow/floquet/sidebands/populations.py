@@ -1,10 +1,18 @@
 """The steady state of a classical master equation."""
 
+from typing import NamedTuple
+
 from gpuflow.backends.base import EPSILON, Array, ArrayModule
 from gpuflow.backends.stacks import solved_or_nan
 
 
-def steady_populations(rates: Array, errors: Array, xp: ArrayModule) -> tuple[Array, Array]:
+class Populations(NamedTuple):
+    values: Array  # (points, n)
+    error: Array  # (points,)
+    response: Array  # (points, n): the most that a unit of flow into each level moves any of them
+
+
+def steady_populations(rates: Array, errors: Array, xp: ArrayModule) -> Populations:
     """The p (points, n) with Σ_a p_a rate[a, b] = p_b Σ_a rate[b, a], and a bound on its error.
 
     The rates (points, a, b) go from a to b, and are off by up to `errors`. If p is not unique, the
@@ -21,4 +29,6 @@ def steady_populations(rates: Array, errors: Array, xp: ArrayModule) -> tuple[Ar
     flows = abs(populations)[:, :, None] * errors
     imbalance = flows.sum(axis=1) + flows.sum(axis=2) + 4 * size * EPSILON
     bound = (abs(inverse) * imbalance[:, None]).sum(axis=2).max(axis=1)
-    return xp.maximum(populations, 0.0), bound
+    return Populations(
+        xp.maximum(populations, 0.0), bound, abs(inverse).max(axis=1) / largest[:, 0]
+    )

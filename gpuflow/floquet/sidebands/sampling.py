@@ -12,6 +12,8 @@ class Sampling(ABC):
     `elements` are those samples (points, a, time, b), and `phases` the modes' εT (points, n).
     """
 
+    reach: int  # the harmonics up to it hold nearly all the power
+
     def __init__(self, fractions: Array, backend: Backend) -> None:
         self.fractions = fractions  # (points or 1, times): t/T
         self.backend, self.xp = backend, backend.xp

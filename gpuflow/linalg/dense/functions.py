@@ -247,7 +247,7 @@ def _eigensystem(
 def _solve_eigensystem(
     structure: Structure, left: bool, right: bool, stack: Array, backend: Backend
 ) -> tuple[Sequence[Array], _Faults]:
-    *found, invalid, failed = eigen.solve(stack, backend, structure, left, right)
+    *found, invalid, failed, _ = eigen.solve(stack, backend, structure, left, right)
     cause = "is not unitary" if structure == "unitary" else hermitian.TOO_LARGE
     invalid, failed = backend.to_host(backend.xp.stack([invalid, failed]))
     faults = _invalid(stack, invalid, cause, backend) | {hermitian.NOT_CONVERGED: failed}

@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.base import EPSILON, Array, ArrayModule
 from gpuflow.backends.stacks import dagger, frobenius, in_double
 
 Structure = Literal["general", "hermitian", "unitary"]
@@ -19,3 +19,8 @@ def departure(matrices: Array, structure: Structure, xp: ArrayModule) -> tuple[A
         norm = xp.maximum(frobenius(matrices, xp), 1e-300)
         return frobenius(matrices - dagger(matrices), xp) / norm, allowed
     return frobenius(dagger(matrices) @ matrices - xp.eye(size), xp) / math.sqrt(size), allowed
+
+
+def rounding_of(size: int) -> float:
+    """How far the solvers' rounding moves a Hermitian or unitary matrix, relative to its norm."""
+    return 4 * math.sqrt(size + 4) * EPSILON

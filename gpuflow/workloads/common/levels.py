@@ -9,14 +9,17 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.stacks import squared_modulus
-from gpuflow.engine.causes import CAUSE
+from gpuflow.engine.causes import CAUSE, cause_codes
 from gpuflow.engine.workload import STATUS, Batch, Status
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.expr.grid import Grid
+from gpuflow.expr.moving_bases import moving_along, transported
 from gpuflow.expr.points import Points
+from gpuflow.expr.subsystems import Subsystems
 from gpuflow.linalg.assignment import best_matches
 from gpuflow.linalg.ordering import reordered
 from gpuflow.linalg.tracking import TrackingState, track
+from gpuflow.operators.matrix import FixedMatrix
 from gpuflow.outputs import Arrays, Output, per_level
 
 IMAGINARY_WITHIN = 1e-9
@@ -27,24 +30,80 @@ class Levels(NamedTuple):
     arrays: dict[str, Array]  # (points, ...), on the device
     status: np.ndarray
     vectors: Array  # (points, n, k), in columns; they are needed only for tracking or labels
-    causes: np.ndarray | None = None  # the codes of why points are flagged, if the solver knows
+    causes: np.ndarray  # the codes of why points are flagged
+    # By cause, masks (points, k) or (points, 1) of levels that no further steps would make right.
+    # They give a good point status 2 once it is known that the level is kept.
+    doubts: Mapping[str, Array] = {}
 
-    @property
-    def flags(self) -> Arrays:
-        return {STATUS.name: self.status} | ({} if self.causes is None else {CAUSE: self.causes})
+    def flags(self, backend: Backend) -> Arrays:
+        status, causes = self.status, self.causes
+        if self.doubts:
+            masks = {cause: x.view(np.uint8).max(axis=1) > 0 for cause, x in self.doubts.items()}
+            codes = cause_codes(masks, len(status), backend) * (status == Status.GOOD)
+            status, causes = np.where(codes, np.uint8(Status.NOT_CONVERGED), status), causes + codes
+        return {STATUS.name: status, CAUSE: causes}
 
     def on_host(self, backend: Backend) -> Arrays:
-        return {name: backend.to_host(x) for name, x in self.arrays.items()} | self.flags
+        return {name: backend.to_host(x) for name, x in self.arrays.items()} | self.flags(backend)
+
+    def with_rows(self, rows: np.ndarray, new: "Levels", backend: Backend) -> "Levels":
+        """With other results for some of the points. The arrays may be changed in place."""
+        xp, on_device = backend.xp, backend.xp.asarray(rows)
+
+        def replaced(old: Array, part: Array) -> Array:
+            old = old.astype(np.result_type(old.dtype, part.dtype), copy=False)
+            old[on_device] = part
+            return old
+
+        self.status[rows], self.causes[rows] = new.status, new.causes
+        arrays = {name: replaced(x, new.arrays[name]) for name, x in self.arrays.items()}
+        vectors = None if self.vectors is None else replaced(self.vectors, new.vectors)
+        doubts = {k: xp.zeros((len(self.status), x.shape[1]), bool) for k, x in new.doubts.items()}
+        doubts |= self.doubts
+        for cause, mask in doubts.items():
+            mask[on_device] = new.doubts.get(cause, False)
+        return self._replace(arrays=arrays, vectors=vectors, doubts=doubts)
+
+
+class Bases(NamedTuple):
+    """What it takes to compare vectors along the tracked axis."""
+
+    grid: Grid
+    axis: str
+    subsystems: Subsystems
+    embedding: FixedMatrix | None
+
+    @classmethod
+    def of(
+        cls, grid: Grid, axis: str | None, subsystems: Subsystems, embedding: FixedMatrix | None
+    ) -> "Bases | None":
+        """None if the vectors' entries can be compared as they are."""
+        return (
+            cls(grid, axis, subsystems, embedding)
+            if axis and moving_along(axis, subsystems)
+            else None
+        )
+
+    def transported(self, vectors: Array, old: Array, new: Array, backend: Backend) -> Array:
+        ends, embedding = (Points(self.grid, x, backend) for x in (old, new)), self.embedding
+        vectors = vectors if embedding is None else embedding.apply(vectors, backend)
+        vectors = transported(vectors, self.subsystems, self.axis, *ends)
+        return vectors if embedding is None else embedding.adjoint().apply(vectors, backend)
 
 
 class LevelSolver(ABC):
     """A solver whose outputs can have their levels put in tracked order, or labelled."""
 
     def __init__(
-        self, outputs: Sequence[Output], backend: Backend, labels: Sequence[int] = ()
+        self,
+        outputs: Sequence[Output],
+        backend: Backend,
+        bases: Bases | None,
+        labels: Sequence[int] = (),
     ) -> None:
         """With `labels`, only the levels that match those states of the basis are kept."""
         self.outputs, self.backend, self.labels = outputs, backend, list(labels)
+        self._bases = bases
         self.methods: set[str] = set()
 
     @abstractmethod
@@ -74,9 +133,14 @@ class LevelSolver(ABC):
         first = partial(self.first_vectors, points.ravel(), found.vectors)
         if self.labels:
             first = partial(self._labelled_first, found.vectors.shape[1])
-        order, overlap, state = track(found.vectors, is_good, state, first, self.backend)
+        order, overlap, state = track(
+            found.vectors, points, is_good, state, first, self._transported, self.backend
+        )
         kept = slice(len(self.labels) or None)
         return self.in_order(found, order[:, kept], overlap[:, kept]), state
+
+    def _transported(self, vectors: Array, old: np.ndarray, new: np.ndarray) -> Array:
+        return self._bases.transported(vectors, old, new, self.backend) if self._bases else vectors
 
     def _labelled_first(self, size: int, rows: Array) -> Array:
         others = np.setdiff1d(np.arange(size), self.labels)
@@ -89,20 +153,23 @@ class LevelSolver(ABC):
                 levels_last = found.arrays[output.name].swapaxes(axis, -1)
                 found.arrays[output.name] = reordered(levels_last, order, xp).swapaxes(axis, -1)
         found.arrays["overlap"] = overlap
-        return self._on_host(found)
+        kept = {k: reordered(x, order, xp) for k, x in found.doubts.items() if x.shape[1] > 1}
+        return self._on_host(found._replace(doubts={**found.doubts, **kept}))
 
     def state_after(self, points: np.ndarray, stored: Arrays) -> TrackingState | None:
-        """From the last good point of each line, if every line has one."""
+        """From the last valid point of each line, if all those are good."""
         is_good = stored[STATUS.name] == Status.GOOD
-        if not is_good.any(axis=1).all():
+        # A point of status 2 may have had only a doubt, and then the line went through it.
+        is_valid = stored[STATUS.name] != Status.INVALID
+        last = np.arange(len(points)), points.shape[1] - 1 - is_valid[:, ::-1].argmax(axis=1)
+        if not is_good[last].all():
             return None
-        last = np.arange(len(points)), points.shape[1] - 1 - is_good[:, ::-1].argmax(axis=1)
         vectors = self.vectors_in_order(points[last], {k: x[last] for k, x in stored.items()})
-        return None if vectors is None else TrackingState(vectors, np.ones(len(points), bool))
+        return None if vectors is None else TrackingState(vectors, points[last])
 
     def _on_host(self, found: Levels) -> Arrays:
         arrays = {x.name: self.backend.to_host(found.arrays[x.name]) for x in self.outputs}
-        return arrays | found.flags
+        return arrays | found.flags(self.backend)
 
 
 def require_axis(track: str | None, grid: Grid) -> None:

@@ -118,7 +118,9 @@ class SweptSource:
         definitions = written_definitions(settings)
         for key, expression in expressions.items():
             definitions[name_of(key)] = Definition(key, to_syntax(expression, *key))
-        self.names = Namespace(settings, definitions, Files(document.folder))
+        self.names = Namespace(
+            settings, definitions, Files(document.folder), system=[name_of(self.key)]
+        )
         self.names.refuse_unused(document.added)
         self._entries, self._revision, self.embedding = 0, 1, None
         with blame(*self.key):

@@ -24,14 +24,9 @@ def symmetry_expressions(sector: Sequence[Symmetry] | None) -> dict[Key, Any]:
     return {("sector", i, key): x for i, symmetry in enumerate(sector or []) for key, x in symmetry}
 
 
-def embedding_of(
-    names: Namespace, size: int, count: int, most: int, key: Key, hint: str = ""
-) -> FixedMatrix | None:
-    """The orthonormal columns of the eigenspace that the `count` entries of `sector` name, if any.
-
-    It may have `most` states, or else the key is blamed, with a hint how to get past that.
-    """
-    symmetries, embedding = [], None
+def symmetries_of(names: Namespace, size: int, count: int) -> list[tuple[FixedMatrix, complex]]:
+    """The operators and values of the `count` entries of `sector`."""
+    symmetries = []
     for i in range(count):
         operator = operator_at(names, size, "sector", i, "operator")
         with blame("sector", i, "operator"):
@@ -43,8 +38,21 @@ def embedding_of(
                 raise WorkflowError(
                     "it cannot depend on an axis or on t, since it sets the number of levels"
                 )
-            symmetries.append((matrix, value))
-            embedding = eigenspace(symmetries)
+        symmetries.append((matrix, value))
+    return symmetries
+
+
+def embedding_of(
+    names: Namespace, size: int, count: int, most: int, key: Key, hint: str = ""
+) -> FixedMatrix | None:
+    """The orthonormal columns of the eigenspace that the `count` entries of `sector` name, if any.
+
+    It may have `most` states, or else the key is blamed, with a hint how to get past that.
+    """
+    symmetries, embedding = symmetries_of(names, size, count), None
+    for i in range(count):
+        with blame("sector", i, "value"):
+            embedding = eigenspace(symmetries[: i + 1])
             if not embedding.shape[1]:
                 others = " together with those before" if i > 0 else ""
                 raise WorkflowError(f"no state has this eigenvalue{others}, among {size:,}")

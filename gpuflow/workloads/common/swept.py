@@ -46,7 +46,6 @@ class Computation(NamedTuple):
     line_axis: str | None = None
     coordinates: tuple[Coordinate, ...] = ()  # along the outputs' own dimensions
     revision: int = 1
-    warnings: tuple[str, ...] = ()
 
 
 def workload(
@@ -73,7 +72,6 @@ def workload(
             identity, resolved, paths, GRID_KEYS, computation.revision, later_keys
         ),
         line_axis=computation.line_axis,
-        warnings=computation.warnings,
     )
 
 

@@ -1,12 +1,11 @@
 """The status of each solved point, and its cause."""
 
-import numpy as np
-
 from gpuflow.backends.base import Array
 from gpuflow.engine.causes import cause_codes
 from gpuflow.engine.workload import Status, statuses
 from gpuflow.floquet.results.base import Solution
 from gpuflow.floquet.survey import Fault
+from gpuflow.workloads.common.levels import Levels
 
 _FAULTS = {
     Fault.PERIOD_NOT_POSITIVE: "the period is not positive and finite",
@@ -14,14 +13,14 @@ _FAULTS = {
     Fault.NEGATIVE_DURATION: "a duration is negative",
     Fault.NOT_HERMITIAN: "H is not Hermitian, or leaves the sector",
     Fault.NOT_PERIODIC: "the drive does not repeat with the period; see the key repeat",
-    Fault.NOT_FINITE: "an operator or a drive is NaN or Inf",
+    Fault.NOT_FINITE: "an operator or a drive is NaN or Inf, or is cut through a degenerate level",
 }
 _TOO_MANY_STEPS = "it would need too many steps, and was not attempted"
 _INACCURATE = "its error estimate is too large, and more steps do not lower it"
 
 
-def flags_of(solution: Solution, fault: Array, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
-    """The statuses and the codes of their causes, from each point's `Fault` and the results."""
+def flagged(arrays: dict[str, Array], solution: Solution, fault: Array, tolerance: float) -> Levels:
+    """The arrays with their statuses and causes, from each point's `Fault` and the results."""
     backend, count = solution.points.backend, len(solution.points)
     # A result means nothing where the point itself has failed so badly.
     faults = {cause: mask & (solution.error < 1) for cause, mask in solution.faults.items()}
@@ -33,5 +32,8 @@ def flags_of(solution: Solution, fault: Array, tolerance: float) -> tuple[np.nda
     if (status != Status.GOOD).any():
         masks = {cause: fault == kind.value for kind, cause in _FAULTS.items()} | faults
         masks[_TOO_MANY_STEPS] = backend.xp.isinf(solution.error)
-        masks |= {_INACCURATE: ~(solution.error <= tolerance), **solution.failures}
-    return status, cause_codes(masks, count, backend)
+        masks |= {**solution.explanations, _INACCURATE: ~(solution.error <= tolerance)}
+        masks |= solution.failures
+    return Levels(
+        arrays, status, solution.modes, cause_codes(masks, count, backend), solution.doubts
+    )

@@ -105,29 +105,13 @@ class InterpolatingSolver(ABC):
         rest = np.flatnonzero(levels.status != Status.GOOD)
         if len(rest):
             stepped = self.by_stepping(Points(self.grid, numbers[rest], backend))
-            levels = _with_rows(levels, rest, stepped, backend)
+            levels = levels.with_rows(rest, stepped, backend)
         self._efforts.append(Effort(stepped=len(rest), interpolated=len(numbers) - len(rest)))
         return levels
 
 
 def _taken(levels: Levels, rows: Array, status: np.ndarray) -> Levels:
     """Only good points will stay, and those have no causes."""
-    arrays = {name: x[rows] for name, x in levels.arrays.items()}
-    return Levels(
-        arrays, status, None if levels.vectors is None else levels.vectors[rows], 0 * status
-    )
-
-
-def _with_rows(levels: Levels, rows: np.ndarray, new: Levels, backend: Backend) -> Levels:
-    on_device = backend.xp.asarray(rows)
-
-    def replaced(old: Array, part: Array) -> Array:
-        old = old.astype(np.result_type(old.dtype, part.dtype), copy=False)
-        old[on_device] = part
-        return old
-
-    for name, flags in levels.flags.items():
-        flags[rows] = new.flags[name]
-    arrays = {name: replaced(x, new.arrays[name]) for name, x in levels.arrays.items()}
-    vectors = None if levels.vectors is None else replaced(levels.vectors, new.vectors)
-    return levels._replace(arrays=arrays, vectors=vectors)
+    arrays, doubts = ({k: x[rows] for k, x in y.items()} for y in (levels.arrays, levels.doubts))
+    vectors = None if levels.vectors is None else levels.vectors[rows]
+    return Levels(arrays, status, vectors, 0 * status, doubts)

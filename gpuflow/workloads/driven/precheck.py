@@ -1,12 +1,12 @@
 """Refusing a system that is wrong at a sample of the grid, before the run."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.errors import Key, WorkflowError, dotted
+from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
 from gpuflow.floquet.spectrum import segment_tolerance
@@ -20,28 +20,26 @@ _MOST_SLICES = 2**19
 _FIRST_BATCH = 8
 
 
-class Checked(NamedTuple):
-    steps: float  # a rough count of those that a point needs, for planning
-    warnings: tuple[str, ...]
-
-
 def precheck(
     system: System, grid: Grid, tolerance: float, parts: list[SegmentKeys], period_key: Key
-) -> Checked:
+) -> float:
+    """Returns a rough count of the steps that a point needs, for planning."""
     count = min(_MOST_POINTS, max(_FIRST_BATCH, _MOST_ENTRIES // system.varying_entries))
-    sample = grid.sample(count)
-    segments = []
+    sample, steps = grid.sample(count), 0.0
     with np.errstate(all="ignore"):
         for points in _batches(system, grid, sample):
-            _check_period(system, points, period_key)
+            _check_period(replace(system, periodicity=()), points, period_key)
         for segment, part in zip(system.segments, parts, strict=False):
             surveyor = Surveyor(segment, segment_tolerance(system, tolerance))
-            segments.append(_check_segment(surveyor, system, grid, sample, part))
+            steps += _check_segment(surveyor, system, grid, sample, part)
+        for check in system.periodicity:
+            with blame(*parts[0].operator):
+                check.require(grid)
         for guard, part in zip(system.guards, parts, strict=False):
             if guard is not None and not is_hermitian(guard, grid, tolerance):
                 cause = f"its operators must commute with {dotted(part.operator)}, but do not"
                 raise WorkflowError(cause, ("sector",))
-    return Checked(sum(x.steps for x in segments), sum((x.warnings for x in segments), ()))
+    return steps
 
 
 def _batches(system: System, grid: Grid, sample: np.ndarray) -> Iterator[Points]:
@@ -74,14 +72,13 @@ def _check_period(system: System, points: Points, key: Key) -> None:
 
 def _check_segment(
     surveyor: Surveyor, system: System, grid: Grid, sample: np.ndarray, part: SegmentKeys
-) -> Checked:
+) -> float:
     # In a random order, so that what fits in the budget of slices is spread over the grid.
     # Band-limited drives always fit, and neighbours in a batch often share their matrices.
     if any(segment.drives.bandwidth is None for segment in system.segments):
         sample = np.random.default_rng(0).permutation(sample)
     waiting = list(_batches(system, grid, sample))[::-1]
     slices, steps, any_finite = 0, [], False
-    warnings: tuple[str, ...] = ()
     while waiting and slices < _MOST_SLICES:
         points = waiting.pop()
         try:
@@ -92,19 +89,13 @@ def _check_segment(
             waiting += [Points(grid, half, CPU) for half in np.array_split(points.numbers, 2)]
             continue
         _refuse(survey.fault, points, part)
-        if survey.only_joins.any() and not warnings:
-            warnings = (
-                f"{dotted(part.operator)} does not repeat with the period T"
-                f"{_where(points, survey.only_joins.argmax())}, though its ends join. It is read "
-                "on [0, T) and repeated; if that is meant, say repeat: true",
-            )
         any_finite = any_finite or bool((survey.fault != Fault.NOT_FINITE).any())
         given_up = (survey.fault == Fault.UNRESOLVED).sum()
         slices += len(survey.slices.point) + _MOST_SLICES // 4 * given_up
         steps.append(surveyor.rough_steps(points, survey))
     if not any_finite:
         raise WorkflowError("it is NaN or Inf at every point that was tried", part.operator)
-    return Checked(float(np.concatenate(steps).mean()), warnings)
+    return float(np.concatenate(steps).mean())
 
 
 def _refuse(fault: np.ndarray, points: Points, part: SegmentKeys) -> None:
@@ -117,12 +108,6 @@ def _refuse(fault: np.ndarray, points: Points, part: SegmentKeys) -> None:
         case Fault.NOT_HERMITIAN:
             cause = f"it must be Hermitian, but differs from its adjoint{where}"
             raise WorkflowError(cause, part.operator)
-        case Fault.NOT_PERIODIC:
-            raise WorkflowError(
-                f"it does not repeat with the period T{where}, and its value or slope jumps "
-                "from t = T to t = 0; check omega or T, or say repeat: true if that is meant",
-                part.operator,
-            )
 
 
 def precheck_damped(
@@ -132,9 +117,9 @@ def precheck_damped(
     tolerance: float,
     parts: list[SegmentKeys],
     period_key: Key,
-) -> Checked:
+) -> float:
     """What is wrong with the Lindblad equation, and not with H, is due to `collapse`."""
-    warnings = precheck(closed, grid, tolerance, parts, period_key).warnings
+    precheck(closed, grid, tolerance, parts, period_key)
     parts = [part._replace(operator=("collapse",)) for part in parts]
-    checked = precheck(damped, grid, tolerance, parts, period_key)
-    return checked._replace(warnings=warnings or checked.warnings)
+    damped = replace(damped, periodicity=damped.periodicity[len(closed.periodicity) :])
+    return precheck(damped, grid, tolerance, parts, period_key)

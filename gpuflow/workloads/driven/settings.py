@@ -1,6 +1,6 @@
 """The keys that describe a periodically driven system."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from gpuflow.errors import Key
 from gpuflow.inputs.settings import SweepSettings
@@ -28,12 +28,14 @@ class DrivenSettings(SweepSettings):
     collapse: list[Expression] | None = None
     """Lindblad operators, rates included."""
     repeat: bool = False
-    """Read H on [0, T) and repeat it, whatever its ends."""
+    """Read H and collapse on [0, T) and repeat that. Otherwise they must be periodic."""
     dims: Expression = None
     """The sizes of the tensor factors. Default: those of H's lattice terms or Qobjs."""
     tolerance: Expression
     sector: list[Symmetry] | None = None
     """Solve only in this joint eigenspace of symmetries."""
+    converge: Literal[False] | None = None
+    """false says that the model is finite on purpose, so that a full last level is no fault."""
     interpolate: bool = True
     """Step only some points and interpolate the others, wherever that is cheaper."""
 
@@ -58,4 +60,5 @@ class DrivenSettings(SweepSettings):
     def plain_identity(self) -> dict[str, str]:
         """A key at its default is left out, so that adding one strands no store."""
         found = {"repeat": "true"} if self.repeat and self.steps is None else {}
+        found |= {} if self.converge is None else {"converge": "false"}
         return found | ({"collapse": ""} if self.collapse == [] else {})

@@ -10,16 +10,19 @@ from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr import real
 from gpuflow.expr.language.syntax import Syntax, parse
 from gpuflow.expr.language.values import as_operator, as_real
-from gpuflow.expr.operators import Operator
+from gpuflow.expr.observables import Observable
+from gpuflow.expr.operators import Operator, subsystems_of
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
 from gpuflow.floquet.linear.lindblad import liouvillian
+from gpuflow.floquet.periodicity import Horizon, Periodicity
 from gpuflow.floquet.sector import within
 from gpuflow.floquet.system import Segment, System
+from gpuflow.floquet.truncation import last_levels
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files
 from gpuflow.inputs.names import Definition, Namespace, summed_terms, to_syntax, written_definitions
-from gpuflow.workloads.common.sectors import embedding_of
+from gpuflow.workloads.common.sectors import embedding_of, symmetries_of
 from gpuflow.workloads.common.swept import name_of, operator_at
 from gpuflow.workloads.driven.settings import DrivenSettings
 
@@ -71,7 +74,8 @@ def namespace(
     for name in variables.keys() & found.keys():
         raise WorkflowError(f"{variables[name][1]}; rename it", found[name].key)
     values = {name: value for name, (value, _) in variables.items()}
-    names = Namespace(settings, found, Files(document.folder), values)
+    system = [name_of(part.operator) for part in parts]
+    names = Namespace(settings, found, Files(document.folder), values, system)
     names.refuse_unused(document.added - _ALWAYS_USED)
     return names
 
@@ -100,8 +104,14 @@ def _definitions(settings: DrivenSettings, parts: list[SegmentKeys]) -> dict[str
     return found
 
 
-def system_of(names: Namespace, parts: list[SegmentKeys], periodic: bool, idle: bool) -> System:
-    """With `idle`, kicks alone are followed by a period in which nothing happens."""
+def system_of(
+    names: Namespace, parts: list[SegmentKeys], horizon: Horizon | None, idle: bool
+) -> System:
+    """A single H must be periodic up to any `horizon`.
+
+    With `idle`, kicks alone are followed by a period in which nothing happens.
+    """
+    is_periodic = horizon is not None and parts[0].duration == ("T",)
     segments, time = [], ZERO
     for part, hamiltonian in zip(parts, _operators(names, parts), strict=True):
         if part.duration is None:
@@ -109,7 +119,7 @@ def system_of(names: Namespace, parts: list[SegmentKeys], periodic: bool, idle: 
                 segments.append(Segment(hamiltonian.at_time(time), time, ONE, is_kick=True))
         else:
             duration = _real(names, name_of(part.duration), "it")
-            segments.append(Segment(hamiltonian, time, duration, must_be_periodic=periodic))
+            segments.append(Segment(hamiltonian, time, duration, is_periodic))
             time = real.add(time, duration)
     period, omega = _real(names, "T", "the period T"), _real(names, "omega", "omega")
     others = [real.divide(_TAU, omega)]
@@ -118,7 +128,19 @@ def system_of(names: Namespace, parts: list[SegmentKeys], periodic: bool, idle: 
     elif idle:
         segments.append(Segment(Operator(segments[0].hamiltonian.size, {}), ZERO, period))
     others = [other for other in others if other != period]
-    return System(segments[0].hamiltonian.size, tuple(segments), period, omega, tuple(others))
+    size, subsystems = segments[0].hamiltonian.size, subsystems_of(x.hamiltonian for x in segments)
+    system = System(size, tuple(segments), period, omega, tuple(others), subsystems=subsystems)
+    return _repeating(system, segments[0].hamiltonian, horizon if is_periodic else None, names)
+
+
+def _repeating(
+    system: System, operator: Operator, horizon: Horizon | None, names: Namespace
+) -> System:
+    """With the test that this operator is periodic, if it needs one."""
+    if horizon is None:
+        return system
+    check = Periodicity(operator, system.period, horizon, names.grid)
+    return system if check.is_proven else replace(system, periodicity=(*system.periodicity, check))
 
 
 def in_sector(
@@ -129,11 +151,21 @@ def in_sector(
     return system if embedding is None else within(system, embedding)
 
 
+def watched_levels(settings: DrivenSettings, names: Namespace, system: System) -> list[Observable]:
+    """Projectors on the last levels of the ladders at whose cuts a state may not arrive."""
+    if settings.converge is False:
+        return []
+    collapse = (names.values[name_of(("collapse", i))] for i in range(len(settings.collapse or [])))
+    subsystems = system.subsystems | subsystems_of(x for x in collapse if isinstance(x, Operator))
+    symmetries = symmetries_of(names, system.users_size, len(settings.sector or []))
+    return last_levels(replace(system, subsystems=subsystems), symmetries)
+
+
 def general(system: System) -> System:
     return replace(system, segments=tuple(replace(s, is_hermitian=False) for s in system.segments))
 
 
-def damped(closed: System, names: Namespace, count: int) -> System:
+def damped(closed: System, names: Namespace, count: int, horizon: Horizon | None) -> System:
     """The Lindblad equation with the first `count` entries of `collapse`. Kicks take no time."""
     if closed.size > limits.OPEN_SYSTEM_SIZE:
         raise WorkflowError(
@@ -147,7 +179,11 @@ def damped(closed: System, names: Namespace, count: int) -> System:
             replace(s, hamiltonian=liouvillian(s.hamiltonian, [] if s.is_kick else collapse))
             for s in closed.segments
         )
-    return general(replace(closed, size=closed.size**2, segments=segments))
+    system = general(replace(closed, size=closed.size**2, segments=segments))
+    if timed := [x for x in collapse if x.timed]:
+        # An operator's phase drops out of the dissipator, and so need not repeat.
+        return _repeating(system, liouvillian(Operator(closed.size, {}), timed), horizon, names)
+    return system
 
 
 def _real(names: Namespace, name: str, what: str) -> Real:

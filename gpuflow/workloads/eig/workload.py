@@ -10,22 +10,26 @@ from pydantic import Field
 from gpuflow import limits
 from gpuflow.engine.workload import Cost, Workload
 from gpuflow.errors import Key, WorkflowError, blame
+from gpuflow.expr.language.interpreter import interpret
+from gpuflow.expr.language.values import as_constant
 from gpuflow.expr.observables import Observable
 from gpuflow.expr.operators import check_size
 from gpuflow.expr.sectors import restricted
 from gpuflow.expr.sketches import is_hermitian
 from gpuflow.inputs.document import Document
+from gpuflow.inputs.files import Files
+from gpuflow.inputs.names import TOLERANCE, checked_tolerance, to_syntax
 from gpuflow.inputs.settings import MappingOr, one_or_list
 from gpuflow.inputs.stacks import StackSettings
 from gpuflow.keys import Expression, NamedExpressions, Positive
 from gpuflow.linalg.dense.eig import eigen
 from gpuflow.linalg.dense.structure import Structure, departure
-from gpuflow.linalg.entanglement import some_factors
+from gpuflow.linalg.entanglement import Bipartition
 from gpuflow.linalg.scaling import rescaled
 from gpuflow.outputs import Output, per_level
 from gpuflow.workloads.common import swept
 from gpuflow.workloads.common.factors import dims_of
-from gpuflow.workloads.common.levels import overlap_output, require_axis
+from gpuflow.workloads.common.levels import Bases, overlap_output, require_axis
 from gpuflow.workloads.common.matrices import (
     Matrices,
     MatrixSettings,
@@ -38,6 +42,10 @@ from gpuflow.workloads.eig.sector import Sector
 from gpuflow.workloads.eig.solver import Problem, Solver
 
 Saved = Literal["vectors", "left_vectors"]
+_TOLERANCES = {"float64": 1e-6, "float32": 1e-3}
+_ERROR = Output(
+    "error", {}, "float64", "estimated error of the eigenvalues, over the matrix's norm"
+)
 
 
 class EigSettings(MatrixSettings):
@@ -60,6 +68,8 @@ class EigSettings(MatrixSettings):
     """An axis along which levels follow their vectors. For hermitian or unitary."""
     expect: NamedExpressions
     """Named operators, to be measured in each vector. For hermitian or unitary."""
+    tolerance: Expression = None
+    """Bound on the eigenvalues' error over the matrix's norm. Default: 1e-6, or 1e-3 if single."""
     save: Annotated[list[Saved], *one_or_list(Saved)] = Field(default_factory=list)
     """Optional outputs."""
 
@@ -69,6 +79,8 @@ class EigSettings(MatrixSettings):
         found |= {("entanglement", name): x for name, x in self.entanglement.items()}
         found |= {} if self.dims is None else {("dims",): self.dims}
         found |= {} if self.metric is None or self.input is not None else {("metric",): self.metric}
+        if self.tolerance is not None and self.input is None:
+            found["tolerance",] = self.tolerance
         return found | symmetry_expressions(self.sector)
 
 
@@ -88,7 +100,9 @@ def build(settings: EigSettings, document: Document) -> Workload:
     left = "left_vectors" in save
     right = bool("vectors" in save or settings.expect or settings.entanglement or settings.track)
     matrices, metrics = _in_one_type(source, settings.metric is not None)
-    problem = Problem(matrices, metrics, structure, levels, left, right)
+    tolerance = _tolerance(settings, source, document)
+    usual = _TOLERANCES[np.finfo(matrices.dtype).dtype.name]
+    problem = Problem(matrices, metrics, structure, levels, left, right, tolerance or usual)
     if isinstance(source, SweptSource):
         problem = _with_measurements(problem, settings, source)
     else:
@@ -96,7 +110,9 @@ def build(settings: EigSettings, document: Document) -> Workload:
     decisive = {"structure": structure, "save": ", ".join(sorted(save))}
     decisive |= {"track": settings.track} if settings.track else {}
     decisive |= {"lowest": str(levels)} if levels < size else {}
-    decisive |= {"the factors": str(list(problem.dims))} if problem.entanglement else {}
+    for cut in problem.entanglement.values():
+        decisive["the factors"] = str(list(cut.dims))
+    decisive |= {} if tolerance is None else {"tolerance": f"{tolerance:.14g}"}
     computation = swept.Computation(
         structure + (f", the lowest {levels:,} levels" if levels < size else ""),
         tuple(problem.outputs),
@@ -106,6 +122,18 @@ def build(settings: EigSettings, document: Document) -> Workload:
         line_axis=settings.track,
     )
     return source.workload(computation)
+
+
+def _tolerance(
+    settings: EigSettings, source: SweptSource | StackSource, document: Document
+) -> float | None:
+    if settings.tolerance is None:
+        return None
+    if isinstance(source, SweptSource):
+        return as_constant(source.names.values[TOLERANCE], "it")
+    tree = to_syntax(settings.tolerance, "tolerance")
+    with blame("tolerance"):
+        return checked_tolerance(interpret(tree, {}, Files(document.folder).load))
 
 
 def _refuse_unsupported(settings: EigSettings) -> None:
@@ -157,7 +185,7 @@ def _outputs(settings: EigSettings, problem: Problem) -> list[Output]:
         vectors = vectors if problem.sector.is_real else np.dtype(complex)
     levels = {"level": problem.levels}
     columns = {"basis": problem.users_size, **levels}
-    outputs = [per_level("eigenvalue", levels, values.name, "eigenvalue")]
+    outputs = [per_level("eigenvalue", levels, values.name, "eigenvalue"), _ERROR]
     if settings.track is not None:
         outputs.append(overlap_output(problem.levels, settings.track))
     if "vectors" in settings.save:
@@ -176,7 +204,7 @@ def _with_measurements(problem: Problem, settings: EigSettings, source: SweptSou
         if problem.metrics is not None:
             operators["metric"] = swept.operator_at(names, size, "metric")
         problem = replace(problem, sector=Sector(source.embedding, operators, names.grid))
-    outputs, expect, entanglement, dims = _outputs(settings, problem), {}, {}, problem.dims
+    outputs, expect, entanglement = _outputs(settings, problem), {}, {}
     for name in settings.expect:
         swept.require_free("expect", name, outputs, names.grid.names)
         operator = swept.operator_at(names, size, "expect", name)
@@ -190,13 +218,17 @@ def _with_measurements(problem: Problem, settings: EigSettings, source: SweptSou
     for name in settings.entanglement:
         swept.require_free("entanglement", name, outputs, names.grid.names)
         with blame(*(key := ("entanglement", name))):
-            entanglement[name] = some_factors(names.values[swept.name_of(key)], dims)
+            factors = names.values[swept.name_of(key)]
+            entanglement[name] = Bipartition.of(factors, dims, source.operator.subsystems)
         outputs.append(per_level(name, levels, "float64", f"{name}, entanglement entropy"))
-    return replace(problem, expect=expect, dims=dims, entanglement=entanglement, outputs=outputs)
+    bases = Bases.of(names.grid, settings.track, source.operator.subsystems, source.embedding)
+    return replace(problem, expect=expect, entanglement=entanglement, outputs=outputs, bases=bases)
 
 
 def _cost(problem: Problem) -> Cost:
+    # The condition numbers take as much as the vectors of one side.
     size, sides = problem.matrices.shape[0], problem.left + problem.right
+    sides += problem.structure == "general"
     problems = 1 if problem.metrics is None else 2
     seconds = 5e-6 + (4e-7 * size**2 + 6e-9 * size**3) * (1 + sides) / 2 * problems
     working_bytes = eigen.working_bytes(size, problem.structure, sides) * problems

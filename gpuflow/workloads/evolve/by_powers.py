@@ -8,7 +8,7 @@ import numpy as np
 from gpuflow.backends.base import EPSILON, Array, Backend
 from gpuflow.backends.stacks import matmul
 from gpuflow.engine.workload import Batch
-from gpuflow.expr.observables import Expectation
+from gpuflow.expr.observables import Expectation, Observable
 from gpuflow.expr.operators import STATIC
 from gpuflow.expr.points import Points
 from gpuflow.floquet.evolution.maps import LindbladMapper, Mapper, Maps, UnitaryMapper
@@ -19,7 +19,7 @@ from gpuflow.floquet.interpolation.source import MAP, Stepped
 from gpuflow.floquet.linear.lindblad import density_matrices, trace_weights
 from gpuflow.floquet.survey import Fault, SystemSurveyor, period_faults
 from gpuflow.floquet.system import System
-from gpuflow.linalg.entanglement import mixed_entropies
+from gpuflow.floquet.truncation import is_at_the_cut
 from gpuflow.outputs import Arrays
 from gpuflow.workloads.common.levels import Levels
 from gpuflow.workloads.driven.interpolating import InterpolatingSolver
@@ -29,13 +29,14 @@ _INNER = "<pieces>"
 _OF_PERIODS, _OF_PIECES = 0.7, 0.2  # their shares of the tolerance
 _LEAST_TOLERANCE = 1e-14  # of a map; rounding allows no less
 _SURVEY_TOLERANCE = 1e-8
+_WATCHING_TOLERANCE = 1e-3  # of pieces that lead to no stored time
 
 
 class PowerSolver(InterpolatingSolver):
     def __init__(self, course: Course, backend: Backend) -> None:
         super().__init__(course.terrain, backend)
         self._course, self._pieces, system = course, course.pieces(), course.integrated
-        self._last = int(course.periods[-1])
+        self._last = int(course.schedule.periods[-1])
         # Under a Lindblad map errors add up in the trace norm, which can be so much larger.
         self._growth = course.system.size**0.5 if course.is_open else 1.0
         self._allowed = max(
@@ -47,7 +48,7 @@ class PowerSolver(InterpolatingSolver):
         self._mappers: dict[tuple[System, float], Mapper] = {}
         guards = filter(None, system.guards)
         self.watched = Watched([*system.segments, *guards], [])
-        self.entries = (1 if course.is_open else 2) * system.size**2 * course.times
+        self.entries = (1 if course.is_open else 2) * system.size**2 * course.schedule.times
         self.node_cost, self.least_batch = 1.7, max(1, min(500, 10**6 // self.entries))
         self.methods: set[str] = set()
 
@@ -82,7 +83,8 @@ class PowerSolver(InterpolatingSolver):
 
     @property
     def _allowed_inner(self) -> float:
-        return _OF_PIECES * self.tolerance / self._growth
+        is_stored = self._course.schedule.stored_times > 1
+        return (_OF_PIECES * self.tolerance if is_stored else _WATCHING_TOLERANCE) / self._growth
 
     def by_stepping(self, points: Points) -> Levels:
         return self._evolved(*self._maps(points, 1.0), points)
@@ -120,7 +122,7 @@ class PowerSolver(InterpolatingSolver):
 
     def _evolved(self, whole: Maps, inner: Maps | None, points: Points) -> Levels:
         course, xp, size = self._course, self.backend.xp, whole.matrix.shape[-1]
-        initial, periods = course.initial.states(points), self._last
+        initial, periods, schedule = course.initial.states(points), self._last, course.schedule
         if course.is_open:
             if initial.ndim == 2:
                 initial = initial[:, :, None] * initial[:, None].conj()
@@ -128,43 +130,62 @@ class PowerSolver(InterpolatingSolver):
             periods = damped_periods(whole.matrix, periods, xp)
         rounding = 2 * EPSILON * size**0.5  # of one product
         error = periods * (whole.error + rounding) if self._last else xp.zeros(len(points))
-        states = states_after(whole.matrix, initial, course.periods, xp)
-        found = [self._measured(states, 0, points)]
-        if inner is not None:
-            error = error + inner.error + course.times * rounding
-            for piece in range(course.times - 1):
-                states = matmul(inner.matrix[:, piece], states, xp)
-                found.append(self._measured(states, (piece + 1) / course.times, points))
+        if inner is not None and schedule.stored_times > 1:
+            error = error + inner.error + schedule.times * rounding
+        states = states_after(whole.matrix, initial, schedule.periods, xp)
+        stored = (
+            xp.asarray(schedule.stored) if len(schedule.stored) < states.shape[2] else slice(None)
+        )
+        found, is_cut = [], xp.zeros(len(points), bool)
+        for time in range(schedule.times):
+            if inner is not None and time:
+                states = matmul(inner.matrix[:, time - 1], states, xp)
+            if time % schedule.stride == 0:
+                found.append(self._measured(states[:, :, stored], time / schedule.times, points))
+            if course.last_levels and (watched := states[:, :, : schedule.periods_with(time)]).size:
+                populations = (
+                    self._expected(x, watched, 0 * error, points) for x in course.last_levels
+                )
+                is_cut |= is_at_the_cut((x.real.max(axis=1) for x in populations), xp)
         arrays = {
             name: xp.stack([one[name] for one in found], axis=2) if len(found) > 1 else x
             for name, x in found[0].items()
         }
-        return course.finished(arrays, self._growth * (error + rounding), whole.fault, points)
+        error = self._growth * (error + rounding)
+        return course.finished(arrays, error, whole.fault, is_cut, points)
 
     def _measured(self, states: Array, fraction: float, points: Points) -> dict[str, Array]:
         """The outputs (points, periods, ...) of states (points, n, periods) at this t/T."""
-        course, xp = self._course, self.backend.xp
-        time, rows = fraction * points.value(course.system.period), xp.arange(len(points))
-        if not course.is_open:
-            found = {
-                k: Expectation(x, points)(states, time, rows) for k, x in course.observables.items()
-            }
-            return found | course.of_whole_states(states, points)
-        # Only the trace's error is not damped, so it is divided out.
-        states = states / states[:, :: course.system.size + 1].sum(axis=1, keepdims=True)
-        found = {}
+        course, xp, found = self._course, self.backend.xp, {}
+        if course.is_open:  # only the trace's error is not damped, so it is divided out
+            states = states / states[:, :: course.system.size + 1].sum(axis=1, keepdims=True)
         for name, observable in course.observables.items():
-            f = observable.drives.values(observable.drives.inputs(points), time, xp)
-            weights = xp.zeros(states.shape[:2], complex)
-            for drive, amplitude, matrix in observable.terms:
-                factor = points.value(amplitude) * (1 if drive == STATIC else f[drive])
-                weights += factor[:, None] * trace_weights(points.matrix(matrix))
-            found[name] = (weights[:, None] @ states)[:, 0]
-        if course.factors or course.saves_state:
+            time = fraction * points.value(course.system.period)
+            if len(observable.drives):
+                periods = xp.asarray(course.schedule.periods[course.schedule.stored])
+                time = time + periods[:, None] * course.clock(observable, points)
+            found[name] = self._expected(observable, states, time, points)
+        if not course.is_open:
+            return found | course.of_whole_states(states, points)
+        if course.cuts or course.saves_state:
             found[STATE] = density_matrices(states.swapaxes(1, 2).reshape(-1, states.shape[1]))
             finite = xp.nan_to_num(found[STATE])
             found |= {
-                k: mixed_entropies(finite, course.dims, x, self.backend)
-                for k, x in course.factors.items()
+                k: cut.mixed_entropies(finite, self.backend) for k, cut in course.cuts.items()
             }
         return {k: x.reshape(len(points), states.shape[2], -1) for k, x in found.items()}
+
+    def _expected(
+        self, observable: Observable, states: Array, time: Array, points: Points
+    ) -> Array:
+        """⟨O⟩ (points, periods), at times (points,) or (periods, points)."""
+        xp, count = self.backend.xp, len(points)
+        if not self._course.is_open:
+            return Expectation(observable, points)(states, time, xp.arange(count))
+        f = observable.drives.values(observable.drives.inputs(points), time, xp)
+        total = xp.zeros((count, states.shape[2]), complex)
+        for drive, amplitude, matrix in observable.terms:
+            weights = points.value(amplitude)[:, None] * trace_weights(points.matrix(matrix))
+            values = (weights[:, None] @ states)[:, 0]
+            total += values if drive == STATIC else values * f[drive].reshape(-1, count).T
+        return total

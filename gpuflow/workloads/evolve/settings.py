@@ -24,7 +24,7 @@ class EvolveSettings(DrivenSettings):
     times: Expression = None
     """So many evenly spaced times in each stored period. Default: only its start."""
     expect: NamedExpressions
-    """Named operators, to be measured at each stored time. t counts from the period's start."""
+    """Named operators, to be measured at each stored time. They may use t."""
     entanglement: NamedExpressions
     """Named lists of tensor factors, whose entropy is to be measured at each stored time."""
     save: Annotated[list[Saved], *one_or_list(Saved)] = Field(default_factory=list)

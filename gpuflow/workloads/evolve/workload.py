@@ -14,11 +14,12 @@ from gpuflow.expr.observables import Observable
 from gpuflow.expr.real import ZERO
 from gpuflow.expr.sectors import restricted
 from gpuflow.floquet.large.series import DRIVE_TERMS
+from gpuflow.floquet.periodicity import Horizon
 from gpuflow.floquet.survey import is_hermitian
 from gpuflow.floquet.system import Segment, System
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.names import TOLERANCE, Namespace
-from gpuflow.linalg.entanglement import some_factors
+from gpuflow.linalg.entanglement import Bipartition
 from gpuflow.outputs import Coordinate, Output
 from gpuflow.workloads.common import swept
 from gpuflow.workloads.common.factors import dims_of
@@ -29,7 +30,7 @@ from gpuflow.workloads.driven.costs import (
     product_seconds,
 )
 from gpuflow.workloads.driven.interpolating import Terrain
-from gpuflow.workloads.driven.precheck import Checked, precheck, precheck_damped
+from gpuflow.workloads.driven.precheck import precheck, precheck_damped
 from gpuflow.workloads.driven.system import (
     SegmentKeys,
     damped,
@@ -37,11 +38,13 @@ from gpuflow.workloads.driven.system import (
     namespace,
     parts_of,
     system_of,
+    watched_levels,
 )
 from gpuflow.workloads.evolve.by_carrying import CarryingSolver
 from gpuflow.workloads.evolve.by_powers import PowerSolver
 from gpuflow.workloads.evolve.course import STATE, Course
 from gpuflow.workloads.evolve.initial import initial_of
+from gpuflow.workloads.evolve.schedule import Schedule
 from gpuflow.workloads.evolve.settings import SITES, EvolveSettings
 
 _ERROR = Output("error", {}, "float64", "estimated norm of the state's error, at the worst time")
@@ -57,17 +60,18 @@ def build(settings: EvolveSettings, document: Document) -> Workload:
     tolerance = as_constant(names.values[TOLERANCE], "it")
     periods, stored = _stored_times(names)
     times = stored.get("time", 1)
-    system, integrated, checked = _systems(settings, names, parts, tolerance)
+    horizon = Horizon.of_evolution(int(periods[-1]) + (times > 1), tolerance)
+    system, integrated, steps = _systems(settings, names, parts, tolerance, horizon)
     own = [swept.name_of(part.operator) for part in parts]
     dims = cache(partial(dims_of, names, own, system.users_size))
     decisive = {"save": ", ".join(set(settings.save)), **settings.plain_identity()}
-    if uses_factors := bool(settings.entanglement) or SITES in settings.expressions():
+    if settings.entanglement or SITES in settings.expressions():
         decisive["the factors"] = str(list(dims()))
     elif settings.dims is not None:
         dims()  # wrong ones are refused even if nothing uses them
     initial = initial_of(names, system, dims, settings.collapse is not None)
 
-    observables, factors, outputs = {}, {}, _saved(settings, system, stored)
+    observables, cuts, outputs = {}, {}, _saved(settings, system, stored)
     for key, name in ((k, x) for k in ("expect", "entanglement") for x in getattr(settings, k)):
         swept.require_free(key, name, [*outputs, _ERROR], [*names.grid.names, "period", "time"])
         if key == "expect":
@@ -78,38 +82,42 @@ def build(settings: EvolveSettings, document: Document) -> Workload:
         else:
             with blame(key, name):
                 system.require_whole_states()
-                factors[name] = some_factors(names.values[swept.name_of((key, name))], dims())
+                factors = names.values[swept.name_of((key, name))]
+                cuts[name] = Bipartition.of(factors, dims(), system.subsystems)
             outputs.append(Output(name, stored, "float64", f"{name}, entanglement entropy"))
     if not outputs:
         raise WorkflowError(
             "nothing would be stored; give expect, entanglement or save: state", ("expect",)
         )
 
-    by_powers, by_carrying = _costs(integrated, names.grid, checked, periods, times)
+    schedule = Schedule.storing(periods, times)
+    if last_levels := watched_levels(settings, names, system):
+        schedule = schedule.watching()
+    by_powers, by_carrying = _costs(integrated, names.grid, steps, schedule)
     # Memory that few workers have is worth much time.
     crowding = max(1, by_powers.working_bytes / _USUAL_BYTES) ** 2
     is_cheaper = crowding * by_powers.core_seconds < by_carrying.core_seconds
     is_formed = system.size <= _ALWAYS_FORMED or (system.size <= limits.MATRIX_SIZE and is_cheaper)
     cost = by_powers if is_formed else by_carrying
     for_outputs = _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in outputs)
-    if factors:
+    if cuts:
         for_outputs += (
             16 * _COPIES_OF_A_STATE * system.users_size * (len(periods) if is_formed else 1)
         )
     cost = cost._replace(working_bytes=cost.working_bytes + for_outputs)
     # Where a step's end can pass a stored time, the state there has a kink along the axes.
-    may_interpolate = settings.interpolate and (times == 1 or len(system.segments) == 1)
-    saved = may_interpolate * min(times, 2) * map_seconds(integrated, checked.steps)
+    durations = [x.duration for x in system.segments if not x.is_kick]
+    is_smooth = schedule.times == 1 or len(durations) == 1 or not any(x.axes for x in durations)
+    saved = (settings.interpolate and is_smooth) * min(times, 2) * map_seconds(integrated, steps)
     terrain = Terrain(names.grid, None, tolerance, saved, cost.working_bytes)
     course = Course(
         system,
         integrated,
         initial,
-        periods,
-        times,
+        schedule,
         observables,
-        dims() if uses_factors else (),
-        factors,
+        last_levels,
+        cuts,
         tuple(outputs),
         terrain,
     )
@@ -127,7 +135,6 @@ def build(settings: EvolveSettings, document: Document) -> Workload:
         cost,
         decisive,
         coordinates=tuple(coordinates),
-        warnings=checked.warnings,
     )
     return swept.workload(settings, document, names, settings.deciding_keys(), computation)
 
@@ -161,10 +168,15 @@ def _periods(value: Value) -> np.ndarray:
 
 
 def _systems(
-    settings: EvolveSettings, names: Namespace, parts: list[SegmentKeys], tolerance: float
-) -> tuple[System, System, Checked]:
-    """The Hamiltonian's, and the one that is integrated."""
-    system = system_of(names, parts, settings.steps is None and not settings.repeat, idle=True)
+    settings: EvolveSettings,
+    names: Namespace,
+    parts: list[SegmentKeys],
+    tolerance: float,
+    horizon: Horizon,
+) -> tuple[System, System, float]:
+    """The Hamiltonian's system, the one that is integrated, and roughly a point's steps."""
+    required = None if settings.repeat else horizon
+    system = system_of(names, parts, required, idle=True)
     checks = names.grid, tolerance, parts, names.definitions["T"].key
     if settings.collapse is None:
         count = len(settings.sector or [])
@@ -173,7 +185,7 @@ def _systems(
     if settings.sector:
         cause = "this key cannot be used with collapse: only a Hamiltonian is checked to keep one"
         raise WorkflowError(cause, ("sector",))
-    lindblad = damped(system, names, len(settings.collapse))
+    lindblad = damped(system, names, len(settings.collapse), required)
     return system, lindblad, precheck_damped(system, lindblad, *checks)
 
 
@@ -186,24 +198,17 @@ def _saved(settings: EvolveSettings, system: System, stored: dict[str, int]) -> 
     return [Output(STATE, stored | dict.fromkeys(dims, system.users_size), "complex128", "state")]
 
 
-def _costs(
-    system: System, grid: Grid, checked: Checked, periods: np.ndarray, times: int
-) -> tuple[Cost, Cost]:
+def _costs(system: System, grid: Grid, steps: float, schedule: Schedule) -> tuple[Cost, Cost]:
     """By powers of the map, and by carrying the state."""
+    periods, times, *_ = schedule
     size, last, stored = system.size, int(periods[-1]), len(periods) * times
-    seconds = min(times, 2) * map_seconds(system, checked.steps)
+    seconds = min(times, 2) * map_seconds(system, steps)
     seconds += product_seconds(size) * (last.bit_length() + times + stored / size)
     entries = _MATRICES_PER_POINT * system.entries_per_point * times
     entries += _COPIES_OF_A_STATE * size * len(periods)
     by_powers = Cost(seconds + _SECONDS_PER_ENTRY * stored * size, 16 * entries + 1500 * times)
     passes = last + (len(periods) if times > 1 else 0)
-    period = (
-        carrying_seconds(system, grid, checked.steps)
-        if system.segments[0].is_hermitian
-        else math.inf
-    )
+    period = carrying_seconds(system, grid, steps) if system.segments[0].is_hermitian else math.inf
     seconds = max(passes, 1) * period + stored * action_seconds(size)
-    vectors = (
-        _COPIES_OF_A_STATE + 2 * len(system.segments) + (DRIVE_TERMS + 4) * (checked.steps > 0)
-    )
+    vectors = _COPIES_OF_A_STATE + 2 * len(system.segments) + (DRIVE_TERMS + 4) * (steps > 0)
     return by_powers, Cost(seconds, 16 * (vectors * size + system.varying_entries), must_fit=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuflow.backends.base import EPSILON, Array, Backend
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.engine.workload import Batch
+from gpuflow.engine.workload import Batch, Status
 from gpuflow.expr.points import Points
 from gpuflow.floquet.interpolation.coefficients import Watched
 from gpuflow.floquet.interpolation.interpolator import Interpolated
@@ -18,8 +18,8 @@ from gpuflow.floquet.linear.monodromy import (
     difference_in_users_units,
     difference_with_rows,
     monodromy,
-    multipliers,
 )
+from gpuflow.floquet.linear.multipliers import multipliers
 from gpuflow.floquet.linear.runge_kutta import Sparsity
 from gpuflow.floquet.linear.steady_state import Steady, SteadyStates
 from gpuflow.floquet.linear.steps import Scaled, norms
@@ -29,19 +29,24 @@ from gpuflow.floquet.system import System
 from gpuflow.linalg.dense.eig import eigen
 from gpuflow.outputs import Arrays
 from gpuflow.workloads.common.levels import Levels
-from gpuflow.workloads.driven.flags import flags_of
+from gpuflow.workloads.driven.flags import flagged
 from gpuflow.workloads.driven.interpolating import InterpolatingSolver
 from gpuflow.workloads.floquet.sweep import Sweep
 
 _SAMPLED_POINTS = 16
 _ROUGH_TOLERANCE = 1e-5
+_NEAR_ROUNDING = 4  # more steps are of no use for an error within this factor of the rounding
+_SLOW_DECAY = "the decay is so slow that it magnifies rounding beyond the tolerance"
+_UNKNOWN_GROWTH = "the map is so far from normal that its leading multiplier or mode is not known"
 
 
 class _Maps(NamedTuple):
     """One-period maps, with any rows of averages below them."""
 
     maps: Scaled
-    error: Array  # (points,): relative
+    error: Array  # (points,): relative, and with `collapse` that of the steady state too
+    of_maps: Array  # (points,): the maps' own part of it
+    rounding: Array  # (points,): the part of that which more steps would not remove
     fault: Array  # (points,)
     steady: SteadyStates | None  # with `collapse`
     units: Array | None  # (points, n), with `generator`: those in which the maps are
@@ -81,8 +86,17 @@ class LinearSolver(InterpolatingSolver):
         return self.solve_points(batch.points).on_host(self.backend)
 
     def by_stepping(self, points: Points) -> Levels:
-        found, _ = self._stepped(points, self.tolerance, is_node=False)
-        return self._measured(found, found.steady.of(found.maps) if found.steady else None, points)
+        """Where the map meets the tolerance and its multipliers need more, it is stepped again."""
+        backend, found = self.backend, self._stepped(points, self.tolerance, is_node=False)
+        levels, shortfall = self._measured(*found, points)
+        error, rounding = found[0].of_maps, found[0].rounding
+        can_improve = (error <= self.tolerance) & (error > _NEAR_ROUNDING * rounding)
+        if not len(rows := backend.xp.flatnonzero((shortfall > 1) & can_improve)):
+            return levels
+        some = Points(points.grid, points.numbers[rows], backend)
+        # Where two multipliers meet, their error goes with the root of the map's.
+        found = self._stepped(some, (error / (2 * shortfall) ** 2)[rows], is_node=False)
+        return levels.with_rows(backend.to_host(rows), self._measured(*found, some)[0], backend)
 
     def by_interpolation(self, points: Points, found: Interpolated) -> Levels:
         xp, (matrix, error) = self.backend.xp, found.arrays[MAP]
@@ -92,16 +106,19 @@ class LinearSolver(InterpolatingSolver):
         if steady is None:
             ratios = units / xp.asarray(self._node_units)
             maps.matrix = in_units(matrix, ratios)
-            error = error / self._scale(matrix, ratios)
+            error = of_maps = error / self._scale(matrix, ratios)
         else:
             of_rows = xp.zeros(len(points))
             for k, name in enumerate(self._averaged):
                 (rows, own_error), scale = found.arrays[name], steady.scales[:, k]
                 maps.matrix = xp.concatenate([maps.matrix, rows / scale[:, None, None]], axis=1)
                 of_rows = xp.maximum(of_rows, own_error / scale)
-            states = steady.of(maps)
-            error = xp.maximum(error / norms(matrix), steady.error(states, error, of_rows))
-        return self._measured(_Maps(maps, error, fault, steady, units), states, points)
+            states, of_maps = steady.of(maps), error / norms(matrix)
+            error = xp.maximum(of_maps, steady.error(states, error, of_rows))
+        interpolated = _Maps(maps, error, of_maps, 0 * error, fault, steady, units)
+        levels, shortfall = self._measured(interpolated, states, points)
+        levels.status[self.backend.to_host(shortfall > 1)] = Status.NOT_CONVERGED
+        return levels
 
     def tolerance_for(self, typical: Points) -> float:
         """Slow relaxation, or maps of very different sizes, ask more of the nodes."""
@@ -113,11 +130,13 @@ class LinearSolver(InterpolatingSolver):
 
     def at_nodes(self, points: Points, tolerance: float) -> dict[str, Stepped]:
         xp, to_host, count = self.backend.xp, self.backend.to_host, self._system.size
-        found, rounding = self._stepped(points, tolerance, is_node=True)
+        found, _ = self._stepped(points, tolerance, is_node=True)
         whole, size, allowed = self._in_node_units(found)
         # No error grows under a Lindblad map. Otherwise, what became of the rounding tells.
         growth = (
-            xp.full(len(points), count**0.5) if self._is_open else size * rounding / (8 * EPSILON)
+            xp.full(len(points), count**0.5)
+            if self._is_open
+            else size * found.rounding / (8 * EPSILON)
         )
         error, never = to_host(found.error), np.zeros(len(points), bool)
         arrays = {
@@ -168,8 +187,10 @@ class LinearSolver(InterpolatingSolver):
         levels, period = self.sweep.problem.system.size, points.value(self._system.period)
         return SteadyStates(levels, self._averaged, period, self.tolerance, points), None
 
-    def _stepped(self, points: Points, tolerance: float, is_node: bool) -> tuple[_Maps, Array]:
-        """Also the part of the error that is due to rounding."""
+    def _stepped(
+        self, points: Points, tolerance: Array | float, is_node: bool
+    ) -> tuple[_Maps, Steady | None]:
+        """Also any steady states, except at the nodes."""
         system, xp = self._system, self.backend.xp
         fault = self._surveyor.faults(points)
         (steady, units), more = self._frame(points), None
@@ -189,18 +210,33 @@ class LinearSolver(InterpolatingSolver):
             usable = usable & ~integrator.unresolved
             if is_node and self._is_open and self.backend.launcher is None:
                 integrator.use_series()
-        maps, error, rounding = monodromy(
+        maps, error, rounding, of_maps, walk = monodromy(
             integrators, start, system.size, usable, tolerance, more, xp
         )
         self.methods = self.methods.union(*(x.methods() for x in integrators))
-        return _Maps(maps, error, fault, steady, units), rounding
+        states = None
+        if steady is not None and not is_node:
+            states = steady.of(maps)
+            error = xp.maximum(error, steady.rounding_error(states, walk))
+        return _Maps(maps, error, of_maps, rounding, fault, steady, units), states
 
-    def _measured(self, found: _Maps, states: Steady | None, points: Points) -> Levels:
+    def _measured(
+        self, found: _Maps, states: Steady | None, points: Points
+    ) -> tuple[Levels, Array]:
+        """Also by what factor (points,) the multipliers of the living modes miss their accuracy."""
         sweep, backend, xp, size = self.sweep, self.backend, self.backend.xp, self._system.size
-        maps, error, fault, steady, units = found
-        solved = multipliers(maps, size, steady is None and sweep.needs(Needs.MODES), backend)
+        maps, error, of_maps, rounding, fault, steady, units = found
+        solved = multipliers(
+            Scaled(maps.matrix[:, :size, :size], maps.log),
+            of_maps,
+            of_maps <= _NEAR_ROUNDING * rounding,
+            self.tolerance,
+            steady is None and sweep.needs(Needs.MODES),
+            backend,
+        )
         solution = Solution(sweep.problem.system, points, error, error <= self.tolerance)
         solution.require(~solved.failed, "the eigensolver did not converge")
+        solution.require(solved.is_leading_known, _UNKNOWN_GROWTH)
         solution.require(xp.isfinite(solved.multiplier[:, 0]), "a multiplier overflows")
         if solved.modes is not None:
             solution.modes = users_modes(solved.modes, units, xp)
@@ -209,7 +245,13 @@ class LinearSolver(InterpolatingSolver):
         if steady is not None and states is not None:
             solution.steady_state, solution.averages, is_unique = steady.results(states)
             solution.require(is_unique, "the steady state is not unique")
+            solution.explanations[_SLOW_DECAY] = (
+                is_unique & (of_maps <= self.tolerance) & (error > self.tolerance)
+            )
         arrays = sweep.measure(solution)
+        for output in (x for x in sweep.outputs if x.level_dims and x.name in arrays):
+            has_mode = solved.has_mode[:, None] if "basis" in output.sizes else solved.has_mode
+            arrays[output.name] = xp.where(has_mode, arrays[output.name], output.fill_value)
         arrays |= {
             "multiplier": solved.multiplier,
             "exponent": solved.logarithm / solution.period[:, None],
@@ -217,8 +259,8 @@ class LinearSolver(InterpolatingSolver):
         arrays = {"error": error, "steady_state": solution.steady_state} | arrays
         self.methods = self.methods | {eigen.method(len(points), size, "general", False, backend)}
         solution.faults = {cause: x & solution.converged for cause, x in solution.faults.items()}
-        status, causes = flags_of(solution, fault, self.tolerance)
-        return Levels({x.name: arrays[x.name] for x in sweep.outputs}, status, None, causes)
+        arrays = {x.name: arrays[x.name] for x in sweep.outputs}
+        return flagged(arrays, solution, fault, self.tolerance), solved.shortfall
 
 
 def _spread(units: Array) -> Array:

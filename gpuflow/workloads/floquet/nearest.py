@@ -38,7 +38,7 @@ def nearest_of(settings: FloquetSettings, names: Namespace, size: int) -> Neares
 
 def filter_seconds(problem: Problem, steps: float) -> float | None:
     """A point's time on one core; None if all the levels are to be found, and some selected."""
-    _, system, grid, _, nearest = problem
+    _, system, grid, *_, nearest = problem
     size = system.size
     if nearest is None or size <= _ALWAYS_DENSE or size < _LEAST_STATES_PER_LEVEL * nearest.levels:
         return None

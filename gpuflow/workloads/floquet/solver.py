@@ -1,15 +1,13 @@
 """Computing a batch of points of a sweep with a Hamiltonian."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.stacks import reorthogonalised
-from gpuflow.engine.workload import Batch
+from gpuflow.engine.workload import Batch, Effort
 from gpuflow.expr.points import Points
-from gpuflow.floquet.averages import PeriodAverage, Quantity
 from gpuflow.floquet.interpolation.coefficients import Watched
 from gpuflow.floquet.interpolation.interpolator import Interpolated
 from gpuflow.floquet.interpolation.source import MAP, Stepped
@@ -17,31 +15,33 @@ from gpuflow.floquet.interpolation.tables import as_rows, row_norms
 from gpuflow.floquet.means import mean_hamiltonian
 from gpuflow.floquet.nearest import NO_TARGET
 from gpuflow.floquet.propagator import Propagated
-from gpuflow.floquet.results.base import AVERAGE_FAILED, Needs, Result, Solution
+from gpuflow.floquet.results.base import AVERAGE_FAILED, Needs, Solution
 from gpuflow.floquet.spectrum import FloquetSolver, Spectrum
 from gpuflow.floquet.survey import Fault, period_faults
-from gpuflow.floquet.system import Segment
 from gpuflow.linalg.dense.eig import unitary
 from gpuflow.linalg.ordering import reordered
 from gpuflow.outputs import Arrays
-from gpuflow.workloads.common.levels import Levels, LevelSolver
-from gpuflow.workloads.driven.flags import flags_of
+from gpuflow.workloads.common.levels import Bases, Levels, LevelSolver
+from gpuflow.workloads.driven.flags import flagged
 from gpuflow.workloads.driven.interpolating import InterpolatingSolver
-from gpuflow.workloads.floquet.sweep import Sweep
+from gpuflow.workloads.floquet.resolving import Resolver
+from gpuflow.workloads.floquet.sweep import Estimates, Sweep
 
 
 class Solver(InterpolatingSolver, LevelSolver):
     def __init__(self, sweep: Sweep, backend: Backend, is_sambe: bool) -> None:
         InterpolatingSolver.__init__(self, sweep.terrain, backend)
-        LevelSolver.__init__(self, sweep.outputs, backend, sweep.labels)
-        self.sweep, self._nearest = sweep, sweep.problem.nearest
         system = self._system = sweep.problem.system
+        bases = Bases.of(self.grid, sweep.terrain.line_axis, system.subsystems, system.embedding)
+        LevelSolver.__init__(self, sweep.outputs, backend, bases, sweep.labels)
+        self.sweep, self._nearest = sweep, sweep.problem.nearest
         self._for_nodes: dict[float, FloquetSolver] = {}  # by their tolerance
         self._needs_modes = bool(sweep.terrain.line_axis or sweep.labels) or sweep.needs(
             Needs.MODES
         )
         unitary.compile_ahead(system.size, self._needs_modes, backend)
         self._solver = FloquetSolver(system, self.tolerance, is_sambe, backend)
+        self._resolver = Resolver(sweep, self._solver, backend)
         guards = (guard for guard in system.guards if guard is not None)
         self.watched = Watched([*system.segments, *guards], sweep.observables())
         matrices = 1 + sum(result.interpolated_matrices() or 0 for result in sweep.results)
@@ -73,13 +73,7 @@ class Solver(InterpolatingSolver, LevelSolver):
             propagator=needs(Needs.PROPAGATOR),
             paths=needs(Needs.PATHS),
         )
-        solution = self._solution(spectrum, points)
-        if average := self._average(
-            solution, self.tolerance, lambda x, s: x.integrands(solution, s)
-        ):
-            solution.averages, converged = average.results()
-            solution.require(converged, AVERAGE_FAILED)
-        return self._measured(solution, spectrum.fault)
+        return self._measured(spectrum, points, {})
 
     def by_interpolation(self, points: Points, found: Interpolated) -> Levels:
         (matrix, error), saves_u = found.arrays[MAP], self.sweep.needs(Needs.PROPAGATOR)
@@ -90,11 +84,7 @@ class Solver(InterpolatingSolver, LevelSolver):
             matrix, error, period_faults(self._system, points), found.is_symmetric, ()
         )
         spectrum = self._solver.spectrum(period, None, points, self._needs_modes, saves_u)
-        solution = self._solution(spectrum, points)
-        solution.interpolated = found.arrays
-        for result in self.sweep.results:
-            result.average_interpolated(solution)
-        return self._measured(solution, spectrum.fault)
+        return self._measured(spectrum, points, found.arrays)
 
     def at_nodes(self, points: Points, tolerance: float) -> dict[str, Stepped]:
         system, xp, to_host = self._system, self.backend.xp, self.backend.to_host
@@ -106,7 +96,9 @@ class Solver(InterpolatingSolver, LevelSolver):
         node.modes = xp.zeros((len(points), 1, 1), complex) + xp.eye(system.size)
         arrays: dict[str, Array] = {}
         sizes: dict[str, Array] = {}
-        if average := self._average(node, tolerance, lambda x, s: x.node_integrands(points, s)):
+        if average := self.sweep.average(
+            node, tolerance, lambda x, s: x.node_integrands(points, s)
+        ):
             arrays, converged, sizes = average.operators(period.columns)
             node.require(converged, AVERAGE_FAILED)
         for result in self.sweep.results:
@@ -136,42 +128,19 @@ class Solver(InterpolatingSolver, LevelSolver):
             )
         return found
 
-    def _solution(self, spectrum: Spectrum, points: Points) -> Solution:
-        quasienergy, error, _, modes, propagator, paths = spectrum
-        converged = error <= self.tolerance
-        return Solution(
-            self._system, points, error, converged, quasienergy, modes, propagator, paths
-        )
-
-    def _measured(self, solution: Solution, fault: Array) -> Levels:
+    def _measured(self, spectrum: Spectrum, points: Points, interpolated: Estimates) -> Levels:
+        spectrum, doubts, stepped = self._resolver.resolved(spectrum, points, interpolated)
+        if interpolated and stepped:
+            self._efforts.append(Effort(stepped=stepped))
+        solution = self.sweep.solution(spectrum, points, interpolated)
+        solution.doubts |= doubts
         arrays = self.sweep.measure(solution)
         arrays |= {"quasienergy": solution.quasienergy, "error": solution.error}
         if self._nearest is not None:
             solution.faults[NO_TARGET] = ~self.backend.xp.isfinite(
                 solution.points.value(self._nearest.to)
             )
-        status, causes = flags_of(solution, fault, self.tolerance)
-        return Levels(arrays, status, solution.modes, causes)
-
-    def _average(
-        self,
-        solution: Solution,
-        tolerance: float,
-        asked_by: Callable[[Result, Segment], dict[str, Quantity]],
-    ) -> PeriodAverage | None:
-        """One pass through the period integrates what all the results ask for."""
-        integrands: list[dict[str, Quantity]] = [{} for _ in solution.paths]
-        for result in self.sweep.results:
-            for path, quantities in zip(solution.paths, integrands, strict=True):
-                quantities |= asked_by(result, path.segment)
-        if not any(integrands):
-            return None
-        average = PeriodAverage(
-            solution.modes, solution.period, tolerance, solution.points, tolerance < self.tolerance
-        )
-        for path, quantities in zip(solution.paths, integrands, strict=True):
-            average.add(path, quantities, len(integrands))
-        return average
+        return flagged(arrays, solution, spectrum.fault, self.tolerance)
 
     def first_vectors(self, points: np.ndarray, vectors: Array, rows: Array) -> Array:
         """The eigenstates of the period-averaged H, lowest first."""

@@ -2,19 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gpuflow.backends.base import Array
+from gpuflow.backends.stacks import squared_modulus
 from gpuflow.expr.points import Points
-from gpuflow.floquet.interpolation.source import typical_allowance
-from gpuflow.floquet.results.base import Needs, Problem, Result, Solution
+from gpuflow.floquet.averages import PeriodAverage, Quantity
+from gpuflow.floquet.interpolation.source import Estimate, typical_allowance
+from gpuflow.floquet.results.base import AVERAGE_FAILED, Needs, Problem, Result, Solution
+from gpuflow.floquet.spectrum import Spectrum
 from gpuflow.floquet.system import Segment
-from gpuflow.outputs import Output
+from gpuflow.linalg.mixing import unsteady_levels
+from gpuflow.outputs import Output, per_level
 from gpuflow.workloads.common.levels import NOT_MEASURABLE, make_real
 from gpuflow.workloads.driven.interpolating import Terrain
+
+Estimates = dict[str, Estimate]  # the interpolated arrays; empty for points that were stepped
+# The overlaps from which `states` are matched.
+_WEIGHTS = per_level("<weights>", {"state": 0, "level": 0}, "float64", "")
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,8 @@ class Sweep:
         return list(named.values())
 
     def needs(self, need: Needs) -> bool:
-        return any(need in result.needs for result in self.results)
+        """Whether any result has one of these needs."""
+        return any(need & result.needs for result in self.results)
 
     def node_tolerance(self, typical: Points) -> float:
         """An operator's error follows its largest size, and is judged against its smallest."""
@@ -48,6 +57,68 @@ class Sweep:
                 share = min(share, typical_allowance(size, may_vanish=True) / largest)
         # Each distinct tolerance needs a propagator of its own, so there are only a few.
         return 2.0 ** round(math.log2(share)) * self.problem.tolerance
+
+    def solution(self, spectrum: Spectrum, points: Points, interpolated: Estimates) -> Solution:
+        """For a Hamiltonian, with the period averages that the results ask for."""
+        quasienergy, error, _, modes, propagator, paths, _ = spectrum
+        _, system, _, tolerance, *_ = self.problem
+        solution = Solution(
+            system, points, error, error <= tolerance, quasienergy, modes, propagator, paths
+        )
+        solution.interpolated = interpolated
+        if interpolated:
+            for result in self.results:
+                result.average_interpolated(solution)
+        elif average := self.average(solution, tolerance, lambda x, s: x.integrands(solution, s)):
+            solution.averages, converged = average.results()
+            solution.require(converged, AVERAGE_FAILED)
+        return solution
+
+    def average(
+        self,
+        solution: Solution,
+        tolerance: float,
+        asked_by: Callable[[Result, Segment], dict[str, Quantity]],
+    ) -> PeriodAverage | None:
+        """One pass through the period integrates what all the results ask for."""
+        integrands: list[dict[str, Quantity]] = [{} for _ in solution.paths]
+        for result in self.results:
+            for path, quantities in zip(solution.paths, integrands, strict=True):
+                quantities |= asked_by(result, path.segment)
+        if not any(integrands):
+            return None
+        is_strict = tolerance < self.problem.tolerance
+        average = PeriodAverage(
+            solution.modes, solution.period, tolerance, solution.points, is_strict
+        )
+        for path, quantities in zip(solution.paths, integrands, strict=True):
+            average.add(path, quantities, len(integrands))
+        return average
+
+    def unsteady_levels(
+        self,
+        solution_with: Callable[[Array], Solution],
+        modes: Array,
+        angles: Array,
+        is_real: Array,
+        points: Points,
+    ) -> Array:
+        """The levels (points, n) at which a result changes too much if the modes mix so far."""
+        results = [x for x in self.results if Needs.MODES in x.needs]
+        outputs = [x for result in results for x in result.outputs()]
+        results = [x for x in results if any("basis" not in y.sizes for y in x.outputs())]
+        outputs += [_WEIGHTS] if self.labels else []
+
+        def measure(modes: Array) -> dict[str, Array]:
+            solution = solution_with(modes)
+            found = {k: x for result in results for k, x in result.compute(solution).items()}
+            return found | ({_WEIGHTS.name: squared_modulus(modes)} if self.labels else {})
+
+        def sizes(found: Mapping[str, Array]) -> dict[str, Array]:
+            return {k: x for result in results for k, x in result.sizes(points, found).items()}
+
+        tolerance, xp = self.problem.tolerance, points.backend.xp
+        return unsteady_levels(measure, modes, angles, is_real, outputs, sizes, tolerance, xp)
 
     def measure(self, solution: Solution) -> dict[str, Array]:
         """The results by name. It is a fault if one is not finite, or not real as promised."""

@@ -10,7 +10,7 @@ from gpuflow.backends.progress import Progress
 from gpuflow.engine.tasks.batches import joined
 from gpuflow.engine.workload import Batch
 from gpuflow.expr.points import Points
-from gpuflow.floquet.degeneracy import Degeneracies, aligned_modes
+from gpuflow.floquet.degeneracy import Degeneracies, aligned_modes, mode_angles
 from gpuflow.floquet.large.averages import mean_hamiltonian_in, period_averages
 from gpuflow.floquet.large.stretch import Dynamics, Motion
 from gpuflow.floquet.large.symmetry import symmetric_after
@@ -19,9 +19,9 @@ from gpuflow.floquet.large.window import Window, WindowSearch
 from gpuflow.floquet.nearest import NO_TARGET
 from gpuflow.floquet.results.base import AVERAGE_FAILED, Needs, Solution
 from gpuflow.floquet.survey import Fault, SystemSurveyor
+from gpuflow.linalg.mixing import UNRESOLVED, harmless_angle
 from gpuflow.outputs import Arrays
-from gpuflow.workloads.common.levels import Levels
-from gpuflow.workloads.driven.flags import flags_of
+from gpuflow.workloads.driven.flags import flagged
 from gpuflow.workloads.floquet.sweep import Sweep
 
 _MODES_AT_ONCE = 32  # a stretch of time needs many copies of its states
@@ -29,7 +29,7 @@ _MODES_AT_ONCE = 32  # a stretch of time needs many copies of its states
 
 class WindowSolver:
     def __init__(self, sweep: Sweep, backend: Backend) -> None:
-        _, system, self._grid, self._tolerance, nearest = sweep.problem
+        _, system, self._grid, self._tolerance, _, nearest = sweep.problem
         assert nearest is not None
         self._sweep, self._system, self._nearest, self._backend = sweep, system, nearest, backend
         self._surveyor = SystemSurveyor(system, (), self._tolerance)
@@ -64,38 +64,52 @@ class WindowSolver:
                 Motion(self._dynamics, point),
                 symmetric_after(system, point, self._tolerance),
             )
-            window = WindowSearch(motion, phase, start).solve(self._nearest.levels, self._tolerance)
+            # The next level out is the only one that could mix with a mode unseen.
+            count = self._nearest.levels + self._sweep.needs(Needs.MODES)
+            window = WindowSearch(motion, phase, start).solve(count, self._tolerance)
             if window is None:
                 solution.error[:] = 2
                 solution.failures[
                     "the window of levels could not be completed"
                 ] = ~solution.converged
             else:
-                self._fill(solution, window, phase, motion)
+                solution = self._solution(window, phase, motion, on_device)
                 del window
                 arrays |= self._sweep.measure(solution) | {"quasienergy": solution.quasienergy}
         elif fault[0] == Fault.NONE:
             solution.error[:], solution.faults[NO_TARGET] = 0, xp.ones(1, bool)
-        status, causes = flags_of(solution, xp.asarray(fault), self._tolerance)
-        return Levels(arrays | {"error": solution.error}, status, None, causes).on_host(backend)
+        arrays["error"] = solution.error
+        return flagged(arrays, solution, xp.asarray(fault), self._tolerance).on_host(backend)
 
-    def _fill(self, solution: Solution, window: Window, phase: float, motion: Motion) -> None:
+    def _solution(self, window: Window, phase: float, motion: Motion, points: Points) -> Solution:
         xp, period = self._backend.xp, motion.points.value(self._system.period)[0]
         phases = (window.phases + phase + math.pi) % math.tau - math.pi
         order = phases.argsort()
-        solution.quasienergy = xp.asarray(phases[None, order] / period)
-        solution.error[:], solution.converged[:] = window.error, window.error <= self._tolerance
+        kept = xp.asarray(np.sort(abs(window.phases[order]).argsort()[: self._nearest.levels]))
+        phases, error = xp.asarray(phases[None, order]), xp.full(1, window.error)
+
+        def with_modes(modes: Array, levels: Array | slice = slice(None)) -> Solution:
+            converged, energies = error <= self._tolerance, phases[:, levels] / period
+            solution = Solution(self._system, points, error, converged, energies, modes)
+            if any(self._averaged):
+                rows = xp.ascontiguousarray(modes.swapaxes(1, 2))
+                solution.averages = self._averages(solution, rows, motion)
+            return solution
+
         if not self._sweep.needs(Needs.MODES):
-            return
-        rows = window.modes[None, xp.asarray(order)]
-        classes = Degeneracies.among(xp.asarray(phases[None, order]), solution.error, xp)
+            return with_modes(None)
+        rows, mixing = window.modes[None, xp.asarray(order)], xp.full(1, window.mixing_error)
+        classes, is_real = Degeneracies.among(phases, mixing, xp), xp.zeros(1, bool)
         if classes.is_present[0]:
             turn, mean = xp.eye(len(order), dtype=complex)[None], mean_hamiltonian_in(motion, rows)
-            turn = aligned_modes(turn, classes, mean, xp.zeros(1, bool), self._backend)
-            rows = turn.swapaxes(1, 2) @ rows
-        solution.modes = rows.swapaxes(1, 2)
-        if any(self._averaged):
-            solution.averages = self._averages(solution, rows, motion)
+            rows = aligned_modes(turn, classes, mean, is_real, self._backend).swapaxes(1, 2) @ rows
+        solution = with_modes(rows[:, kept].swapaxes(1, 2), kept)
+        angles = mode_angles(phases, mixing, xp, may_be_degenerate=True)
+        if angles[:, kept].max() > harmless_angle(self._tolerance):
+            modes = rows.swapaxes(1, 2)
+            doubts = self._sweep.unsteady_levels(with_modes, modes, angles, is_real, points)
+            solution.doubts[UNRESOLVED] = doubts[:, kept]
+        return solution
 
     def _averages(self, solution: Solution, rows: Array, motion: Motion) -> dict[str, Array]:
         xp, count = self._backend.xp, rows.shape[1]

@@ -13,7 +13,9 @@ from gpuflow.expr.operators import check_size
 from gpuflow.expr.scalar import Scalar
 from gpuflow.floquet import sambe
 from gpuflow.floquet.large import window
+from gpuflow.floquet.periodicity import Horizon
 from gpuflow.floquet.results.base import Given, Needs, Problem, Result
+from gpuflow.floquet.results.truncation import Truncation
 from gpuflow.floquet.sidebands.bath import NU
 from gpuflow.floquet.system import System
 from gpuflow.inputs.document import Document
@@ -24,7 +26,7 @@ from gpuflow.workloads.common.factors import dims_of, labelled_states
 from gpuflow.workloads.common.levels import overlap_output, require_axis
 from gpuflow.workloads.driven.costs import EIGENPROBLEM_PRODUCTS, map_seconds, product_seconds
 from gpuflow.workloads.driven.interpolating import Terrain
-from gpuflow.workloads.driven.precheck import Checked, precheck, precheck_damped
+from gpuflow.workloads.driven.precheck import precheck, precheck_damped
 from gpuflow.workloads.driven.system import (
     SegmentKeys,
     damped,
@@ -33,6 +35,7 @@ from gpuflow.workloads.driven.system import (
     namespace,
     parts_of,
     system_of,
+    watched_levels,
 )
 from gpuflow.workloads.floquet import linear
 from gpuflow.workloads.floquet.linear_solver import LinearSolver
@@ -56,7 +59,7 @@ class _Draft(NamedTuple):
     problem: Problem
     system: System  # the one that is integrated
     outputs: list[Output]  # the solver's own
-    checked: Checked
+    steps: float  # roughly, for a point
     # From the results: a point's seconds on one core, and the part that interpolation saves.
     seconds: Callable[[list[Result]], tuple[float, float]]
     solver: Callable[..., Any]
@@ -69,9 +72,9 @@ def build(settings: FloquetSettings, document: Document) -> Workload:
     require_axis(settings.track, names.grid)
     needs_paths = any(Needs.PATHS in result.needs for result in settings.results())
     idle = needs_paths or bool(settings.save or settings.collapse)
-    periodic = settings.steps is None and not settings.repeat
-    system = system_of(names, parts, periodic, idle)
-    problem = Problem("hamiltonian", system, names.grid, tolerance)
+    horizon = None if settings.repeat else Horizon.of_spectrum(tolerance)
+    system = system_of(names, parts, horizon, idle)
+    problem = Problem("hamiltonian", system, names.grid, tolerance, horizon)
     given = Given(
         settings,
         lambda *key: names.values[swept.name_of(key)],
@@ -83,7 +86,12 @@ def build(settings: FloquetSettings, document: Document) -> Workload:
     is_unitary = settings.generator is None and settings.collapse is None
     draft = (_unitary if is_unitary else _linear)(settings, names, problem, parts)
     keys = settings.deciding_keys()
-    return swept.workload(settings, document, names, keys, _computation(draft, given))
+    results = [result(draft.problem, given) for result in settings.results()]
+    # Some mode of a whole spectrum always fills a ladder's last level, so only chosen states count.
+    is_chosen = settings.states is not None or settings.collapse is not None
+    if is_chosen and (last_levels := watched_levels(settings, names, draft.problem.system)):
+        results.append(Truncation(draft.problem, given, last_levels))
+    return swept.workload(settings, document, names, keys, _computation(draft, given, results))
 
 
 def _namespace(
@@ -114,9 +122,9 @@ def _unitary(
         problem = problem._replace(nearest=nearest_of(settings, names, system.size))
     if is_sambe := settings.method == "sambe":
         _check_sambe(settings, system)
-    checked = precheck(system, names.grid, problem.tolerance, parts, names.definitions["T"].key)
+    steps = precheck(system, names.grid, problem.tolerance, parts, names.definitions["T"].key)
     problem = problem._replace(system=system)
-    filtering = filter_seconds(problem, checked.steps)
+    filtering = filter_seconds(problem, steps)
     n, omega = system.size, system.omega.constant
     levels = per_level("quasienergy", {"level": n}, "float64", "quasienergy, in [-ω/2, ω/2)")
     outputs = [
@@ -130,15 +138,15 @@ def _unitary(
         if filtering is not None:
             return filtering, 0
         products = EIGENPROBLEM_PRODUCTS + max(
-            (result.cost(checked.steps) for result in results), default=0
+            (result.cost(steps) for result in results), default=0
         )
-        total = map_seconds(system, checked.steps) + product_seconds(n) * products
+        total = map_seconds(system, steps) + product_seconds(n) * products
         if is_sambe:
             return total + 1e-9 * (40 * n) ** 3, 0
         return total, max(0, total - product_seconds(n) * _PRODUCTS_LEFT)
 
     solver: Callable[..., Any] = WindowSolver if filtering else partial(Solver, is_sambe=is_sambe)
-    return _Draft(problem, system, outputs, checked, seconds, solver)
+    return _Draft(problem, system, outputs, steps, seconds, solver)
 
 
 def _linear(
@@ -146,24 +154,23 @@ def _linear(
 ) -> _Draft:
     problem = problem._replace(equation="collapse" if settings.generator is None else "generator")
     linear.refuse_unsupported(settings, problem.equation)
-    _, given, grid, tolerance, _ = problem
+    _, given, grid, tolerance, horizon, _ = problem
     with blame(*parts[0].operator):
         check_size(given.size)
     period_key = names.definitions["T"].key
     if settings.collapse is None:
         system = general(given)
-        checked = precheck(system, grid, tolerance, parts, period_key)
+        steps = precheck(system, grid, tolerance, parts, period_key)
     else:
-        system = damped(given, names, len(settings.collapse))
-        checked = precheck_damped(given, system, grid, tolerance, parts, period_key)
-    seconds = map_seconds(system, checked.steps)
+        system = damped(given, names, len(settings.collapse), horizon)
+        steps = precheck_damped(given, system, grid, tolerance, parts, period_key)
+    seconds = map_seconds(system, steps)
     outputs, solver = linear.own_outputs(system.size, problem), partial(LinearSolver, system=system)
-    return _Draft(problem, system, outputs, checked, lambda _: (seconds, seconds), solver)
+    return _Draft(problem, system, outputs, steps, lambda _: (seconds, seconds), solver)
 
 
-def _computation(draft: _Draft, given: Given) -> swept.Computation:
+def _computation(draft: _Draft, given: Given, results: list[Result]) -> swept.Computation:
     settings, problem, system = given.settings, draft.problem, draft.system
-    results = [result(problem, given) for result in settings.results()]
     coordinates = [x for result in results for x in result.coordinates]
     decisive = settings.plain_identity()
     for result in results:
@@ -190,7 +197,7 @@ def _computation(draft: _Draft, given: Given) -> swept.Computation:
             system.require_whole_states()
     if has_filter := draft.solver is WindowSolver:
         summary = f"{kept:,} of {system.size:,} levels, with no matrix"
-        working_bytes = window.working_bytes(kept, system.size, draft.checked.steps > 0)
+        working_bytes = window.working_bytes(kept, system.size, draft.steps > 0)
         working_bytes += _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in outputs)
     else:
         summary = f"{system.size} x {system.size} matrices"
@@ -212,7 +219,6 @@ def _computation(draft: _Draft, given: Given) -> swept.Computation:
         line_axis=settings.track,
         coordinates=tuple(coordinates),
         revision=2,
-        warnings=draft.checked.warnings,
     )
 
 

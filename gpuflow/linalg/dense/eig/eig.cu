@@ -8,7 +8,8 @@
 // Matrices are row-major and finite, with entries below 2^500. Vectors come out in columns, of unit
 // length. A matrix that does not converge gives NaN values.
 //
-// Macros: N; NEARLY_LARGEST; and, each 0 or 1, COMPLEX, LEFT and RIGHT.
+// Macros: N; NEARLY_LARGEST; and, each 0 or 1, COMPLEX, LEFT, RIGHT, CONDITIONS and BALANCES. The
+// condition numbers are those of the matrix after any balancing.
 
 #include "eig_balance.cuh"
 #include "eig_schur.cuh"
@@ -18,7 +19,7 @@ extern "C" __device__ MemoryNeeds memory_needs = TEAM_NEEDS<Shared, sizeof(Compl
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     eig(long long count, const Number* __restrict__ matrices, Complex* workspace, Complex* values,
-        Complex* left, Complex* right) {
+        Complex* left, Complex* right, double* conditions) {
   const long long index = team_number();
   if (index >= count) return;
   Shared& shared = team_memory<Shared>();
@@ -26,14 +27,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Work w{MATRIX_IS_SHARED ? shared.entries : spare + BASIS_ENTRIES,
                BASIS_IS_SHARED ? shared.entries + MATRIX_ENTRIES : spare, shared, team_lane()};
 
-  balance(w, load_permuted(w, matrices + index * N * N));
+  const Range core = load_permuted(w, matrices + index * N * N);
+  balance(w, BALANCES ? core : Range{0, -1});
   const double scale = normalise(w);
   reduce_to_hessenberg(w);
   const bool converged = reduce_to_triangle(w);
-  if (w.lane < N) {
-    values[index * N + w.lane] = (converged ? scale : nan("")) * w.h(w.lane, w.lane);
-    if (RIGHT) write_eigenvector<false>(w, right + index * N * N);
-  }
+  if (w.lane < N) values[index * N + w.lane] = (converged ? scale : nan("")) * w.h(w.lane, w.lane);
+  double condition = solve_side<false>(w, RIGHT, right + index * N * N);
   team_sync();
-  if (LEFT && w.lane < N) write_eigenvector<true>(w, left + index * N * N);
+  condition *= solve_side<true>(w, LEFT, left + index * N * N);
+  if (CONDITIONS && w.lane < N) conditions[index * N + w.lane] = condition;
 }

@@ -44,9 +44,7 @@ __device__ inline double back_substitute(const Work& w, int own) {
 
 // Writes the lane's column of `vectors`, with unit length and its largest entry real and positive.
 template <bool IS_LEFT>
-__device__ inline void write_eigenvector(const Work& w, Complex* vectors) {
-  const int own = mirrored<IS_LEFT>(w.lane);
-  const double lead = back_substitute<IS_LEFT>(w, own);
+__device__ inline void write_eigenvector(const Work& w, int own, double lead, Complex* vectors) {
   Complex* column = vectors + w.lane;
   Complex pivot = 0;
   double total = 0;
@@ -71,4 +69,17 @@ __device__ inline void write_eigenvector(const Work& w, Complex* vectors) {
     const Complex entry = factor * column[i * N];
     column[i * N] = is_real ? entry.re : entry;
   }
+}
+
+// Finds the lane's vector on one side, and writes it if it is wanted. Returns its length over its
+// diagonal entry. The two sides share only that entry, so their product is the condition number.
+template <bool IS_LEFT>
+__device__ inline double solve_side(const Work& w, bool is_wanted, Complex* vectors) {
+  if (w.lane >= N || !(is_wanted || CONDITIONS)) return 1;
+  const int own = mirrored<IS_LEFT>(w.lane);
+  const double lead = back_substitute<IS_LEFT>(w, own);
+  if (is_wanted) write_eigenvector<IS_LEFT>(w, own, lead, vectors);
+  double total = lead * lead;
+  for (int k = 0; CONDITIONS && k < own; ++k) total += squared_modulus(kept(w, own, k));
+  return sqrt(total) / lead;
 }

@@ -15,8 +15,10 @@ from gpuflow.backends.stacks import (
     with_fixed_phases,
 )
 from gpuflow.linalg.dense.eig import routes
+from gpuflow.linalg.dense.eig.eig_kernel import Job
+from gpuflow.linalg.dense.eig.perturbation import Accuracy, eigenvalue_errors
 from gpuflow.linalg.dense.eig.unitary import eig_unitary
-from gpuflow.linalg.dense.structure import Structure, departure
+from gpuflow.linalg.dense.structure import Structure, departure, rounding_of
 from gpuflow.linalg.ordering import order_with_ties, reordered
 from gpuflow.linalg.scaling import Rescaled, largest_entries, rescaled
 
@@ -32,6 +34,7 @@ class Solved(NamedTuple):
     right: Array
     invalid: Array  # (batch,): not finite, or without the structure; the results are NaN
     failed: Array  # (batch,): not converged
+    errors: Array  # (batch, n): of the values, relative to the matrix's norm; None unless asked for
 
 
 def result_types(dtype: np.dtype, structure: Structure) -> tuple[np.dtype, np.dtype]:
@@ -54,36 +57,50 @@ def method(count: int, size: int, structure: Structure, left: bool, backend: Bac
 
 
 def solve(
-    matrices: Array, backend: Backend, structure: Structure, left: bool, right: bool
+    matrices: Array,
+    backend: Backend,
+    structure: Structure,
+    left: bool,
+    right: bool,
+    accuracy: Accuracy | None = None,
 ) -> Solved:
     """Solve A v = w v and u† A = w u† for A (batch, n, n) of any of the four types.
 
     The values are (batch, n) and the vectors (batch, n, n), in columns. They keep its precision.
+    With an `accuracy`, the values' errors are estimated too.
     """
     xp, stack = backend.xp, rescaled(matrices, backend.xp)
     if structure == "general":
-        invalid, (found, failed) = stack.invalid, _general(stack, backend, left, right)
+        is_exact = accuracy is None or accuracy.uncertainty is None
+        job = Job(left, right, conditions=accuracy is not None, balances=is_exact)
+        invalid, (found, failed) = stack.invalid, _general(stack, job, backend)
+        errors = accuracy and eigenvalue_errors(stack.matrices, found, accuracy, backend)
     else:
         distance, allowed = departure(stack.matrices, structure, xp)
         invalid = stack.invalid | ~(distance <= allowed)
-        found, failed = _unitary(stack.matrices, invalid, backend, left or right)
+        found, failed, errors = _unitary(stack.matrices, invalid, backend, left or right)
     within = _TIES[matrices.real.dtype.name] * largest_entries(found.values, xp)[:, None]
     order = order_with_ties(found.values.real, found.values.imag, within, xp)
-    values, *vectors = (None if x is None else reordered(x, order, xp) for x in found)
+    sides = (found.left, found.right) if structure == "general" else (found.right,) * 2
+    values = reordered(found.values, order, xp)
+    vectors = [
+        reordered(x, order, xp) if on else None for x, on in zip(sides, (left, right), strict=True)
+    ]
     value_type, vector_type = result_types(matrices.dtype, structure)
     values = stack.restored(values, value_type, xp)
     vectors = [None if x is None else x.astype(vector_type, copy=False) for x in vectors]
     invalid |= ~failed & ~xp.isfinite(largest_entries(values, xp))  # too large for the type
+    errors = accuracy and reordered(errors, order, xp) + float(np.finfo(value_type).eps)
     if any_of(invalid):
-        for array in (values, *(x for x in vectors if x is not None)):
+        for array in (x for x in (values, *vectors, errors) if x is not None):
             array[invalid] = math.nan
-    u, v = vectors if structure == "general" else (vectors[1], vectors[1])
-    return Solved(values, u if left else None, v if right else None, invalid, failed & ~invalid)
+    return Solved(values, vectors[0], vectors[1], invalid, failed & ~invalid, errors)
 
 
 def _unitary(
     matrices: Array, invalid: Array, backend: Backend, vectors: bool
-) -> tuple[Eigensystem, Array]:
+) -> tuple[Eigensystem, Array, Array]:
+    """Also where it failed, and the values' errors."""
     xp, size, is_single = backend.xp, matrices.shape[1], matrices.real.dtype == np.float32
     matrices = xp.where(invalid[:, None, None], xp.eye(size), in_double(matrices))
     # The nearest unitary matrix, for any departure would pass for mixing of the vectors.
@@ -92,25 +109,25 @@ def _unitary(
     accuracy = 1e-14 * (size + 4)
     values, error, found = eig_unitary(matrices, backend, accuracy=accuracy, vectors=vectors)
     values, failed = values.astype(complex, copy=False), ~(error <= 100 * accuracy)
-    return Eigensystem(values, None, with_fixed_phases(found, xp) if vectors else None), failed
+    errors = xp.broadcast_to((error + rounding_of(size))[:, None], values.shape)
+    found = with_fixed_phases(found, xp) if vectors else None
+    return Eigensystem(values, None, found), failed, errors
 
 
-def _general(
-    stack: Rescaled, backend: Backend, left: bool, right: bool
-) -> tuple[Eigensystem, Array]:
+def _general(stack: Rescaled, job: Job, backend: Backend) -> tuple[Eigensystem, Array]:
     """Balancing can spoil the vectors of a graded matrix, and any solver can fail on a special one.
 
     Such a matrix is solved again in a random orthogonal basis, where it is neither.
     """
     xp, matrices = backend.xp, stack.matrices
-    found = routes.eig(matrices, left, right, backend)
+    found = routes.eig(matrices, job, backend)
     failed = _is_off(matrices, _SUSPECT * stack.largest, found, xp)
     if any_of(failed):
         rows, size = xp.flatnonzero(failed), matrices.shape[1]
         basis = xp.asarray(np.linalg.qr(np.random.default_rng(0).standard_normal((size, size)))[0])
-        values, *vectors = routes.eig(basis.T @ matrices[rows] @ basis, left, right, backend)
+        values, *vectors, conditions = routes.eig(basis.T @ matrices[rows] @ basis, job, backend)
         vectors = [None if x is None else with_fixed_phases(basis @ x, xp) for x in vectors]
-        again = Eigensystem(values, *vectors)
+        again = Eigensystem(values, vectors[0], vectors[1], conditions)
         failed[rows] = _is_off(matrices[rows], _WRONG * stack.largest[rows], again, xp)
         replace_rows(found, rows, again)
     return found, failed

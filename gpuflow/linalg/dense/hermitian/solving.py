@@ -29,6 +29,7 @@ class Solved(NamedTuple):
     vectors: Array  # (batch, n, k) with v† M v = 1, or None
     faults: dict[str, np.ndarray]  # on the host, a mask (batch,) for each that occurs
     orthonormal: Array = None  # with a metric, √M v; they can be compared from point to point
+    condition: Array | float = 1.0  # (batch or 1,): the metric's, which multiplies the rounding
 
 
 def _wanted(dtype: np.dtype, count: int, vectors: bool) -> Wanted:
@@ -84,18 +85,20 @@ def _hermitian_part(stack: Rescaled, backend: Backend) -> tuple[Array, Array]:
     return xp.where(is_bad, xp.eye(doubles.shape[1]), (doubles + dagger(doubles)) / 2), is_far
 
 
-def _inverse_roots(metrics: Array, backend: Backend) -> tuple[Array, Array, dict[str, Array]]:
-    """X and p with M^(-1/2) = X / √2^p. Unlike a Cholesky factor, X shows the condition number."""
+def _inverse_roots(metrics: Array, backend: Backend) -> tuple[Array, Array, Array, Array]:
+    """X and p with M^(-1/2) = X / √2^p, where M is no metric, and its condition number.
+
+    A Cholesky factor would not show that number.
+    """
     xp, stack = backend.xp, rescaled(metrics, backend.xp)
     doubles, is_far = _hermitian_part(stack, backend)
     weights, axes = backend.eigh(doubles)
     is_bad = stack.invalid | is_far | ~(weights[:, 0] > 0)
-    is_ill = ~is_bad & (weights[:, -1] > WORST_CONDITION * weights[:, 0])
     weights = xp.where(is_bad[:, None], 1, weights)
     power = xp.frexp(weights[:, -1])[1]
     roots = axes / xp.sqrt(xp.ldexp(weights, -power[:, None]))[:, None, :] @ dagger(axes)
     power = power + (0 if stack.power is None else stack.power)
-    return roots, power, {BAD_METRIC: is_bad, ILL_CONDITIONED: is_ill}
+    return roots, power, is_bad, weights[:, -1] / weights[:, 0]
 
 
 def _in_steps(
@@ -104,8 +107,10 @@ def _in_steps(
     xp, dtype, stack = backend.xp, matrices.dtype, rescaled(matrices, backend.xp)
     doubles, is_far = _hermitian_part(stack, backend)
     faults, orthonormal = {NOT_FINITE: stack.invalid, NOT_HERMITIAN: is_far}, None
+    condition: Array = 1.0
     if metrics is not None:
-        roots, power, of_metric = _inverse_roots(metrics, backend)
+        roots, power, is_bad, condition = _inverse_roots(metrics, backend)
+        of_metric = {BAD_METRIC: is_bad, ILL_CONDITIONED: condition > WORST_CONDITION}
         faults |= {fault: xp.broadcast_to(x, is_far.shape) for fault, x in of_metric.items()}
         doubles = roots @ doubles @ roots
         doubles = (doubles + dagger(doubles)) / 2
@@ -123,4 +128,4 @@ def _in_steps(
     occurring = {fault: mask for fault, mask in zip(faults, masks, strict=True) if mask.any()}
     for fault in occurring.keys() & INVALID:
         replace_rows((values, found), np.flatnonzero(occurring[fault]), (math.nan,) * 2)
-    return Solved(values, found, occurring, orthonormal)
+    return Solved(values, found, occurring, orthonormal, condition)
