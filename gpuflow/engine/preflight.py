@@ -19,7 +19,7 @@ from gpuflow.engine.input_matching import EarlierInput
 from gpuflow.engine.plan import Layout, Worker, chunk_shape, plan_tasks
 from gpuflow.engine.request import Planned, Request
 from gpuflow.engine.reuse import source_for
-from gpuflow.engine.store import creation, lease, record
+from gpuflow.engine.store import creation, lease
 from gpuflow.engine.store.chunks import Results
 from gpuflow.engine.store.location import Location
 from gpuflow.engine.store.memory import require_fit
@@ -95,10 +95,13 @@ def checked(
     workload = request.workload
     if location is None:
         require_fit(workload)
+    layout, existing = laid_out(request, location)
+    if existing.record is not None:
+        workload = workload.keeping(existing.arrays)
+        request = replace(request, workload=workload)
     if request.reuse is not None:
         with blame("--reuse"):
             request = replace(request, source=source_for(request.reuse, workload))
-    layout, existing = laid_out(request, location)
     reader = workload.reader
     if location and existing.record and reader and reader.is_lazy and not request.dry_run:
         results = Results(location, workload.outputs, layout)
@@ -148,13 +151,7 @@ def planned(
         resuming=existing.record is not None,
         lacking_bytes=_lacking_bytes(request, location, existing),
         lacking_memory=lacking_memory,
-        is_outdated=oldest_revision(request, existing) < request.workload.provenance.revision,
     )
-
-
-def oldest_revision(request: Request, existing: creation.Existing) -> int:
-    """The revision of the oldest points that the result will hold."""
-    return min([record.REVISION, *(x.revision for x in (request.source, existing.record) if x)])
 
 
 def _lacking_memory(request: Request, workers: list[Worker]) -> int:

@@ -43,7 +43,6 @@ class Planned(NamedTuple):
     resuming: bool
     lacking_bytes: int  # that the disk is too small by
     lacking_memory: int  # that the smallest worker's memory is too small by, for a single point
-    is_outdated: bool  # it keeps or reuses points whose results have since been corrected
 
 
 class Listener(Protocol):

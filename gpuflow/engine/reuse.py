@@ -27,7 +27,6 @@ class Source:
     url: str
     indices: tuple[np.ndarray, ...]  # for each value of each new axis, the old index, or -1
     identity: Identity  # of its run
-    revision: int
     # Where its input lies in this run's, along each axis. None if they are known to be the same.
     offsets: tuple[int, ...] | None = None
 
@@ -48,7 +47,9 @@ def source_for(url: str, workload: Workload) -> Source:
     ):
         allowed = "its axes' values" if reader is None else "the length of its input"
         raise WorkflowError(f"{url} differs in more than {allowed}: {found}")
-    _require_same_arrays(old, workload)
+    if faults := old.record.faults(provenance):
+        raise WorkflowError(f"{url} {faults}. Run without --reuse, or replace it with --overwrite")
+    _require_same_arrays(old, workload.keeping(old.record.arrays))
     offsets = None
     if reader is not None and (
         reader.is_lazy or old.record.differences(provenance, is_of_the_grid)
@@ -71,7 +72,7 @@ def source_for(url: str, workload: Workload) -> Source:
         if axis == workload.line_axis and not np.array_equal(index, np.arange(old_size)):
             index[:] = -1
         indices.append(index)
-    return Source(url, tuple(indices), old.record.identity, old.record.revision, offsets)
+    return Source(url, tuple(indices), old.record.identity, offsets)
 
 
 def _require_same_arrays(old: Stored, workload: Workload) -> None:
@@ -183,8 +184,8 @@ class Reuser:
         return found
 
     def _copied(self, points: np.ndarray) -> Arrays:
-        outputs = (*self._workload.outputs, STATUS)
-        arrays = {x.name: np.zeros((len(points), *x.shape), x.dtype) for x in outputs}
+        outputs, count = (*self._workload.outputs, STATUS), len(points)
+        arrays = {x.name: np.full((count, *x.shape), x.fill_value, x.dtype) for x in outputs}
         arrays[HAS_CHANGED] = np.zeros(len(points), bool)
         for number, rows, within in self._places(points):
             old = self._chunk(number) or {}

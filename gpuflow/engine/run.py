@@ -117,9 +117,8 @@ class _Attempts:
         )
         self._listener.planned(planned)
         if held is not None:
-            revision = preflight.oldest_revision(request, existing)
             try:
-                creation.prepare(held, workload, layout, existing, revision)
+                creation.prepare(held, workload, layout, existing)
             except OSError:
                 held.require_held()  # a takeover is the better explanation
                 raise

@@ -1,8 +1,8 @@
 """What the engine needs to know about a job."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -56,6 +56,13 @@ class Identity(NamedTuple):
     explanatory: Mapping[str, str]  # help to name the cause when they are not
 
 
+class Correction(NamedTuple):
+    """A fault that has been mended, and that the stores of earlier revisions may hold."""
+
+    revision: int
+    fault: str
+
+
 # For a key of the identity that stores of the first revision lack: from the workflow recorded in
 # such a store, whether its numbers are those of this run all the same.
 LaterKey = Callable[[str], bool]
@@ -71,7 +78,7 @@ class Provenance:
     # Keys of the identity that start so depend only on the axes' values. If there are any, another
     # run's points can be reused by matching those values.
     grid_keys: tuple[str, ...] = ()
-    revision: int = 1  # the last revision of gpuflow's methods that corrected such results
+    corrections: tuple[Correction, ...] = ()  # those that bear on such results
     later_keys: Mapping[str, LaterKey] = field(default_factory=dict)
     # The keys that stand for what the reader reads. If they differ, another run's points can still
     # be reused where the same entries are read.
@@ -176,6 +183,10 @@ class Workload:
     @property
     def bytes_per_point(self) -> int:
         return sum(output.bytes_per_point for output in (*self.outputs, STATUS))
+
+    def keeping(self, arrays: Collection[str]) -> "Workload":
+        """With only these of its outputs. A store that was made without one stays without it."""
+        return replace(self, outputs=tuple(x for x in self.outputs if x.name in arrays))
 
     def describe(self, point: int) -> str:
         """A point by its coordinates."""

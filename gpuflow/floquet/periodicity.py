@@ -53,7 +53,8 @@ class Horizon(NamedTuple):
 
 class Periodicity:
     def __init__(self, operator: Operator, period: Real, horizon: Horizon, grid: Grid) -> None:
-        unproven = [f for f in operator.drives.functions if not _is_proven(f, period, grid)]
+        drives = operator.drives.functions
+        unproven = [f for f in drives if not is_surely_periodic(f, period, grid)]
         terms = {c: m for c, m in operator.terms.items() if split_time(c)[0] in unproven}
         self._operator = Operator(operator.size, terms if horizon.periods > 1 else {})
         self._period, self._horizon = period, horizon
@@ -136,7 +137,8 @@ class Periodicity:
         return cycle
 
 
-def _is_proven(drive: Real, period: Real, grid: Grid) -> bool:
+def is_surely_periodic(drive: Real, period: Real, grid: Grid) -> bool:
+    """Whether its form proves that, on the whole grid."""
     tones = Tones(Drives([drive]), period)
     nodes = [*tones.turns, *tones.trends]
     grid = grid.along(frozenset().union(*(node.axes for node in nodes)))

@@ -149,14 +149,19 @@ class Namespace:
             self.values[name] = value
         self.grid = checked_grid([axes[name] for name in settings.sweep])
 
-    def calls(self, *functions: str) -> bool:
-        """Whether any definition calls one of these."""
-        pending = [definition.tree for definition in self.definitions.values()]
+    def calls(self, *functions: str) -> list[Syntax]:
+        """Every call of these in the definitions."""
+        found, pending = [], [definition.tree for definition in self.definitions.values()]
         while pending:
             if (tree := pending.pop()).kind == "call" and tree.value in functions:
-                return True
+                found.append(tree)
             pending += tree.children
-        return False
+        return found
+
+    def varies(self, tree: Syntax) -> bool:
+        """Whether it has an axis in it, with its names written out."""
+        needed = set().union(*map(self._needed_for, tree.free_names()))
+        return not needed.isdisjoint(self.grid.names)
 
     def _needed_for(self, name: str) -> set[str]:
         needed, pending = set(), [name] if name in self._uses else []

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import mul
 from typing import NamedTuple
 
@@ -33,6 +33,12 @@ class Bipartition(NamedTuple):
         if len(set(factors)) < len(factors):
             raise WorkflowError(f"a factor is listed twice in {factors}")
         return cls(dims, tuple(factors), tuple(of_kind("fermions", subsystems)))
+
+    @property
+    def needs_signs(self) -> bool:
+        """Whether fermions pass each other, as they do unless the cut is at a single place."""
+        sides = [i in self.factors for i in range(len(self.dims))]
+        return bool(self.fermions) and sum(a != b for a, b in pairwise(sides)) > 1
 
     def entropies(self, states: Array, backend: Backend) -> Array:
         """-tr(ρ ln ρ) (count, k) of unit columns (count, n, k), with ρ their reduced state."""

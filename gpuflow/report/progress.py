@@ -117,12 +117,6 @@ class Reporter:
                 f"one point needs about {size(request.workload.cost.working_bytes)}, which is "
                 f"{size(planned.lacking_memory)} more memory than a worker has"
             )
-        if planned.is_outdated:
-            self._alert(
-                "an earlier gpuflow computed the points that are kept or reused, and could mark "
-                "some wrong ones good (see docs/store.md); to compute all anew, use --overwrite "
-                "and no --reuse"
-            )
         if request.source is not None:
             source, tracked = request.source, request.workload.line_axis
             self.line("Reusing", f"up to {counted(source.points, 'point')} of {source.url}")

@@ -19,6 +19,7 @@ from gpuflow.inputs.stacks import Stack
 from gpuflow.keys import Positive
 from gpuflow.linalg.dense.svd import singular, streaming
 from gpuflow.outputs import Arrays, Output
+from gpuflow.workloads.common import corrections
 from gpuflow.workloads.common.matrices import Matrices, MatrixSettings, StackSource, source_of
 from gpuflow.workloads.common.swept import Computation
 
@@ -115,7 +116,10 @@ def build(settings: SvdSettings, document: Document) -> Workload:
     seconds = 2e-6 + seconds * (3 if sides else 1) * (2 if dtype.kind == "c" else 1)
     decisive = {"rank": str(rank), "save": "vectors" if len(sides) == 2 else "".join(sides)}
     cost = Cost(seconds, working_bytes)
-    return source.workload(Computation(summary, (values, *vectors), solver, cost, decisive))
+    mended = corrections.of_some_vectors(rank if sides else 0, min(shape))
+    return source.workload(
+        Computation(summary, (values, *vectors), solver, cost, decisive, corrections=mended)
+    )
 
 
 def _saved_entries(vectors: Sequence[Output]) -> int:

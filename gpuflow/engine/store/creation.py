@@ -93,6 +93,8 @@ def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing
         _refuse(location, f"has had the attributes of another run written over its own. {remedy}")
     if differences := found.differences(workload.provenance):
         _refuse(location, f"holds a different run: {differences}. {remedy}")
+    if faults := found.faults(workload.provenance):
+        _refuse(location, f"{faults}. {remedy}")
     listed = record.consolidated(read_document(location, METADATA))
     for name, array in _arrays(location, workload, layout_of(workload, found.chunk), found).items():
         if _is_rewritten(location, name, array, listed.get(name)) or _has_other_values(array):
@@ -139,9 +141,7 @@ def _array_names(workload: Workload) -> list[str]:
     return [c.name for c in workload.coordinates] + [o.name for o in (*workload.outputs, STATUS)]
 
 
-def prepare(
-    location: Location, workload: Workload, layout: Layout, existing: Existing, revision: int
-) -> None:
+def prepare(location: Location, workload: Workload, layout: Layout, existing: Existing) -> None:
     """Make a new store, or restore what an old one has lost other than results."""
     arrays = _arrays(location, workload, layout, existing.record)
     if existing.record is None:
@@ -156,7 +156,7 @@ def prepare(
     if existing.record is not None:
         _mend_root(location, existing.record, members)
         return
-    run = workload.provenance.identity
+    run, revision = workload.provenance.identity, record.REVISION
     own = record.recorded(arrays=list(arrays), chunk=layout.chunk, identity=run, revision=revision)
     attributes = record.first_attributes(workload) | own
     record.write_copy(location, attributes)

@@ -15,8 +15,7 @@ from gpuflow.engine.workload import STATUS, Identity, Provenance, Workload
 from gpuflow.errors import WorkflowError
 
 FORMAT_VERSION = 1
-# Rises when a correction changes results. docs/store.md says what each has changed.
-REVISION = 2
+REVISION = 3  # it rises with each release that has a new `Correction`
 METADATA = "zarr.json"
 # zarr ignores it there. In the root's folder it would be taken for a broken array.
 _COPY = f"{STATUS.name}/gpuflow.json"
@@ -31,6 +30,11 @@ class Record(NamedTuple):
     revision: int
     is_only_in_copy: bool = False
     has_other_copy: bool = False  # the root's attributes are those of another run
+
+    def faults(self, run: Provenance) -> str:
+        """What may have spoilt its points, if they are those of this run. Empty if nothing."""
+        found = dict.fromkeys(x.fault for x in run.corrections if x.revision > self.revision)
+        return f"is from an earlier gpuflow, in which {'; '.join(found)}" if found else ""
 
     def differences(
         self, run: Provenance, is_ignored: Callable[[str], bool] = lambda key: False

@@ -32,6 +32,7 @@ from gpuflow.keys import Expression
 from gpuflow.linalg.dispatch import working_type
 from gpuflow.outputs import Arrays
 from gpuflow.workloads.common import stacked, swept
+from gpuflow.workloads.common.corrections import INVERSE
 from gpuflow.workloads.common.leading import Axes, leading_axes
 from gpuflow.workloads.common.pairing import Input, require_agreeing_coordinates
 from gpuflow.workloads.common.sectors import embedding_of
@@ -122,7 +123,7 @@ class SweptSource:
             settings, definitions, Files(document.folder), system=[name_of(self.key)]
         )
         self.names.refuse_unused(document.added)
-        self._entries, self._revision, self.embedding = 0, 1, None
+        self._entries, self._has_inverse, self.embedding = 0, False, None
         with blame(*self.key):
             self.operator, shape = _padded(self.names.values[name_of(self.key)])
         if symmetries and shape[0] == shape[1]:
@@ -143,7 +144,7 @@ class SweptSource:
         size = check_size(operator.size)
         expression = operator.as_matrix("a sweep of matrices")
         self._entries += max(size**2, getattr(expression, "peak_entries", 0))
-        self._revision = 2 if holds_inverse(expression) else self._revision
+        self._has_inverse |= holds_inverse(expression)
         with np.errstate(all="ignore"):
             dtype = Points(grid, np.zeros(1, int), CPU).matrix(expression).dtype
         return Matrices(shape if self.embedding is None else (size, size), dtype, grid, expression)
@@ -158,7 +159,8 @@ class SweptSource:
 
     def workload(self, computation: Computation) -> Workload:
         computation = _with_matrices(computation, self.matrices, 48 * self._entries)
-        computation = computation._replace(revision=self._revision)
+        if self._has_inverse:
+            computation = computation._replace(corrections=(INVERSE, *computation.corrections))
         return swept.workload(self._settings, self._document, self.names, self._keys, computation)
 
 
@@ -248,6 +250,7 @@ class StackSource:
             coordinates = stacked.coordinates(
                 axes.sizes, axes.labels, computation.outputs, self.stack.names
             )
+        provenance = stacked.provenance(settings, decisive, stacks, paths)
         is_lazy = any(stack.is_lazy for stack in stacks.values())
         return Workload(
             name=settings.workflow,
@@ -257,7 +260,7 @@ class StackSource:
             coordinates=coordinates,
             solver=computation.solver,
             cost=computation.cost,
-            provenance=stacked.provenance(settings, decisive, stacks, paths),
+            provenance=replace(provenance, corrections=computation.corrections),
             reader=Reader(partial(_read, stacks), read_bytes, axes.chunks, read_paths, is_lazy),
         )
 

@@ -11,6 +11,7 @@ from gpuflow.backends.base import Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.engine.workload import (
     STATUS,
+    Correction,
     Cost,
     Identity,
     Provenance,
@@ -30,6 +31,7 @@ from gpuflow.inputs.identity import GRID_KEYS, Fingerprints, recorded
 from gpuflow.inputs.names import Namespace
 from gpuflow.inputs.settings import SweepSettings
 from gpuflow.outputs import Coordinate, Output
+from gpuflow.workloads.common import corrections
 
 _ENTRIES_AT_ONCE = 2**19
 _NO_PART_OF_IDENTITY = ("output", "backend", "cluster", "chunks")
@@ -45,7 +47,7 @@ class Computation(NamedTuple):
     decisive: dict[str, str]  # the plain settings that change the numbers
     line_axis: str | None = None
     coordinates: tuple[Coordinate, ...] = ()  # along the outputs' own dimensions
-    revision: int = 1
+    corrections: tuple[Correction, ...] = ()
 
 
 def workload(
@@ -60,6 +62,7 @@ def workload(
     identity, long_numbers = _identity(names, decisive | computation.decisive, keys)
     later_keys = dict.fromkeys(long_numbers, partial(_is_written_alike, resolved))
     paths = (*names.files.paths, *document.own_path)
+    mended = computation.corrections + corrections.of_expressions(names)
     return Workload(
         name=settings.workflow,
         summary=computation.summary,
@@ -68,9 +71,7 @@ def workload(
         coordinates=_coordinates(names, computation) + computation.coordinates,
         solver=computation.solver,
         cost=computation.cost,
-        provenance=Provenance(
-            identity, resolved, paths, GRID_KEYS, computation.revision, later_keys
-        ),
+        provenance=Provenance(identity, resolved, paths, GRID_KEYS, mended, later_keys),
         line_axis=computation.line_axis,
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from gpuflow import limits
-from gpuflow.engine.workload import Cost, Workload
+from gpuflow.engine.workload import Correction, Cost, Workload
 from gpuflow.errors import Key, WorkflowError, blame
 from gpuflow.expr.language.interpreter import interpret
 from gpuflow.expr.language.values import as_constant
@@ -27,7 +27,7 @@ from gpuflow.linalg.dense.structure import Structure, departure
 from gpuflow.linalg.entanglement import Bipartition
 from gpuflow.linalg.scaling import rescaled
 from gpuflow.outputs import Output, per_level
-from gpuflow.workloads.common import swept
+from gpuflow.workloads.common import corrections, swept
 from gpuflow.workloads.common.factors import dims_of
 from gpuflow.workloads.common.levels import Bases, overlap_output, require_axis
 from gpuflow.workloads.common.matrices import (
@@ -120,8 +120,23 @@ def build(settings: EigSettings, document: Document) -> Workload:
         _cost(problem),
         decisive,
         line_axis=settings.track,
+        corrections=_corrections(problem),
     )
     return source.workload(computation)
+
+
+def _corrections(problem: Problem) -> tuple[Correction, ...]:
+    vectors = problem.levels if problem.left or problem.right else 0
+    conditions = {
+        corrections.NON_NORMAL: problem.structure == "general",
+        corrections.CLOSE_LEVELS: problem.measured,
+        corrections.MOVING_BASIS: problem.bases,
+    }
+    return (
+        corrections.applying(conditions)
+        + corrections.of_entanglement(problem.entanglement.values())
+        + corrections.of_some_vectors(vectors, problem.matrices.shape[0])
+    )
 
 
 def _tolerance(

@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 
 from gpuflow import limits
-from gpuflow.engine.workload import Cost, Workload
+from gpuflow.engine.workload import Correction, Cost, Workload
 from gpuflow.errors import WorkflowError, blame
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.language.values import Value, as_constant, as_count, as_list, is_list
@@ -14,14 +14,14 @@ from gpuflow.expr.observables import Observable
 from gpuflow.expr.real import ZERO
 from gpuflow.expr.sectors import restricted
 from gpuflow.floquet.large.series import DRIVE_TERMS
-from gpuflow.floquet.periodicity import Horizon
+from gpuflow.floquet.periodicity import Horizon, is_surely_periodic
 from gpuflow.floquet.survey import is_hermitian
 from gpuflow.floquet.system import Segment, System
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.names import TOLERANCE, Namespace
 from gpuflow.linalg.entanglement import Bipartition
 from gpuflow.outputs import Coordinate, Output
-from gpuflow.workloads.common import swept
+from gpuflow.workloads.common import corrections, swept
 from gpuflow.workloads.common.factors import dims_of
 from gpuflow.workloads.driven.costs import (
     action_seconds,
@@ -135,8 +135,20 @@ def build(settings: EvolveSettings, document: Document) -> Workload:
         cost,
         decisive,
         coordinates=tuple(coordinates),
+        corrections=_corrections(course),
     )
     return swept.workload(settings, document, names, settings.deciding_keys(), computation)
+
+
+def _corrections(course: Course) -> tuple[Correction, ...]:
+    drives = (f for x in course.observables.values() for f in x.drives.functions)
+    period, grid = course.system.period, course.terrain.grid
+    conditions = {
+        corrections.PERIODICITY: course.integrated.periodicity,
+        corrections.CLOCK: not all(is_surely_periodic(f, period, grid) for f in drives),
+        corrections.LAST_LEVEL: course.last_levels,
+    }
+    return corrections.applying(conditions) + corrections.of_entanglement(course.cuts.values())
 
 
 def _stored_times(names: Namespace) -> tuple[np.ndarray, dict[str, int]]:

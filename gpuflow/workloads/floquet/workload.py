@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gpuflow import limits
-from gpuflow.engine.workload import Cost, Workload
+from gpuflow.engine.workload import Correction, Cost, Workload
 from gpuflow.errors import WorkflowError, blame
 from gpuflow.expr import real
 from gpuflow.expr.language.values import as_constant
@@ -15,13 +15,14 @@ from gpuflow.floquet import sambe
 from gpuflow.floquet.large import window
 from gpuflow.floquet.periodicity import Horizon
 from gpuflow.floquet.results.base import Given, Needs, Problem, Result
+from gpuflow.floquet.results.baths import Baths
 from gpuflow.floquet.results.truncation import Truncation
 from gpuflow.floquet.sidebands.bath import NU
 from gpuflow.floquet.system import System
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.names import TOLERANCE, Namespace
 from gpuflow.outputs import Output, per_level
-from gpuflow.workloads.common import swept
+from gpuflow.workloads.common import corrections, swept
 from gpuflow.workloads.common.factors import dims_of, labelled_states
 from gpuflow.workloads.common.levels import overlap_output, require_axis
 from gpuflow.workloads.driven.costs import EIGENPROBLEM_PRODUCTS, map_seconds, product_seconds
@@ -218,8 +219,23 @@ def _computation(draft: _Draft, given: Given, results: list[Result]) -> swept.Co
         decisive,
         line_axis=settings.track,
         coordinates=tuple(coordinates),
-        revision=2,
+        corrections=_corrections(sweep, system),
     )
+
+
+def _corrections(sweep: Sweep, system: System) -> tuple[Correction, ...]:
+    equation, kinds = sweep.problem.equation, {type(result) for result in sweep.results}
+    has_modes = sweep.labels or sweep.terrain.line_axis or sweep.needs(Needs.MODES | Needs.GAPS)
+    conditions = {
+        corrections.FLOQUET_ERROR: True,
+        corrections.PERIODICITY: system.periodicity,
+        corrections.NON_NORMAL: equation != "hamiltonian",
+        corrections.SLOW_DECAY: equation == "collapse",
+        corrections.CLOSE_LEVELS: equation == "hamiltonian" and has_modes,
+        corrections.BATHS: Baths in kinds,
+        corrections.LAST_LEVEL: Truncation in kinds,
+    }
+    return corrections.applying(conditions)
 
 
 def _all_outputs(own: list[Output], results: list[Result], taken: list[str]) -> list[Output]:
