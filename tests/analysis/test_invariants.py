@@ -117,7 +117,7 @@ def test_a_driven_oscillator_is_only_displaced():
         "workflow": "floquet",
         "sweep": {
             "F": {"start": 0, "stop": -0.5, "num": 16},
-            "w": [1, 1.02],
+            "w": [1, 1.03],
             "omega": {"start": 1.618, "stop": 1.7, "num": 4},
         },
         "hamiltonian": "w*number(12) + F*cos(omega*t)*(destroy(12) + dag(destroy(12)))",

@@ -60,10 +60,11 @@ def test_a_missing_pycuda_says_what_to_install(monkeypatch, installed, remedy):
 
 def test_threads_change_neither_results_nor_blas():
     a = normal((37, 40, 40))
-    alone = geev.eig(geev.LAPACK, a, True, True, cores=1)
+    alone = geev.eig(geev.LAPACK, a, True, True, cores=1)[:3]
     before = threadpool_info()
-    for shared, expected in zip(geev.eig(geev.LAPACK, a, True, True, cores=3), alone, strict=True):
-        np.testing.assert_allclose(shared, expected, atol=1e-11)
+    shared = geev.eig(geev.LAPACK, a, True, True, cores=3)[:3]
+    for found, expected in zip(shared, alone, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-11)
     assert threadpool_info() == before
 
 

@@ -50,12 +50,17 @@ DRIVES = {
     "root of a square": ("sqrt(1 - cos(omega*t)^2)", lambda t: abs(np.sin(TAU * t)), [0.5]),
     "real power": ("(1.5 + sin(omega*t))^1.7 + 2^cos(omega*t)", lambda t: (1.5 + np.sin(TAU * t)) ** 1.7 + 2 ** np.cos(TAU * t), []),
 }  # fmt: skip
+SINGLE_PULSES = {
+    *("two bumps", "narrow triangle", "gaussian", "faint gaussian on a drive", "sech", "sinc"),
+    *("power of powers", "narrow window", "joins but does not repeat"),
+}
 
 
 @pytest.mark.parametrize("name", DRIVES)
 def test_awkward_drive(solve, name):
     text, drive, breaks = DRIVES[name]
-    result = solve(parameters={"T": 1}, hamiltonian=f"1.3*sz + ({text})*sx", save=EVERYTHING)
+    keys = {"parameters": {"T": 1}, "save": EVERYTHING, "repeat": name in SINGLE_PULSES}
+    result = solve(hamiltonian=f"1.3*sz + ({text})*sx", **keys)
     u = integrate(lambda t: 1.3 * SZ + drive(t) * SX, 0, *sorted(set(breaks)), 1)
     assert_solves(result, u, 1)
 
@@ -66,6 +71,7 @@ def test_pulses_differ_from_point_to_point(solve):
         sweep={"width": [1e-5, 0.03], "centre": [0.3, 0.5]},
         operators={"Z": "chain(4, sz)", "X": "chain(4, sx) + chain(4, sx, sx)"},
         hamiltonian="Z + exp(-((t - centre)/width)^2)/width/4*X",
+        repeat=True,
         save="propagator",
     )
     z, x = ([site(pauli, i, 4) for i in range(4)] for pauli in (SZ, SX))
@@ -240,6 +246,7 @@ def test_a_point_that_is_not_finite_is_invalid(solve, size, hamiltonian):
 )
 def test_an_offender_that_the_sample_misses_is_invalid(solve, keys, monkeypatch):
     monkeypatch.setattr("gpuflow.workloads.driven.precheck._MOST_POINTS", 4)
+    monkeypatch.setattr("gpuflow.floquet.periodicity.Periodicity.require", lambda *_: None)
     bad = {"bad": "max(0, 1 - abs(k - 5))"}
     result = solve(
         **keys | {"parameters": keys.get("parameters", {}) | bad}, sweep={"k": range(40)}

@@ -53,6 +53,7 @@ def test_against_matching_each_point_in_turn(solve):
         {
             "parameters": {"T": 1},
             "hamiltonian": "(7e3*max(0, 1 - abs(t - 0.4)*1e3) - 3.5)*diag([1, 0, 2])",
+            "repeat": True,
         },
         {
             "steps": [

@@ -79,7 +79,7 @@ REFUSED = {
     "two periods": (GOOD + "operators: {T: 6}\n", 4, "agree"),
     "wrong period": (HEAD + "hamiltonian: cos(1.5*t)*sx\n", 3, "period"),
     "slightly wrong period": (HEAD + "hamiltonian: 1e6 + cos(1.001*t)*sx\n", 3, "period"),
-    "slope jumps": (HEAD + "hamiltonian: sin(t/2)*sx\n", 3, "slope"),
+    "slope jumps": (HEAD + "hamiltonian: sin(t/2)*sx\n", 3, "repeat: true"),
     "pulse cut by the end": (HEAD + "hamiltonian: 1e4*exp(-(1e4*t)^2)*sx\n", 3, "period"),
     "jump": (HEAD + "hamiltonian: sign(cos(t))*sx\n", 3, "steps"),
     "not Hermitian": (HEAD + "hamiltonian: sz + cos(t)*sp\n", 3, "Hermitian"),

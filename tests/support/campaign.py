@@ -29,6 +29,7 @@ class Drive(NamedTuple):
     value: Callable
     frequency: float  # of its fastest part, away from the edges
     edges: tuple = ()  # where the reference starts a new stretch
+    is_single: bool = False  # its text holds for the first period only
 
 
 def smooth(rng):
@@ -56,7 +57,7 @@ def pulsed(rng):
     edges = tuple(x for x in (*(centre - offsets), centre, *(centre + offsets)) if 0 < x < 1)
     height = 0.1 / width
     return [
-        Drive(f"{height}*exp(-((t - {centre})/{width})^2)", lambda t: height * np.exp(-(((t - centre) / width) ** 2)), 7, edges),
+        Drive(f"{height}*exp(-((t - {centre})/{width})^2)", lambda t: height * np.exp(-(((t - centre) / width) ** 2)), 7, edges, True),
         Drive(f"{height}/(1 + (sin(pi*(t - {centre}))/{width}/3)^2)", lambda t: height / (1 + (np.sin(_PI * (t - centre)) / width / 3) ** 2), 20, edges),
     ][rng.integers(2)]  # fmt: skip
 
@@ -145,6 +146,7 @@ def trial(seed, backend, largest=40):
         "operators": {"H0": static, "V": coupling},
         "sweep": {"A": amplitudes},
         "hamiltonian": f"H0 + A*({drive.text})*V",
+        "repeat": drive.is_single,
         "tolerance": tolerance,
         "save": "propagator",
     }
@@ -191,6 +193,7 @@ def fine_trial(seed, backend, largest=12):
         "operators": {"H0": static, "V": coupling},
         "sweep": {"x": x},
         "hamiltonian": f"H0 + A*({drive.text})*V",
+        "repeat": drive.is_single,
         "tolerance": tolerance,
         "save": "propagator",
     }

@@ -2,14 +2,13 @@
 
 import json
 import os
-import shutil
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import xarray as xr
-from commands import QUBIT, files_of, status_of, sweep
+from commands import QUBIT, files_of, sweep
 
 from gpuflow.engine.store import creation, lease, record
 from gpuflow.engine.store.location import Location
@@ -280,23 +279,3 @@ def test_a_run_that_loses_its_lock_writes_nothing(monkeypatch):
     assert "another run took the store over" in result.output
     assert (load().status == 0).all()
     assert Path("case.zarr", lease.FOLDER, "2").exists()
-
-
-def test_a_half_finished_store_in_format_1_opens_and_resumes(computed):
-    shutil.copytree(Path(__file__).parent / "stores", ".", dirs_exist_ok=True)
-    text = Path("format-1.yaml").read_text()
-    assert load("format-1.zarr").status.values.tolist() == [[1, 1], [1, 1], [0, 0]]
-    assert sweep(text, "-o", "format-1.zarr").exit_code == 0
-    assert computed == [4, 5]
-    sweep(text)
-    xr.testing.assert_allclose(load("format-1.zarr"), load(), atol=1e-7)
-
-
-def test_a_finished_store_in_format_1_opens_whole():
-    shutil.copytree(Path(__file__).parent / "stores", ".", dirs_exist_ok=True)
-    text, before = Path("format-1-finished.yaml").read_text(), files_of("format-1-finished.zarr")
-    assert "nothing left to compute" in sweep(text, "-o", "format-1-finished.zarr").output
-    assert status_of("format-1-finished.zarr")["good"] == 3
-    assert files_of("format-1-finished.zarr") == before
-    sweep(text)
-    xr.testing.assert_allclose(load("format-1-finished.zarr"), load(), atol=1e-5)

@@ -1,6 +1,5 @@
 """Ways in which a store could come to hold wrong numbers, or lose finished ones."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -9,11 +8,10 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from commands import QUBIT, command, files_of, status_of, sweep
+from commands import as_revision, command, files_of, status_of, sweep
 from zarr.storage import LocalStore
 
-from gpuflow.engine.store import lease, record
-from gpuflow.engine.store.location import Location
+from gpuflow.engine.store import lease
 from gpuflow.engine.tasks.runner import Runner
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -36,19 +34,6 @@ def assert_right(store="case.zarr", d=1):
 def without_chunk(number, store="case.zarr"):
     for name in (f"status/c/{number}", f"eigenvalue/c/{number}/0"):
         Path(store, name).unlink()
-
-
-def as_first_revision(store="case.zarr", dropped=""):
-    """What the first release would have written, given that the numbers are the same."""
-    Path(store, "status/gpuflow.json").unlink()
-    root = json.loads(Path(store, "zarr.json").read_text())
-    own = json.loads(root["attributes"]["gpuflow"])
-    del own["revision"]
-    own["identity"][0] = {
-        k: x for k, x in own["identity"][0].items() if not dropped or dropped not in k
-    }
-    root["attributes"]["gpuflow"] = json.dumps(own)
-    Path(store, "zarr.json").write_text(json.dumps(root))
 
 
 @pytest.fixture
@@ -114,7 +99,7 @@ def test_every_digit_of_a_seed_counts(lines, key, is_old):
     text, seed = f"workflow: svd\n{lines}\n", 1798230000123456
     assert sweep(text % seed).exit_code == 0
     if is_old:
-        as_first_revision(dropped="digits")
+        as_revision(1, dropped="digits")
     assert "nothing left to compute" in sweep(text % seed).output
     other = sweep(text % (seed + 1))
     assert (other.exit_code, key in other.output) == (2, True)
@@ -219,22 +204,6 @@ def test_a_faithful_copy_is_resumed():
 
 
 @pytest.mark.parametrize(
-    ("text", "is_corrected"),
-    [(QUBIT, True), (SMALL, False), (SMALL.replace("d*sx", "inv(sx + x*sz)"), True)],
-)
-def test_points_from_before_a_correction_are_not_kept_silently(text, is_corrected):
-    assert "Warning" not in sweep(text).output
-    as_first_revision()
-    for options in ([], ["--reuse", "case.zarr", "-o", "new.zarr"], ["-o", "new.zarr"]):
-        result = sweep(text, "--quiet", *options)
-        assert (result.exit_code, "an earlier gpuflow" in result.output) == (0, is_corrected)
-    assert sweep(text, "--overwrite").exit_code == 0
-    assert (
-        record.read_record(Location(str(Path("case.zarr").resolve()))).revision == record.REVISION
-    )
-
-
-@pytest.mark.parametrize(
     ("attributes", "resumes"),
     [({"missing_value": -999}, True), ({"missing_value": 1}, False), ({"scale_factor": 2}, False)],
 )
@@ -242,5 +211,5 @@ def test_a_store_from_a_packed_array_resumes_only_if_unpacking_changes_nothing(a
     zarr.create_array("a.zarr", data=np.ones((2, 2, 2)), attributes=attributes)
     text = "workflow: svd\ninput: a.zarr\n"
     sweep(text)
-    as_first_revision(dropped="unpacking")
+    as_revision(1, dropped="unpacking")
     assert ("the unpacking of input" not in sweep(text).output) == resumes

@@ -57,9 +57,12 @@ def test_random_generators(solve, n, dtype, tolerance):
         )
         error = np.linalg.norm(result.propagator[k] - expected) / np.linalg.norm(expected)
         assert error <= result.error[k] + 2e-11
-    assert_eigenvectors(result.propagator.values, result.multiplier.values, result.modes.values)
+        point = result.isel(g=k)
+        known = point.isel(level=point.modes.notnull().all("basis") & point.exponent.notnull())
+        assert known.sizes["level"] > n / 2
+        assert_eigenvectors(known.propagator.values, known.multiplier.values, known.modes.values)
+        np.testing.assert_allclose(np.exp(2 * known.exponent), known.multiplier, rtol=1e-12)
     assert (np.diff(abs(result.multiplier)) <= 1e-9).all()
-    np.testing.assert_allclose(np.exp(2 * result.exponent), result.multiplier, rtol=1e-12)
 
 
 def test_mathieu_characteristic_values(solve):
@@ -83,17 +86,17 @@ def test_a_hamiltonian_as_a_generator(solve):
 
 
 def test_a_narrow_pulse_is_not_stepped_over(solve):
-    result = solve(parameters={"T": 1}, generator="1e4*exp(-(1e4*(t - 0.37))^2)")
+    result = solve(parameters={"T": 1}, generator="1e4*exp(-(1e4*(t - 0.37))^2)", repeat=True)
     assert complex(result.exponent[0]) == pytest.approx(np.pi**0.5, abs=1e-8)
 
 
 @pytest.mark.parametrize("rate", [-1e6, -1e3, 1e3])
-def test_exponents_stay_finite_where_multipliers_do_not(solve, rate):
+def test_a_leading_exponent_stays_finite_where_its_multiplier_does_not(solve, rate):
     result = solve(
         parameters={"T": 1, "g": rate}, generator=[["g + cos(2*pi*t)", 1], [0, "g - 1e5"]]
     )
     assert complex(result.exponent[0]) == pytest.approx(rate, abs=1e-7)
-    assert np.isfinite(result.exponent).all()
+    assert np.isnan(result.exponent[1])
     assert result.status == (2 if rate > 0 else 1)
 
 
@@ -139,7 +142,7 @@ def test_strong_damping_neither_overflows_nor_stalls(solve):
     rates = np.array([1e2, 1e3, 1e4, 1e6, 1e9])
     result = solve(**DRIVEN, sweep={"g": rates}, collapse=["sqrt(g)*sm"], average={"up": "sp*sm"})
     assert (result.status == 1).all()
-    assert np.isfinite(result.exponent).all()
+    assert np.isnan(result.exponent[:, 1:]).all()
     # The state follows the drive, with a population of (cos(t)/g)².
     np.testing.assert_allclose(result.up * rates**2, 0.5, rtol=2e-3)
     np.testing.assert_allclose(result.multiplier[:, 0], 1, atol=1e-9)

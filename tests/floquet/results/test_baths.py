@@ -20,6 +20,7 @@ from gpuflow.floquet.sidebands.bath import NU, Bath, spectrum_of
 from gpuflow.floquet.sidebands.even import Even, Mirrored
 
 QUBIT = {"parameters": {"omega": 1.3}, "hamiltonian": "sz/2 + 0.7*cos(omega*t)*sx"}
+WEAK = 1e-4  # so that the rates are small against the gaps
 OHMIC = [{"operator": "sx + 0.3*sz", "spectrum": "0.01*ohmic(nu, 0.4)"}]
 
 
@@ -98,7 +99,7 @@ def test_smooth_drives(solve, drive, function):
         parameters={"omega": 1.3},
         operators={"H": 8 * h, "V": v, "O": o},
         hamiltonian=f"H + ({drive})*V",
-        baths=[{"operator": "O", "spectrum": "ohmic(nu, 0.4)"}],
+        baths=[{"operator": "O", "spectrum": f"{WEAK}*ohmic(nu, 0.4)"}],
         harmonics={"x": "O + 1j*V"},
         sidebands=7,
         save="modes",
@@ -108,7 +109,7 @@ def test_smooth_drives(solve, drive, function):
         return 8 * h + function(1.3 * t) * v
 
     k, x = smooth_harmonics(point, hamiltonian, o, 2 * np.pi / 1.3)
-    assert_rates(point, *golden_rule(point, k, x, ohmic, 1.3))
+    assert_rates(point, *golden_rule(point, k, x * WEAK**0.5, ohmic, 1.3))
     _, x = smooth_harmonics(point, hamiltonian, o + 1j * v, 2 * np.pi / 1.3)
     assert point.harmonic.values.tolist() == list(range(-7, 8))
     np.testing.assert_allclose(point.x, x[point.harmonic], atol=3e-8)
@@ -133,16 +134,16 @@ def test_steps_and_kicks(solve, kick, text, spectrum):
     written = [{"hamiltonian": h, "duration": d} if d else {"kick": h} for h, d in steps]
     point = solve(
         steps=written,
-        baths=[{"operator": "sz", "spectrum": text}],
+        baths=[{"operator": "sz", "spectrum": f"{WEAK}*({text})"}],
         harmonics={"x": "sz"},
         save="modes",
     )
     k = np.arange(-(2**15), 2**15 + 1)
     x = piecewise_harmonics(point, steps, SZ, k)
     np.testing.assert_allclose(point.x, x[abs(k) <= 5], atol=1e-8)
-    if (
-        text == "0.5"
-    ):  # the sum converges slowly, but by Parseval's theorem its limit is Richardson's
+    x *= WEAK**0.5
+    if text == "0.5":
+        # The sum converges slowly, but by Parseval's theorem its limit is Richardson's.
         coarse, fine = (
             np.array(golden_rule(point, k[s], x[s], spectrum, 2 * np.pi / 1.15))
             for s in (abs(k) <= 2**14, abs(k) >= 0)
@@ -183,12 +184,11 @@ def test_a_pulse_between_any_even_times_counts(solve):
     assert abs(smooth.x[0, 0, 0]) == pytest.approx(1 - 0.003 * (1 - np.cos(2)), abs=3e-4)
 
 
-def test_a_drive_whose_ends_only_join(solve):
-    keys = {"parameters": {"T": 1}, "hamiltonian": "sz + 3*sin(pi*t)^3*sx", "baths": OHMIC}
-    with pytest.warns(UserWarning, match="repeat: true"):
-        joined = solve(**keys)
-    repeated = solve(**keys, repeat=True, tolerance=1e-10)
-    assert_rates(joined, repeated.rate.values, repeated.dephasing_rate.values)
+def test_a_drive_with_a_kink_at_its_ends_is_the_same_periodic_or_repeated(solve):
+    keys = {"parameters": {"T": 1}, "baths": OHMIC}
+    periodic = solve(**keys, hamiltonian="sz + 3*abs(sin(pi*t))^3*sx")
+    repeated = solve(**keys, hamiltonian="sz + 3*sin(pi*t)^3*sx", repeat=True, tolerance=1e-10)
+    assert_rates(periodic, repeated.rate.values, repeated.dephasing_rate.values)
 
 
 def test_an_operator_with_its_own_time(solve):
@@ -320,11 +320,11 @@ def test_in_a_sector(solve):
         "hamiltonian": "chain(2, sz, sz) + 0.4*chain(2, sz) + cos(omega*t)*chain(2, sx)",
         "sector": [{"operator": "reflection(2)", "value": 1}],
     }
-    inside = solve(**keys, baths=[{"operator": "chain(2, sx)", "spectrum": "ohmic(nu, 1)"}])
+    inside = solve(**keys, baths=[{"operator": "chain(2, sx)", "spectrum": "ohmic(nu, 1)/1e4"}])
     as_a_spin = solve(
         parameters={"omega": 2.3},
         hamiltonian="2*jz(1)^2 - 1 + 0.8*jz(1) + 2*cos(omega*t)*jx(1)",
-        baths=[{"operator": "2*jx(1)", "spectrum": "ohmic(nu, 1)"}],
+        baths=[{"operator": "2*jx(1)", "spectrum": "ohmic(nu, 1)/1e4"}],
     )
     assert_rates(inside, as_a_spin.rate.values, as_a_spin.dephasing_rate.values)
     with pytest.raises(gpuflow.WorkflowError, match="leads out of the sector"):

@@ -284,7 +284,8 @@ def test_sambe_raises_its_cutoff(solve, text, drive):
 
 @pytest.mark.parametrize("drive", ["abs(cos(t))", "1e6*exp(-((t - 2)*1e6)^2)", "cos(5000*t)"])
 def test_sambe_flags_a_drive_that_no_cutoff_holds(solve, drive):
-    result = solve(parameters={"omega": 1}, hamiltonian=f"0.3*sz + {drive}*sx", method="sambe")
+    keys = {"parameters": {"omega": 1}, "method": "sambe", "repeat": "exp" in drive}
+    result = solve(hamiltonian=f"0.3*sz + {drive}*sx", **keys)
     assert result.status == 2
 
 

@@ -26,9 +26,9 @@ from gpuflow.linalg.dense.hermitian import solving
 def solved(a, backend, structure="general", left=True, right=True):
     with np.errstate(all="ignore"):
         if structure == "hermitian":
-            w, v, faults, _ = solving.solve(backend.xp.asarray(a), None, a.shape[1], True, backend)
+            w, v, faults, *_ = solving.solve(backend.xp.asarray(a), None, a.shape[1], True, backend)
             failed = faults.pop(solving.NOT_CONVERGED, none := np.zeros(len(a), bool))
-            found = w, v, v, sum(faults.values(), none), failed
+            found = w, v, v, sum(faults.values(), none), failed, None
         else:
             found = eigen.solve(backend.xp.asarray(a), backend, structure, left, right)
     return eigen.Solved(*(None if x is None else on_host(x) for x in found))
