@@ -23,6 +23,9 @@ class Points:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    def take(self, rows: Array | slice) -> "Points":
+        return Points(self.grid, self.numbers[rows], self.backend)
+
     def distinct(self, axes: Iterable[Axis]) -> tuple["Points", Array | slice]:
         """The points that differ along these axes, and the index that spreads their values back."""
         xp, grid = self.backend.xp, self.grid.along(axes)

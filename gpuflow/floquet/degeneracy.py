@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.backends.stacks import dagger, frobenius, squared_modulus
+from gpuflow.floquet.propagator import Propagated
 from gpuflow.linalg.mixing import mixing_angles
 from gpuflow.linalg.ordering import order_with_ties, reordered
 
 # Where the averaged H is degenerate too, this keeps the modes as they were found.
 _TIE_BREAK = 1e-12
 _EQUAL_WITHIN = 0.05  # of the width of a class
+_MARGIN = 4  # for two errors that happen to be alike
 
 
 class Degeneracies(NamedTuple):
@@ -37,17 +39,29 @@ class Degeneracies(NamedTuple):
         return cls(_numbered(starts_class, xp), widths - pieces, is_present)
 
 
-def mode_angles(phases: Array, error: Array, xp: ArrayModule, may_be_degenerate: bool) -> Array:
-    """By how much (points, n, n) an `error` (points,) of U(T) can mix each pair of modes.
-
-    Levels `may_be_degenerate` once that error is only rounding.
-    """
+def distinct_gaps(phases: Array, resolution: Array, xp: ArrayModule) -> Array:
+    """The distances (points, n, n) between eigenphases. They are infinite within a class."""
+    classes = Degeneracies.among(phases, resolution, xp).classes
     gaps = abs((phases[:, :, None] - phases[:, None] + math.pi) % math.tau - math.pi)
-    is_degenerate = xp.eye(phases.shape[1]) > 0
-    if may_be_degenerate:
-        classes = Degeneracies.among(phases, error, xp).classes
-        is_degenerate = classes[:, :, None] == classes[:, None]
-    return mixing_angles(gaps, error, is_degenerate, xp)
+    return xp.where(classes[:, :, None] == classes[:, None], math.inf, gaps)
+
+
+def angles_against(
+    rough: Propagated, modes: Array, phases: Array, gaps: Array, error: Array, xp: ArrayModule
+) -> Array:
+    """By how much (points, n, n) each pair of modes can be mixed, going by a rougher U(T).
+
+    Only the entry of the error between two modes mixes them, and only the difference of its
+    diagonal moves their gap. A symmetry, or a wide distance in energy, keeps both far below its
+    norm. The rough U has the larger error, so its entries in these modes bound them.
+    """
+    entries = dagger(modes) @ rough.columns @ modes * xp.exp(1j * phases)[:, None]
+    shifts, shared = entries.diagonal(0, 1, 2), rough.error[:, None, None]
+    error, entries = error[:, None, None], abs(entries)
+    coupling = _MARGIN * xp.maximum(entries, entries.swapaxes(1, 2)) + shared
+    moved = _MARGIN * abs(shifts[:, :, None] - shifts[:, None]) + shared
+    least_gaps = xp.maximum(gaps - xp.fmin(moved, 2 * error), 0.0)
+    return mixing_angles(least_gaps, xp.fmin(coupling, error), xp)
 
 
 def _numbered(starts: Array, xp: ArrayModule) -> Array:

@@ -84,7 +84,7 @@ class Periodicity:
         apart = xp.eye(len(self._drives))[:, :, None] + xp.zeros(len(distinct))
         to_rounding = self._horizon._replace(departure=1e-300, drift=0.0)
         if len(rows := xp.flatnonzero(self._search(distinct, apart, to_rounding)[spread])):
-            some = Points(points.grid, points.numbers[rows], points.backend)
+            some = points.take(rows)
             sketches = self._sketches.at(some).sum(axis=0)[:STATIC]
             found[rows] = self._search(some, sketches, self._horizon)
         return found

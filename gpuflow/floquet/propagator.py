@@ -1,6 +1,8 @@
 """Carrying columns through one segment, at a batch of points. U is the case of the identity."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +31,8 @@ _MOST_PIECES = 1024
 _MOST_GROWTH = 64  # from the first step count; a slice that needs more is not converging
 _COPIES = 6  # of a slice's matrix that exist at once
 
+_Settle = Callable[[Stepper, Slices, StepRequirements], tuple[Array, Array, Array]]
+
 
 class Propagated(NamedTuple):
     columns: Array  # (points, n, k)
@@ -55,15 +59,16 @@ class SegmentPropagator:
         points: Points,
         columns: Array | None,
         fraction: float = 1.0,
-        tightening: Array | float = 1.0,
+        tightening: Array | float | None = 1.0,
     ) -> Propagated:
         """U x, where i dU/dt = H(t) U, for orthonormal columns x (points, n, k).
 
         None stands for the identity. For fewer columns than levels, no U is formed. A segment
         without a drive may be cut short to a fraction of its duration. `tightening` (points,) is a
-        factor on the tolerance.
+        factor on the tolerance. None asks for rough steps, whose error is not counted.
         """
-        xp = self._backend.xp
+        xp, is_rough = self._backend.xp, tightening is None
+        tightening = 0.0 if tightening is None else tightening
         survey, split = self._surveyor.survey(points, tightening), self._splitter.split(points)
         duration = fraction * points.value(self._segment.duration)
         error = survey.neglected + EPSILON * (2 * abs(split.offset) * duration + self._size**0.5)
@@ -78,8 +83,9 @@ class SegmentPropagator:
             columns = path.evolved(columns, duration, xp)
             return Propagated(columns, error, survey.fault, symmetric, (path,))
         whole = columns is None or columns.shape[-1] == self._size
+        settle = self._control.rough if is_rough else partial(self._control.settle, whole=whole)
         matrix, error, fault, path = self._integrate(
-            points, survey, split, error, tightening * self._tolerance, whole
+            points, survey, split, error, tightening * self._tolerance, settle, whole
         )
         if whole:
             # With the whole U, the slices run side by side, and a mirrored segment is half done.
@@ -104,6 +110,7 @@ class SegmentPropagator:
         split: Split,
         error: Array,
         tolerance: Array,
+        settle: _Settle,
         whole: bool,
     ) -> tuple[Array, Array, Array, Path]:
         xp, count, slices = self._backend.xp, len(points), survey.slices
@@ -125,9 +132,9 @@ class SegmentPropagator:
         slices, required = self._requirements(slices, steps, coupling, rounding, budget)
         path = self._path(split, survey, slices, required.first_steps)
         if not whole or (len(slices.point) == count and all_of(slices.point == xp.arange(count))):
-            matrix, step_error, steps = self._control.settle(path.stepper, slices, required, whole)
+            matrix, step_error, steps = settle(path.stepper, slices, required)
         else:
-            matrix, step_error, steps = self._chain(path.stepper, slices, required, count)
+            matrix, step_error, steps = self._chain(settle, path.stepper, slices, required, count)
         error = error + halves * slices.total(step_error, count, xp)
         return matrix, error, fault, path._replace(steps=steps)
 
@@ -182,7 +189,12 @@ class SegmentPropagator:
         return ArrayStepper(split, drives, survey.inputs, backend)
 
     def _chain(
-        self, stepper: Stepper, slices: Slices, required: StepRequirements, count: int
+        self,
+        settle: _Settle,
+        stepper: Stepper,
+        slices: Slices,
+        required: StepRequirements,
+        count: int,
     ) -> tuple[Array, Array, Array]:
         """Each point's product of slices, NaN if it has none; each slice's error and steps."""
         xp, size = self._backend.xp, self._size
@@ -194,9 +206,7 @@ class SegmentPropagator:
             point = slices.point[block]
             own = StepRequirements(*(column[block] for column in required))
             some = slices.take(block)
-            matrices, errors[block], steps[block] = self._control.settle(
-                stepper, some, own, whole=True
-            )
+            matrices, errors[block], steps[block] = settle(stepper, some, own)
             if first and slices.point[first - 1] == point[0]:
                 matrices[0] = matrices[0] @ result[point[0]]
             point, matrices = time_ordered_products(point, matrices, xp)

@@ -21,7 +21,8 @@ from gpuflow.linalg.dense.eig.unitary import UnitarySpectrum, eig_unitary
 from gpuflow.linalg.ordering import reordered
 
 _EIGENSOLVER_SHARE = 0.02  # of the tolerance
-EIGENSOLVER_ROUNDING = 1e-14  # for each level
+_EIGENSOLVER_ROUNDING = 1e-14  # for each level
+_LEAST_RESOLUTION = 1e-13
 
 Frame = Callable[[Array], Array]
 
@@ -34,6 +35,7 @@ class Spectrum(NamedTuple):
     propagator: Array  # (points, n, n); None unless asked for
     paths: tuple[Path, ...]
     is_real: Array  # (points,): the modes are real
+    resolution: Array  # (points,): eigenphases within twice this are degenerate
 
     def take(self, rows: Array) -> "Spectrum":
         """At some of the points, without the paths."""
@@ -56,6 +58,7 @@ class FloquetSolver:
         self._segments = [SegmentPropagator(segment, share, backend) for segment in system.segments]
         self._sambe = SambePropagator(system.segments[0], share, backend) if sambe else None
         self._guards = [Surveyor(guard, share) for guard in system.guards if guard is not None]
+        self.has_steps = not all(segment.is_exact for segment in self._segments)
 
     def methods(self) -> set[str]:
         eigensolver = f"Hermitian eigenproblems by {self._backend.eigensolver(self._system.size)}"
@@ -88,13 +91,11 @@ class FloquetSolver:
 
         The paths stay as they are. They need only follow the modes to the usual tolerance.
         """
-        xp, some = self._backend.xp, Points(points.grid, points.numbers[rows], self._backend)
+        xp, some = self._backend.xp, points.take(rows)
         period, frame = self._one_period(some, False, xp.maximum(error, EPSILON) / self._tolerance)
         wanted = spectrum.modes is not None, spectrum.propagator is not None
-        new = self.spectrum(period, frame, some, *wanted, accuracy=0.0)
-        better = xp.flatnonzero(
-            (new.error < spectrum.error[rows]) & (new.fault == Fault.NONE.value)
-        )
+        new = self.spectrum(period, frame, some, *wanted, is_sharpened=True)
+        better = xp.flatnonzero((new.error <= self._tolerance) & (new.fault == Fault.NONE.value))
         merged, rows = {}, rows[better]
         for name, part in new.take(better)._asdict().items():
             if name != "paths" and part is not None:
@@ -108,6 +109,10 @@ class FloquetSolver:
             paths = tuple(x.joined(x.mirrored & ~merged["is_real"], xp) for x in paths)
         return spectrum._replace(**merged, paths=paths)
 
+    def rough(self, points: Points) -> Propagated:
+        """U(T) from fewer steps than are ever kept. Its `error` is only what all runs share."""
+        return self._unframed(*self._one_period(points, False, None))
+
     def paths(self, points: Points) -> tuple[Path, ...]:
         """For modes that may be complex, so with no mirror."""
         period, _ = self._one_period(points, keeps_paths=True)
@@ -115,11 +120,13 @@ class FloquetSolver:
 
     def propagate(self, points: Points, paths: bool) -> Propagated:
         """U(T) alone, with every fault of the points."""
-        period, frame = self._one_period(points, paths)
-        if frame is not None:
-            matrix, symmetric = _out_of(frame, period.columns), period.symmetric & False
-            period = period._replace(columns=matrix, symmetric=symmetric)
-        return self._guarded(period, points)
+        return self._guarded(self._unframed(*self._one_period(points, paths)), points)
+
+    def _unframed(self, period: Propagated, frame: Frame | None) -> Propagated:
+        if frame is None:
+            return period
+        matrix, symmetric = _out_of(frame, period.columns), period.symmetric & False
+        return period._replace(columns=matrix, symmetric=symmetric)
 
     def _guarded(self, period: Propagated, points: Points) -> Propagated:
         xp = self._backend.xp
@@ -135,13 +142,18 @@ class FloquetSolver:
         points: Points,
         modes: bool,
         propagator: bool,
-        accuracy: float = _EIGENSOLVER_SHARE,
+        is_sharpened: bool = False,
     ) -> Spectrum:
         """Diagonalise F U(T) F†, where `frame` is the action of F† or None.
 
-        The eigensolver may spend the share `accuracy` of the tolerance.
+        Levels are degenerate only within rounding, which is all the error of a sharpened point.
         """
-        xp, fault = self._backend.xp, period.fault
+        xp, fault, rounding = (
+            self._backend.xp,
+            period.fault,
+            _EIGENSOLVER_ROUNDING * self._system.size,
+        )
+        accuracy = max(rounding, 0 if is_sharpened else _EIGENSOLVER_SHARE * self._tolerance)
         values, eigen_error, vectors = self._diagonalise(period, modes, accuracy)
         error = period.error + eigen_error
         given_up = fault == Fault.UNRESOLVED.value
@@ -158,7 +170,10 @@ class FloquetSolver:
             matrix = _out_of(frame, matrix)
         error = xp.where(given_up, math.inf, error)
         is_real = period.symmetric & (frame is None)
-        spectrum = Spectrum(xp.sort(energies), error, fault, None, matrix, period.paths, is_real)
+        resolution = error if is_sharpened else xp.minimum(error, rounding + _LEAST_RESOLUTION)
+        spectrum = Spectrum(
+            xp.sort(energies), error, fault, None, matrix, period.paths, is_real, resolution
+        )
         if vectors is None:
             return spectrum
         vectors = reordered(vectors, xp.argsort(energies), xp)
@@ -170,12 +185,11 @@ class FloquetSolver:
         xp = self._backend.xp
         phases = spectrum.quasienergy * points.value(self._system.period)[:, None]
         smallest_gap = zone_gaps(phases, xp.full(len(points), math.tau), xp).min(axis=1)
-        rows = xp.flatnonzero((smallest_gap <= 2 * spectrum.error) & (spectrum.error < 1))
+        rows = xp.flatnonzero((smallest_gap <= 2 * spectrum.resolution) & (spectrum.error < 1))
         if not len(rows):
             return modes
-        degeneracies = Degeneracies.among(phases[rows], spectrum.error[rows], xp)
-        degenerate = Points(points.grid, points.numbers[rows], self._backend)
-        mean = mean_hamiltonian(self._system, degenerate)
+        degeneracies = Degeneracies.among(phases[rows], spectrum.resolution[rows], xp)
+        mean = mean_hamiltonian(self._system, points.take(rows))
         modes = modes.astype(complex, copy=False)
         modes[rows] = aligned_modes(
             modes[rows], degeneracies, mean, spectrum.is_real[rows], self._backend
@@ -183,7 +197,7 @@ class FloquetSolver:
         return modes
 
     def _one_period(
-        self, points: Points, keeps_paths: bool, tightening: Array | float = 1.0
+        self, points: Points, keeps_paths: bool, tightening: Array | float | None = 1.0
     ) -> tuple[Propagated, Frame | None]:
         """F U(T) F†, and the action of F† if the unitary frame F is not the identity."""
         xp = self._backend.xp
@@ -209,9 +223,8 @@ class FloquetSolver:
         whole = whole._replace(columns=half(whole.columns, time), error=whole.error + start.error)
         return whole, partial(half, time=-time)
 
-    def _diagonalise(self, period: Propagated, vectors: bool, share: float) -> UnitarySpectrum:
+    def _diagonalise(self, period: Propagated, vectors: bool, accuracy: float) -> UnitarySpectrum:
         xp = self._backend.xp
-        accuracy = max(share * self._tolerance, EIGENSOLVER_ROUNDING * self._system.size)
 
         def solve(stack: Array, symmetric: bool) -> UnitarySpectrum:
             return eig_unitary(

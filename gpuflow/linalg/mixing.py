@@ -27,9 +27,9 @@ def faithful_angle(tolerance: float) -> float:
     return min(math.sqrt(math.sqrt(tolerance)), WIDEST_ANGLE / 4)
 
 
-def mixing_angles(gaps: Array, error: Array, is_degenerate: Array, xp: ArrayModule) -> Array:
-    """(batch, n, n), from the gaps between levels. Any mixture of degenerate ones is as right."""
-    return xp.where(is_degenerate, 0.0, xp.fmin(error[:, None, None] / gaps, WIDEST_ANGLE))
+def mixing_angles(gaps: Array, error: Array, xp: ArrayModule) -> Array:
+    """(batch, n, n). Any mixture of degenerate levels is as right, so give them infinite gaps."""
+    return xp.fmin(error / gaps, WIDEST_ANGLE)
 
 
 def unsteady_levels(

@@ -82,6 +82,7 @@ class Solution:
     modes: Array = None  # (points, levels, levels): columns in the sector's basis, with any phases
     propagator: Array = None  # (points, levels, levels), in that basis
     paths: tuple[Path, ...] = ()
+    resolution: Array = None  # (points,): eigenphases within twice this are degenerate
     steady_state: Array = None  # (points, n, n)
     averages: dict[str, Array] = field(default_factory=dict)  # of the integrands, by name
     # If U(T) was interpolated, so were these arrays of the results, and there are no paths.

@@ -32,10 +32,11 @@ class GapRatio(Result):
             offsets = nearest.offsets(levels, solution.system, points)
             levels = xp.sort(xp.take_along_axis(offsets, nearest.among(offsets, xp), axis=1))
             inner = slice(1, -1)  # the first and the last ratio have the gap outside the window
-        # Levels within their error of each other are degenerate, and the rest of a gap is noise.
-        error = solution.error[:, None] / solution.period[:, None]
-        gaps = zone_gaps(levels, omega, xp)
-        gaps = xp.where(gaps <= 2 * error, 0.0, gaps)
+        gaps, error = (
+            zone_gaps(levels, omega, xp) * solution.period[:, None],
+            solution.error[:, None],
+        )
+        gaps = xp.where(gaps <= 2 * solution.resolution[:, None], 0.0, gaps)
         wider = xp.maximum(gaps, xp.roll(gaps, 1, axis=-1))[:, inner]
         doubt = xp.where(wider > 0, 2 * error / wider, 0.0).mean(axis=1, keepdims=True)
         solution.doubts[_UNRESOLVED] = doubt > math.sqrt(self.problem.tolerance)

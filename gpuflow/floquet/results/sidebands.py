@@ -8,7 +8,6 @@ from gpuflow.backends.base import Array
 from gpuflow.backends.stacks import dagger
 from gpuflow.expr.observables import Observable
 from gpuflow.expr.operators import Operator
-from gpuflow.expr.points import Points
 from gpuflow.expr.sectors import restricted
 from gpuflow.floquet.averages import MovingOperator
 from gpuflow.floquet.inner_times import states_at
@@ -98,7 +97,7 @@ class Sidebands(Result):
 
         if solution.interpolated:
             assert self._shared is not None
-            some = Points(points.grid, points.numbers[chosen], points.backend)
+            some = points.take(chosen)
             sampling, modes, is_done[chosen] = (
                 self._planner.sampling(self._shared, some),
                 modes[chosen],

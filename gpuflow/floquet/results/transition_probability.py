@@ -73,14 +73,13 @@ class _Transitions:
     is_periodic = True
 
     def __init__(self, solution: Solution) -> None:
-        """Levels whose phases are closer than their error cannot be told from degenerate."""
         system, backend = solution.system, solution.points.backend
         xp = self._xp = backend.xp
         self._embedded = partial(system.embedded, backend=backend)
         self.even = _has_real_basis(system)
         modes = self._embedded(solution.modes)
         phases = solution.quasienergy * solution.period[:, None]
-        classes, _, self.mixes_modes = Degeneracies.among(phases, solution.error, xp)
+        classes, _, self.mixes_modes = Degeneracies.among(phases, solution.resolution, xp)
         self._alone = squared_modulus(modes).swapaxes(1, 2)
         self._pairs = {}
         for shift in range(1, phases.shape[1]):

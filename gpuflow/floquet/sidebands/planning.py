@@ -62,13 +62,13 @@ class Planner:
         self, points: Points, rows: Array, refinement: int
     ) -> Iterator[tuple[Array, "Group"]]:
         """Those rows in groups of equally many times. Any that need too many are left out."""
-        xp, some = points.backend.xp, Points(points.grid, points.numbers[rows], points.backend)
+        xp, some = points.backend.xp, points.take(rows)
         times, edge = self._even_times(some)
         times = times * refinement
         for count, width, members in _alike(times, edge, times <= MOST_TIMES, xp):
             yield rows[members], Group(count, width, None)
         if len(rest := xp.flatnonzero(xp.isnan(times))):
-            rows, some = rows[rest], Points(points.grid, some.numbers[rest], points.backend)
+            rows, some = rows[rest], some.take(rest)
             for members, group in self._panel_groups(some, refinement):
                 yield rows[members], group
 

@@ -102,6 +102,14 @@ class StepControl:
             steps[todo], error[todo] = more, xp.maximum(measured, predicted)
             least_growth = 2
 
+    def rough(
+        self, stepper: Stepper, slices: Slices, required: StepRequirements
+    ) -> tuple[Array, Array, Array]:
+        """As `settle`, in one pass with fewer steps than that ever keeps, and with no estimate."""
+        xp, steps = self._xp, _ceil(_FINER * required.first_steps, self._xp)
+        matrices = stepper.advance(slices, steps, xp.eye(self._size, dtype=complex))
+        return matrices, xp.zeros(len(steps)), steps
+
     def steps_for_inner_times(
         self, stepper: Stepper, slices: Slices, steps: Array, tolerance: Array
     ) -> Array:
@@ -180,8 +188,10 @@ class StepControl:
 
     def _target(self, required: StepRequirements, steps: Array) -> Array:
         """What rounding leaves of the tolerance, or the noise if more steps cannot get below it."""
-        rounding = self._rounding(steps, required.tolerance)
-        seen = rounding if self._probes_all else self.drift(steps) / 4
+        rounding, drift = self._rounding(steps, required.tolerance), self.drift(steps)
+        # Where the drift alone misses the tolerance, more steps would only add to it.
+        share = self._xp.where(drift > 2 * required.tolerance, 1.0, 1 / 4)
+        seen = rounding if self._probes_all else share * drift
         noise = self._error_per_gap * (required.phase_rounding / 4 + seen)
         return self._xp.maximum(required.tolerance - rounding, noise)
 

@@ -64,7 +64,7 @@ class InterpolatingSolver(ABC):
         backend = self.backend
 
         def batch(some: slice) -> dict[str, Stepped]:
-            return self.at_nodes(Points(points.grid, points.numbers[some], backend), tolerance)
+            return self.at_nodes(points.take(some), tolerance)
 
         node_bytes = self._working_bytes + 8 * _COPIES_AT_A_NODE * self.entries
         batcher = Batcher(max(1, backend.batch_bytes() // node_bytes), backend)
@@ -92,9 +92,7 @@ class InterpolatingSolver(ABC):
             stepped = self.by_stepping(points)
             self._efforts.append(Effort(stepped=len(points)))
             return stepped
-        levels = self.by_interpolation(
-            Points(self.grid, points.numbers[found.rows], backend), found
-        )
+        levels = self.by_interpolation(points.take(found.rows), found)
         rows = backend.to_host(found.rows)
         if not np.array_equal(rows, np.arange(len(numbers))):
             source = np.zeros(len(numbers), int)

@@ -144,14 +144,14 @@ class Solver(LevelSolver):
         problem, xp, kept = self._problem, self.backend.xp, self._problem.levels
         values, rounding = found.values, found.rounding[:, None, None]
         gaps = abs(values[:, :, None] - values[:, None])
-        angles = mixing_angles(gaps, found.rounding, gaps <= 2 * rounding, xp)
+        angles = mixing_angles(xp.where(gaps <= 2 * rounding, math.inf, gaps), rounding, xp)
         is_kept = xp.arange(values.shape[1]) < kept
         is_cut = (gaps <= 2 * rounding) & (is_kept[:, None] != is_kept)
         angles = xp.where(is_cut, WIDEST_ANGLE, angles)
         is_mixed = angles[:, :kept].max(axis=(1, 2)) > harmless_angle(problem.tolerance)
         if not len(rows := xp.flatnonzero(is_mixed)):
             return {}
-        some, vectors = Points(points.grid, points.numbers[rows], self.backend), found.right[rows]
+        some, vectors = points.take(rows), found.right[rows]
         unsteady = xp.zeros((len(values), 1), bool)
         by_level = unsteady_levels(
             lambda turned: self._in_vectors(turned, some),

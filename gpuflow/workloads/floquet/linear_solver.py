@@ -93,7 +93,7 @@ class LinearSolver(InterpolatingSolver):
         can_improve = (error <= self.tolerance) & (error > _NEAR_ROUNDING * rounding)
         if not len(rows := backend.xp.flatnonzero((shortfall > 1) & can_improve)):
             return levels
-        some = Points(points.grid, points.numbers[rows], backend)
+        some = points.take(rows)
         # Where two multipliers meet, their error goes with the root of the map's.
         found = self._stepped(some, (error / (2 * shortfall) ** 2)[rows], is_node=False)
         return levels.with_rows(backend.to_host(rows), self._measured(*found, some)[0], backend)

@@ -1,124 +1,140 @@
-"""Telling close levels apart well enough for what is measured in their modes."""
+"""Telling close levels apart well enough for what is measured in their modes.
+
+A mode is off by at most `error` over its gap. Where that could matter, a rough second U(T) shows
+whether the error couples those levels at all, and only if it does is the point stepped again.
+"""
 
 import math
+from typing import NamedTuple
 
-from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.base import Array
 from gpuflow.backends.stacks import squared_modulus
 from gpuflow.expr.points import Points
-from gpuflow.floquet.degeneracy import mode_angles
+from gpuflow.floquet.degeneracy import angles_against, distinct_gaps
 from gpuflow.floquet.interpolation.source import Estimate
 from gpuflow.floquet.results.base import Needs
-from gpuflow.floquet.spectrum import EIGENSOLVER_ROUNDING, FloquetSolver, Spectrum, zone_gaps
+from gpuflow.floquet.spectrum import FloquetSolver, Spectrum, zone_gaps
 from gpuflow.floquet.survey import Fault
 from gpuflow.linalg.assignment import best_matches
-from gpuflow.linalg.mixing import UNRESOLVED, faithful_angle, harmless_angle
+from gpuflow.linalg.mixing import UNRESOLVED, faithful_angle, harmless_angle, mixing_angles
 from gpuflow.workloads.floquet.sweep import Estimates, Sweep
 
 
-class Resolver:
-    """A mode is off by `error` over its gap. Where that could matter, U(T) is stepped again."""
+class _Close(NamedTuple):
+    """The points of a batch that have close levels."""
 
-    def __init__(self, sweep: Sweep, solver: FloquetSolver, backend: Backend) -> None:
-        self._backend = backend
+    rows: Array
+    kept: Array  # (rows, n): the levels that the results depend on, as far as that is known yet
+    gaps: Array  # (rows, n, n): infinite between degenerate levels
+    angles: Array  # (rows, n, n): by how much each pair of modes can be mixed
+
+    @property
+    def widest(self) -> Array:
+        return (self.angles.max(axis=2) * self.kept).max(axis=1)
+
+    def where(self, holds: Array, points: Points) -> "_Close":
+        some = points.backend.xp.flatnonzero(holds)
+        return _Close(*(x[some] for x in self))
+
+
+class Resolver:
+    def __init__(self, sweep: Sweep, solver: FloquetSolver) -> None:
         self._sweep, self._solver, self._system = sweep, solver, sweep.problem.system
         self._tolerance = tolerance = sweep.problem.tolerance
         # Tracking alone needs no more than to recognise each mode.
-        is_measured = bool(sweep.labels) or sweep.needs(Needs.MODES | Needs.GAPS)
-        self._angle = (harmless_angle if is_measured else faithful_angle)(tolerance)
-        self._has_steps = any(len(segment.drives) for segment in self._system.segments)
+        self._is_measured = bool(sweep.labels) or sweep.needs(Needs.MODES)
+        self._angle = (harmless_angle if self._is_measured else faithful_angle)(tolerance)
 
     def resolved(
         self, spectrum: Spectrum, points: Points, interpolated: Estimates
     ) -> tuple[Spectrum, dict[str, Array], int]:
         """Also the levels that stay in doubt, by their cause, and how many points were stepped."""
-        xp, error = points.backend.xp, spectrum.error
-        if spectrum.modes is None and not self._sweep.needs(Needs.GAPS):
+        xp, error, needs_gaps = points.backend.xp, spectrum.error, self._sweep.needs(Needs.GAPS)
+        if spectrum.modes is None and not needs_gaps:
             return spectrum, {}, 0
         is_good = (error <= self._tolerance) & (spectrum.fault == Fault.NONE.value)
-        gaps = self._gaps(spectrum, points)
-        rows = xp.flatnonzero(is_good & (error > self._angle * gaps.min(axis=1)))
-        if not len(rows):
-            return spectrum, {}, 0
-        kept = self._kept(spectrum, rows)
-        gap = xp.where(kept, gaps[rows], math.inf).min(axis=1)
-        is_wanted = error[rows] > self._angle * gap
-        if interpolated and not self._sweep.needs(Needs.GAPS):
-            # Measuring is far cheaper here than stepping, and most near crossings are harmless.
-            is_unsteady = self._unsteady(spectrum, points, rows, interpolated, False) & kept
-            is_wanted &= (error[rows] > faithful_angle(self._tolerance) * gap) | (
-                (1.0 * is_unsteady).max(axis=1) > 0
-            )
-        some = xp.flatnonzero(is_wanted)
-        rows, gap = rows[some], gap[some]
-        if not (self._has_steps or interpolated):
-            some = xp.flatnonzero(error[rows] > 2 * EIGENSOLVER_ROUNDING * self._system.size)
-        else:
-            some = xp.arange(len(rows))
-        if len(some):
-            enough = (gap - 2 * error[rows]) * self._angle / 2
-            spectrum = self._solver.sharpened(spectrum, points, rows[some], enough[some])
-        return spectrum, self._doubts(spectrum, points, rows, interpolated), len(some)
-
-    def _gaps(self, spectrum: Spectrum, points: Points) -> Array:
-        """For each level (points, n), the angle with which its error is to be compared."""
-        xp, period = points.backend.xp, points.value(self._system.period)
-        after = zone_gaps(
-            spectrum.quasienergy * period[:, None], xp.full(len(points), math.tau), xp
-        )
-        before = xp.roll(after, 1, axis=1)
+        gaps = zone_gaps(self._phases(spectrum, points), xp.full(len(points), math.tau), xp)
+        enough = self._enough_for_ratios(gaps, spectrum, points) if needs_gaps else error.copy()
         if spectrum.modes is not None:
-            return xp.minimum(after, before)
-        # A mean of n ratios is in doubt only where both gaps of one are small.
-        return xp.maximum(after, before) * (self._system.size / 4)
+            least = xp.where(gaps <= 2 * spectrum.resolution[:, None], math.inf, gaps).min(axis=1)
+            if len(rows := xp.flatnonzero(is_good & (error > self._angle * least))):
+                close = self._at_risk(spectrum, points, rows, interpolated)
+                gap = xp.where(close.kept, close.gaps.min(axis=2), math.inf).min(axis=1)
+                needed = (gap - 2 * error[close.rows]) * self._angle / 2
+                enough[close.rows] = xp.minimum(enough[close.rows], needed)
+        if not len(rows := xp.flatnonzero(is_good & (enough < error))):
+            return spectrum, {}, 0
+        spectrum = self._solver.sharpened(spectrum, points, rows, enough[rows])
+        if not self._is_measured:
+            return spectrum, {}, len(rows)
+        close, doubts = self._close(spectrum, points, rows), xp.zeros(gaps.shape, bool)
+        if len(close.rows):
+            doubts[close.rows] = self._unsteady(close, spectrum, points, interpolated)
+        return spectrum, {UNRESOLVED: doubts}, len(rows)
 
-    def _kept(self, spectrum: Spectrum, rows: Array) -> Array:
-        """The levels (rows, n) that the results depend on, as far as that is known yet."""
-        sweep, backend = self._sweep, self._backend
-        kept = backend.xp.zeros((len(rows), self._system.size), bool)
-        is_by_level = all(x.level_dims for x in sweep.outputs if x.name != "error")
-        if not sweep.labels or sweep.terrain.line_axis or not is_by_level:
-            return ~kept
-        matches = best_matches(squared_modulus(spectrum.modes[rows]), backend)
-        kept[
-            backend.xp.arange(len(rows))[:, None], matches[:, backend.xp.asarray(sweep.labels)]
-        ] = True
-        return kept
+    def _phases(self, spectrum: Spectrum, points: Points) -> Array:
+        return spectrum.quasienergy * points.value(self._system.period)[:, None]
 
-    def _doubts(
-        self, spectrum: Spectrum, points: Points, rows: Array, interpolated: Estimates
-    ) -> dict[str, Array]:
-        """Of these rows, which are now as sharp as they need to be or can be."""
+    def _enough_for_ratios(self, gaps: Array, spectrum: Spectrum, points: Points) -> Array:
+        """The error (points,) that a mean of ratios allows. Each is in doubt by its wider gap."""
         xp = points.backend.xp
-        if not len(rows) or not (self._sweep.labels or self._sweep.needs(Needs.MODES)):
-            return {}
-        angles = self._angles(spectrum, points, rows, True).max(axis=2) * self._kept(spectrum, rows)
-        if not len(rows := rows[xp.flatnonzero(angles.max(axis=1) > self._angle)]):
-            return {}
-        doubts = xp.zeros(spectrum.quasienergy.shape, bool)
-        doubts[rows] = self._unsteady(spectrum, points, rows, interpolated, True)
-        return {UNRESOLVED: doubts}
+        wider = xp.maximum(gaps, xp.roll(gaps, 1, axis=1))
+        weights = xp.where(wider <= 2 * spectrum.resolution[:, None], 0.0, 1 / wider)
+        return harmless_angle(self._tolerance) / (2 * weights.mean(axis=1))
 
-    def _angles(self, spectrum: Spectrum, points: Points, rows: Array, is_final: bool) -> Array:
-        phases = spectrum.quasienergy[rows] * points.value(self._system.period)[rows, None]
-        return mode_angles(phases, spectrum.error[rows], points.backend.xp, is_final)
+    def _close(self, spectrum: Spectrum, points: Points, rows: Array) -> _Close:
+        """Those of these rows at which `error` alone does not clear the modes."""
+        sweep, backend, xp = self._sweep, points.backend, points.backend.xp
+        kept = xp.ones((len(rows), self._system.size), bool)
+        is_by_level = all(x.level_dims for x in sweep.outputs if x.name != "error")
+        if sweep.labels and is_by_level and not sweep.terrain.line_axis:
+            matches, kept = best_matches(squared_modulus(spectrum.modes[rows]), backend), ~kept
+            kept[xp.arange(len(rows))[:, None], matches[:, xp.asarray(sweep.labels)]] = True
+        gaps = distinct_gaps(self._phases(spectrum, points)[rows], spectrum.resolution[rows], xp)
+        angles = mixing_angles(gaps, spectrum.error[rows, None, None], xp)
+        close = _Close(rows, kept, gaps, angles)
+        return close.where(close.widest > self._angle, points)
+
+    def _at_risk(
+        self, spectrum: Spectrum, points: Points, rows: Array, interpolated: Estimates
+    ) -> _Close:
+        """Those of these rows that nothing cheaper than stepping can clear."""
+        close = self._close(spectrum, points, rows)
+        close = self._that_matter(close, spectrum, points, interpolated)
+        if not len(close.rows) or not (interpolated or self._solver.has_steps):
+            return close
+        own, some = spectrum.take(close.rows), points.take(close.rows)
+        phases, rough = self._phases(own, some), self._solver.rough(some)
+        angles = angles_against(rough, own.modes, phases, close.gaps, own.error, some.backend.xp)
+        close = close._replace(angles=angles)
+        close = close.where(close.widest > self._angle, points)
+        return self._that_matter(close, spectrum, points, interpolated)
+
+    def _that_matter(
+        self, close: _Close, spectrum: Spectrum, points: Points, interpolated: Estimates
+    ) -> _Close:
+        """Most near crossings are harmless, and measuring shows that unless it takes steps."""
+        is_costly = self._sweep.needs(Needs.PATHS) and not interpolated
+        if not len(close.rows) or is_costly or not self._is_measured:
+            return close
+        unsteady = self._unsteady(close, spectrum, points, interpolated)
+        is_unfaithful = close.widest > faithful_angle(self._tolerance)
+        return close.where(
+            is_unfaithful | ((1.0 * (unsteady & close.kept)).max(axis=1) > 0), points
+        )
 
     def _unsteady(
-        self,
-        spectrum: Spectrum,
-        points: Points,
-        rows: Array,
-        interpolated: Estimates,
-        is_final: bool,
+        self, close: _Close, spectrum: Spectrum, points: Points, interpolated: Estimates
     ) -> Array:
-        sweep, own = self._sweep, spectrum.take(rows)
-        some = Points(points.grid, points.numbers[rows], points.backend)
+        sweep, rows = self._sweep, close.rows
+        own, some = spectrum.take(rows), points.take(rows)
         if sweep.needs(Needs.PATHS) and not interpolated:
             own = own._replace(paths=self._solver.paths(some))
         arrays = {k: Estimate(x.values[rows], x.error[rows]) for k, x in interpolated.items()}
         return sweep.unsteady_levels(
             lambda modes: sweep.solution(own._replace(modes=modes), some, arrays),
             own.modes,
-            self._angles(spectrum, points, rows, is_final),
+            close.angles,
             own.is_real,
             some,
         )

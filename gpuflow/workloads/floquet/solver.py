@@ -41,7 +41,7 @@ class Solver(InterpolatingSolver, LevelSolver):
         )
         unitary.compile_ahead(system.size, self._needs_modes, backend)
         self._solver = FloquetSolver(system, self.tolerance, is_sambe, backend)
-        self._resolver = Resolver(sweep, self._solver, backend)
+        self._resolver = Resolver(sweep, self._solver)
         guards = (guard for guard in system.guards if guard is not None)
         self.watched = Watched([*system.segments, *guards], sweep.observables())
         matrices = 1 + sum(result.interpolated_matrices() or 0 for result in sweep.results)

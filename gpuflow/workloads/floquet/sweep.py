@@ -60,12 +60,12 @@ class Sweep:
 
     def solution(self, spectrum: Spectrum, points: Points, interpolated: Estimates) -> Solution:
         """For a Hamiltonian, with the period averages that the results ask for."""
-        quasienergy, error, _, modes, propagator, paths, _ = spectrum
+        quasienergy, error, _, modes, propagator, paths, *_ = spectrum
         _, system, _, tolerance, *_ = self.problem
         solution = Solution(
             system, points, error, error <= tolerance, quasienergy, modes, propagator, paths
         )
-        solution.interpolated = interpolated
+        solution.interpolated, solution.resolution = interpolated, spectrum.resolution
         if interpolated:
             for result in self.results:
                 result.average_interpolated(solution)

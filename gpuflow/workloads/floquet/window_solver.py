@@ -10,7 +10,7 @@ from gpuflow.backends.progress import Progress
 from gpuflow.engine.tasks.batches import joined
 from gpuflow.engine.workload import Batch
 from gpuflow.expr.points import Points
-from gpuflow.floquet.degeneracy import Degeneracies, aligned_modes, mode_angles
+from gpuflow.floquet.degeneracy import Degeneracies, aligned_modes, distinct_gaps
 from gpuflow.floquet.large.averages import mean_hamiltonian_in, period_averages
 from gpuflow.floquet.large.stretch import Dynamics, Motion
 from gpuflow.floquet.large.symmetry import symmetric_after
@@ -19,7 +19,7 @@ from gpuflow.floquet.large.window import Window, WindowSearch
 from gpuflow.floquet.nearest import NO_TARGET
 from gpuflow.floquet.results.base import AVERAGE_FAILED, Needs, Solution
 from gpuflow.floquet.survey import Fault, SystemSurveyor
-from gpuflow.linalg.mixing import UNRESOLVED, harmless_angle
+from gpuflow.linalg.mixing import UNRESOLVED, harmless_angle, mixing_angles
 from gpuflow.outputs import Arrays
 from gpuflow.workloads.driven.flags import flagged
 from gpuflow.workloads.floquet.sweep import Sweep
@@ -91,6 +91,7 @@ class WindowSolver:
         def with_modes(modes: Array, levels: Array | slice = slice(None)) -> Solution:
             converged, energies = error <= self._tolerance, phases[:, levels] / period
             solution = Solution(self._system, points, error, converged, energies, modes)
+            solution.resolution = xp.full(1, window.mixing_error)
             if any(self._averaged):
                 rows = xp.ascontiguousarray(modes.swapaxes(1, 2))
                 solution.averages = self._averages(solution, rows, motion)
@@ -104,7 +105,7 @@ class WindowSolver:
             turn, mean = xp.eye(len(order), dtype=complex)[None], mean_hamiltonian_in(motion, rows)
             rows = aligned_modes(turn, classes, mean, is_real, self._backend).swapaxes(1, 2) @ rows
         solution = with_modes(rows[:, kept].swapaxes(1, 2), kept)
-        angles = mode_angles(phases, mixing, xp, may_be_degenerate=True)
+        angles = mixing_angles(distinct_gaps(phases, mixing, xp), mixing, xp)
         if angles[:, kept].max() > harmless_angle(self._tolerance):
             modes = rows.swapaxes(1, 2)
             doubts = self._sweep.unsteady_levels(with_modes, modes, angles, is_real, points)
