@@ -56,7 +56,8 @@ def angles_against(
     norm. The rough U has the larger error, so its entries in these modes bound them.
     """
     entries = dagger(modes) @ rough.columns @ modes * xp.exp(1j * phases)[:, None]
-    shifts, shared = entries.diagonal(0, 1, 2), rough.error[:, None, None]
+    # What the two have in common is rounding, which is spread over all the entries.
+    shifts, shared = entries.diagonal(0, 1, 2), rough.error[:, None, None] / modes.shape[1] ** 0.5
     error, entries = error[:, None, None], abs(entries)
     coupling = _MARGIN * xp.maximum(entries, entries.swapaxes(1, 2)) + shared
     moved = _MARGIN * abs(shifts[:, :, None] - shifts[:, None]) + shared

@@ -5,7 +5,7 @@ measured, so the vectors are turned by those angles and measured again.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -33,7 +33,7 @@ def mixing_angles(gaps: Array, error: Array, xp: ArrayModule) -> Array:
 
 
 def unsteady_levels(
-    measure: Callable[[Array], Mapping[str, Array]],
+    measure: Callable[[list[Array]], Iterable[Mapping[str, Array]]],
     vectors: Array,
     angles: Array,
     is_real: Array,
@@ -45,7 +45,7 @@ def unsteady_levels(
     """The levels (batch, k) at which mixing can move an output by over √tolerance of its size.
 
     Args:
-        measure: From vectors to the outputs.
+        measure: From several versions of the vectors to the outputs of each.
         vectors: (batch, n, k), in columns.
         angles: (batch, k, k).
         is_real: (batch,), where the vectors are real and so are their errors.
@@ -59,7 +59,7 @@ def unsteady_levels(
         found |= widest > faithful_angle(tolerance)
     if not (outputs := [x for x in outputs if "basis" not in x.sizes]):
         return found
-    before, turned = measure(vectors), map(measure, _turned(vectors, angles, is_real, xp))
+    before, *turned = measure([vectors, *_turned(vectors, angles, is_real, xp)])
     changes = [{x.name: abs(after[x.name] - before[x.name]) for x in outputs} for after in turned]
     sizes = sizes_of(before)
     for output in outputs:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from campaign import trial
+from hard_trials import HARD_TRIALS
 from reference import SX, SZ, assert_solves, integrate, random_hermitian
 from scipy.linalg import expm
 from scipy.special import j0
@@ -21,6 +22,15 @@ def test_no_good_point_of_a_random_system_is_further_off_than_its_error(backend,
     assert good
     for outcome in good:
         assert outcome.true_error <= outcome.estimate <= outcome.tolerance, outcome.description
+
+
+@pytest.mark.parametrize("kind", HARD_TRIALS)
+def test_no_good_point_is_wrong_where_errors_are_magnified(backend, kind):
+    outcomes = [x for seed in range(2000, 2004) for x in HARD_TRIALS[kind](seed, backend)]
+    good = [outcome for outcome in outcomes if outcome.is_good]
+    assert good
+    for outcome in good:
+        assert outcome.true_error <= outcome.estimate, outcome.description
 
 
 def test_weakly_coupled_distant_level_at_any_resonance_with_the_steps(solve):

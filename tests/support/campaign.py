@@ -1,10 +1,8 @@
 """Random driven systems against an independent integrator: is U(T) ever further off than `error`?
 
-The tests run a few of them. `scripts/campaign` runs this file, for as many as it is asked.
+The tests run a few of them. `scripts/campaign` runs as many as it is asked.
 """
 
-import argparse
-import sys
 from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
@@ -206,34 +204,3 @@ def fine_trial(seed, backend, largest=12):
         description = f"fine seed {seed}, n = {size}, x = {x[k]:.4g}, {text}, {drive.text}"
         outcomes.append(Outcome.at(result.isel(x=k), exact, description, tolerance))
     return outcomes
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--points", type=int, default=1500)
-    parser.add_argument("--seed", type=int, default=0, help="of the first system")
-    parser.add_argument("--backend", default="auto")
-    parser.add_argument("--fine", action="store_true", help="on grids that are interpolated")
-    options = parser.parse_args()
-    seeds = range(options.seed, options.seed + options.points // POINTS_PER_SYSTEM)
-    outcomes = [
-        x for seed in seeds for x in (fine_trial if options.fine else trial)(seed, options.backend)
-    ]
-    good, flagged = ([x for x in outcomes if x.is_good == wanted] for wanted in (True, False))
-    wrong = [x for x in good if not x.true_error <= x.estimate]
-    for x in wrong:
-        print(f"{x.description}: off by {x.true_error:.1e}, with error {x.estimate:.1e}")
-    ratios = np.percentile([x.true_error / x.estimate for x in good], [50, 99, 100])
-    print(f"{len(good):,} good points, of which {len(wrong)} are further off than their error")
-    print(
-        "true error / error: median {:.2g}, 99th percentile {:.2g}, largest {:.2g}".format(*ratios)
-    )
-    if flagged:
-        print(
-            f"{len(flagged)} flagged, at tolerances up to {max(x.tolerance for x in flagged):.1e}"
-        )
-    sys.exit(bool(wrong))
-
-
-if __name__ == "__main__":
-    main()

@@ -13,6 +13,8 @@ _FINER, _MOST_AT_ONCE, _MOST_REFINEMENT = 1.5, 8, 512
 _MOST_STEPS = 2**22  # for one point
 # Even at third order, to which stiffness can reduce a method, the finer run is this much better.
 _FINER_ERROR = 1 / 2
+# An exponential is squared up from a third of a radian, and each part's roundings add up alike.
+_ROUNDINGS_A_RADIAN = 12
 
 # From two runs' maps, their points and their relative difference, to the difference of whatever
 # else must converge.
@@ -25,6 +27,7 @@ class Monodromy(NamedTuple):
     rounding: Array  # the part of it that is due to rounding, as the system amplifies that
     of_maps: Array  # the error of the maps alone, without whatever else had to converge
     walk: Array  # what rounding is likely to do to one state, where `rounding` is the most
+    coarser: Scaled  # the run with which the maps were compared
 
 
 def monodromy(
@@ -45,11 +48,8 @@ def monodromy(
     radians: Array = sum(integrator.radians for integrator in integrators)
     count, todo = len(usable), xp.flatnonzero(usable)
     refinement, error = xp.ones(count), xp.full(count, math.inf)
-    (rounding, walk), map_error, tolerances = (
-        xp.zeros((2, count)),
-        error.copy(),
-        tolerance * refinement,
-    )
+    rounding, walk = xp.zeros((2, count))
+    map_error, tolerances = error.copy(), tolerance * xp.ones(count)
 
     def maps_at(rows: Array, run: int) -> tuple[Scaled, Scaled | None]:
         maps = start[rows]
@@ -59,12 +59,13 @@ def monodromy(
         return maps, shadow
 
     best = Scaled(start.matrix * math.nan, start.log.copy())
+    coarser = Scaled(best.matrix.copy(), best.log.copy())
     best[todo], _ = maps_at(todo, run := 0)
     growth = xp.full(len(todo), _FINER)
     while len(todo):
         refinement[todo] *= growth
         coarse, (fine, shadow) = best[todo], maps_at(todo, run := run + 1)
-        best[todo] = fine
+        best[todo], coarser[todo] = fine, coarse
         difference = of_maps = _relative_difference(coarse, fine, size, xp)
         if more is not None:
             difference = xp.maximum(of_maps, more(coarse, fine, todo, of_maps))
@@ -75,7 +76,7 @@ def monodromy(
         estimate = _FINER_ERROR * difference + noise
         error[todo] = xp.where(xp.isnan(estimate), math.inf, estimate)
         rounding[todo], map_error[todo] = noise, _FINER_ERROR * of_maps + noise
-        walk[todo] = EPSILON * (4 + radians[todo] + 2 * xp.sqrt(steps))
+        walk[todo] = EPSILON * (_ROUNDINGS_A_RADIAN * (1 + radians[todo]) + 2 * xp.sqrt(steps))
         target = xp.maximum(tolerances[todo], 2 * noise)
         # The difference is the coarser run's error. Aim for the run that only just has enough.
         wanted = xp.fmin((difference / target) ** (1 / ORDER) / growth, _MOST_AT_ONCE)
@@ -85,7 +86,7 @@ def monodromy(
         going = xp.flatnonzero(~(error[todo] <= target) & has_room)
         growth = xp.maximum(xp.minimum(wanted, _MOST_STEPS / steps), _FINER)[going]
         todo = todo[going]
-    return Monodromy(best, error, rounding, map_error, walk)
+    return Monodromy(best, error, rounding, map_error, walk, coarser)
 
 
 def _relative_difference(coarse: Scaled, fine: Scaled, size: int | None, xp: ArrayModule) -> Array:

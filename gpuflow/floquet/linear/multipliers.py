@@ -9,7 +9,7 @@ from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.backends.stacks import dagger, squared_modulus
 from gpuflow.floquet.linear.steps import Scaled
 from gpuflow.linalg.dense.eig import eigen
-from gpuflow.linalg.dense.eig.perturbation import Accuracy, norm_below
+from gpuflow.linalg.dense.eig.perturbation import Accuracy, Rougher, norm_below
 from gpuflow.linalg.ordering import order_with_ties, reordered
 
 _TIES = 1e-10  # between the logarithms of two moduli
@@ -29,7 +29,13 @@ class Multipliers(NamedTuple):
 
 
 def multipliers(
-    maps: Scaled, error: Array, is_final: Array, tolerance: float, modes: bool, backend: Backend
+    maps: Scaled,
+    error: Array,
+    is_final: Array,
+    rougher: Rougher | None,
+    tolerance: float,
+    modes: bool,
+    backend: Backend,
 ) -> Multipliers:
     """Solve M φ = μ φ for maps M (points, n, n) with this relative error (points,).
 
@@ -42,7 +48,9 @@ def multipliers(
         largest = moduli.max(axis=1, keepdims=True)
         return within * xp.where(moduli < _DEAD * within * largest, largest, moduli)
 
-    solved = eigen.solve(maps.matrix, backend, "general", False, modes, Accuracy(allowed, error))
+    # An error that spares the multipliers can still turn the modes.
+    accuracy = Accuracy(allowed, error, None if modes else rougher)
+    solved = eigen.solve(maps.matrix, backend, "general", False, modes, accuracy)
     logarithms = xp.log(xp.maximum(abs(solved.values), np.finfo(float).tiny)) + maps.log[:, None]
     angles = xp.arctan2(solved.values.imag + 0.0, solved.values.real)  # so that -0 gives π
     order = order_with_ties(-logarithms, angles, _TIES, xp)

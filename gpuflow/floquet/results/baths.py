@@ -27,6 +27,9 @@ from gpuflow.outputs import Output, per_level
 _VARIABLES = ("rate", "dephasing_rate", "population")
 _WRONG_SPECTRUM = "a bath's spectrum is negative or not finite where it matters"
 _FAINT = "the rates come from harmonics too faint for the tolerance; lower it"
+_DIVERGES = "a sum over sidebands diverges, or converges too slowly"
+_NOT_UNIQUE = "the steady-state population is not unique"
+_FAILURES = _DIVERGES, _NOT_UNIQUE, _FAINT
 _COHERENT = (
     "the rates are not small against the gaps between levels, so the coherences that they leave "
     f"out could move a population by {MOST_MOVEMENT:g}; use collapse"
@@ -79,85 +82,81 @@ class Baths(Sidebands):
         ]
 
     def compute(self, solution: Solution) -> dict[str, Array]:
-        xp, count, size = solution.points.backend.xp, len(solution.points), solution.system.size
-        found = {
-            name: [*xp.full((3, count, size, size), math.nan), xp.zeros(count, bool)]
-            for name in self._spectra
+        xp, count = solution.points.backend.xp, len(solution.points)
+        found = {x.name: xp.full((count, *x.shape), math.nan) for x in self.outputs()}
+        found |= {
+            cause: xp.zeros(count, bool) for cause in (*_FAILURES, _COHERENT, _WRONG_SPECTRUM)
         }
-        solution.faults[_WRONG_SPECTRUM] = xp.zeros(count, bool)
         self._sample(solution, solution.modes, partial(self._measure, solution, found))
-        *parts, converged = zip(*found.values(), strict=True)
-        rate, error, dephasing = (reduce(operator.add, x) for x in parts)
-        solution.require(
-            reduce(operator.and_, converged),
-            "a sum over sidebands diverges, or converges too slowly",
-        )
-        populations, within = steady_populations(rate, error, xp), math.sqrt(self.problem.tolerance)
-        is_unique = populations.error <= min(10 * within, 0.3)
-        solution.require(is_unique, "the steady-state population is not unique")
-        solution.require(error.max(axis=(1, 2)) <= within * rate.max(axis=(1, 2)), _FAINT)
-        movement = self._movement(solution, rate, dephasing, populations)
-        solution.doubts[_COHERENT] = ~(movement <= MOST_MOVEMENT)[:, None]
-        return dict(zip(_VARIABLES, (rate, dephasing, populations.values), strict=True))
+        for cause in _FAILURES:
+            solution.require(~found.pop(cause), cause)
+        solution.faults[_WRONG_SPECTRUM] = found.pop(_WRONG_SPECTRUM)
+        solution.doubts[_COHERENT] = found.pop(_COHERENT)[:, None]
+        return found
 
     def sizes(self, points: Points, found: Mapping[str, Array]) -> dict[str, Array]:
         return dict.fromkeys(("rate", "dephasing_rate"), found["rate"].max(axis=(1, 2)))
 
-    def _bath(self, name: str, samples: Samples, solution: Solution) -> Bath:
-        points, rows, spectrum = solution.points, samples.rows, self._spectra[name]
-        omega, share = (
-            points.value(solution.system.omega),
+    def _baths(self, samples: Samples, solution: Solution) -> dict[str, Bath]:
+        points, rows, share = (
+            solution.points,
+            samples.rows,
             self.problem.tolerance / len(self._spectra),
         )
-        return Bath(spectrum, spectrum.inputs(points)[:, rows], omega[rows], samples.noise, share)
+        omega = points.value(solution.system.omega)[rows]
+        return {
+            name: Bath(x, x.inputs(points)[:, rows], omega, samples.noise[name], share)
+            for name, x in self._spectra.items()
+        }
 
-    def _measure(
-        self, solution: Solution, found: dict[str, Array], name: str, samples: Samples
-    ) -> Array:
+    def _measure(self, solution: Solution, found: dict[str, Array], samples: Samples) -> Array:
+        """`found` has the outputs, and a mask for each cause of a flag."""
         (rows, sampling, elements, phases, noise), xp = samples, solution.points.backend.xp
-        rates, is_resolved = sampling.rates(elements, phases, self._bath(name, samples, solution))
-        for array, part in zip(found[name], rates, strict=True):
-            array[rows] = part
-        is_wrong = xp.isnan((rates.rate + rates.dephasing).sum(axis=(1, 2))) & xp.isfinite(noise)
-        solution.faults[_WRONG_SPECTRUM][rows] |= is_wrong
+        baths, within = self._baths(samples, solution), math.sqrt(self.problem.tolerance)
+        each = [sampling.rates(elements[name], phases, bath) for name, bath in baths.items()]
+        *parts, converged = zip(*(rates for rates, _ in each), strict=True)
+        rate, error, dephasing = (reduce(operator.add, x) for x in parts)
+        is_resolved = reduce(operator.and_, (mask for _, mask in each))
+        is_wrong = xp.isnan((rate + dephasing).sum(axis=(1, 2))) & xp.isfinite(sum(noise.values()))
+        populations = steady_populations(rate, error, xp)
+        suspects = Suspects.among(rate, dephasing, populations, phases, solution.period[rows], xp)
+        movement = self._movement(solution, samples, suspects, is_resolved, rate, populations)
+        own = dict(zip(_VARIABLES, (rate, dephasing, populations.values), strict=True)) | {
+            _WRONG_SPECTRUM: is_wrong,
+            _DIVERGES: ~reduce(operator.and_, converged),
+            _NOT_UNIQUE: ~(populations.error <= min(10 * within, 0.3)),
+            _FAINT: ~(error.max(axis=(1, 2)) <= within * rate.max(axis=(1, 2))),
+            _COHERENT: ~(movement <= MOST_MOVEMENT),
+        }
+        for name, values in own.items():
+            found[name][rows] = values
         return is_resolved | is_wrong
 
     def _movement(
-        self, solution: Solution, rate: Array, dephasing: Array, populations: Populations
+        self,
+        solution: Solution,
+        samples: Samples,
+        suspects: Suspects,
+        is_wanted: Array,
+        rate: Array,
+        populations: Populations,
     ) -> Array:
-        """How far (points,) the dropped coherences move a population; 0 if surely little."""
-        backend, xp, period = solution.points.backend, solution.points.backend.xp, solution.period
-        phases, movement = solution.quasienergy * period[:, None], xp.zeros(len(rate))
-        suspects = Suspects.among(rate, dephasing, populations, phases, period, xp)
-        needed = suspects.needed(xp) * solution.converged[suspects.rows]
+        """How far (rows,) the dropped coherences move a population; 0 if surely little."""
+        backend, xp = solution.points.backend, solution.points.backend.xp
+        needed, movement = suspects.needed(xp) * is_wanted[suspects.rows], xp.zeros(len(rate))
         for pairs in filter(None, map(int, xp.unique(needed).tolist())) if len(needed) else ():
-            members, unknowns = xp.flatnonzero(needed == pairs), phases.shape[1] + 2 * pairs
+            members, unknowns = xp.flatnonzero(needed == pairs), rate.shape[1] + 2 * pairs
             length = max(1, backend.batch_bytes() // (16 * _COPIES_OF_AN_EQUATION * unknowns**2))
             for first in range(0, len(members), length):
                 some = suspects.take(members[first : first + length], pairs)
-                equation = Redfield(some, phases[some.rows], period[some.rows], backend)
-                dissipator = self._dissipator(solution, equation, some.rows)
+                own = samples.take(some.rows)
+                equation = Redfield(some, own.phases, solution.period[own.rows], backend)
+                for name, bath in self._baths(own, solution).items():
+                    equation.add(own.sampling, own.elements[name], bath)
                 movement[some.rows] = equation.movement(
-                    dissipator, rate[some.rows], populations.values[some.rows]
+                    rate[some.rows], populations.values[some.rows]
                 )
         return movement
-
-    def _dissipator(self, solution: Solution, equation: Redfield, rows: Array) -> Array:
-        xp, phases = solution.points.backend.xp, 0 * solution.quasienergy
-        parts = {
-            name: xp.zeros((len(rows), *[equation.unknowns] * 2), complex) for name in self._spectra
-        }
-        phases[rows] = equation.phases
-
-        def measure(name: str, samples: Samples) -> Array:
-            _, sampling, elements, phases, noise = samples
-            harmonics, is_resolved = sampling.harmonics(elements, phases, sampling.reach, noise)
-            some, bath = xp.searchsorted(rows, samples.rows), self._bath(name, samples, solution)
-            parts[name][some] = equation.dissipator(some, harmonics, bath)
-            return is_resolved
-
-        self._visit(solution, solution.modes, phases, rows, measure)
-        return reduce(operator.add, parts.values())
 
 
 def _checked(coupling: Operator, problem: Problem) -> Operator:

@@ -61,8 +61,9 @@ class Harmonics(Sidebands):
         self._sample(solution, solution.phased_modes, partial(self._measure, found))
         return found
 
-    def _measure(self, found: dict[str, Array], name: str, samples: Samples) -> Array:
-        rows, sampling, elements, phases, noise = samples
-        harmonics, is_resolved = sampling.harmonics(elements, phases, self._most, noise)
-        found[self._names[name]][rows] = harmonics.swapaxes(1, 2)
+    def _measure(self, found: dict[str, Array], samples: Samples) -> Array:
+        (rows, sampling, elements, phases, noise), is_resolved = samples, True
+        for key, name in self._names.items():
+            harmonics, is_within = sampling.harmonics(elements[key], phases, self._most, noise[key])
+            found[name][rows], is_resolved = harmonics.swapaxes(1, 2), is_resolved & is_within
         return is_resolved

@@ -22,18 +22,24 @@ _USUAL_TIMES = 200  # for planning, if no times serve all points
 
 
 class Samples(NamedTuple):
-    """One operator's, at some points of a batch."""
+    """Of the operators, by name, at some points of a batch."""
 
     rows: Array
     sampling: Sampling
-    elements: Array  # (rows, a, time, b): ⟨φ_a|U(t)† O(t) U(t)|φ_b⟩
-    phases: Array  # (rows, n): εT
-    noise: Array  # (rows,): the tolerance times the operator's size
+    elements: dict[str, Array]  # (rows, a, time, b)
+    phases: Array  # (rows, n)
+    noise: dict[str, Array]  # (rows,): the tolerance times the operator's size
+
+    def take(self, some: Array) -> "Samples":
+        elements, noise = ({k: x[some] for k, x in y.items()} for y in (self.elements, self.noise))
+        return Samples(
+            self.rows[some], self.sampling.take(some), elements, self.phases[some], noise
+        )
 
 
-# It takes what follows from one operator's samples, by that operator's name, and returns where the
-# samples resolve it. The other rows come again, with more times.
-Measure = Callable[[str, Samples], Array]
+# It takes what follows from the samples, and returns where they resolve it. The other rows come
+# again, with more times.
+Measure = Callable[[Samples], Array]
 
 
 class Sidebands(Result):
@@ -76,50 +82,47 @@ class Sidebands(Result):
 
     def _sample(self, solution: Solution, modes: Array, measure: Measure) -> None:
         """Measure every operator at every point, and flag the points that stay unresolved."""
-        xp, sizes = solution.points.backend.xp, self.operator_sizes(solution.points)
-        is_finite = xp.isfinite(sum(sizes.values()))
-        solution.faults[f"an operator under {self.name} is NaN or Inf"] = ~is_finite
-        rows = None if solution.interpolated else xp.flatnonzero((solution.error < 1) & is_finite)
-        phases = solution.quasienergy * solution.period[:, None]
-        solution.require(self._visit(solution, modes, phases, rows, measure), self.failure)
-
-    def _visit(
-        self, solution: Solution, modes: Array, phases: Array, rows: Array | None, measure: Measure
-    ) -> Array:
-        """Where (points,) the samples have resolved everything. None stands for all the rows."""
         points, xp, tolerance = solution.points, solution.points.backend.xp, self.problem.tolerance
         noise = {k: tolerance * x for k, x in self.operator_sizes(points).items()}
-        is_done, chosen = xp.zeros(len(points), bool), slice(None) if rows is None else rows
-        rows = xp.arange(len(points))[chosen]
-
-        def measured(rows: Array, sampling: Sampling, name: str, elements: Array) -> Array:
-            return measure(name, Samples(rows, sampling, elements, phases[rows], noise[name][rows]))
-
+        is_finite = xp.isfinite(sum(noise.values()))
+        phases = solution.quasienergy * solution.period[:, None]
+        solution.faults[f"an operator under {self.name} is NaN or Inf"] = ~is_finite
         if solution.interpolated:
-            assert self._shared is not None
-            some = points.take(chosen)
-            sampling, modes, is_done[chosen] = (
-                self._planner.sampling(self._shared, some),
-                modes[chosen],
-                True,
-            )
-            if self._shared.is_mirrored and modes.dtype.kind == "c":
-                modes, is_done[chosen] = modes.real, abs(modes.imag).max(axis=(1, 2)) <= tolerance
-            for name in self._operators:
-                operators, error = solution.interpolated[name]
-                elements = _between(modes, operators[chosen], math.sqrt(self._shared.samples))
-                is_done[chosen] &= measured(rows, sampling, name, elements)
-                is_done &= error <= noise[name]
-            return is_done
-        is_settled = ~is_done
+            is_done = self._from_interpolants(solution, modes, phases, noise, measure)
+            solution.require(is_done, self.failure)
+            return
+        rows = xp.flatnonzero((solution.error < 1) & is_finite)
+        is_done, is_settled = xp.zeros((2, len(points)), bool)
         for doublings in range(_MOST_DOUBLINGS + 1):
             for some, sampling in self._blocks(solution, rows, 2**doublings):
-                arrays, is_settled[some] = self._stepped(solution, modes, some, sampling, tolerance)
-                is_done[some] = True
-                for name, elements in arrays.items():
-                    is_done[some] &= measured(some, sampling, name, elements)
+                elements, is_settled[some] = self._stepped(
+                    solution, modes, some, sampling, tolerance
+                )
+                own_noise = {name: x[some] for name, x in noise.items()}
+                is_done[some] = measure(Samples(some, sampling, elements, phases[some], own_noise))
             rows = rows[(~is_done & is_settled & (solution.error <= tolerance))[rows]]
-        return is_done & is_settled
+        solution.require(is_done & is_settled, self.failure)
+
+    def _from_interpolants(
+        self,
+        solution: Solution,
+        modes: Array,
+        phases: Array,
+        noise: dict[str, Array],
+        measure: Measure,
+    ) -> Array:
+        """Measure, and say where (points,) that is accurate."""
+        points, xp, shared, elements = solution.points, solution.points.backend.xp, self._shared, {}
+        assert shared is not None
+        is_done = xp.ones(len(points), bool)
+        if shared.is_mirrored and modes.dtype.kind == "c":
+            modes, is_done = modes.real, abs(modes.imag).max(axis=(1, 2)) <= self.problem.tolerance
+        for name in self._operators:
+            operators, error = solution.interpolated[name]
+            elements[name] = _between(modes, operators, math.sqrt(shared.samples))
+            is_done &= error <= noise[name]
+        sampling = self._planner.sampling(shared, points)
+        return is_done & measure(Samples(xp.arange(len(points)), sampling, elements, phases, noise))
 
     def _blocks(
         self, solution: Solution, rows: Array, refinement: int

@@ -15,6 +15,7 @@ from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.backends.stacks import dagger, solved_or_nan, squared_modulus
 from gpuflow.floquet.sidebands.bath import Bath
 from gpuflow.floquet.sidebands.populations import Populations
+from gpuflow.floquet.sidebands.sampling import Sampling
 from gpuflow.floquet.spectrum import zone_gaps
 
 MOST_MOVEMENT = 0.01
@@ -87,43 +88,42 @@ class Redfield:
         self._suspects, self._backend, self._size = suspects, backend, size
         # The zone is cut in its widest gap, so that close levels beat with no multiple of ω.
         widest = zone_gaps(phases, xp.full(len(phases), math.tau), xp).argmax(axis=1)
-        self.phases = phases - math.tau * (xp.arange(size) > widest[:, None])
-        self._gaps = (self.phases[:, :, None] - self.phases[:, None]) / period[:, None, None]
+        self._phases = phases - math.tau * (xp.arange(size) > widest[:, None])
+        self._gaps = (self._phases[:, :, None] - self._phases[:, None]) / period[:, None, None]
         levels, (a, b) = 0 * widest[:, None] + xp.arange(size), xp.divmod(suspects.pairs, size)
         self._a, self._b = xp.hstack([levels, a, b]), xp.hstack([levels, b, a])  # of each unknown
-        self.unknowns = self._a.shape[1]
+        self._dissipator = xp.zeros((*self._a.shape, self._a.shape[1]), complex)
 
-    def dissipator(self, some: Array, harmonics: Array, bath: Bath) -> Array:
-        """One bath's part (some, unknowns, unknowns), from its X (some, a, k, b) for |k| ≤ K."""
-        xp, count, size = self._backend.xp, len(some), self._size
-        a, b, reach = self._a[some], self._b[some], harmonics.shape[2] // 2
+    def add(self, sampling: Sampling, elements: Array, bath: Bath) -> None:
+        """One bath's part, from the samples of its operator."""
+        xp, count, size = self._backend.xp, len(elements), self._size
+        a, b, reach, total = self._a, self._b, sampling.reach, self._dissipator
+        harmonics, _ = sampling.harmonics(elements, self._phases, reach, bath.noise)
         # A multiple of the identity in the operator does nothing to the system.
         x = harmonics - harmonics.trace(0, 1, 3)[:, None, :, None] * xp.eye(size)[:, None] / size
         spectrum = bath.weights(
-            -self._gaps[some], reach - xp.arange(2.0 * reach + 1), squared_modulus(x), xp
+            -self._gaps, reach - xp.arange(2.0 * reach + 1), squared_modulus(x), xp
         )
         weighted, point = x * spectrum / 2, xp.arange(count)[:, None, None]
         left, right = (point, a[:, :, None], a[:, None]), (point, b[:, :, None], b[:, None])
         losses = dagger(x.reshape(count, -1, size)) @ weighted.reshape(count, -1, size)
-        total = -losses[left] * (right[1] == right[2]) - losses[right].conj() * (left[1] == left[2])
+        total -= losses[left] * (right[1] == right[2]) + losses[right].conj() * (left[1] == left[2])
         length = max(1, self._backend.batch_bytes() // (8 * total.nbytes))
         for first in range(0, 2 * reach + 1, length):
             own, by_bath = (y[:, :, first : first + length].swapaxes(2, 3) for y in (x, weighted))
-            total += (by_bath[left] * own[right].conj() + own[left] * by_bath[right].conj()).sum(
-                axis=3
-            )
-        return total
+            gains = by_bath[left] * own[right].conj() + own[left] * by_bath[right].conj()
+            total += gains.sum(axis=3)
 
-    def movement(self, dissipator: Array, rates: Array, populations: Array) -> Array:
+    def movement(self, rates: Array, populations: Array) -> Array:
         """How far (points,) the coherences move a population, of the levels or of their mixtures.
 
         A coherence that turns much faster than it decays lags its source by a quarter of a cycle.
         Only its part that is in phase shows in a population.
         """
-        xp, size, unknowns = self._backend.xp, self._size, self.unknowns
+        xp, size, unknowns = self._backend.xp, self._size, self._a.shape[1]
         point, one = xp.arange(len(rates))[:, None], xp.eye(size)
         gaps, widths = (x[point, self._a, self._b] for x in (self._gaps, self._suspects.widths))
-        generator = dissipator - 1j * gaps[:, :, None] * xp.eye(unknowns)
+        generator = self._dissipator - 1j * gaps[:, :, None] * xp.eye(unknowns)
         generator[:, :size, :size] = rates.swapaxes(1, 2) - rates.sum(axis=2)[:, None] * one
         generator /= rates.max(axis=(1, 2), keepdims=True)
         # Adding 1/n among the populations makes it invertible, and says that they sum to 1.

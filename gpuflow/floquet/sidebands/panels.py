@@ -37,6 +37,11 @@ class Panels(Sampling):
         self._start, self._width, self._order = start, width, order
         self.reach = min(2 * _near_harmonics(start.shape[1], order), _LONGEST_REACH)
 
+    def take(self, rows: Array) -> Sampling:
+        if len(self._start) == 1:
+            return self
+        return Panels(self._start[rows], self._width[rows], self._order, self.backend)
+
     def _series(self, periodic: Array) -> "_Series":
         count, size, _, _ = periodic.shape
         samples = periodic.swapaxes(1, 2).reshape(count, -1, self._order, size**2)

@@ -18,6 +18,10 @@ class Sampling(ABC):
         self.fractions = fractions  # (points or 1, times): t/T
         self.backend, self.xp = backend, backend.xp
 
+    def take(self, rows: Array) -> "Sampling":
+        """For some of its points. By default they all share their times."""
+        return self
+
     def packed(self, elements: Array) -> Array:
         """Samples in the form that the other methods take. It is linear, and keeps their norm."""
         return elements

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +118,8 @@ class FusedStepper:
         launcher: Launcher,
     ) -> None:
         xp = self._xp = backend.xp
-        self._structure, self._launcher = structure, launcher
+        self._launcher = launcher
+        self._kernel = cache(partial(structure.kernel, capability=launcher.capability))
         self._levels = xp.stack([row.levels for row in split.rows], axis=1)
         self._inputs = structure.drives.cuda_inputs(inputs, xp)
         self._links = _packed_links(split, complex if structure.complex_links else float, xp)
@@ -128,7 +130,7 @@ class FusedStepper:
         xp, count = self._xp, len(steps)
         result = xp.empty((count, *columns.shape[-2:]), complex)
         self._launcher.run(
-            self._structure.kernel(columns.shape[-1], self._launcher.capability),
+            self._kernel(columns.shape[-1]),
             count,
             points=xp.ascontiguousarray(slices.point),
             starts=xp.ascontiguousarray(slices.start),

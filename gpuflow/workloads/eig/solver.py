@@ -154,7 +154,7 @@ class Solver(LevelSolver):
         some, vectors = points.take(rows), found.right[rows]
         unsteady = xp.zeros((len(values), 1), bool)
         by_level = unsteady_levels(
-            lambda turned: self._in_vectors(turned, some),
+            lambda versions: (self._in_vectors(x, some) for x in versions),
             vectors,
             angles[rows],
             xp.full(len(rows), vectors.dtype.kind == "f"),

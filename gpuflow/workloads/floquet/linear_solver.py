@@ -27,6 +27,7 @@ from gpuflow.floquet.results.base import Needs, Solution
 from gpuflow.floquet.survey import Fault, SystemSurveyor, period_faults
 from gpuflow.floquet.system import System
 from gpuflow.linalg.dense.eig import eigen
+from gpuflow.linalg.dense.eig.perturbation import Rougher
 from gpuflow.outputs import Arrays
 from gpuflow.workloads.common.levels import Levels
 from gpuflow.workloads.driven.flags import flagged
@@ -50,6 +51,7 @@ class _Maps(NamedTuple):
     fault: Array  # (points,)
     steady: SteadyStates | None  # with `collapse`
     units: Array | None  # (points, n), with `generator`: those in which the maps are
+    coarser: Scaled | None = None  # the run before the last, if they were stepped
 
 
 class LinearSolver(InterpolatingSolver):
@@ -210,7 +212,7 @@ class LinearSolver(InterpolatingSolver):
             usable = usable & ~integrator.unresolved
             if is_node and self._is_open and self.backend.launcher is None:
                 integrator.use_series()
-        maps, error, rounding, of_maps, walk = monodromy(
+        maps, error, rounding, of_maps, walk, coarser = monodromy(
             integrators, start, system.size, usable, tolerance, more, xp
         )
         self.methods = self.methods.union(*(x.methods() for x in integrators))
@@ -218,18 +220,23 @@ class LinearSolver(InterpolatingSolver):
         if steady is not None and not is_node:
             states = steady.of(maps)
             error = xp.maximum(error, steady.rounding_error(states, walk))
-        return _Maps(maps, error, of_maps, rounding, fault, steady, units), states
+        return _Maps(maps, error, of_maps, rounding, fault, steady, units, coarser), states
 
     def _measured(
         self, found: _Maps, states: Steady | None, points: Points
     ) -> tuple[Levels, Array]:
         """Also by what factor (points,) the multipliers of the living modes miss their accuracy."""
         sweep, backend, xp, size = self.sweep, self.backend, self.backend.xp, self._system.size
-        maps, error, of_maps, rounding, fault, steady, units = found
+        maps, error, of_maps, rounding, fault, steady, units, coarser = found
+        rougher = None
+        if coarser is not None:
+            scale = xp.exp(coarser.log - maps.log)[:, None, None]
+            rougher = Rougher(xp.nan_to_num(coarser.matrix[:, :size, :size] * scale), rounding)
         solved = multipliers(
             Scaled(maps.matrix[:, :size, :size], maps.log),
             of_maps,
             of_maps <= _NEAR_ROUNDING * rounding,
+            rougher,
             self.tolerance,
             steady is None and sweep.needs(Needs.MODES),
             backend,

@@ -5,6 +5,7 @@ whether the error couples those levels at all, and only if it does is the point 
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuflow.backends.base import Array
@@ -12,7 +13,7 @@ from gpuflow.backends.stacks import squared_modulus
 from gpuflow.expr.points import Points
 from gpuflow.floquet.degeneracy import angles_against, distinct_gaps
 from gpuflow.floquet.interpolation.source import Estimate
-from gpuflow.floquet.results.base import Needs
+from gpuflow.floquet.results.base import Needs, Solution
 from gpuflow.floquet.spectrum import FloquetSolver, Spectrum, zone_gaps
 from gpuflow.floquet.survey import Fault
 from gpuflow.linalg.assignment import best_matches
@@ -32,8 +33,7 @@ class _Close(NamedTuple):
     def widest(self) -> Array:
         return (self.angles.max(axis=2) * self.kept).max(axis=1)
 
-    def where(self, holds: Array, points: Points) -> "_Close":
-        some = points.backend.xp.flatnonzero(holds)
+    def take(self, some: Array) -> "_Close":
         return _Close(*(x[some] for x in self))
 
 
@@ -93,48 +93,53 @@ class Resolver:
         gaps = distinct_gaps(self._phases(spectrum, points)[rows], spectrum.resolution[rows], xp)
         angles = mixing_angles(gaps, spectrum.error[rows, None, None], xp)
         close = _Close(rows, kept, gaps, angles)
-        return close.where(close.widest > self._angle, points)
+        return close.take(xp.flatnonzero(close.widest > self._angle))
 
     def _at_risk(
         self, spectrum: Spectrum, points: Points, rows: Array, interpolated: Estimates
     ) -> _Close:
         """Those of these rows that nothing cheaper than stepping can clear."""
-        close = self._close(spectrum, points, rows)
-        close = self._that_matter(close, spectrum, points, interpolated)
+        xp, close = points.backend.xp, self._close(spectrum, points, rows)
+        # Following modes through the period costs more than the rough steps, so it comes last.
+        if interpolated or not self._sweep.needs(Needs.PATHS):
+            close = self._that_matter(close, spectrum, points, interpolated)
         if not len(close.rows) or not (interpolated or self._solver.has_steps):
             return close
         own, some = spectrum.take(close.rows), points.take(close.rows)
         phases, rough = self._phases(own, some), self._solver.rough(some)
-        angles = angles_against(rough, own.modes, phases, close.gaps, own.error, some.backend.xp)
+        angles = angles_against(rough, own.modes, phases, close.gaps, own.error, xp)
         close = close._replace(angles=angles)
-        close = close.where(close.widest > self._angle, points)
+        close = close.take(xp.flatnonzero(close.widest > self._angle))
         return self._that_matter(close, spectrum, points, interpolated)
 
     def _that_matter(
         self, close: _Close, spectrum: Spectrum, points: Points, interpolated: Estimates
     ) -> _Close:
-        """Most near crossings are harmless, and measuring shows that unless it takes steps."""
-        is_costly = self._sweep.needs(Needs.PATHS) and not interpolated
-        if not len(close.rows) or is_costly or not self._is_measured:
-            return close
-        unsteady = self._unsteady(close, spectrum, points, interpolated)
-        is_unfaithful = close.widest > faithful_angle(self._tolerance)
-        return close.where(
-            is_unfaithful | ((1.0 * (unsteady & close.kept)).max(axis=1) > 0), points
-        )
+        """Most near crossings are harmless, as measuring shows if the modes are nearly right."""
+        xp, matters = points.backend.xp, close.widest > faithful_angle(self._tolerance)
+        if len(some := xp.flatnonzero(~matters)):
+            unsteady = self._unsteady(close.take(some), spectrum, points, interpolated)
+            matters[some] = (1.0 * (unsteady & close.kept[some])).max(axis=1) > 0
+        return close.take(xp.flatnonzero(matters))
 
     def _unsteady(
         self, close: _Close, spectrum: Spectrum, points: Points, interpolated: Estimates
     ) -> Array:
-        sweep, rows = self._sweep, close.rows
-        own, some = spectrum.take(rows), points.take(rows)
-        if sweep.needs(Needs.PATHS) and not interpolated:
-            own = own._replace(paths=self._solver.paths(some))
-        arrays = {k: Estimate(x.values[rows], x.error[rows]) for k, x in interpolated.items()}
-        return sweep.unsteady_levels(
-            lambda modes: sweep.solution(own._replace(modes=modes), some, arrays),
-            own.modes,
-            close.angles,
-            own.is_real,
-            some,
-        )
+        sweep, xp, own = self._sweep, points.backend.xp, spectrum.take(close.rows)
+
+        def solutions(versions: list[Array]) -> Iterator[Solution]:
+            # A few points take no longer to follow through the period in several versions at once.
+            length = max(1, len(points) // len(close.rows))
+            for first in range(0, len(versions), length):
+                modes = xp.concatenate(versions[first : first + length])
+                rows = xp.tile(close.rows, len(modes) // len(close.rows))
+                copies, some = spectrum.take(rows)._replace(modes=modes), points.take(rows)
+                if sweep.needs(Needs.PATHS) and not interpolated:
+                    copies = copies._replace(paths=self._solver.paths(some))
+                arrays = {
+                    k: Estimate(x.values[rows], x.error[rows]) for k, x in interpolated.items()
+                }
+                yield sweep.solution(copies, some, arrays)
+
+        some = points.take(close.rows)
+        return sweep.unsteady_levels(solutions, own.modes, close.angles, own.is_real, some)

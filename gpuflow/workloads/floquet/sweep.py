@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -97,22 +97,27 @@ class Sweep:
 
     def unsteady_levels(
         self,
-        solution_with: Callable[[Array], Solution],
+        solutions_with: Callable[[list[Array]], Iterable[Solution]],
         modes: Array,
         angles: Array,
         is_real: Array,
         points: Points,
     ) -> Array:
-        """The levels (points, n) at which a result changes too much if the modes mix so far."""
+        """The levels (points, n) at which a result changes too much if the modes mix so far.
+
+        `solutions_with` takes several versions of the modes, and may solve them as one batch.
+        """
         results = [x for x in self.results if Needs.MODES in x.needs]
         outputs = [x for result in results for x in result.outputs()]
         results = [x for x in results if any("basis" not in y.sizes for y in x.outputs())]
         outputs += [_WEIGHTS] if self.labels else []
 
-        def measure(modes: Array) -> dict[str, Array]:
-            solution = solution_with(modes)
-            found = {k: x for result in results for k, x in result.compute(solution).items()}
-            return found | ({_WEIGHTS.name: squared_modulus(modes)} if self.labels else {})
+        def measure(versions: list[Array]) -> Iterator[dict[str, Array]]:
+            for solution in solutions_with(versions):
+                found = {k: x for result in results for k, x in result.compute(solution).items()}
+                found |= {_WEIGHTS.name: squared_modulus(solution.modes)} if self.labels else {}
+                for first in range(0, len(solution.points), len(points)):
+                    yield {name: x[first : first + len(points)] for name, x in found.items()}
 
         def sizes(found: Mapping[str, Array]) -> dict[str, Array]:
             return {k: x for result in results for k, x in result.sizes(points, found).items()}

@@ -1,6 +1,7 @@
 """Computing points of a sweep with `nearest`, one at a time and with no matrix."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -107,8 +108,8 @@ class WindowSolver:
         solution = with_modes(rows[:, kept].swapaxes(1, 2), kept)
         angles = mixing_angles(distinct_gaps(phases, mixing, xp), mixing, xp)
         if angles[:, kept].max() > harmless_angle(self._tolerance):
-            modes = rows.swapaxes(1, 2)
-            doubts = self._sweep.unsteady_levels(with_modes, modes, angles, is_real, points)
+            modes, solutions = rows.swapaxes(1, 2), partial(map, with_modes)
+            doubts = self._sweep.unsteady_levels(solutions, modes, angles, is_real, points)
             solution.doubts[UNRESOLVED] = doubts[:, kept]
         return solution
 

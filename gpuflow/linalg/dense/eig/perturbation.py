@@ -22,11 +22,19 @@ from gpuflow.linalg.ordering import reordered
 _MARGIN = 2
 
 
+class Rougher(NamedTuple):
+    """The same matrices from a cruder computation."""
+
+    matrices: Array  # (batch, n, n)
+    rounding: Array  # (batch,): the error that it may not show, over the Frobenius norm
+
+
 class Accuracy(NamedTuple):
     """What is asked of eigenvalues. They and their errors count in units of `norm_below`."""
 
     allowed: Callable[[Array], Array | float]  # errors (batch, n) that need no closer look
     uncertainty: Array | None = None  # (batch,): the matrices' own error, over their Frobenius norm
+    rougher: Rougher | None = None
 
 
 def norm_below(matrices: Array, values: Array, xp: ArrayModule) -> Array:
@@ -39,18 +47,40 @@ def eigenvalue_errors(
     matrices: Array, found: Eigensystem, accuracy: Accuracy, backend: Backend
 ) -> Array:
     """(batch, n), for moderately scaled matrices whose condition numbers have been found."""
-    xp, size = backend.xp, matrices.shape[1]
+    xp, size, conditions = backend.xp, matrices.shape[1], found.conditions
+    assert conditions is not None
     norm, length = norm_below(matrices, found.values, xp), frobenius(in_double(matrices), xp)
     own = length * (0.0 if accuracy.uncertainty is None else accuracy.uncertainty)
     rounding = (4 + math.sqrt(size)) * float(np.finfo(found.values.dtype).eps) * length
-    errors = found.conditions * rounding[:, None] + _effect(found.conditions, own, xp)
-    errors = xp.where(xp.isnan(errors), math.inf, _MARGIN * errors / norm)
-    excess = (errors - accuracy.allowed(found.values / norm)).max(axis=1)
+
+    def first_order(rows: Array | slice, own: Array) -> Array:
+        errors = conditions[rows] * rounding[rows, None] + _effect(conditions[rows], own[rows], xp)
+        return xp.where(xp.isnan(errors), math.inf, _MARGIN * errors)
+
+    errors, allowed = first_order(slice(None), own) / norm, accuracy.allowed(found.values / norm)
     is_solved = xp.isfinite(abs(found.values).sum(axis=1)) & (own < length)
-    if len(rows := xp.flatnonzero((excess > 0) & is_solved)):
+
+    def suspects() -> Array:
+        return xp.flatnonzero(((errors - allowed).max(axis=1) > 0) & is_solved)
+
+    if len(rows := suspects()) and (rougher := accuracy.rougher) is not None:
+        # A method's error has structure, and seldom moves an eigenvalue as far as noise would.
+        moved = routes.eig(rougher.matrices[rows], Job(left=False, right=False), backend).values
+        closer = _MARGIN * _distances(found.values[rows], moved, backend)[0]
+        closer += first_order(rows, length * rougher.rounding)
+        errors[rows] = xp.fmin(errors[rows], closer / norm[rows])
+        rows = suspects()
+    if len(rows):
         closer = _by_disturbing(matrices[rows], found.values[rows], own[rows], backend)
         errors[rows] = xp.fmin(errors[rows], closer / norm[rows])
     return errors
+
+
+def _distances(values: Array, moved: Array, backend: Backend) -> tuple[Array, Array]:
+    """From each value (batch, n) to its partner among the moved ones, and that partner's place."""
+    xp = backend.xp
+    match = best_matches(-(xp.nan_to_num(abs(values[:, :, None] - moved[:, None])) ** 2), backend)
+    return abs(values - reordered(moved, match, xp)), match
 
 
 def _effect(conditions: Array, own: Array, xp: ArrayModule) -> Array:
@@ -79,6 +109,5 @@ def _by_disturbing(matrices: Array, values: Array, own: Array, backend: Backend)
     residuals = abs(disturbed @ v - v * moved[:, None]) + step * (abs(disturbed) @ abs(v))
     conditions = 1 / abs((u.conj() * v).sum(axis=1))
     errors = conditions * (abs(u) * residuals).sum(axis=1) + _effect(conditions, own, xp)
-    distances = xp.nan_to_num(abs(values[:, :, None] - moved[:, None]))
-    match = best_matches(-(distances**2), backend)
-    return abs(values - reordered(moved, match, xp)) + _MARGIN * reordered(errors, match, xp)
+    distances, match = _distances(values, moved, backend)
+    return distances + _MARGIN * reordered(errors, match, xp)
