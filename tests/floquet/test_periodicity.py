@@ -29,7 +29,9 @@ PERIODIC = [
 @pytest.mark.parametrize("keys", [QUBIT, EVOLVING | {"periods": [100]}], ids=["floquet", "evolve"])
 @pytest.mark.parametrize("name", APERIODIC)
 def test_a_drive_that_does_not_repeat_is_refused(solve, keys, name):
-    with pytest.raises(WorkflowError, match=r"hamiltonian: it .* repeat with the period.*repeat: true"):
+    with pytest.raises(
+        WorkflowError, match=r"hamiltonian: it .* repeat with the period.*repeat: true"
+    ):
         solve(**keys, hamiltonian=f"sz/2 + ({APERIODIC[name]})*sx")
 
 

@@ -84,14 +84,13 @@ class Baths(Sidebands):
     def compute(self, solution: Solution) -> dict[str, Array]:
         xp, count = solution.points.backend.xp, len(solution.points)
         found = {x.name: xp.full((count, *x.shape), math.nan) for x in self.outputs()}
-        found |= {
-            cause: xp.zeros(count, bool) for cause in (*_FAILURES, _COHERENT, _WRONG_SPECTRUM)
-        }
+        found |= {cause: xp.zeros(count, bool) for cause in (*_FAILURES, _WRONG_SPECTRUM)}
+        found[_COHERENT] = xp.zeros(solution.quasienergy.shape, bool)
         self._sample(solution, solution.modes, partial(self._measure, solution, found))
         for cause in _FAILURES:
             solution.require(~found.pop(cause), cause)
         solution.faults[_WRONG_SPECTRUM] = found.pop(_WRONG_SPECTRUM)
-        solution.doubts[_COHERENT] = found.pop(_COHERENT)[:, None]
+        solution.doubts[_COHERENT] = found.pop(_COHERENT)
         return found
 
     def sizes(self, points: Points, found: Mapping[str, Array]) -> dict[str, Array]:
@@ -141,9 +140,9 @@ class Baths(Sidebands):
         rate: Array,
         populations: Populations,
     ) -> Array:
-        """How far (rows,) the dropped coherences move a population; 0 if surely little."""
+        """How far (rows, n) the dropped coherences move each population; 0 if surely little."""
         backend, xp = solution.points.backend, solution.points.backend.xp
-        needed, movement = suspects.needed(xp) * is_wanted[suspects.rows], xp.zeros(len(rate))
+        needed, movement = suspects.needed(xp) * is_wanted[suspects.rows], xp.zeros(rate.shape[:2])
         for pairs in filter(None, map(int, xp.unique(needed).tolist())) if len(needed) else ():
             members, unknowns = xp.flatnonzero(needed == pairs), rate.shape[1] + 2 * pairs
             length = max(1, backend.batch_bytes() // (16 * _COPIES_OF_AN_EQUATION * unknowns**2))

@@ -115,7 +115,7 @@ class Redfield:
             total += gains.sum(axis=3)
 
     def movement(self, rates: Array, populations: Array) -> Array:
-        """How far (points,) the coherences move a population, of the levels or of their mixtures.
+        """How far (points, n) the coherences move the population of each level, or of its mixtures.
 
         A coherence that turns much faster than it decays lags its source by a quarter of a cycle.
         Only its part that is in phase shows in a population.
@@ -133,6 +133,6 @@ class Redfield:
         state = solved_or_nan(generator, source, xp)[:, :, 0]
         in_phase = xp.zeros(rates.shape)
         in_phase[point, self._a, self._b] = abs(state) * widths / (xp.hypot(gaps, widths) + 1e-300)
-        of_mixtures = (in_phase * (1 - one)).sum(axis=2).max(axis=1)
-        of_levels = abs(state[:, :size] - populations).sum(axis=1) / 2
-        return xp.maximum(of_levels, of_mixtures) + self._suspects.left_out[:, -1]
+        of_mixtures = (in_phase * (1 - one)).sum(axis=2)
+        of_levels = abs(state[:, :size] - populations)
+        return xp.maximum(of_levels, of_mixtures) + self._suspects.left_out[:, -1:]
