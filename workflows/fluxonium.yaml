@@ -16,8 +16,8 @@ operators:
   phi: fluxonium_phase(EJ, EC, EL, 0.5, levels)
   per_flux: -(2*pi)^2*EL*phi  # dH/dflux: a flux that changes in time acts through the inductor
 sweep:
-  flux: {start: 0.502, stop: 0.55, num: 161}
-  amp: {start: 0, stop: 0.08, num: 160}
+  flux: {start: 0.502, stop: 0.55, num: 151}
+  amp: {start: 0, stop: 0.08, num: 151}
 hamiltonian: H0 + (flux - 0.5 + amp*cos(omega*t))*per_flux
 states: [0, 1]
 baths:
