@@ -23,7 +23,7 @@ from gpuflow.bench.printing import number_text, seconds_text
 from gpuflow.bench.table import Arm, Table
 from gpuflow.engine.executors.connection import connect
 from gpuflow.engine.executors.tuning import GPU_THREADS
-from gpuflow.report.text import counted
+from gpuflow.text import counted
 
 Workflow = dict[str, Any]
 _JOB_SECONDS, _LONG_JOB_SECONDS, _QUICK_SECONDS = 1.5, 12.0, 0.1

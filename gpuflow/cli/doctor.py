@@ -6,7 +6,7 @@ import platform
 import click
 
 from gpuflow._version import __version__
-from gpuflow.report.text import counted, printable, size
+from gpuflow.text import counted, printable, size
 
 # Each is a workflow, one of its results, and the exact values of that.
 _TRIALS = (

@@ -5,7 +5,7 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import NoReturn
 
-from gpuflow.report.text import printable
+from gpuflow.text import printable
 
 
 class Exit(IntEnum):

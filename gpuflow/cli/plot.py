@@ -8,7 +8,7 @@ import click
 from gpuflow.cli.completion import a_path
 from gpuflow.cli.exits import Exit, leave
 from gpuflow.errors import WorkflowError
-from gpuflow.report.text import printable
+from gpuflow.text import printable
 
 FORMATS = (".png", ".svg", ".pdf")
 

@@ -11,7 +11,7 @@ import click
 from gpuflow.cli.completion import a_path
 from gpuflow.cli.exits import Exit, leave
 from gpuflow.errors import RunError, WorkflowError
-from gpuflow.report.text import printable
+from gpuflow.text import printable
 
 _SECONDS_BETWEEN_LINES = 10.0  # where there is no terminal for one line that changes
 

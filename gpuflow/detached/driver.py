@@ -1,7 +1,7 @@
 """The process of a detached run. Its output is the log.
 
-With one argument it takes the run from its submitter, through that file descriptor. As a Slurm job
-it gets the store's URL, the run's name, the log's path and the digest of the saved run.
+Its arguments end with the log's path. Before that is a file descriptor, through which its submitter
+sends the run, or in a Slurm job the store's URL, the run's name and the digest of the saved run.
 """
 
 import logging
@@ -13,6 +13,7 @@ import time
 import traceback
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NoReturn
 
 from gpuflow.detached import files
@@ -85,16 +86,17 @@ def _as_a_job(url: str, name: str, log: str, digest: str, reporter: LogReporter)
 def main(arguments: list[str]) -> int:
     """The status is below 128, since the job's script takes any higher one for a kill."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    submitter = Connection(int(arguments[0])) if len(arguments) == 1 else None
+    submitter = Connection(int(arguments[0])) if len(arguments) == 2 else None
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & has it ignored
     if submitter is not None:
         os.set_inheritable(submitter.fileno(), False)
     # The log says so when the scheduler is gone, and Dask would add each attempt to reconnect.
     logging.getLogger("distributed.client").disabled = True
-    reporter = LogReporter(submitter)
+    reporter = LogReporter(submitter, Path(arguments[-1]))
     reporter.detail(f"The driver starts, as process {os.getpid()} on {socket.gethostname()}")
     try:
         if submitter is None:
-            url, name, log, digest = arguments
+            url, name, digest, log = arguments
             _as_a_job(url, name, log, digest, reporter)
         else:
             signal.signal(signal.SIGTERM, signal.default_int_handler)

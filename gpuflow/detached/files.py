@@ -1,6 +1,7 @@
 """The files beside a detached run's store: its log, and what a driver in Slurm's queue needs."""
 
 import hashlib
+import os
 import pickle
 import re
 import shutil
@@ -19,6 +20,13 @@ _REQUEST = "request.pickle"
 def log_path(url: str) -> Path:
     """That of a store at a URL is in the current folder."""
     return Path(f"{url if is_local(url) else url.rstrip('/').rpartition('/')[2]}.log").absolute()
+
+
+def add_to_log(log: Path, descriptor: int) -> None:
+    """All that has been written to an open file."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as file:
+        file.write(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
 
 
 def job_folder(detached: Detached) -> Path:
@@ -51,7 +59,7 @@ def unpacked(contents: bytes) -> Request:
 def save(request: Request, detached: Detached) -> str:
     """Returns a digest for the job's script. Only the user can read it: it holds a TLS key."""
     contents = packed(request)
-    job_folder(detached).mkdir(mode=0o700)
+    job_folder(detached).mkdir(mode=0o700, parents=True)
     (job_folder(detached) / _REQUEST).write_bytes(contents)
     return hashlib.sha256(contents).hexdigest()
 

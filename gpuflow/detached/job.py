@@ -11,7 +11,7 @@ from gpuflow.engine.store.run_note import State, read_note
 from gpuflow.errors import RunError
 from gpuflow.inputs.paths import open_result
 from gpuflow.report.status import reading, status_of, wait_for_the_end
-from gpuflow.report.text import counted
+from gpuflow.text import counted
 
 if TYPE_CHECKING:
     import xarray

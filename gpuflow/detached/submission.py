@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -45,6 +46,7 @@ def submit(workflow: str | os.PathLike[str] | Mapping[str, Any], options: Option
         if (trial := request.workload.trial) and trial.why_not_sent:
             raise WorkflowError(trial.why_not_sent, ("workflow",))
         log, name = files.log_path(url), run.name_for(lease.new_name())
+        _require_writable(log)
         placement = _without_client(request.placement).on_slurm_with(is_placed_by_slurm=True)
         request = replace(request, placement=placement, detached=Detached(name, str(log)))
         if request.dry_run:
@@ -69,35 +71,24 @@ def _without_client(placement: Placement) -> Placement:
     return placement._replace(scheduler=address, tls=settings_of(client.security))
 
 
-@contextmanager
-def _logging_to(log: Path) -> Iterator[Any]:
-    """If the run is refused, the log is left as it was."""
-    was_there = log.exists()
-    try:
-        log.parent.mkdir(parents=True, exist_ok=True)
-        file = log.open("ab")
-    except OSError as error:
-        cause = f"the log {log} cannot be written: {error.strerror}"
-        raise WorkflowError(cause, ("output",)) from None
-    with file:
-        length = file.tell()
-        try:
-            yield file
-        except WorkflowError:
-            file.truncate(length)
-            if not was_there:
-                log.unlink()
-            raise
+def _require_writable(log: Path) -> None:
+    """It is not touched, since it may be that of another run, which will have this one refused."""
+    nearest = next(path for path in (log, *log.parents) if path.exists())
+    if nearest.is_dir() == (nearest == log) or not os.access(nearest, os.W_OK):
+        raise WorkflowError(f"the log {log} cannot be written", ("output",))
 
 
 def _start_process(request: Request, log: Path, reporter: Reporter) -> None:
-    """The driver checks the run itself, and is heard here until it begins or waits for workers."""
+    """The driver checks the run itself, and is heard here until it begins or waits for workers.
+
+    Only then does it take its output to the log.
+    """
     contents = files.packed(request)
     ours, theirs = Pipe()
-    with _logging_to(log) as file, ours:
+    with tempfile.TemporaryFile("a+b") as file, ours:
         with theirs:
             driver = subprocess.Popen(
-                [sys.executable, *_DRIVER, str(theirs.fileno())],
+                [sys.executable, *_DRIVER, str(theirs.fileno()), str(log)],
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
@@ -115,6 +106,7 @@ def _start_process(request: Request, log: Path, reporter: Reporter) -> None:
                     raise content
                 (reporter.warn if kind == "warning" else reporter.note)(content)
         except (EOFError, ConnectionError):
+            files.add_to_log(log, file.fileno())
             raise RunError(f"the run ended as it started; see {log}") from None
         except KeyboardInterrupt:
             driver.terminate()
@@ -137,15 +129,15 @@ def _submit_job(request: Request, log: Path, reporter: Reporter) -> str:
     # The certificate is made now, since the workers' jobs may outlast one start of the driver.
     request = replace(request, placement=placement.secured())
     settings = placement.slurm or {}
-    with _logging_to(log), ExitStack() as stack:
+    with ExitStack() as stack:
         # What Slurm would refuse in the night is bad input now. Other failures may pass.
         with suppress(commands.SlurmError), _refusing("the workers' jobs"):
-            commands.submit(scripts.worker_script(settings, "", None), "--test-only")
+            commands.try_out(scripts.worker_script(settings, "", None), name)
         held = run.hold(location, lease.new_name(), stack)
         if (earlier := read_note(held)) is not None:  # its job may never have started
             files.remove_job_folder(detached._replace(name=earlier.name))
         try:
-            arguments = [*_DRIVER, held.url, name, str(log), files.save(request, detached)]
+            arguments = [*_DRIVER, held.url, name, files.save(request, detached), str(log)]
             script = scripts.driver_script(settings, arguments, str(log))
             with _refusing("the driver's job, which has no GPU and goes to cluster.driver_queue"):
                 job = commands.submit_once(script, commands.driver_name(name), child_environment())

@@ -1,20 +1,25 @@
 """Adding up what a run's tasks send back."""
 
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from gpuflow.engine.executors.base import Outcome
+from gpuflow.engine.pace import Pacer
 from gpuflow.engine.plan import Layout
 from gpuflow.engine.presence import Presence
 from gpuflow.engine.request import Listener
 from gpuflow.engine.store import record
 from gpuflow.engine.store.memory import MemoryResult
 from gpuflow.engine.tally import Tally
+from gpuflow.engine.tasks.activity import Activity
 from gpuflow.engine.tasks.failures import Failure, Failures, is_fatal
 from gpuflow.engine.tasks.runner import TaskResult
 
 _MOST_FAILURES_LOGGED = 100
+_REPORT_SECONDS = 1.0
 
 
 class Gathered:
@@ -23,11 +28,14 @@ class Gathered:
         layout: Layout,
         memory: MemoryResult | None,
         started: float,
+        pacer: Pacer,
+        activities: Callable[[], list[Activity]],
         listener: Listener,
         presence: Presence,
     ) -> None:
         self._layout, self._memory, self._started = layout, memory, started
         self._listener, self._presence = listener, presence
+        self._pacer, self._activities, self._reporting = pacer, activities, threading.Lock()
         self._failed = 0
         self._traced: set[str] = set()  # the tracebacks that have been shown
         self._under_way: dict[int, float] = {}  # by the task's first chunk
@@ -39,11 +47,28 @@ class Gathered:
         self._report()
 
     def _report(self) -> None:
-        under_way = sum(self._under_way.copy().values())
-        self._presence.advanced(
-            self.tally.computed + under_way, time.perf_counter() - self._started
-        )
-        self._listener.advanced(self.tally, under_way)
+        with self._reporting:
+            under_way = sum(self._under_way.copy().values())
+            self._pacer.advanced(self.tally.computed + under_way, self.tally.done + under_way)
+            pace = self._pacer.pace(self._activities())
+            self._presence.advanced(pace)
+            self._listener.advanced(self.tally.done + under_way, pace)
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Report now and then in this block, since a run that is held up sends nothing."""
+        has_ended = threading.Event()
+
+        def report() -> None:
+            while not has_ended.wait(_REPORT_SECONDS):
+                self._report()
+
+        (reporter := threading.Thread(target=report, daemon=True)).start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            reporter.join()
 
     def _add(self, failure: Failure, is_last: bool = False) -> None:
         self.failures.add(failure, is_last)
@@ -64,7 +89,8 @@ class Gathered:
                     return
                 continue
             self.seconds = time.perf_counter() - self._started
-            self.tally.add(outcome.tally)
+            with self._reporting:
+                self.tally.add(outcome.tally)
             self._report()
             for failure in outcome.failures:
                 self._add(failure)

@@ -1,6 +1,10 @@
 """How a store's last run stands, and ending it from outside."""
 
 import time
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
 
 from gpuflow.engine.executors.slurm import commands
 from gpuflow.engine.store import lease, run_note
@@ -9,6 +13,7 @@ from gpuflow.engine.store.run_note import RunNote, State
 from gpuflow.errors import RunError, WorkflowError
 
 ACTIVE = (State.QUEUED, State.RUNNING)
+_FORCE_SECONDS = 20.0  # by then the run has interrupted itself, if it can
 _CANCEL_SECONDS = 90.0  # a lock from another machine expires sooner, if its run has died
 _LOOK_SECONDS = 0.2
 
@@ -31,9 +36,11 @@ def last_run(location: Location) -> tuple[State | None, RunNote | None]:
     jobs = commands.queued(commands.driver_name(note.name), note.user)
     if jobs is None:  # this machine cannot ask Slurm
         return State.QUEUED if note.state == State.QUEUED else State.DEAD, note
-    if not jobs and run_note.read_note(location) != note:
-        return last_run(location)
-    return State.QUEUED if jobs else State.DEAD, note
+    if not jobs:
+        return (State.DEAD, note) if run_note.read_note(location) == note else last_run(location)
+    if jobs[0].never_starts:
+        return State.FAILED, replace(note, error=jobs[0].holdup)
+    return State.QUEUED, replace(note, holdup=jobs[0].holdup)
 
 
 def require_no_queued_run(location: Location, own_name: str | None) -> None:
@@ -50,25 +57,36 @@ def require_no_queued_run(location: Location, own_name: str | None) -> None:
 
 def cancel(location: Location) -> bool:
     """Returns once the run has ended and its jobs are cancelled. False if there was none."""
-    deadline, was_active = time.monotonic() + _CANCEL_SECONDS, False
+    started, was_active = time.monotonic(), False
     while True:
         state, note = last_run(location)
         was_active = was_active or state in ACTIVE
-        if state != State.RUNNING and (state != State.QUEUED or _mark_cancelled(location)):
+        is_open = state == State.QUEUED or (was_active and state == State.DEAD)
+        if state != State.RUNNING and (not is_open or _mark_cancelled(location)):
             break
         if note is not None:
             run_note.ask_to_cancel(location, note.name)
-        if time.monotonic() > deadline:
+            if time.monotonic() - started > _FORCE_SECONDS:
+                _end_by_force(location, note)
+        if time.monotonic() - started > _CANCEL_SECONDS:
             raise RunError(
-                f"the run has not ended after {_CANCEL_SECONDS:.0f} s. If it is in a long batch it "
-                "ends after that; otherwise end its process"
-                + (f" on {note.host}" if note is not None else "")
+                f"the run has not ended after {_CANCEL_SECONDS:.0f} s, and is inside a call that "
+                "cannot be interrupted; end its process" + (f" on {note.host}" if note else "")
             )
         time.sleep(_LOOK_SECONDS)
     if note is not None and note.has_jobs:  # a driver that has died could not do so
         commands.cancel(commands.driver_name(note.name))
         commands.cancel(note.name)
     return was_active
+
+
+def _end_by_force(location: Location, note: RunNote) -> None:
+    """Only a process that gpuflow's command has started is killed, and never a user's Python."""
+    if note.job is not None:
+        commands.cancel(commands.driver_name(note.name))
+    elif (note.log or note.command) and (process := lease.holding_process(location)):
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def _mark_cancelled(location: Location) -> bool:

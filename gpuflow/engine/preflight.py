@@ -1,6 +1,5 @@
 """Checking and planning a run. What can be refused is refused before anything is written."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,6 +13,7 @@ from gpuflow.engine import last_run
 from gpuflow.engine.executors.base import Executor
 from gpuflow.engine.executors.opening import local_workers
 from gpuflow.engine.executors.placement import Placement
+from gpuflow.engine.executors.slurm.node import node_counts
 from gpuflow.engine.executors.tuning import GPU_THREADS
 from gpuflow.engine.input_matching import EarlierInput
 from gpuflow.engine.plan import Layout, Worker, chunk_shape, plan_tasks
@@ -190,5 +190,5 @@ def expected_workers(placement: Placement, lines: int) -> list[Worker]:
         worker = worker._replace(memory_bytes=job_memory_bytes(placement.slurm or {}))
     if placement.kind == "allocation":
         per_node = len(gpus) if worker.has_gpu else cpu_cores()
-        count = per_node * int(os.environ["SLURM_JOB_NUM_NODES"])
+        count = per_node * sum(node_counts())
     return [worker] * count

@@ -1,12 +1,14 @@
 """A run's presence in its store: it keeps its note up to date, and hears when it is cancelled."""
 
 import getpass
+import signal
 import socket
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from gpuflow.engine.pace import Pace
 from gpuflow.engine.request import Listener, Request
 from gpuflow.engine.store import lease, run_note
 from gpuflow.engine.store.run_note import RunNote, State
@@ -14,6 +16,7 @@ from gpuflow.errors import Cancelled, Requeued, RunError
 
 _LOOK_SECONDS, _REMOTE_LOOK_SECONDS = 0.5, 5.0  # for a request to cancel
 _WRITE_SECONDS = 2.0
+_GRACE_SECONDS = 10.0  # for a run to end by itself when it is cancelled
 
 
 def first_note(request: Request, name: str, state: State) -> RunNote:
@@ -33,7 +36,7 @@ def first_note(request: Request, name: str, state: State) -> RunNote:
 
 
 def record_the_end(note: RunNote, error: BaseException) -> None:
-    note.dashboard = note.rate = None
+    note.dashboard = note.rate = note.holdup = None
     if isinstance(error, KeyboardInterrupt):
         states = {Cancelled: State.CANCELLED, Requeued: State.QUEUED}
         note.state = states.get(type(error), State.INTERRUPTED)
@@ -54,6 +57,8 @@ class Presence:
         self._request, self._listener = request, listener
         self._note = first_note(request, name, State.RUNNING)
         self._held: lease.HeldLocation | None = None
+        self._thread = threading.current_thread()
+        self._why_no_worker: str | None = None
         self._is_cancelled, self._writing = threading.Event(), threading.Lock()
         # A run that ends before anyone was told of it leaves no trace.
         self._is_known = self._note.job is not None
@@ -73,7 +78,8 @@ class Presence:
         try:
             yield
         except BaseException as error:
-            record_the_end(self._note, error)
+            is_ours = isinstance(error, KeyboardInterrupt) and self._is_cancelled.is_set()
+            record_the_end(self._note, Cancelled() if is_ours else error)
             last = self._note if self._is_known else earlier
             raise
         finally:
@@ -87,15 +93,25 @@ class Presence:
                     last.write(held)
 
     def _keep(self, held: lease.HeldLocation, has_ended: threading.Event) -> None:
-        written = time.monotonic()
+        written = patient_since = time.monotonic()
         while not has_ended.wait(_LOOK_SECONDS if held.is_local else _REMOTE_LOOK_SECONDS):
             with suppress(OSError):
                 if run_note.is_asked_to_cancel(held, self._note.name):
                     self._is_cancelled.set()
+            if not self._is_cancelled.is_set():
+                patient_since = time.monotonic()
+            elif time.monotonic() - patient_since > _GRACE_SECONDS:
+                patient_since = time.monotonic()
+                self._interrupt()
             # This also makes a network file system's client look at the folder afresh.
             if time.monotonic() - written > _WRITE_SECONDS:
                 self._write()
                 written = time.monotonic()
+
+    def _interrupt(self) -> None:
+        """As Ctrl-C would, for a run that is inside a long point or waits for an answer."""
+        if self._thread is threading.main_thread() and self._thread.ident:
+            signal.pthread_kill(self._thread.ident, signal.SIGINT)
 
     def _write(self) -> None:
         if self._held is not None:
@@ -119,6 +135,10 @@ class Presence:
         self._write()
         self._listener.prepared()
 
-    def advanced(self, computed: float, seconds: float) -> None:
-        if computed:
-            self._note.rate = computed / max(seconds, 1e-9)
+    def held_up(self, cause: str | None) -> None:
+        if cause and cause != self._why_no_worker:
+            self._listener.warn(cause)
+        self._why_no_worker = self._note.holdup = cause
+
+    def advanced(self, pace: Pace) -> None:
+        self._note.rate, self._note.holdup = pace.rate, self._why_no_worker or pace.holdup

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from gpuflow.engine.executors.placement import Placement
+from gpuflow.engine.pace import Pace
 from gpuflow.engine.plan import Plan, Worker
 from gpuflow.engine.reuse import Source
 from gpuflow.engine.store.memory import MemoryResult
@@ -61,8 +62,8 @@ class Listener(Protocol):
     def prepared(self) -> None:
         """The output is now a store of this run."""
 
-    def advanced(self, tally: Tally, under_way: float) -> None:
-        """The tasks that are still running have done about `under_way` points more."""
+    def advanced(self, done: float, pace: Pace) -> None:
+        """On any thread. `done` counts what the tasks that are still running have done too."""
 
     def finished(self, tally: Tally, seconds: float) -> None: ...
 

@@ -10,6 +10,7 @@ from gpuflow.engine import preflight
 from gpuflow.engine.executors.base import Executor
 from gpuflow.engine.executors.opening import open_executor, require_commands
 from gpuflow.engine.gathering import Gathered
+from gpuflow.engine.pace import Pacer
 from gpuflow.engine.presence import Presence
 from gpuflow.engine.request import Finished, Listener, Planned, Request
 from gpuflow.engine.store import creation, lease, record
@@ -133,10 +134,13 @@ class _Attempts:
             self._run_id, workload, layout, backend, request.url, planned.resuming, request.source
         )
         memory = MemoryResult(workload, layout) if held is None else None
-        gathered = Gathered(layout, memory, started, self._listener, self.presence)
+        pacer = Pacer(workload, sum(worker.threads for worker in executor.workers))
+        gathered = Gathered(
+            layout, memory, started, pacer, executor.activities, self._listener, self.presence
+        )
         tally = gathered.tally
         try:
-            with closing(executor.run(job, plan, gathered.moved)) as outcomes:
+            with gathered.reporting(), closing(executor.run(job, plan, gathered.moved)) as outcomes:
                 gathered.take(outcomes)
         finally:
             if memory is not None:

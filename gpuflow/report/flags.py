@@ -4,7 +4,7 @@ import numpy as np
 
 from gpuflow.engine.tally import Tally
 from gpuflow.engine.workload import Status, Workload
-from gpuflow.report.text import counted
+from gpuflow.text import counted
 
 _MEANINGS = {
     Status.NOT_CONVERGED: "did not reach the tolerance (status 2)",

@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 
 from gpuflow.errors import WorkflowError
 from gpuflow.report.selection import View, thinned
-from gpuflow.report.text import printable
+from gpuflow.text import printable
 
 _MOST_ALONG_A_CURVE = 2000
 MOST_LEVELS_DRAWN = 200_000

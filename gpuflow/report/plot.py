@@ -26,7 +26,7 @@ from gpuflow.report.product import product_and_mask
 from gpuflow.report.selection import View, along_time, narrowed, with_levels
 from gpuflow.report.singular import VECTOR_SIDES, pattern, singular_values
 from gpuflow.report.statistics import level_statistics
-from gpuflow.report.text import printable
+from gpuflow.text import printable
 
 _SPECTRA = ("quasienergy", "eigenvalue", "multiplier", "exponent")
 _PRODUCTS = ("product", "blocks", "attention")

@@ -13,10 +13,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from gpuflow.engine.executors.security import own_cluster_tls
+from gpuflow.engine.pace import Pace
 from gpuflow.engine.request import Planned
 from gpuflow.engine.tally import Tally
 from gpuflow.report.flags import doubt_lines, flag_lines
-from gpuflow.report.text import counted, duration, printable, rate, size
+from gpuflow.text import counted, duration, printable, rate, size
 
 _SECONDS_BETWEEN_LINES = 10.0  # where there is no terminal for a bar
 _CLUSTERS = {
@@ -100,7 +101,11 @@ class Reporter:
         self._started = self._last_line = time.monotonic()
         console = Console()
         if console.is_terminal and not (self._quiet or request.dry_run or console.is_jupyter):
-            columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
+            columns = (
+                BarColumn(),
+                TaskProgressColumn(),
+                TextColumn("{task.description}", markup=False),
+            )
             self._bar = Progress(*columns, console=console, transient=True)
             self._bar_task = self._bar.add_task("starting", total=workload.points)
             self._bar.start()
@@ -146,15 +151,14 @@ class Reporter:
     def prepared(self) -> None:
         self._on_prepared()
 
-    def advanced(self, tally: Tally, under_way: float) -> None:
+    def advanced(self, done: float, pace: Pace) -> None:
         now, total = time.monotonic(), self._workload.points
-        under_way = min(under_way, total - tally.done)
-        done, computed = tally.done + under_way, tally.computed + under_way
+        done = min(done, total)
         text = f"{done:,.{2 if done % 1 and done < 10 else 0}f} of {total:,} points"
-        if computed:
-            elapsed = now - self._started
-            left = (total - done) * elapsed / computed
-            text += f", {rate(computed, elapsed)}, {duration(left)} left"
+        if pace.rate:
+            text += f", {rate(pace.rate, 1)}, {duration((total - done) / pace.rate)} left"
+        if pace.holdup:
+            text += f"; {printable(pace.holdup)}"
         if self._bar is not None:
             self._bar.update(self._bar_task, completed=done, description=text)
         elif now - self._last_line >= max(_SECONDS_BETWEEN_LINES, (now - self._started) / 100):

@@ -13,9 +13,10 @@ from gpuflow.engine.store.reader import Stored
 from gpuflow.engine.store.run_note import RunNote, State
 from gpuflow.engine.workload import Status
 from gpuflow.errors import WorkflowError
-from gpuflow.report.text import duration, rate
+from gpuflow.text import duration, rate
 
-_FROM_NOTE = ("host", "job", "log", "dashboard", "rate", "error", "command")
+_FROM_NOTE = ("host", "job", "log", "dashboard", "rate", "holdup", "error", "command")
+_STALE_SECONDS = 30.0  # a run writes its note every few seconds
 _LOOK_SECONDS, _QUEUED_LOOK_SECONDS = 0.25, 5.0  # a queued run's state is a question to Slurm
 _LEAST_COUNT_SECONDS = 1.0
 _IDLE_PER_COUNT = 10  # counting a large store must not slow the run that writes it
@@ -44,7 +45,9 @@ def status_of(url: str) -> dict[str, Any]:
         state = State.FINISHED
     run = {key: getattr(note, key, None) for key in _FROM_NOTE}
     if state != State.RUNNING:
-        run |= {"dashboard": None, "rate": None}
+        run |= {"dashboard": None, "rate": None} | ({} if state in ACTIVE else {"holdup": None})
+    elif note and note.written and (silence := time.time() - note.written) > _STALE_SECONDS:
+        run |= {"rate": None, "holdup": f"the run has not been heard of for {duration(silence)}"}
     left = found["missing"] / run["rate"] if run["rate"] else None
     return found | {"running": state in ACTIVE, "state": str(state), **run, "seconds_left": left}
 
@@ -102,7 +105,8 @@ def progress_text(status: dict[str, Any]) -> str:
     text = "{done:,} of {points:,} points".format(**status)
     if status["rate"]:
         text += f", {rate(status['rate'], 1)}, {duration(status['seconds_left'])} left"
-    return text + (", queued" if status["state"] == State.QUEUED else "")
+    text += ", queued" if status["state"] == State.QUEUED else ""
+    return text + (f"; {status['holdup']}" if status["holdup"] else "")
 
 
 def status_lines(status: dict[str, Any]) -> list[str]:
@@ -118,6 +122,7 @@ def status_lines(status: dict[str, Any]) -> list[str]:
         "State": _STATES.get(state, state) + (f": {status['error']}" if status["error"] else ""),
         "Rate": status["rate"]
         and f"{rate(status['rate'], 1)}, {duration(status['seconds_left'])} left",
+        "Held up": status["holdup"],
         "Job": status["job"],
         "Dashboard": status["dashboard"] and f"{status['dashboard']} on {status['host']}",
         "Log": status["log"],

@@ -20,6 +20,7 @@ from commands import (
     command,
     driver_of,
     files_of,
+    start,
     status_of,
     sweep,
     wait_until,
@@ -178,3 +179,15 @@ def test_a_job_loads_only_the_file_that_was_submitted():
     path.write_bytes(files.packed("another run"))
     with pytest.raises(gpuflow.RunError, match="not the file that was submitted"):
         files.load(detached, digest)
+
+
+@pytest.mark.slow
+def test_of_two_submits_at_once_the_loser_leaves_the_log_alone():
+    arguments = "sweep", write(LONG), "--detach", "--cluster=cpu", "--workers=1", *ANY_PORT
+    environment = os.environ | with_fault("is slow until told")
+    with start(*arguments, env=environment) as one, start(*arguments, env=environment) as other:
+        said = one.stdout.read() + other.stdout.read()
+    command("cancel", "case.zarr")
+    assert sorted([one.returncode, other.returncode]) == [0, 2], said
+    log = Path("case.zarr.log").read_text()
+    assert (log.count("The driver starts"), "Plan  " in log, "\0" in log) == (1, True, False)

@@ -1,5 +1,7 @@
 """Kills workers, schedulers and drivers at seeded random moments, and checks the store each time.
 
+Runs have one worker or two. Some lose all at once, and one workflow has a point that crashes them.
+
 After each kill, every point that is marked done must equal that of an undisturbed run, no point
 that was done may be missing, and `status` must say truly how the run ended.
 """
@@ -34,10 +36,12 @@ from commands import (
 import gpuflow
 
 PLUGIN = """
-import gpuflow
+import os, gpuflow
 
 @gpuflow.workload(outputs={"root": ()})
 def roots(x, xp):
+    if (x == float(os.environ.get("CRASH_AT", "nan"))).any():
+        os.abort()
     return {"root": xp.sqrt(x)}
 """
 DRIVE = "parameters: {omega: 1.5}\nhamiltonian: 0.3*sx + (bias + A*cos(omega*t))*sz\n"
@@ -49,12 +53,13 @@ WORKFLOWS = {
     "svd": f"workflow: svd\ninput: {STACK}\nchunks: {{batch: 4}}\n",
     "floquet": f"workflow: floquet\n{DRIVE}{GRID}",
     "own function": "workflow: roots\nsweep: {x: {start: -1, stop: 9, num: 640}}\nchunks: {x: 4}\n",
+    "crashing point": "workflow: roots\nsweep: {x: range(640)}\nchunks: {x: 4}\n",
     "evolve": f"workflow: evolve\n{DRIVE}{GRID}initial: ket(2, 0)\nperiods: 3\nexpect: {{z: sz}}\n",
     "eig": f"workflow: eig\ninput: {STACK}\nchunks: {{batch: 4}}\n",
     "attention": f"workflow: attention\nq: {STACK}\nk: {STACK}\nv: {STACK}\nchunks: {{batch: 4}}\n",
     "masked_matmul": f"workflow: masked_matmul\na: {STACK}\nb: {STACK}\nchunks: {{batch: 4}}\n",
 }
-VICTIMS = ("worker", "scheduler", "driver")
+VICTIMS = ("worker", "all workers", "scheduler", "driver")
 ROUNDING = 1e-7  # two runs cut their batches differently, and each is within its tolerance
 
 
@@ -63,6 +68,8 @@ class Soak:
 
     def __init__(self, text, chance):
         self.chance, self.command, self.driver, self.done = chance, None, None, None
+        self.crashes = {"CRASH_AT": str(chance.randrange(8, 632))} if "range(640)" in text else {}
+        self.runs = 0
         self.options = ["--plugin", write(PLUGIN, "mine.py")]
         shutil.rmtree("case.zarr", ignore_errors=True)
         result = sweep(text, *self.options, "-o", "undisturbed.zarr", "--overwrite")
@@ -71,12 +78,12 @@ class Soak:
 
     def start(self):
         self.is_detached = self.chance.random() < 0.5
-        cluster = ["--cluster", "cpu", "--workers", "2", *ANY_PORT] + [
-            "--detach"
-        ] * self.is_detached
+        self.runs += 1
+        cluster = ["--cluster=cpu", f"--workers={self.chance.choice([1, 2])}", *ANY_PORT]
+        cluster += ["--detach"] * self.is_detached
         self.command = subprocess.Popen(
             [sys.executable, "-m", "gpuflow", "sweep", "case.yaml", "-q", *self.options, *cluster],
-            env=os.environ | with_fault("is slow"),
+            env=os.environ | with_fault("is slow") | self.crashes,
             stdout=subprocess.DEVNULL,
             stderr=Path("errors.txt").open("w"),  # noqa: SIM115
         )
@@ -97,7 +104,7 @@ class Soak:
             hosts = self.driver.children()
             servers = [x for host in hosts for x in host.children()]
             workers = [x for server in servers for x in server.children()]
-            return {"driver": [self.driver], "scheduler": hosts, "worker": workers}[victim]
+            return {"driver": [self.driver], "scheduler": hosts}.get(victim, workers)
         return []
 
     def kill(self, victim):
@@ -114,17 +121,23 @@ class Soak:
 
     def kill_now(self, victim):
         try:
-            target, family = self.chance.choice(self.processes(victim)), self.driver.children(True)
-            target.send_signal(signal.SIGKILL)
+            targets, family = self.processes(victim), self.driver.children(True)
+            chosen = self.chance.choice(targets)
+            for target in targets if victim == "all workers" else [chosen]:
+                target.send_signal(signal.SIGKILL)
         except (IndexError, psutil.NoSuchProcess):
             return False
-        if victim != "worker":
+        if victim in ("driver", "scheduler"):
             assert_all_end(family)
         ending = {"driver": "dead", "scheduler": None if self.is_detached else "failed"}.get(victim)
         if ending:
             wait_until(lambda: not self.is_running())
             self.command.wait()
-            assert gpuflow.status("case.zarr")["state"] in (ending, "finished")
+            assert gpuflow.status("case.zarr")["state"] in (
+                ending,
+                "finished",
+                *["failed"] * bool(self.crashes),
+            )
         self.check()
         return True
 
@@ -150,24 +163,30 @@ class Soak:
         wait_until(lambda: not self.is_running())
         self.command.wait()
         status = gpuflow.status("case.zarr")
+        if self.crashes:
+            assert (status["state"], status["missing"]) == ("failed", 4), status
+            self.crashes = {}
+            return self.finish()
         assert status["state"] == "finished", (status, Path("errors.txt").read_text())
         self.check()
         assert self.done.all()
         assert [*Path("case.zarr").rglob("*.partial"), *Path("case.zarr").glob(".*")] == []
+        return None
 
     def end(self):
         if self.is_running():
             self.driver.kill()
 
 
-def run(kills, seed, most_for_a_store=12, tell=print):
+def run(runs, seed, most_for_a_store=12, tell=print):
+    """Until so many runs have been started. Returns the kills of each victim, and the runs."""
     chance, made, names = random.Random(seed), Counter(), list(WORKFLOWS)
-    victims = []
-    while made.total() < kills:
+    victims, started = [], 0
+    while started < runs:
         names.append(name := names.pop(0))
         soak, before = Soak(WORKFLOWS[name], chance), made.total()
         try:
-            while made.total() < min(kills, before + most_for_a_store):
+            while made.total() < before + most_for_a_store:
                 victims = victims or chance.sample(VICTIMS, len(VICTIMS))
                 if not soak.kill(victims[-1]):
                     break
@@ -177,17 +196,19 @@ def run(kills, seed, most_for_a_store=12, tell=print):
             soak.finish()
         finally:
             soak.end()
-        tell(f"{name}: {made.total() - before} kills, and the result is whole and right")
-    return made
+        started += soak.runs
+        tell(f"{name}: {soak.runs} runs, {made.total() - before} kills, and the result is right")
+    return made, started
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    given, started = parser.parse_args(), time.monotonic()
+    given, began = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        counts = run(given.kills, given.seed, tell=lambda text: print(text, flush=True))
-    parts = ", ".join(f"{counts[victim]} of a {victim}" for victim in VICTIMS)
-    minutes = (time.monotonic() - started) / 60
-    print(f"{counts.total()} kills ({parts}) in {minutes:.0f} min: nothing lost or wrongly marked")
+        counts, total = run(given.runs, given.seed, tell=lambda text: print(text, flush=True))
+    parts = ", ".join(f"{victim}: {counts[victim]}" for victim in VICTIMS)
+    minutes = (time.monotonic() - began) / 60
+    print(f"{total} runs and {counts.total()} kills ({parts}) in {minutes:.0f} min")
+    print("None hung, and nothing was lost or wrongly marked")

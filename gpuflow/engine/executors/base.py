@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from gpuflow.backends.base import Backend
 from gpuflow.backends.choice import open_backend
 from gpuflow.engine.plan import Plan, Worker
+from gpuflow.engine.tasks.activity import Activity
 from gpuflow.engine.tasks.runner import Job, TaskResult
 
 # A task that raises ends the run only if the error `is_fatal`.
@@ -27,6 +28,9 @@ class Observer(Protocol):
     def waiting(self, dashboard: str | None) -> None:
         """The scheduler is up, and has no worker yet."""
 
+    def held_up(self, cause: str | None) -> None:
+        """Why no worker comes, or None once that is over."""
+
     def require_wanted(self) -> None:
         """Raises if the run has been cancelled."""
 
@@ -37,6 +41,9 @@ class Executor(Protocol):
 
     def require_files(self, url: str | None, run: str, inputs: Sequence[str]) -> None:
         """Refuse workers that do not see this run's lock in its store, or its inputs."""
+
+    def activities(self) -> list[Activity]:
+        """On any thread: what the workers are computing. Short batches may be left out."""
 
     def call(self, function: Callable[[Backend], Any]) -> Any:
         """Call it once, with the back end of a worker."""

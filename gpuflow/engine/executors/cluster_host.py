@@ -27,6 +27,7 @@ from typing import Any, NoReturn, TextIO
 
 import psutil
 
+from gpuflow.engine.executors import working_folder
 from gpuflow.engine.executors.security import cluster_options, own_cluster_tls
 from gpuflow.engine.executors.tuning import GPU_THREADS, worker_environment
 
@@ -42,6 +43,7 @@ def _prepare(kind: str, threads: int, scratch: str) -> None:
     """What a local cluster can do before it has its other settings."""
     environment = worker_environment(threads, scratch)
     os.environ.update(environment)
+    working_folder.remember(fallback=scratch)
     for_gpu = _GPU_WORKERS_IMPORT if kind == "cuda" else ()
     multiprocessing.forkserver.set_forkserver_preload([*_WORKERS_IMPORT, *for_gpu])
     try:
@@ -57,6 +59,10 @@ def _prepare(kind: str, threads: int, scratch: str) -> None:
             "temporary-directory": scratch,
             "distributed.nanny.pre-spawn-environ": environment,
             "distributed.worker.multiprocessing-method": method,
+            "distributed.worker.preload": [
+                *dask.config.get("distributed.worker.preload", []),
+                working_folder.__name__,
+            ],
         }
     )
     for module in ("distributed.dashboard.scheduler", *for_gpu[:1]):
@@ -107,6 +113,7 @@ def _serve(
     print(scheduler.address, file=answer, flush=True)
     while True:
         scheduler.wait_for_a_change()
+        working_folder.require_any(fallback=os.path.expanduser("~"))  # sbatch needs one too
         keeper.keep_up()
 
 
@@ -144,6 +151,7 @@ def main() -> None:
             _prepare(kind, threads, scratch)
         cluster = _serve(answer, kind=kind, **json.loads(lines.get()))
         if cluster is not None:
+            os.chdir(scratch)
             watcher.join()
     except Exception as error:
         traceback.print_exc()

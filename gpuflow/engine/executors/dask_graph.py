@@ -21,8 +21,10 @@ from gpuflow.engine.executors.placement import Placement
 from gpuflow.engine.executors.recovery import Attempt, Recovery
 from gpuflow.engine.executors.roster import Roster
 from gpuflow.engine.executors.slurm.node import are_all_here
+from gpuflow.engine.executors.watchdog import Watchdog
 from gpuflow.engine.executors.window import Window
 from gpuflow.engine.plan import Plan, Worker
+from gpuflow.engine.tasks.activity import Activity
 from gpuflow.engine.tasks.device_faults import DeviceLostError
 from gpuflow.engine.tasks.runner import Job, TaskResult
 from gpuflow.errors import ClusterLostError, RunError
@@ -30,7 +32,6 @@ from gpuflow.errors import ClusterLostError, RunError
 _PLUGIN = "gpuflow "
 _LOOK_SECONDS = 0.2  # between looks at the cluster, and at whether the run is cancelled
 _LATE_NODE_SECONDS = 60  # after which an allocation's run starts without it
-_NO_WORKER_SECONDS = 120  # after which a cluster that should restart its workers counts as lost
 _SPARE_NODES = 2  # on which Slurm may replace jobs whose GPUs were given up
 
 
@@ -49,9 +50,10 @@ class DaskGraph:
         require_alive: Callable[[], None],
     ) -> None:
         self._client, self._placement, self._require_alive = client, placement, require_alive
-        self._observer, self._roster = observer, Roster(client, observer.detail)
+        self._observer, self._roster = observer, Roster(client, observer)
         self.dashboard = link_of(client, placement.dashboard)
         self.workers: list[Worker] = []
+        self._activities: dict[str, tuple[float, list[Activity]]] = {}  # by worker, and when heard
         with self._reaching():
             if placement.slurm is not None:
                 self._roster.follow_jobs()
@@ -107,13 +109,26 @@ class DaskGraph:
             with self._reaching():
                 workers.require_same_files(self._client, url, run, inputs)
 
+    def activities(self) -> list[Activity]:
+        oldest = time.monotonic() - 1.5 * worker_side.HERALD_SECONDS
+        return [x for heard, own in self._activities.copy().values() if heard > oldest for x in own]
+
     def call(self, function: Callable[[Backend], Any]) -> Any:
         arguments = cloudpickle.dumps(function), self._placement.backend
+        watchdog = Watchdog(self._client, self._placement)
+
+        def submitted() -> Any:
+            return self._client.submit(
+                worker_side.call, *arguments, key=f"trial-{uuid.uuid4().hex}"
+            )
+
         with self._reaching():
             try:
-                key = f"trial-{uuid.uuid4().hex}"
-                future = self._client.submit(worker_side.call, *arguments, key=key)
-                self._wait_until(future.done)
+                future = submitted()
+                while not future.done():
+                    self._look()
+                    future = submitted() if watchdog.is_stalled() else future
+                    time.sleep(_LOOK_SECONDS)
                 found, error = future.result()
             except KilledWorker:
                 raise RunError("the trial ended the process of each worker that ran it") from None
@@ -126,13 +141,21 @@ class DaskGraph:
     def run(self, job: Job, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
         client, plugin = self._client, f"{_PLUGIN}{job.run} {self._client.id}"
         window = Window(client, job, plan, plugin, self._threads)
+        watchdog = Watchdog(client, self._placement)
 
         def heard(event: tuple[float, Sequence[Any]]) -> None:
             if event[1][0] == plugin:
+                watchdog.moved()
                 moved(*event[1][1:])
+
+        def heard_of_activities(event: tuple[float, Sequence[Any]]) -> None:
+            run, worker, activities = event[1]
+            if run == job.run:
+                self._activities[worker] = time.monotonic(), [Activity(*x) for x in activities]
 
         with self._reaching(), self._reporting():
             client.subscribe_topic(worker_side.PROGRESS_TOPIC, heard)
+            client.subscribe_topic(worker_side.ACTIVITY_TOPIC, heard_of_activities)
             for orphan in client.run_on_scheduler(_orphans):
                 with suppress(ValueError, KeyError):  # another run has just done so
                     client.unregister_worker_plugin(orphan)
@@ -140,7 +163,8 @@ class DaskGraph:
             display = WholeSweep(job.workload.name, window.group, plan.task_count, client.id)
             client.register_plugin(display)
             try:
-                yield from self._outcomes(window, Recovery(job.layout, job.stored, self._observer))
+                recovery = Recovery(job.layout, job.stored, self._observer)
+                yield from self._outcomes(window, recovery, watchdog)
             finally:
                 with suppress(OSError, RuntimeError, KeyError):  # the scheduler may be what failed
                     if client.status == "running" and not self._placement.is_own:
@@ -153,24 +177,29 @@ class DaskGraph:
     def _threads(self) -> int:
         return sum(worker.threads for worker in self.workers)
 
-    def _outcomes(self, window: Window, recovery: Recovery) -> Iterator[Outcome]:
-        next_look = last_worker = time.monotonic()
+    def _outcomes(
+        self, window: Window, recovery: Recovery, watchdog: Watchdog
+    ) -> Iterator[Outcome]:
+        next_look = time.monotonic()
         window.top_up()
         while window.running:
             if (now := time.monotonic()) >= next_look:
                 next_look = now + _LOOK_SECONDS
                 self._look()
                 self._roster.close_seats(set(recovery.given_up))
-                last_worker = now if self._roster.members else last_worker
-                if self._placement.is_local and now - last_worker > _NO_WORKER_SECONDS:
-                    raise ClusterLostError("the cluster's workers have died, and do not restart")
-            if (finished := window.next_finished(_LOOK_SECONDS)) is None:
-                continue
-            if (outcome := self._judged(*finished, recovery)) is not None:
-                yield finished[0].chunks, outcome
+            preferred = []
+            if (finished := window.next_finished(_LOOK_SECONDS)) is not None:
+                watchdog.moved()
+                if (outcome := self._judged(*finished, recovery)) is not None:
+                    yield finished[0].chunks, outcome
+                # Dask can strand a task whose named workers all die, so few tasks name any.
+                members = self._roster.members if recovery.shaky else {}
+                preferred = [x for x in members if members[x].seat not in recovery.shaky]
+            elif watchdog.is_stalled():
+                self._observer.detail("Tasks wait while workers are idle, and are handed in again")
+                recovery.again(window.withdraw())
             while (attempt := recovery.next_attempt()) is not None:
-                members = self._roster.members
-                window.retry(attempt, [x for x in members if members[x].seat not in recovery.shaky])
+                window.retry(attempt, preferred)
             window.top_up()
 
     def _judged(

@@ -10,6 +10,7 @@ from gpuflow.backends.choice import open_backend
 from gpuflow.backends.progress import listening
 from gpuflow.engine.executors.base import Moved, Observer, Outcome, describe_worker
 from gpuflow.engine.plan import Plan
+from gpuflow.engine.tasks.activity import Activities, Activity
 from gpuflow.engine.tasks.runner import Job, Runner, TaskResult
 
 
@@ -19,6 +20,10 @@ class DirectLoop:
     def __init__(self, backend: str, observer: Observer) -> None:
         self._backend, self._observer = backend, observer
         self.workers = [describe_worker(backend)]
+        self._activities = Activities()
+
+    def activities(self) -> list[Activity]:
+        return self._activities.now()
 
     def require_files(self, url: str | None, run: str, inputs: Sequence[str]) -> None:
         """The loop is in the process that opened them."""
@@ -28,6 +33,7 @@ class DirectLoop:
 
     def run(self, job: Job, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
         runner = Runner(job)
+        self._activities = runner.activities
         begun: deque[tuple[range, Callable[[], TaskResult]]] = deque()
 
         def heard(task: range, points: float) -> None:
@@ -44,14 +50,14 @@ class DirectLoop:
                 except Exception as error:
                     yield from _finished(begun, 0)
                     yield task, error
-                yield from _finished(begun, 1 if runner.writes_behind else 0)
+                yield from _finished(begun, 1)
             yield from _finished(begun, 0)
         finally:
             runner.close()
 
 
 def _finished(begun: deque[tuple[range, Callable[[], TaskResult]]], left: int) -> Iterator[Outcome]:
-    """All but the last so many, which go on writing."""
+    """All but the last so many, which go on writing and syncing."""
     while len(begun) > left:
         task, finish = begun.popleft()
         try:

@@ -51,6 +51,10 @@ class Recovery:
         self._attempts += 1
         return attempt._replace(number=self._attempts)
 
+    def again(self, attempts: list[Attempt]) -> None:
+        """They never began, so nothing is held against them."""
+        self._ready += attempts
+
     def ended(self, attempt: Attempt) -> None:
         """Call it first, however the attempt went."""
         if attempt.losses:

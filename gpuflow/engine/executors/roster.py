@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from distributed import Client, SchedulerPlugin
 
-from gpuflow.engine.executors.slurm.jobs import EVENTS_TOPIC, GIVEN_UP_TOPIC
+from gpuflow.engine.executors.base import Observer
+from gpuflow.engine.executors.slurm.jobs import EVENTS_TOPIC, GIVEN_UP_TOPIC, HOLDUP_TOPIC
 
 
 class Member(NamedTuple):
@@ -39,8 +40,9 @@ class _Announcer(SchedulerPlugin):
 class Roster:
     """In the driver. The client's own thread keeps it up to date."""
 
-    def __init__(self, client: Client, tell: Callable[[str], None]) -> None:
-        self._client, self._tell, self._lock = client, tell, threading.Lock()
+    def __init__(self, client: Client, observer: Observer) -> None:
+        self._client, self._tell, self._lock = client, observer.detail, threading.Lock()
+        self._held_up = observer.held_up
         self._members: dict[str, Member] = {}
         self._told: set[tuple[float, str]] = set()
         self._closed: set[str] = set()
@@ -52,6 +54,9 @@ class Roster:
         self._subscribe(EVENTS_TOPIC, self._job_event)
         for event in self._client.get_events(EVENTS_TOPIC):
             self._job_event(event)
+        self._subscribe(HOLDUP_TOPIC, lambda event: self._held_up(event[1]))
+        for _, cause in self._client.get_events(HOLDUP_TOPIC)[-1:]:
+            self._held_up(cause)
 
     def follow_workers(self) -> None:
         self._subscribe(self._plugin.name, self._worker_event)

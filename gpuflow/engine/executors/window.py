@@ -37,7 +37,7 @@ class Window:
                 self._follow(future, Attempt(task))
 
     def retry(self, attempt: Attempt, preferred: list[str]) -> None:
-        """Before the other tasks, and on one of these workers while there is any."""
+        """Before the other tasks, and rather on one of these workers, if any are named."""
         chunks = attempt.chunks
         future = self._client.submit(
             partial(run_task, chunks, self._plugin, attempt.caution),
@@ -47,6 +47,12 @@ class Window:
             allow_other_workers=bool(preferred),
         )
         self._follow(future, attempt)
+
+    def withdraw(self) -> list[Attempt]:
+        """Take back all that the scheduler has."""
+        withdrawn, self.running = self.running, {}
+        self._client.cancel(list(withdrawn))
+        return list(withdrawn.values())
 
     def _follow(self, future: "Future[TaskResult]", attempt: Attempt) -> None:
         self.running[future] = attempt
@@ -67,4 +73,4 @@ class Window:
             future, result = self._finished.get(timeout=seconds)
         except queue.Empty:
             return None
-        return self.running.pop(future), result
+        return (self.running.pop(future), result) if future in self.running else None

@@ -8,10 +8,12 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import cloudpickle
 from distributed import WorkerPlugin, get_worker
+from tornado.ioloop import PeriodicCallback
 
 from gpuflow.backends.choice import may_use_gpu, open_backend
 from gpuflow.backends.progress import listening
@@ -25,7 +27,8 @@ from gpuflow.engine.tasks.device_faults import DeviceLostError
 from gpuflow.engine.tasks.runner import Job, Runner, TaskResult
 from gpuflow.errors import RunError, WorkflowError
 
-PROGRESS_TOPIC = "gpuflow progress"
+PROGRESS_TOPIC, ACTIVITY_TOPIC = "gpuflow progress", "gpuflow activity"
+HERALD_SECONDS = 2.0  # between a worker's reports of what it has been computing for long
 
 
 class JobPlugin(WorkerPlugin):
@@ -35,12 +38,22 @@ class JobPlugin(WorkerPlugin):
         # As bytes, so that the scheduler need not rebuild the operators.
         self._pickled, self._code = cloudpickle.dumps(job), CODE
         self._is_tuned, self.backend = is_tuned, job.backend
+        self._run = job.run
 
     def setup(self, worker: Any) -> None:
         self._lock, self._address = threading.Lock(), worker.address
         self._threads = worker.state.nthreads
         self._runner: Runner | None = None
         self._limit: Any = None
+        self._herald = PeriodicCallback(
+            partial(self._tell_activities, worker), 1000 * HERALD_SECONDS
+        )
+        self._herald.start()
+
+    def _tell_activities(self, worker: Any) -> None:
+        found = [] if self._runner is None else self._runner.activities.now()
+        if long := [list(x) for x in found if x.seconds > HERALD_SECONDS]:
+            worker.log_event(ACTIVITY_TOPIC, [self._run, worker.address, long])
 
     def runner(self) -> Runner:
         if self._code != CODE:
@@ -54,6 +67,7 @@ class JobPlugin(WorkerPlugin):
             return self._runner
 
     def teardown(self, worker: Any) -> None:
+        self._herald.stop()
         if self._limit is not None:
             self._limit.restore_original_limits()
         if self._runner is not None:

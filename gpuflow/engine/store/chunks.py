@@ -226,6 +226,11 @@ class Results:
         name = ".".join(["c", *map(str, self._layout.position(number))])
         return f"{STATUS.name}/inputs/{name}.crc32c"
 
+    def files(self, number: int) -> list[str]:
+        """All that a chunk can have."""
+        arrays = (*self._outputs.values(), self._status)
+        return [*(array.key(number) for array in arrays), self._input_key(number)]
+
     def discard(self, number: int) -> None:
         for array in (self._status, *self._outputs.values()):
             array.discard(number)

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,6 +15,7 @@ from gpuflow.engine.store import lease, record, run_note
 from gpuflow.engine.store.chunks import ChunkedArray, array_metadata, is_laid_out_alike
 from gpuflow.engine.store.location import PARTIAL, Location
 from gpuflow.engine.store.record import METADATA, Record, read_document
+from gpuflow.engine.store.syncing import SYNCING_THREADS, Syncing
 from gpuflow.engine.workload import STATUS, Status, Workload
 from gpuflow.errors import WorkflowError, blame
 from gpuflow.outputs import Coordinate
@@ -153,6 +155,12 @@ def prepare(location: Location, workload: Workload, layout: Layout, existing: Ex
         for leftover in (x for name in arrays for x in location.sizes(name) if x.endswith(PARTIAL)):
             location.remove(leftover)
     members = {name: _restored(location, name, array) for name, array in arrays.items()}
+    with ThreadPoolExecutor(SYNCING_THREADS) as threads:
+        syncing = Syncing(location, threads)
+        for name, array in arrays.items():
+            chunks = range(array.layout.chunk_count if array.coordinate else 0)
+            syncing.add([f"{name}/{METADATA}", *map(array.chunks.key, chunks)])
+        syncing.wait()
     if existing.record is not None:
         _mend_root(location, existing.record, members)
         return

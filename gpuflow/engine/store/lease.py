@@ -85,6 +85,14 @@ def holder(location: Location) -> dict[str, Any] | None:
     return claim if claim is not None and _is_alive(claim) else None
 
 
+def holding_process(location: Location) -> psutil.Process | None:
+    """That of the run that is writing, if it is on this machine."""
+    with suppress(psutil.NoSuchProcess):
+        if (claim := holder(location)) and claim.get("host") == socket.gethostname():
+            return psutil.Process(claim["pid"])
+    return None
+
+
 def is_held(location: Location, run: str) -> bool:
     claim = _latest(location)[1]
     return claim is not None and claim.get("run") == run

@@ -108,7 +108,21 @@ class Location:
             partial.unlink(missing_ok=True)
             raise
         if durable:
-            _sync_folder(path.parent)
+            self.sync_folder(name.rpartition("/")[0])
+
+    def sync(self, name: str) -> None:
+        """Wait until a file's contents are on the disk. An object's are once it is written."""
+        if self.is_local:
+            descriptor = os.open(self._path(name), os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def sync_folder(self, name: str) -> None:
+        """The same for the names in a folder."""
+        with suppress(OSError):  # some network file systems cannot, and need not
+            self.sync(name)
 
     def _staging_folder(self, path: Path) -> Path:
         return path.parent
@@ -122,7 +136,13 @@ class Location:
         """Raises FileExistsError if another process got there first."""
         self.make_room_for(name)
         if self._fs.async_impl:
-            self._call("pipe_file", name, contents, mode="create")
+            try:
+                self._call("pipe_file", name, contents, mode="create")
+            except OSError as error:
+                # Servers word their refusals differently, and s3fs knows only Amazon's.
+                if self._call("exists", name):
+                    raise FileExistsError(name) from error
+                raise
             return
         with self._call("open", name, "xb") as file:
             file.write(contents)
@@ -147,12 +167,3 @@ def remove_path(path: str | Path) -> None:
             shutil.rmtree(path)
         else:
             os.unlink(path)
-
-
-def _sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # some network file systems cannot, and need not
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -4,6 +4,7 @@ A finished run removes its note, since the results say the rest.
 """
 
 import json
+import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from enum import StrEnum
@@ -41,11 +42,14 @@ class RunNote:
     log: str | None = None
     dashboard: str | None = None
     rate: float | None = None  # points a second
+    holdup: str | None = None  # a point that takes long, or why no worker comes
+    written: float = 0.0  # in seconds since 1970
     error: str | None = None
     command: str | None = None  # that resumes it
     deaths: list[int] = field(default_factory=list)  # chunks written, each time its driver died
 
     def write(self, location: Location) -> None:
+        self.written = time.time()
         location.make_room_for(_NOTE)
         location.replace(_NOTE, json.dumps(asdict(self), indent=1).encode())
 

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +18,7 @@ from gpuflow.engine.reuse import HAS_CHANGED, IS_REUSED, Reuser, Source
 from gpuflow.engine.store import lease
 from gpuflow.engine.store.chunks import INPUT_CHECKSUM, Results, input_checksum
 from gpuflow.engine.store.location import Location
+from gpuflow.engine.store.syncing import SYNCING_THREADS, Syncing
 from gpuflow.engine.tally import Tally
 from gpuflow.engine.tasks.batches import Batcher, even_parts, joined
 from gpuflow.engine.tasks.caution import Caution
@@ -58,6 +59,7 @@ class TaskResult:
     failures: list[Failure] = field(default_factory=list)
     chunks: dict[int, Arrays] = field(default_factory=dict)  # only for a result in memory
     seat: str = ""  # on a cluster, the worker that ran it, whichever process that is at the time
+    syncing: Syncing | None = None  # only while the task runs
 
 
 class Runner:
@@ -69,20 +71,21 @@ class Runner:
         batch_size = batch_points(job.workload, self._backend.batch_bytes())
         self._batcher = Batcher(batch_size, self._backend)
         self._location = None if job.url is None else lease.HeldLocation(job.url, job.run)
+        if self._location is not None:
+            self._results = Results(self._location, job.workload.outputs, job.layout)
         self._shared = SharedSolver(job.workload, self._backend)
         self._reuser = Reuser(job.source, job.workload, self._shared) if job.source else None
         self._solver: LineSolver = self._reuser or self._shared
         # A GPU computes the next batch while the host's cores write this one.
         has_gpu = self._backend.memory_bytes is not None
         self._writers = ThreadPoolExecutor(_WRITERS) if has_gpu else None
-
-    @property
-    def writes_behind(self) -> bool:
-        return self._writers is not None
+        self._syncers = ThreadPoolExecutor(SYNCING_THREADS)
+        self.activities = self._shared.activities
 
     def close(self) -> None:
         if self._writers is not None:
             self._writers.shutdown()
+        self._syncers.shutdown(wait=False)
         self._shared.close()
 
     def run(self, chunks: range, caution: Caution | None = None) -> TaskResult:
@@ -91,12 +94,20 @@ class Runner:
     def begin(self, chunks: range, caution: Caution | None = None) -> Callable[[], TaskResult]:
         """Compute a task. What this returns waits for its last writes, and gives its result."""
         result = TaskResult()
+        if self._location is not None:
+            result.syncing = Syncing(self._location, self._syncers)
         finish = self._attempt(chunks, result, self._job.resuming, caution)
-        return lambda: result if finish() is None else self._line_by_line(chunks, result, caution)
 
-    def _line_by_line(
-        self, chunks: range, result: TaskResult, caution: Caution | None
-    ) -> TaskResult:
+        def finished() -> TaskResult:
+            if finish() is not None:
+                self._line_by_line(chunks, result, caution)
+            if result.syncing is not None:
+                result.syncing.wait()
+            return replace(result, syncing=None)
+
+        return finished
+
+    def _line_by_line(self, chunks: range, result: TaskResult, caution: Caution | None) -> None:
         """After a fault each line of chunks is tried alone, so a lasting one costs only its own."""
         length = self._job.layout.chunks_per_line
         for line in (chunks[first : first + length] for first in range(0, len(chunks), length)):
@@ -104,7 +115,6 @@ class Runner:
                 failure := self._attempt(line, result, True, caution)()
             ):
                 result.failures.append(failure)
-        return result
 
     def _attempt(
         self, chunks: range, result: TaskResult, resuming: bool, caution: Caution | None
@@ -175,6 +185,8 @@ class Runner:
         if number in result.done:
             return
         result.done.add(number)
+        if result.syncing is not None:
+            result.syncing.add(self._results.files(number))
         result.tally.add(tally)
         if tally.reused and self._reuser is not None:
             result.tally.add(Tally(devices=self._reuser.devices, solvers=self._reuser.methods))
@@ -187,7 +199,7 @@ class Runner:
         if self._location is None:
             return None
         self._location.require_held()
-        return Results(self._location, self._job.workload.outputs, self._job.layout)
+        return self._results
 
     def _missing(
         self, chunks: range, result: TaskResult, resuming: bool, caution: Caution | None

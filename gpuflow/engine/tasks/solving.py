@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from gpuflow.backends.base import Backend
+from gpuflow.engine.tasks.activity import Activities
 from gpuflow.engine.tasks.device_faults import DeviceLostError, require_working_device
 from gpuflow.engine.workload import (
     STATUS,
@@ -34,6 +35,7 @@ class SharedSolver:
         self._building = threading.Lock()
         self._is_device_lost = False
         self.methods: set[str] = set()
+        self.activities = Activities()
 
     def close(self) -> None:
         self._solver = None
@@ -49,7 +51,8 @@ class SharedSolver:
             with self._building:
                 solver = self._solver or cast(LineSolver, self._workload.solver(self._backend))
                 self._solver = solver
-            yield solver
+            with self.activities.computing(points):
+                yield solver
             self.methods = self.methods | solver.methods  # a new set, since other threads read it
 
     @contextmanager

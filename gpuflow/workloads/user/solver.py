@@ -12,6 +12,7 @@ from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.cuda.pycuda_context import current_for_pycuda
 from gpuflow.backends.progress import Progress
 from gpuflow.engine.causes import CAUSE, RAISED, Raised, cause_codes
+from gpuflow.engine.tasks.activity import narrow_to
 from gpuflow.engine.tasks.batches import is_out_of_memory
 from gpuflow.engine.tasks.device_faults import require_working_device
 from gpuflow.engine.workload import STATUS, Batch, Status
@@ -74,6 +75,7 @@ class Solver:
     def _loop(self, batch: Batch, found: "_Found") -> None:
         progress = Progress(len(batch.points), len(batch.points), self._backend)
         for row, given in enumerate(self._call.arguments.one_by_one(batch)):
+            narrow_to(int(batch.points[row]))
             try:
                 found.put(slice(row, row + 1), self._call.results(given, None, self._backend))
             except (Exception, SystemExit) as error:

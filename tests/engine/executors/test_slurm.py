@@ -60,7 +60,7 @@ TaskPlugin=task/none
 JobAcctGatherType=jobacct_gather/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=1
@@ -68,6 +68,7 @@ GresTypes=gpu
 NodeName=one NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 RealMemory=8000 Gres=gpu:2
 NodeName=two NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 RealMemory=8000 Gres=gpu:2
 PartitionName=main Nodes=one,two Default=YES State=UP
+PartitionName=short Nodes=one,two MaxTime=5 State=UP
 """
 
 
@@ -246,8 +247,78 @@ def test_a_queued_run_is_cancelled(slurm):
     with dask.config.set({"jobqueue.slurm.job-extra-directives": ["--hold"]}):
         job = gpuflow.submit(write(QUBIT + ON_SLURM), quiet=True)
     assert (job.status()["state"], [job.status()["job"]]) == ("queued", jobs())
+    assert "is held (JobHeldUser)" in job.status()["holdup"]
     job.cancel()
     assert (job.status()["state"], jobs(), list(Path().glob(".gpuflow-*"))) == ("cancelled", [], [])
+
+
+@pytest.mark.slow
+def test_neither_variables_nor_a_directive_change_or_hide_the_jobs(slurm):
+    environment = os.environ | with_fault("is slow until told")
+    environment |= dict.fromkeys(
+        ["SBATCH_PARTITION", "SQUEUE_PARTITION", "SCANCEL_PARTITION"], "short"
+    )
+    environment |= {"SBATCH_JOB_NAME": "mine", "SBATCH_WAIT": "1"}
+    environment["DASK_JOBQUEUE__SLURM__JOB_EXTRA_DIRECTIVES"] = repr(["--job-name=also-mine"])
+    options = "--workers=2", "--backend=numpy", "-v", *ANY_PORT
+    with start("sweep", write(LONG + ON_SLURM), *options, env=environment) as process:
+        wait_until(lambda: written() > 5)
+        assert slurm_says("squeue", "--noheader", "--format=%P") == ["main"] * 2
+        Path("told").touch()
+        said = process.stdout.read()
+    assert (process.returncode, said.count("is submitted")) == (0, 2), said
+    wait_until(lambda: not jobs(), seconds=30)
+
+
+@pytest.mark.slow
+def test_jobs_that_can_never_start_end_the_run_with_the_cause(slurm):
+    too_long = "--set", "cluster.queue=short", *ANY_PORT
+    result = command("sweep", write(QUBIT + ON_SLURM), *too_long)
+    assert (result.exit_code, "never start as it is (Partition" in result.output) == (1, True), (
+        result.output
+    )
+    job = gpuflow.submit("case.yaml", set={"cluster.queue": "short"}, quiet=True)
+    with pytest.raises(gpuflow.RunError, match=r"can never start .*Partition"):
+        job.result()
+    job.cancel()
+    wait_until(lambda: not jobs(), seconds=30)
+
+
+@pytest.mark.slow
+def test_held_workers_are_named_and_may_be_released(slurm):
+    environment = os.environ | {"DASK_JOBQUEUE__SLURM__JOB_EXTRA_DIRECTIVES": repr(["--hold"])}
+    with start(
+        "sweep", write(QUBIT + ON_SLURM), "--backend=numpy", *ANY_PORT, env=environment
+    ) as process:
+        assert "is held (JobHeldUser)" in line_starting(process, "Warning")
+        wait_until(lambda: "is held" in (status_of()["holdup"] or ""))
+        slurm_says("scontrol", "release", *jobs())
+        said = process.stdout.read()
+    assert process.returncode == 0, said
+
+
+@pytest.mark.slow
+def test_a_run_waits_for_nodes_that_are_drained(slurm):
+    slurm_says("scontrol", "update", "nodename=one,two", "state=drain", "reason=upkeep")
+    try:
+        job = gpuflow.submit(
+            write(QUBIT + ON_SLURM), backend="numpy", dashboard="127.0.0.1:0", quiet=True
+        )
+        wait_until(lambda: "DRAINED" in (job.status()["holdup"] or ""), seconds=30)
+    finally:
+        slurm_says("scontrol", "update", "nodename=one,two", "state=resume")
+    assert (job.result().status == 1).all()
+
+
+@pytest.mark.slow
+def test_an_allocation_uses_each_component_of_a_heterogeneous_job(slurm):
+    sweeping = [sys.executable, "-m", "gpuflow", "sweep", write(QUBIT), "--cluster=allocation"]
+    script = f"#!/bin/sh\n{shlex.join([*sweeping, '--backend=numpy', *ANY_PORT])}\n"
+    components = "--output=said", "-w", "one", "-c", "1", ":", "-w", "two", "-c", "2"
+    slurm_says("sbatch", *components, write(script, "job.sh"))
+    wait_until(lambda: Path("said").exists() and not jobs())
+    said = Path("said").read_text()
+    assert ("Slurm allocation, 3 workers" in said, "all good" in said) == (True, True), said
 
 
 class PretendSlurm:
@@ -258,7 +329,7 @@ class PretendSlurm:
     def __init__(self, monkeypatch):
         self.connected_jobs, self.bad_nodes, self.told = set(), set(), []
         self.queue, self.scripts, self.refusals, self.ending = set(), [], [], "FAILED"
-        self.tell = self.told.append
+        self.tell, self.reason = lambda text, topic=None: self.told.append(text), "Priority"
         monkeypatch.setattr(slurm_commands, "_run", self.run)
         self.jobs = WorkerJobs(self, {"name": "gpuflow-0", "has_gpu": True}, None, 1)
 
@@ -271,7 +342,8 @@ class PretendSlurm:
             return f"Maintenance on 3 May\nSubmitted batch job {job}\n"
         if "--Format=State" in arguments:
             return self.ending
-        return "\n".join(self.queue) if "--all" in arguments else ""  # the partition is hidden
+        listed = "\n".join(f"{job}|{self.reason}|renamed by the site" for job in self.queue)
+        return listed if "--all" in arguments else ""  # the partition is hidden
 
     def end_jobs(self, times):
         for _ in range(times):
@@ -292,6 +364,17 @@ def test_jobs_are_replaced_until_three_in_a_row_fail_to_connect(monkeypatch):
     with pytest.raises(RuntimeError, match=r"3 Slurm jobs ended without a worker .* job 8,"):
         slurm.end_jobs(3)
     assert (len(slurm.scripts), "--exclude=n7" in slurm.scripts[-1]) == (8, True)
+
+
+def test_held_jobs_end_the_run_after_a_while(monkeypatch):
+    slurm = PretendSlurm(monkeypatch)
+    slurm.reason = "JobHeldAdmin"
+    slurm.jobs.keep_up()
+    slurm.jobs.keep_up()
+    assert "job 1 is held (JobHeldAdmin)" in slurm.told[-1]
+    monkeypatch.setattr("gpuflow.engine.executors.slurm.jobs._REFUSED_SECONDS", 0)
+    with pytest.raises(RuntimeError, match="is held"):
+        slurm.jobs.keep_up()
 
 
 def test_a_bad_request_ends_the_run_at_once(monkeypatch):

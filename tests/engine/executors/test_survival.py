@@ -55,7 +55,8 @@ def test_an_interrupted_run_leaves_no_process_and_resumes(death):
 
 
 def test_a_short_soak():
-    assert soak.run(kills=6, seed=0, most_for_a_store=3) == dict.fromkeys(soak.VICTIMS, 2)
+    kills, _ = soak.run(runs=4, seed=0, most_for_a_store=4)
+    assert kills.keys() == set(soak.VICTIMS)
 
 
 def test_a_scheduler_that_dies():

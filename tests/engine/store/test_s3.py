@@ -1,34 +1,48 @@
-"""Inputs and outputs on a real S3 server, on loopback, with dummy keys."""
+"""Inputs and outputs on MinIO, on loopback, with dummy keys."""
 
 import os
-import socket
+import shutil
 import subprocess
-import sys
 import threading
 import uuid
-from contextlib import closing
+from contextlib import closing, suppress
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 import xarray as xr
-from commands import ANY_PORT, QUBIT, command, free_port, start, status_of, sweep, wait_until, write
+from commands import (
+    ANY_PORT,
+    LONG,
+    QUBIT,
+    assert_as_direct,
+    command,
+    free_port,
+    start,
+    status_of,
+    sweep,
+    wait_until,
+    with_fault,
+    write,
+)
 from matrices import normal
 
 from gpuflow.engine.store import lease
 from gpuflow.engine.store.location import Location
 
 s3fs = pytest.importorskip("s3fs", reason="the s3 extra is missing")
-pytest.importorskip("moto.server", reason="moto, of the ci extra, is missing")
-pytestmark = pytest.mark.slow
+MINIO = shutil.which("minio")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not MINIO, reason="minio is not installed")]
 SECRET = "dummy-secret-for-tests"
 
 
 @pytest.fixture(scope="module")
-def server():
+def server(tmp_path_factory):
     port = free_port()
-    arguments = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
+    arguments = [MINIO, "server", "--address", f"127.0.0.1:{port}", tmp_path_factory.mktemp("s3")]
+    own = {"ROOT_USER": "dummy", "ROOT_PASSWORD": SECRET, "UPDATE": "off", "BROWSER": "off"}
+    environment = os.environ | {f"MINIO_{name}": x for name, x in own.items()}
     settings = {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
         "AWS_ACCESS_KEY_ID": "dummy",
@@ -40,10 +54,11 @@ def server():
     }
 
     def answers():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
+        with suppress(OSError), closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", "/minio/health/cluster")
+            return connection.getresponse().status == 200
 
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "env": environment}
     with subprocess.Popen(arguments, **quiet) as process, pytest.MonkeyPatch.context() as patch:
         try:
             for name, value in settings.items():
@@ -80,6 +95,17 @@ def test_from_s3_to_s3_on_a_cluster_and_resumed(server, bucket):
     assert not server.find(f"{output}/.lease")
     server.pipe(f"{bucket}/in.zarr/a/c/0/0/0", server.cat(f"{bucket}/in.zarr/a/c/1/0/0"))
     assert "input differs" in sweep(text).output
+
+
+def test_a_killed_sweep_resumes_to_the_same_result(server, bucket):
+    url, environment = f"{bucket}/out.zarr", os.environ | with_fault("is slow until told")
+    options = "-o", url, "--cluster=cpu", "--workers=1", *ANY_PORT
+    with start("sweep", write(LONG), *options, env=environment) as process:
+        wait_until(lambda: len(server.find(f"{url}/status/c")) > 3)
+        process.kill()
+    assert 0 < status_of(url)["missing"] < 600
+    assert "kept from before" in sweep(LONG, "-o", url).output
+    assert_as_direct(LONG, xr.open_zarr(url))
 
 
 def test_overwrite_and_reuse(bucket):

@@ -1,5 +1,6 @@
 """Ways in which a store could come to hold wrong numbers, or lose finished ones."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ from commands import as_revision, command, files_of, status_of, sweep
 from zarr.storage import LocalStore
 
 from gpuflow.engine.store import lease
+from gpuflow.engine.store.location import Location
 from gpuflow.engine.tasks.runner import Runner
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -213,3 +215,26 @@ def test_a_store_from_a_packed_array_resumes_only_if_unpacking_changes_nothing(a
     sweep(text)
     as_revision(1, dropped="unpacking")
     assert ("the unpacking of input" not in sweep(text).output) == resumes
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_run_that_succeeds_has_synced_every_file_and_folder(monkeypatch, is_resumed):
+    np.save("a.npy", np.ones((6, 2, 2)))
+    text, synced = "workflow: svd\ninput: a.npy\nchunks: {batch: 2}\n", set()
+    if is_resumed:  # the run before may have been killed with its chunks still in memory
+        sweep(text)
+        Path("case.zarr/status/c/2").unlink()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    assert sweep(text).exit_code == 0
+    paths = [Path(), Path("case.zarr"), *Path("case.zarr").rglob("*")]
+    assert [path for path in paths if path.stat().st_ino not in synced] == []
+
+
+def test_a_disk_that_cannot_sync_fails_the_run(monkeypatch):
+    def sync(self, name):
+        if "eigenvalue/c/2/" in name:
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(Location, "sync", sync)
+    result = sweep(SMALL)
+    assert (result.exit_code, "Input/output error" in result.output) == (1, True)

@@ -1,4 +1,4 @@
-"""Workers on all nodes of the Slurm allocation that the driver is in, as one job step."""
+"""Workers on all nodes of the Slurm allocation that the driver is in, as job steps."""
 
 import os
 import re
@@ -22,9 +22,9 @@ class Step:
         self, scheduler: Scheduler, settings: dict[str, Any], tls: Tls | None, count: int
     ) -> None:
         self._scheduler, self._starting = scheduler, threading.Lock()
-        nodes = os.environ["SLURM_JOB_NUM_NODES"]
-        self._command = [
-            *("srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole"),
+        counts = node.node_counts()
+        command = [
+            *("--ntasks-per-node=1", "--whole"),
             *("--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=none"),
             # The workers of one node may end while the others go on.
             *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
@@ -33,21 +33,32 @@ class Step:
             *network.worker_arguments(settings),
             *(["--interface", settings["interface"]] if settings.get("interface") else []),
         ]
+        self._commands = [
+            [
+                "srun",
+                *[f"--het-group={k}"] * (len(counts) > 1),
+                f"--nodes={n}",
+                f"--ntasks={n}",
+                *command,
+            ]
+            for k, n in enumerate(counts)
+        ]
         inherited = {name: x for name, x in os.environ.items() if not _PER_TASK.fullmatch(name)}
         self._environment = inherited | worker_environment(tls)
-        self._step: subprocess.Popen[bytes] | None = None
+        self._steps: dict[int, subprocess.Popen[bytes]] = {}
         self._lost = self._arrivals = 0
 
     def keep_up(self) -> None:
         """Raises RuntimeError if the step keeps ending without a worker."""
         with self._starting:
-            if self._step is not None:
-                if self._step.poll() is None:
-                    return
-                self._ended()
-            self._step = subprocess.Popen(
-                self._command, stdin=subprocess.DEVNULL, env=self._environment
-            )
+            for k, command in enumerate(self._commands):
+                if k in self._steps:
+                    if self._steps[k].poll() is None:
+                        continue
+                    self._ended()
+                self._steps[k] = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, env=self._environment
+                )
 
     def _ended(self) -> None:
         scheduler = self._scheduler
@@ -63,7 +74,8 @@ class Step:
     def end(self) -> None:
         """If srun were killed, it could not end the step."""
         self._starting.acquire()
-        if self._step is not None:
-            self._step.terminate()
+        for step in self._steps.values():
+            step.terminate()
+        for step in self._steps.values():
             with suppress(subprocess.TimeoutExpired):
-                self._step.wait(_ENDING_SECONDS)
+                step.wait(_ENDING_SECONDS)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import threading
 import time
 from pathlib import Path
@@ -15,9 +16,10 @@ from gpuflow.engine.executors.slurm.node import WorkerName
 
 EVENTS_TOPIC = "gpuflow jobs"  # sentences for the driver's log
 GIVEN_UP_TOPIC = "gpuflow given up"  # the names of workers whose GPUs keep failing
+HOLDUP_TOPIC = "gpuflow holdup"  # why no job starts, or None once that is over
 STARTS_LOST_IN_A_ROW = 3  # for each job, without a worker ever connecting
 _LOOK_SECONDS = 15.0  # between looks at Slurm's queue, when nothing has happened for a while
-_REFUSED_SECONDS = 1800.0  # after which sbatch counts as broken, if no job is left
+_REFUSED_SECONDS = 1800.0  # after which a broken sbatch, or held jobs, end a run with no other job
 _NOT_ITS_FAULT = ("CANCELLED", "PREEMPTED", "NODE_FAIL")
 
 
@@ -44,8 +46,8 @@ class Scheduler(SchedulerPlugin):
     def has_workers(self) -> bool:
         return bool(self._cluster.scheduler.workers)
 
-    def tell(self, text: str) -> None:
-        self._cluster.loop.add_callback(self._cluster.scheduler.log_event, EVENTS_TOPIC, text)
+    def tell(self, text: str | None, topic: str = EVENTS_TOPIC) -> None:
+        self._cluster.loop.add_callback(self._cluster.scheduler.log_event, topic, text)
 
     def wait_for_a_change(self) -> None:
         """Slurm is asked often only at the start, and after a worker is lost."""
@@ -80,16 +82,17 @@ class WorkerJobs:
         self._submitted: set[str] = set()
         self._lost = self._arrivals = 0
         self._refused_since: float | None = None
+        self._holdup: str | None = None
+        self._held_since = math.inf
         self._file = Path(path) if (path := settings.get("scheduler_file")) else None
         if self._file is not None:
             self._file.write_text(json.dumps({"address": scheduler.address}))
 
     def keep_up(self) -> None:
-        """Raises RuntimeError if Slurm refuses the jobs, or they keep ending without a worker."""
+        """Raises RuntimeError if the jobs are refused, can never start, or keep failing."""
         with self._submitting:
-            listed = commands.queued(self._name)
-            if listed is None:
-                listed = set(self._submitted)
+            queued = commands.queued(self._name, numbers=self._submitted)
+            listed = set(self._submitted) if queued is None else {job.number for job in queued}
             for job in sorted(self._submitted - listed):
                 self._ended(job)
             try:
@@ -97,15 +100,27 @@ class WorkerJobs:
                     self._submit()
             except commands.SlurmError as error:
                 self._refused(error, has_jobs=bool(listed or self._submitted))
+            if queued and len(queued) >= len(self._submitted):
+                self._look_at_the_waiting(queued)
+
+    def _look_at_the_waiting(self, queued: list[commands.QueuedJob]) -> None:
+        """A job that cannot start matters only while no other can."""
+        now, holdup = time.monotonic(), queued[0].holdup if all(x.holdup for x in queued) else None
+        is_stuck = all(job.is_held or job.never_starts for job in queued)
+        self._held_since = min(self._held_since, now) if is_stuck else math.inf
+        if all(job.never_starts for job in queued) or now - self._held_since > _REFUSED_SECONDS:
+            raise RuntimeError(holdup)
+        if holdup != self._holdup:
+            self._holdup = holdup
+            self._scheduler.tell(holdup, HOLDUP_TOPIC)
 
     def _submit(self) -> None:
         from gpuflow.engine.executors.slurm.scripts import worker_script
 
         scheduler = self._scheduler
         bad_nodes = sorted(scheduler.bad_nodes)
-        job = commands.submit(
-            worker_script(self._settings, scheduler.address, self._tls, bad_nodes)
-        )
+        script = worker_script(self._settings, scheduler.address, self._tls, bad_nodes)
+        job = commands.submit(script, self._name)
         self._submitted.add(job)
         self._refused_since = None
         scheduler.tell(f"Job {job} is submitted")
@@ -139,4 +154,5 @@ class WorkerJobs:
             self._file.unlink(missing_ok=True)
         # If a requeued driver's jobs lost their places, those on a busy cluster would never start.
         keeps_places = self._file is not None and commands.is_this_job_requeued()
-        commands.cancel(self._name, *(["--state=RUNNING"] if keeps_places else []))
+        options = ["--state=RUNNING"] if keeps_places else []
+        commands.cancel(self._name, *options, numbers=sorted(self._submitted))

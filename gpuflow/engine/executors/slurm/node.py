@@ -41,9 +41,14 @@ class WorkerName(NamedTuple):
 def are_all_here(names: Iterable[str]) -> bool:
     """Whether these are all the workers of all the nodes of this process's allocation."""
     found = [name for name in map(WorkerName.parsed, names) if name]
-    totals = {name.node: name.total for name in found}
-    nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
-    return len(totals) >= nodes and len(found) >= sum(totals.values())
+    totals = {(name.node, name.job): name.total for name in found}
+    return len(totals) >= sum(node_counts()) and len(found) >= sum(totals.values())
+
+
+def node_counts() -> list[int]:
+    """Of each component of this process's allocation. Only a heterogeneous job has several."""
+    suffixes = [f"_HET_GROUP_{k}" for k in range(int(os.environ.get("SLURM_HET_SIZE", 0)))]
+    return [int(os.environ[f"SLURM_JOB_NUM_NODES{suffix}"]) for suffix in suffixes or [""]]
 
 
 def _listed(variable: str) -> list[str]:

@@ -70,6 +70,7 @@ def worker_script(
     if path := settings.get("scheduler_file"):
         # Such a job keeps its place in the queue when the driver is requeued, so it may be early.
         driver = f"squeue --all --noheader --name={commands.driver_name(settings['name'])}"
+        prologue.append("unset $(env | grep -o '^SQUEUE_[A-Z_]*')")
         prologue.append(f"until [ -s {shlex.quote(path)} ]; do")
         prologue += [f'  [ -n "$({driver})" ] || exit', "  sleep 15", "done"]
         address = f"--scheduler-file {shlex.quote(path)}"
