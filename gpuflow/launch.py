@@ -1,10 +1,9 @@
 """From a workflow and options to a finished run: what the command and `gpuflow.sweep` share."""
 
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +12,11 @@ from gpuflow.engine.request import Finished, Request
 from gpuflow.engine.run import run
 from gpuflow.engine.store.reader import open_record
 from gpuflow.engine.workload import Workload
-from gpuflow.errors import WorkflowError, blame, suggestion
-from gpuflow.inputs import python_inputs
+from gpuflow.errors import WorkflowError, blame
 from gpuflow.inputs.cluster import Cluster
 from gpuflow.inputs.document import Document
-from gpuflow.inputs.labels import LabelError
 from gpuflow.inputs.paths import resolve, usable_path
 from gpuflow.inputs.settings import Settings
-from gpuflow.inputs.stacks import is_default_name
-from gpuflow.plugin import Definition
 from gpuflow.report.progress import Reporter
 from gpuflow.workloads import registry
 
@@ -75,11 +70,8 @@ def requested(
         definition = registry.definition_of(document, options.plugin)
         settings = registry.settings_of(document, definition)
         url, reuse = _output(settings, document, options), _reuse(options.reuse)
-        if python_inputs.has_any(document.data):
-            earlier = reuse if options.overwrite else reuse or url
-            python_inputs.take_as_recorded(document.data, _recorded_workflow(earlier))
         try:
-            workload = _workload(document, definition)
+            workload = registry.build(settings, document, definition)
         except MemoryError as error:
             raise WorkflowError(f"there is not enough memory here to set it up: {error}") from None
         folder = document.folder if options.cluster is None else Path.cwd()
@@ -114,37 +106,6 @@ def _apply(options: Options, document: Document) -> None:
             if isinstance(kind := document.data.get("cluster"), str):
                 document.data["cluster"] = {"kind": kind}
             document.override(f"cluster.{key}", value, f"--{key}")
-
-
-def _recorded_workflow(url: str | None) -> dict[str, Any]:
-    """Empty if there is no store. Why it cannot be used is said later."""
-    try:
-        return json.loads(open_record(url)[1].attributes["workflow"]) if url else {}
-    except WorkflowError:
-        return {}
-
-
-def _workload(document: Document, definition: Definition | None) -> Workload:
-    """A DataArray whose names are in the way is taken without them, with a warning."""
-
-    def built() -> Workload:
-        settings = registry.settings_of(document, definition)
-        workload = registry.build(settings, document, definition)
-        for name in filter(is_default_name, settings.chunks):
-            if name not in workload.sizes:
-                cause = f"there is no such axis{suggestion(name, workload.sizes)}"
-                raise LabelError(cause, ("chunks", name))
-        return workload
-
-    try:
-        return built()
-    except LabelError as error:
-        if python_inputs.drop_labels(document.data):
-            with suppress(WorkflowError):  # then the names were needed, and the first cause stands
-                workload = built()
-                warning = f"the input's names and coordinates are not kept ({error})"
-                return replace(workload, warnings=(warning, *workload.warnings))
-        raise
 
 
 def _placement(

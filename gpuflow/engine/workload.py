@@ -63,11 +63,6 @@ class Correction(NamedTuple):
     fault: str
 
 
-# For a key of the identity that stores of the first revision lack: from the workflow recorded in
-# such a store, whether its numbers are those of this run all the same.
-LaterKey = Callable[[str], bool]
-
-
 @dataclass(frozen=True)
 class Provenance:
     """What a run's numbers depend on. A store records it, and refuses a run that differs."""
@@ -79,7 +74,6 @@ class Provenance:
     # run's points can be reused by matching those values.
     grid_keys: tuple[str, ...] = ()
     corrections: tuple[Correction, ...] = ()  # those that bear on such results
-    later_keys: Mapping[str, LaterKey] = field(default_factory=dict)
     # The keys that stand for what the reader reads. If they differ, another run's points can still
     # be reused where the same entries are read.
     input_keys: tuple[str, ...] = ()

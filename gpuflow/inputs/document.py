@@ -12,7 +12,7 @@ import numpy as np
 from gpuflow import limits
 from gpuflow.errors import Key, WorkflowError, blame
 from gpuflow.inputs.paths import usable_path
-from gpuflow.inputs.yaml_reader import YamlError, decode, read_yaml
+from gpuflow.inputs.yaml_reader import YamlError, read_yaml
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Document:
         path = usable_path(source)
         document = cls(None, path)
         with document.locating():
-            document.data, document.lines = read_yaml(decode(_contents(path)))
+            document.data, document.lines = read_yaml(_contents(path))
             if not isinstance(document.data, dict):
                 raise WorkflowError(
                     "the file must be a mapping of keys, such as 'workflow: floquet'"

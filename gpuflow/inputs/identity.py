@@ -34,12 +34,11 @@ def _digest(text: str) -> str:
 class Fingerprints:
     """Numbers count to fourteen digits, which hide differences between maths libraries.
 
-    A longer whole number may be a seed. With `every_digit` it counts in full.
+    A longer whole number may be a seed, and counts in full.
     """
 
-    def __init__(self, names: Namespace, every_digit: bool = False) -> None:
-        self._names, self._every_digit = names, every_digit
-        self.has_long_numbers = False
+    def __init__(self, names: Namespace) -> None:
+        self._names = names
         self._known: dict[str, complex | str] = {}
         for name in names.order:
             value = names.values[name]
@@ -104,8 +103,7 @@ class Fingerprints:
         if part.imag:
             return f"{part:.14g}"
         is_long = 1e14 <= abs(part.real) <= LARGEST_EXACT_WHOLE and part.real % 1 == 0
-        self.has_long_numbers |= bool(is_long)
-        return f"{part.real:.0f}" if is_long and self._every_digit else f"{part.real + 0.0:.14g}"
+        return f"{part.real:.0f}" if is_long else f"{part.real + 0.0:.14g}"
 
     def _axis(self, axis: Axis) -> str:
         """A list and a range with the same values are the same axis."""

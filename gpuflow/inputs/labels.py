@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gpuflow.errors import WorkflowError
 from gpuflow.inputs.arrays.found import FoundArray
 from gpuflow.inputs.arrays.packing import decoded
 
@@ -14,10 +13,6 @@ if TYPE_CHECKING:
     from xarray import Variable
 
 MATRIX_DIMS = ("row", "column")
-
-
-class LabelError(WorkflowError):
-    """A name in the input cannot be used in the result."""
 
 
 class Labels(NamedTuple):
@@ -31,10 +26,7 @@ class Labels(NamedTuple):
     def decoded(self) -> np.ndarray:
         """With dates as dates, since two inputs may count them from different days."""
         calendar = {key: x for key, x in self.attributes.items() if key in ("units", "calendar")}
-        try:
-            return decoded(self.values, calendar) if calendar else self.values
-        except (ValueError, ImportError):  # a calendar that xarray does not know stays as numbers
-            return self.values
+        return decoded(self.values, calendar) if calendar else self.values
 
 
 def labels_of(found: FoundArray, sides: Sequence[Sequence[int]]) -> list[Labels]:
@@ -65,8 +57,8 @@ def side_names(
     found: FoundArray, sides: Sequence[Sequence[int]], labels: Sequence[Labels]
 ) -> Iterator[Labels]:
     """The coordinate of each side that is a single axis, under the input's name for that axis."""
-    for side, (axis, *others) in zip(MATRIX_DIMS, sides, strict=True):
-        if found.dims is not None and not others and found.dims[axis] not in MATRIX_DIMS:
+    for side, axes in zip(MATRIX_DIMS, sides, strict=True):
+        if found.dims and len(axes) == 1 and found.dims[axis := axes[0]] not in MATRIX_DIMS:
             counted = Labels(side, (side,), np.arange(found.shape[axis]), {})
             own = next((x for x in labels if x.name == side), counted)
             yield own._replace(name=found.dims[axis])
@@ -88,15 +80,23 @@ def _along_sides(
 
 
 def _encoded(name: str, variable: "Variable") -> Labels:
-    from xarray import coders
+    from xarray import Variable, coders
 
     variable = variable.to_base_variable()
+    if not isinstance(variable.dtype, np.dtype):  # such as intervals, or dates with a time zone
+        values = variable.to_index().tz_convert(None) if variable.dtype.kind == "M" else variable
+        variable = Variable(variable.dims, np.asarray(values), variable.attrs)
     variable = coders.CFTimedeltaCoder().encode(coders.CFDatetimeCoder().encode(variable))
     values = variable.values
     if values.dtype.kind not in "biufc":
         values = np.array([str(x) for x in _as_text(values)], str).reshape(values.shape)
     attributes = {k: _as_json(x) for k, x in variable.attrs.items() if k != "bounds"}
-    return Labels(name, tuple(map(str, variable.dims)), values, attributes)
+    labels = Labels(name, tuple(map(str, variable.dims)), values, attributes)
+    try:
+        labels.decoded()
+    except ValueError:  # xarray would refuse to open a result with units such as "months since"
+        attributes["original_units"] = attributes.pop("units")
+    return labels
 
 
 def _as_text(values: np.ndarray) -> list[Any]:
@@ -108,4 +108,7 @@ def _as_json(value: Any) -> Any:
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, list | tuple):
         return list(map(_as_json, value))
-    return value if isinstance(value, str | int | float | dict | None) else str(value)
+    if isinstance(value, dict):
+        return {str(key): _as_json(x) for key, x in value.items()}
+    is_finite = isinstance(value, float) and math.isfinite(value)
+    return value if is_finite or isinstance(value, str | int | None) else str(value)

@@ -158,10 +158,17 @@ def _label_mark(labels: Labels) -> list[Any]:
     return [labels.name, labels.dims, mark, labels.attributes.get("units")]
 
 
-def open_stack(given: Any, folder: Path, may_stream: bool = False) -> Stack:
+def holds_vectors(given: Any) -> bool:
+    """Whether its `dims` has a single side. Such a stack is read as one of columns."""
+    return isinstance(given, StackSettings) and len(given.dims or ()) == 1
+
+
+def open_stack(given: Any, folder: Path, may_stream: bool = False, vectors: bool = False) -> Stack:
     """With `may_stream`, a large matrix that is far from square is read only in blocks."""
     if not isinstance(given, StackSettings):
         given = StackSettings(path=given)
+    if holds_vectors(given) and not vectors:
+        raise WorkflowError("dims must give the rows and the columns, but has one entry")
     keys = {key for key, value in given if value is not None}
     if given.random is not None and keys <= {"random", "dtype", "seed"}:
         source = RandomStack(tuple(given.random), np.dtype(given.dtype), given.seed or 0)
@@ -210,7 +217,7 @@ def _described(found: FoundArray, matrix: list[Any] | None, may_stream: bool) ->
         )
     if " since " in str(found.attributes.get("units")):
         raise WorkflowError("the array must hold numbers, but holds dates")
-    if len(shape) < 2:
+    if len(shape) < len(matrix or MATRIX_DIMS):
         raise WorkflowError(f"the array needs at least two dimensions, but has shape {shape}")
     # A masked product whose mask keeps nothing has no blocks.
     if not all(size or (found.dims and found.dims[k] == "block") for k, size in enumerate(shape)):
@@ -288,9 +295,9 @@ def _sides(count: int, names: Sequence[str] | None, matrix: list[Any] | None) ->
     known: dict[Any, int] = {k: k % count for k in range(-count, count)}
     known |= {name: axis for axis, name in enumerate(names or ())}
     axes = {known.get(dim) if type(dim) in (str, int) else None for dim in given}
-    if len(groups) != 2 or not all(groups) or None in axes or len(axes) < len(given):
+    if len(groups) not in (1, 2) or not all(groups) or None in axes or len(axes) < len(given):
         listed = ", ".join(names or map(str, range(count)))
         raise WorkflowError(
             f"dims must be two of {listed}, or two lists of them, with none twice, but is {matrix}"
         )
-    return [[known[dim] for dim in group] for group in groups]
+    return [[known[dim] for dim in group] for group in (*groups, [])[:2]]

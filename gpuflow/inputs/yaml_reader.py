@@ -1,13 +1,13 @@
 """YAML 1.2 to plain data, remembering the line of every key."""
 
-import json
 import math
 import re
 import warnings
 from typing import Any
 
 from ruamel.yaml import YAML, events
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
 
 from gpuflow import limits
 from gpuflow.errors import Key, WorkflowError
@@ -26,25 +26,18 @@ class YamlError(WorkflowError):
         self.line = line
 
 
-def decode(raw: bytes) -> str:
-    try:
-        return raw.decode(json.detect_encoding(raw))  # YAML tells encodings apart as JSON does
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        cause = "the file is not UTF-8 or UTF-16 text; save it as UTF-8"
-        raise YamlError(cause, (), line) from None
-
-
-def read_yaml(text: str) -> tuple[Any, dict[Key, int]]:
+def read_yaml(source: str | bytes) -> tuple[Any, dict[Key, int]]:
+    """Bytes may be UTF-8, or UTF-16 with a byte-order mark."""
+    text = source if isinstance(source, str) else source.decode(errors="replace")  # for hints
     try:
         with warnings.catch_warnings(action="ignore"):
-            builder = _Builder(YAML(typ="safe", pure=True).parse(text))
+            builder = _Builder(YAML(typ="safe", pure=True).parse(source))
             return builder.document(), builder.lines
     except MarkedYAMLError as error:
         raise _explain(error, text) from None
-    except YAMLError as error:
-        line = text[: getattr(error, "position", 0)].count("\n") + 1
-        raise YamlError(f"not valid YAML: {str(error).splitlines()[0]}", (), line) from None
+    except ReaderError as error:
+        cause = f"{str(error).splitlines()[0]}; save the file as UTF-8 text"
+        raise YamlError(cause, (), text[: error.position].count("\n") + 1) from None
 
 
 def _explain(error: MarkedYAMLError, text: str) -> YamlError:

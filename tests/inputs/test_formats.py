@@ -213,7 +213,7 @@ class Trap:
     [
         ("table.csv", r"numpy.save\('table.npy', numpy.loadtxt\('table.csv', delimiter=\",\"\)\)"),
         ("model.pt", "it is a pickle, which is never read"),
-        ("pickle.npy", "is not a .npy file"),
+        ("pickle.npy", "magic string is not correct"),
         ("objects.npz", "must hold numbers"),
         ("in.npz", "it holds H, other; name one with variable"),
         ({"path": "in.h5", "variable": "run/h"}, "did you mean 'run/H'"),

@@ -172,7 +172,7 @@ def test_the_missing_points_of_an_unfinished_store_stay_flagged(given):
         ("text.npy", "must hold numbers"),
         ("objects.npy", "must hold numbers"),
         ("cut.npy", "cannot be read"),
-        ("case.yaml", "not a .npy file or a zarr array"),
+        ("case.yaml", "is no folder, nor named .npy"),
         ("folder", "cannot be read"),
         ("in.zarr", "it holds first, second; name one with variable"),
         ("{path: in.zarr, variable: frist}", "did you mean 'first'"),

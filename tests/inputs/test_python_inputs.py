@@ -107,25 +107,7 @@ def test_a_change_that_the_driver_does_not_sample_is_found_by_its_task(monkeypat
         assert_of(svd(changed.chunk(time=2), output="out.zarr"), changed.values)
 
 
-@pytest.mark.parametrize("given", [LABELLED, LABELLED.chunk(time=2), LABELLED.chunk(time=2).data])
-def test_a_store_that_took_it_for_a_plain_array_resumes(given):
-    svd(STACK, output="out.zarr")
-    before = files_of("out.zarr")
-    assert svd(given, output="out.zarr").status.dims == ("batch",)
-    assert files_of("out.zarr") == before
-
-
-@pytest.mark.parametrize(
-    ("given", "chunks"), [(LABELLED.rename(time="component"), None), (LABELLED, {"batch": 2})]
-)
-def test_names_that_are_in_the_way_are_dropped_with_a_warning(given, chunks):
-    with pytest.warns(UserWarning, match="names and coordinates are not kept"):
-        result = svd(given, chunks)
-    assert result.status.dims == ("batch",)
-    assert_of(result, STACK)
-
-
-def test_names_that_are_needed_are_not_dropped():
+def test_a_name_that_clashes_with_a_result_is_refused():
     given = {"path": LABELLED.rename(time="component"), "dims": ["x", "y"]}
     with pytest.raises(gpuflow.WorkflowError, match="its 'component' would clash"):
         svd(given)

@@ -118,7 +118,7 @@ def test_a_missing_file():
     assert (result.exit_code, result.output.count("nowhere.yaml")) == (2, 1)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_as_editors_save_it(encoding):
     text = (
         "workflow: floquet\r\nparameters: {lambda: 1e-1, Δ: .5, omega: '2', no: 010, null: 0x2}\r\n"

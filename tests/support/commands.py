@@ -80,14 +80,11 @@ def files_of(store):
     return {str(p): p.read_bytes() for p in Path(store).rglob("*") if p.is_file()}
 
 
-def as_revision(revision, store="case.zarr", dropped=""):
+def as_revision(revision, store="case.zarr"):
     """What an earlier release would have recorded, given that the numbers are the same."""
     Path(store, "status/gpuflow.json").unlink()
     root = json.loads(Path(store, "zarr.json").read_text())
     own = json.loads(root["attributes"]["gpuflow"]) | {"revision": revision}
-    own["identity"][0] = {
-        k: x for k, x in own["identity"][0].items() if not dropped or dropped not in k
-    }
     root["attributes"]["gpuflow"] = json.dumps(own)
     Path(store, "zarr.json").write_text(json.dumps(root))
 

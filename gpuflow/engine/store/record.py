@@ -44,10 +44,6 @@ class Record(NamedTuple):
             {key: x for key, x in identity.decisive.items() if not is_ignored(key)}
             for identity in (self.identity, run.identity)
         )
-        if self.revision == 1 and old == {k: x for k, x in new.items() if k not in run.later_keys}:
-            later = new.keys() & run.later_keys.keys()
-            if all(run.later_keys[key](self.attributes["workflow"]) for key in later):
-                return ""
         recorded_run = Identity(old, self.identity.explanatory)
         found = _differences(recorded_run, Identity(new, run.identity.explanatory))
         changed = (key for key in run.remedies if key in old and old[key] != new.get(key))

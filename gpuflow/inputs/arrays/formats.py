@@ -1,9 +1,10 @@
 """The table of file formats, and those that take few words to open."""
 
+import gzip
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NoReturn
 
@@ -13,8 +14,8 @@ from scipy import sparse
 
 from gpuflow import limits
 from gpuflow.errors import WorkflowError, remote_cause
-from gpuflow.inputs.arrays import hdf5, zarr_stores
-from gpuflow.inputs.arrays.found import FoundArray, chosen, require_single
+from gpuflow.inputs.arrays import hdf5, matlab, netcdf, zarr_stores
+from gpuflow.inputs.arrays.found import FoundArray, OnDemand, chosen, require_single
 from gpuflow.inputs.paths import filesystem_of, is_local, path_or_file
 
 Opener = Callable[[str, str | None], AbstractContextManager[FoundArray]]
@@ -33,83 +34,40 @@ def reading(path: str, url: str) -> Iterator[None]:
         raise WorkflowError(f"{path} cannot be read: {remote_cause(url, error)}") from None
 
 
-@dataclass(frozen=True)
-class _OnDemand:
-    """An array that is read only when it is indexed, so that its size can be refused first."""
-
-    read: Callable[[Any], Any]
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        return np.asarray(self.read(index))
-
-
-def _whole(array: Any) -> FoundArray:
-    return FoundArray(array, array.shape, array.dtype, is_read_whole=True)
+@contextmanager
+def _npy(url: str, variable: str | None) -> Iterator[FoundArray]:
+    require_single(variable)
+    filesystem, path = filesystem_of(url)
+    with filesystem.open(path) as file:
+        found = _npy_member(file)
+        mapped = OnDemand(lambda index: np.load(url, mmap_mode="r")[index].copy())
+        yield replace(found, source=mapped, is_read_whole=False) if is_local(url) else found
 
 
 @contextmanager
-def _numpy(url: str, variable: str | None) -> Iterator[FoundArray]:
-    filesystem, path = filesystem_of(url)
-    with filesystem.open(path) as file:
-        if file.read(2) != b"PK":
-            found = _npy(file)
-            require_single(variable)
-            if is_local(url):
-                mapped = _OnDemand(lambda index: np.load(url, mmap_mode="r")[index].copy())
-                found = replace(found, source=mapped, is_read_whole=False)
-            yield found
+def _npz(url: str, variable: str | None) -> Iterator[FoundArray]:
+    with path_or_file(url) as file, zipfile.ZipFile(file) as archive:
+        names = (x for x in archive.namelist() if x.endswith(".npy"))
+        members = {x.removesuffix(".npy"): _npy_member(archive.open(x)) for x in names}
+        if variable or not members.keys() >= {"format", "shape", "data"}:
+            likely = [name for name, x in members.items() if len(x.shape) >= 2]
+            yield members[chosen(variable, list(members), likely)]
             return
-        with zipfile.ZipFile(file) as archive:
-            names = [x.removesuffix(".npy") for x in archive.namelist() if x.endswith(".npy")]
-            if variable or not {"format", "shape", "data"} <= set(names):
-                with archive.open(f"{chosen(variable, names)}.npy") as member:
-                    yield _npy(member)
-                return
-            if sum(member.file_size for member in archive.infolist()) > 24 * limits.ARRAY_ENTRIES:
-                raise WorkflowError(f"it is over the limit of {limits.ARRAY_ENTRIES:,} entries")
-        file.seek(0)
-        yield _whole(sparse.load_npz(file))
+        if sum(member.file_size for member in archive.infolist()) > 24 * limits.ARRAY_ENTRIES:
+            raise WorkflowError(f"it is over the limit of {limits.ARRAY_ENTRIES:,} entries")
+    with path_or_file(url) as file:
+        yield FoundArray.whole(sparse.load_npz(file))
 
 
-def _npy(file: IO[bytes]) -> FoundArray:
+def _npy_member(file: IO[bytes]) -> FoundArray:
     def read(index: Any) -> Any:
         file.seek(0)
         return npy.read_array(file, allow_pickle=False)[index]
 
-    file.seek(0)
-    if file.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX:
-        suffixes = ", ".join(_READABLE)
-        raise WorkflowError(f"it is not a .npy file or a zarr array, nor named {suffixes}")
-    file.seek(0)
     is_first_version = npy.read_magic(file) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     shape, _, dtype = read_header(file)
-    return FoundArray(_OnDemand(read), shape, dtype, is_read_whole=True)
-
-
-@contextmanager
-def _matlab(url: str, variable: str | None) -> Iterator[FoundArray]:
-    from scipy.io import matlab
-
-    with path_or_file(url) as file:
-        if matlab.matfile_version(file)[0] < 2:
-            name, *fields = (variable or "").split("/")
-            name = chosen(name or None, [entry[0] for entry in matlab.whosmat(file)])
-            value = matlab.loadmat(file, variable_names=[name], mat_dtype=False)[name]
-            for field in fields:
-                value = value[chosen(field, value.dtype.names or ())].item()
-            yield _whole(value)
-            return
-    # Version 7.3 is HDF5, with the dimensions reversed and complex numbers as pairs.
-    with hdf5.hdf5_dataset(url, variable) as dataset:
-
-        def read(index: tuple[slice, ...]) -> Any:
-            values = dataset[index[::-1]].T
-            return values["real"] + 1j * values["imag"] if values.dtype.names else values
-
-        dtype = read((slice(0),) * dataset.ndim).dtype
-        chunks = dataset.chunks and dataset.chunks[::-1]
-        yield FoundArray(_OnDemand(read), dataset.shape[::-1], dtype, chunks=chunks)
+    return FoundArray(OnDemand(read), shape, dtype, is_read_whole=True)
 
 
 @contextmanager
@@ -117,7 +75,12 @@ def _matrix_market(url: str, variable: str | None) -> Iterator[FoundArray]:
     from scipy.io import mmread
 
     require_single(variable)
-    yield _whole(mmread(_local(url)))
+    with (gzip.open if url.lower().endswith(".gz") else open)(_local(url), "rb") as file:
+        # mmread takes the start of a number that it does not understand, as 1.5 for 1.5D+02.
+        _, *entries = (line for line in file if line.strip()[:1] not in (b"", b"%"))
+        np.loadtxt(entries or [b"0"])
+        file.seek(0)
+        yield FoundArray.whole(mmread(file))
 
 
 @contextmanager
@@ -134,7 +97,7 @@ def _safetensors(url: str, variable: str | None) -> Iterator[FoundArray]:
             values = tensor[box] if shape and all(shape) else file.get_tensor(name)
             return values.astype(np.float32) if values.dtype == ml_dtypes.bfloat16 else values
 
-        yield FoundArray(_OnDemand(read), shape, read((slice(1),) * len(shape)).dtype)
+        yield FoundArray(OnDemand(read), shape, read((slice(1),) * len(shape)).dtype)
 
 
 def _zipped_zarr(url: str, variable: str | None) -> AbstractContextManager[FoundArray]:
@@ -165,12 +128,12 @@ def _refuse_pickle(url: str, variable: str | None) -> NoReturn:
 
 
 _READABLE: dict[str, Opener] = {
-    ".npy": _numpy,
-    ".npz": _numpy,
+    ".npy": _npy,
+    ".npz": _npz,
     ".zip": _zipped_zarr,
-    **dict.fromkeys((".nc", ".nc4", ".cdf", ".netcdf"), hdf5.in_netcdf),
+    **dict.fromkeys((".nc", ".nc4", ".cdf", ".netcdf"), netcdf.in_netcdf),
     **dict.fromkeys((".h5", ".hdf5", ".hdf", ".he5"), hdf5.in_hdf5),
-    ".mat": _matlab,
+    ".mat": matlab.in_matlab,
     **dict.fromkeys((".mtx", ".mtx.gz"), _matrix_market),
     ".safetensors": _safetensors,
 }
@@ -184,12 +147,12 @@ def _opener(url: str) -> Opener | None:
     """None for a zarr folder."""
     if is_local(url) and Path(url).is_dir():
         return None
-    if is_local(url):
-        with open(url, "rb") as file:
-            if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:  # whatever it is named
-                return _numpy
     by_suffix = (x for suffix, x in (_READABLE | _REFUSED).items() if url.lower().endswith(suffix))
-    return next(by_suffix, _numpy if is_local(url) else None)
+    if (opener := next(by_suffix, None)) is None and is_local(url):
+        raise WorkflowError(
+            f"{Path(_local(url)).name} is no folder, nor named {', '.join(_READABLE)}"
+        )
+    return opener
 
 
 def is_folder(url: str) -> bool:

@@ -1,6 +1,6 @@
 """An array as every format describes it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,20 @@ class FoundArray:
     is_read_whole: bool = False  # its library cannot read a part
     # Files other than the one that was opened, or for a zarr folder each array's URL and the array.
     files: tuple[tuple[str, Any], ...] = ()
+
+    @classmethod
+    def whole(cls, array: Any) -> "FoundArray":
+        return cls(array, array.shape, array.dtype, is_read_whole=True)
+
+
+@dataclass(frozen=True)
+class OnDemand:
+    """An array that is read only when it is indexed, so that its size can be refused first."""
+
+    read: Callable[[Any], Any]
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return np.asarray(self.read(index))
 
 
 def chosen(variable: str | None, names: Sequence[str], likely: Sequence[str] = ()) -> str:

@@ -9,20 +9,24 @@ import numpy as np
 
 from gpuflow.errors import WorkflowError
 
-_SCALING = ("scale_factor", "add_offset")
+SCALING = ("scale_factor", "add_offset")
 _MISSING = ("_FillValue", "missing_value")
 
 
 def packing_of(attributes: Mapping[str, Any], name: str) -> dict[str, Any]:
     """The attributes that change an array's values. xarray would fail late on a wrong one."""
-    keys = (*_SCALING, *_MISSING, "_Unsigned")
-    found = {key: attributes[key] for key in keys if attributes.get(key) is not None}
+    keys = (*SCALING, *_MISSING, "_Unsigned")
+    found = {key: np.asarray(attributes[key]) for key in keys if attributes.get(key) is not None}
     for key, value in found.items():
-        if key != "_Unsigned" and np.asarray(value).dtype.kind not in "biufc":
-            raise WorkflowError(f"the {key} of {name} must be a number, but is {value!r}")
-        if key in _SCALING and np.size(value) != 1:
+        if key != "_Unsigned" and value.dtype.kind not in "biufc":
+            raise WorkflowError(f"the {key} of {name} must be a number, but is {attributes[key]!r}")
+        if key in SCALING and value.size != 1:
             raise WorkflowError(f"the {key} of {name} must be a single number, but is {value}")
-    return {key: x for key, x in found.items() if np.any(x == x)}  # NaN stands for itself
+    # HDF5 gives text as bytes, and a number as an array of one entry. NaN stands for itself.
+    found = {
+        k: x.astype(str) if k == "_Unsigned" else x for k, x in found.items() if np.any(x == x)
+    }
+    return {key: x.flat[0] if x.size == 1 else x for key, x in found.items()}
 
 
 @dataclass(frozen=True)
@@ -43,22 +47,16 @@ class Unpacked:
         if not self.packing:
             return raw
         values = decoded(raw, self.packing)
-        if self.packing.keys() & _SCALING:
+        if self.packing.keys() & SCALING:
             return values
         # Marking missing values leaves the precision as it is without them.
         return values.astype(raw.dtype.newbyteorder("=") if raw.dtype.kind in "fc" else float)
-
-    def changes_nothing(self) -> bool:
-        """Whether every value of a zarr array is as it is stored. This reads all of it."""
-        blocks = (self.array.get_block_selection(k) for k in np.ndindex(self.array.cdata_shape))
-        return all(np.array_equal(raw, self._decoded(raw), equal_nan=True) for raw in blocks)
 
 
 def decoded(raw: np.ndarray, attributes: Mapping[str, Any]) -> np.ndarray:
     import xarray
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", xarray.SerializationWarning)
+    with warnings.catch_warnings(action="ignore", category=xarray.SerializationWarning):
         variables = {"values": ("entry", raw.ravel(), attributes)}
         data = xarray.decode_cf(xarray.Dataset(variables), decode_timedelta=False)
         return np.asarray(data["values"].values).reshape(raw.shape)

@@ -13,7 +13,7 @@ from gpuflow.errors import WorkflowError
 from gpuflow.inputs.arrays import labelled
 from gpuflow.inputs.arrays.found import FoundArray, require_single
 from gpuflow.inputs.settings import shown
-from gpuflow.linalg.containers import is_from, plain_array, type_with_nan
+from gpuflow.linalg.containers import is_data_array, is_from, plain_array, type_with_nan
 
 
 def of_object(given: Any, variable: str | None) -> FoundArray:
@@ -23,7 +23,7 @@ def of_object(given: Any, variable: str | None) -> FoundArray:
         raise WorkflowError(f"must be a path or a mapping, but is {shown(given)}")
     else:
         require_single(variable)
-        found = labelled.of_array(given) if is_labelled(given) else _of_plain(given)
+        found = labelled.of_array(given) if is_data_array(given) else _of_plain(given)
     if isinstance(found.source, np.ndarray):
         return found
     if found.source.is_in_memory or not _can_travel(found.source):
@@ -32,8 +32,10 @@ def of_object(given: Any, variable: str | None) -> FoundArray:
     return found
 
 
-def is_labelled(given: Any) -> bool:
-    return is_from("xarray", given) and hasattr(given, "coords")
+def recorded_array(array: Any) -> str:
+    """Stands in for an array in a store's record. It computes nothing."""
+    sizes = dict(array.sizes) if is_from("xarray", array) else np.shape(array)
+    return f"<{type(array).__name__} of shape {sizes}>"
 
 
 def _of_plain(given: Any) -> FoundArray:

@@ -1,7 +1,9 @@
 """Arrays in zarr stores, zipped or not."""
 
+import json
 import math
 import warnings
+import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -9,14 +11,21 @@ from itertools import product
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from gpuflow.errors import WorkflowError
 from gpuflow.inputs.arrays import labelled
 from gpuflow.inputs.arrays.found import FoundArray, chosen, require_single
-from gpuflow.inputs.arrays.packing import Unpacked, packing_of
+from gpuflow.inputs.arrays.packing import SCALING, Unpacked, packing_of
 from gpuflow.inputs.paths import filesystem_of, zarr_store
 
 if TYPE_CHECKING:
     from xarray import Dataset, Variable
+
+_UNDECLARED_FOLDERS = (
+    "{} keeps its chunks in folders without saying so, as zarr did before 2.8; "
+    'set "dimension_separator": "/" in its .zarray'
+)
 
 
 def in_folder(url: str, variable: str | None, as_stored: bool = False) -> FoundArray:
@@ -39,14 +48,16 @@ def in_folder(url: str, variable: str | None, as_stored: bool = False) -> FoundA
 
 @contextmanager
 def in_zip(path: str, variable: str | None) -> Iterator[FoundArray]:
-    import zipfile
-
     import zarr
 
     # An archiver that is given the store's folder puts everything under that folder's name.
     with zipfile.ZipFile(path) as archive:
-        names = map(PurePosixPath, archive.namelist())
+        names = list(map(PurePosixPath, archive.namelist()))
         roots = [x.parent.parts for x in names if x.name in ("zarr.json", ".zgroup", ".zarray")]
+        nested = {x.parent for name in names for x in name.parents if x.name.isdecimal()}
+        for name in (x for x in names if x.name == ".zarray" and x.parent in nested):
+            if json.loads(archive.read(str(name))).get("dimension_separator") != "/":
+                raise WorkflowError(_UNDECLARED_FOLDERS.format(name.parent.name or "it"))
     if not roots:
         raise WorkflowError("the archive holds no zarr store")
     outermost = min(roots, key=len)
@@ -98,10 +109,13 @@ def _dataset(group: Any) -> "Dataset":
     options: dict[str, Any] = {"create_default_indexes": False, **labelled.OPENING}
     if isinstance(group.store, ZipStore):  # its root, where xarray would look, may be no group
         options["consolidated"] = False
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about consolidated metadata, which any store may lack
-        data: Dataset = xarray.open_zarr(group.store, group.path or None, **options)
-    return data
+    with warnings.catch_warnings(action="ignore"):  # any store may lack consolidated metadata
+        raw = xarray.open_zarr(group.store, group.path or None, decode_cf=False, **options)
+        for variable in raw.variables.values():  # xarray fails on a list of one factor
+            variable.attrs |= {
+                k: x[0] for k in SCALING if np.shape(x := variable.attrs.get(k)) == (1,)
+            }
+        return xarray.decode_cf(raw, decode_times=False, decode_timedelta=False)
 
 
 def _labelled(groups: Sequence[Any], variable: str | None, url: str | None) -> FoundArray:
@@ -143,10 +157,7 @@ def _require_readable(array: Any, url: str | None) -> None:
         filesystem, path = filesystem_of(url)
         entries = (x.rstrip("/").rpartition("/")[2] for x in filesystem.ls(path, detail=False))
         if any(map(str.isdecimal, entries)):
-            raise WorkflowError(
-                f"{name} keeps its chunks in folders without saying so, as zarr did before 2.8; "
-                'set "dimension_separator": "/" in its .zarray'
-            )
+            raise WorkflowError(_UNDECLARED_FOLDERS.format(name))
 
 
 def _unpacked(array: Any, name: str = "") -> Unpacked:

@@ -21,6 +21,7 @@ MOVING_BASIS = Correction(3, "track could swap levels where their basis changes 
 DEGENERATE_CUT = Correction(3, "a cut through a degenerate level gave arbitrary numbers")
 LAST_LEVEL = Correction(3, "a state that reached an oscillator's last level was not flagged")
 EXCHANGE_SIGNS = Correction(3, "fermions lacked their exchange signs")
+VALID_RANGE = Correction(3, "entries outside a NetCDF variable's valid range were taken as good")
 _CLUSTER = Correction(3, "repeated values could give NaN, or copies of one vector, on the CPU")
 
 

@@ -251,6 +251,7 @@ class StackSource:
                 axes.sizes, axes.labels, computation.outputs, self.stack.names
             )
         provenance = stacked.provenance(settings, decisive, stacks, paths)
+        mended = provenance.corrections + computation.corrections
         is_lazy = any(stack.is_lazy for stack in stacks.values())
         return Workload(
             name=settings.workflow,
@@ -260,7 +261,7 @@ class StackSource:
             coordinates=coordinates,
             solver=computation.solver,
             cost=computation.cost,
-            provenance=replace(provenance, corrections=computation.corrections),
+            provenance=replace(provenance, corrections=mended),
             reader=Reader(partial(_read, stacks), read_bytes, axes.chunks, read_paths, is_lazy),
         )
 

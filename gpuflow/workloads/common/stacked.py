@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 
 from gpuflow.engine.workload import Identity, Provenance, names_taken
-from gpuflow.inputs.labels import LabelError, Labels
-from gpuflow.inputs.python_inputs import recorded_array
+from gpuflow.errors import WorkflowError
+from gpuflow.inputs.arrays.netcdf import VALID_RANGE
+from gpuflow.inputs.arrays.python_objects import recorded_array
+from gpuflow.inputs.labels import Labels
 from gpuflow.inputs.settings import Settings
 from gpuflow.inputs.stacks import Stack
-from gpuflow.linalg.dispatch import working_type
 from gpuflow.outputs import Coordinate, Output
+from gpuflow.workloads.common import corrections
 
 
 def coordinates(
@@ -28,9 +29,9 @@ def coordinates(
     taken = names_taken(outputs)
     for name in (*sizes, *(x.name for x in kept if x.dims != (x.name,))):
         if name in taken:
-            raise LabelError(f"its '{name}' would clash with {taken[name]}; rename it there")
+            raise WorkflowError(f"its '{name}' would clash with {taken[name]}; rename it there")
     if reserved := [x.name for x in kept if not is_array_name(x.name)]:
-        raise LabelError(f"zarr keeps names like '{reserved[0]}' for itself; rename it there")
+        raise WorkflowError(f"zarr keeps names like '{reserved[0]}' for itself; rename it there")
     used = {*taken, *sizes, *(x.name for x in kept)}
     kept += [
         x for x in optional if x.dims[0] in dims and is_array_name(x.name) and x.name not in used
@@ -51,24 +52,14 @@ def is_array_name(name: str) -> bool:
 def provenance(
     settings: Settings, decisive: dict[str, str], stacks: Mapping[str, Stack], paths: Iterable[str]
 ) -> Provenance:
-    # Stores of the first revision took packed arrays as they are stored.
-    unpacking = {
-        f"the unpacking of {key}": partial(_is_as_stored, stack)
-        for key, stack in stacks.items()
-        if stack.unpacked is not None
-    }
+    unpacking = [f"the unpacking of {key}" for key, x in stacks.items() if x.unpacked is not None]
     decisive = {"workflow": settings.workflow, **decisive, **dict.fromkeys(unpacking, "applied")}
+    has_range = any(VALID_RANGE & stack.attributes.keys() for stack in stacks.values())
     resolved = json.dumps(settings.recorded(), default=recorded_array, ensure_ascii=False)
     return Provenance(
         Identity(decisive, {}),
         resolved,
         tuple(paths),
         input_keys=(*stacks, *(f"the unpacking of {key}" for key in stacks)),
-        later_keys=unpacking,
+        corrections=corrections.applying({corrections.VALID_RANGE: has_range}),
     )
-
-
-def _is_as_stored(stack: Stack, recorded_workflow: str) -> bool:
-    assert stack.unpacked is not None
-    is_same_type = working_type(stack.dtype) == working_type(stack.unpacked.array.dtype)
-    return is_same_type and stack.unpacked.changes_nothing()

@@ -34,7 +34,6 @@ from gpuflow.outputs import Coordinate, Output
 from gpuflow.workloads.common import corrections
 
 _ENTRIES_AT_ONCE = 2**19
-_NO_PART_OF_IDENTITY = ("output", "backend", "cluster", "chunks")
 
 
 class Computation(NamedTuple):
@@ -59,8 +58,7 @@ def workload(
 ) -> Workload:
     """The computation over the sweep's grid. `keys` are those of its own expressions."""
     resolved, decisive = _resolved(settings, names), {"workflow": settings.workflow}
-    identity, long_numbers = _identity(names, decisive | computation.decisive, keys)
-    later_keys = dict.fromkeys(long_numbers, partial(_is_written_alike, resolved))
+    identity = _identity(names, decisive | computation.decisive, keys)
     paths = (*names.files.paths, *document.own_path)
     mended = computation.corrections + corrections.of_expressions(names)
     return Workload(
@@ -71,7 +69,7 @@ def workload(
         coordinates=_coordinates(names, computation) + computation.coordinates,
         solver=computation.solver,
         cost=computation.cost,
-        provenance=Provenance(identity, resolved, paths, GRID_KEYS, mended, later_keys),
+        provenance=Provenance(identity, resolved, paths, GRID_KEYS, mended),
         line_axis=computation.line_axis,
     )
 
@@ -135,28 +133,10 @@ def _values(value: Scalar, grid: Grid, numbers: np.ndarray) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _identity(
-    names: Namespace, plain: Mapping[str, str], keys: Iterable[Key]
-) -> tuple[Identity, list[str]]:
-    """The identity, and those of its keys that only tell long whole numbers apart."""
-    own = {dotted(key): name_of(key) for key in keys}
-
-    def fingerprints(marks: Fingerprints) -> dict[str, str]:
-        return {key: marks.of(name) for key, name in own.items()} | marks.common()
-
+def _identity(names: Namespace, plain: Mapping[str, str], keys: Iterable[Key]) -> Identity:
     marks = Fingerprints(names)
-    rounded, long_numbers = fingerprints(marks), {}
-    if marks.has_long_numbers:
-        exact = fingerprints(Fingerprints(names, every_digit=True))
-        long_numbers = {
-            f"{key} in all its digits": x for key, x in exact.items() if x != rounded[key]
-        }
-    return Identity({**plain, **rounded, **long_numbers}, marks.explanations()), list(long_numbers)
-
-
-def _is_written_alike(workflow: str, recorded_workflow: str) -> bool:
-    new, old = json.loads(workflow), json.loads(recorded_workflow)
-    return all(new.get(key) == x for key, x in old.items() if key not in _NO_PART_OF_IDENTITY)
+    own = {dotted(key): marks.of(name_of(key)) for key in keys}
+    return Identity({**plain, **own, **marks.common()}, marks.explanations())
 
 
 def _resolved(settings: SweepSettings, names: Namespace) -> str:

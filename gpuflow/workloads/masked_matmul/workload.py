@@ -13,7 +13,7 @@ from gpuflow.expr.language.interpreter import interpret
 from gpuflow.expr.language.values import as_constant
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files
-from gpuflow.inputs.labels import LabelError, Labels
+from gpuflow.inputs.labels import Labels
 from gpuflow.inputs.names import to_syntax
 from gpuflow.linalg.masked import product
 from gpuflow.linalg.masked.descriptions import MASK_NAMES, mask_shapes
@@ -67,7 +67,7 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         coordinates = stacked.coordinates(axes.sizes, labels, [output])
         added = _own_coordinates(work, axes.sizes, output, has_mask=own is not None)
         if clash := {x.name for x in added} & {*axes.sizes, *(x.name for x in coordinates)}:
-            raise LabelError(f"the result has its own '{clash.pop()}'; rename the input's")
+            raise WorkflowError(f"the result has its own '{clash.pop()}'; rename the input's")
     (m, k, n), read_bytes = work.sizes, a.bytes_each + b.bytes_each
     marked = zip(MASK_NAMES, (work.kept, work.a_kept, work.b_kept), masks, strict=True)
     decisive = {

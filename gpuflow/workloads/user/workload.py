@@ -12,12 +12,12 @@ import numpy as np
 from gpuflow import limits
 from gpuflow.engine.workload import Cost, Identity, Reader, Trial, Workload
 from gpuflow.errors import Key, WorkflowError, blame, listed
+from gpuflow.inputs.arrays.python_objects import recorded_array
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files
-from gpuflow.inputs.labels import LabelError, Labels
+from gpuflow.inputs.labels import Labels
 from gpuflow.inputs.names import Definition as Named
 from gpuflow.inputs.names import Namespace, to_syntax, written_definitions
-from gpuflow.inputs.python_inputs import recorded_array
 from gpuflow.inputs.stacks import Stack, open_stack
 from gpuflow.outputs import Arrays, Output
 from gpuflow.plugin import Definition
@@ -166,7 +166,7 @@ class _Job:
                 stack.sizes, labels, outputs, (x for x in names if x.name not in taken)
             )
             if clash := sorted(taken.intersection(x.name for x in coordinates)):
-                raise LabelError(f"its '{clash[0]}' is in the workflow too; rename one")
+                raise WorkflowError(f"its '{clash[0]}' is in the workflow too; rename one")
         decisive, explanatory = provenance.identity
         provenance = replace(
             provenance,

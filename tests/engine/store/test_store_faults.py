@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from commands import as_revision, command, files_of, status_of, sweep
+from commands import command, files_of, status_of, sweep
 from zarr.storage import LocalStore
 
 from gpuflow.engine.store import lease
@@ -95,13 +95,10 @@ SEEDED = {
 }
 
 
-@pytest.mark.parametrize("is_old", [False, True])
 @pytest.mark.parametrize(("lines", "key"), SEEDED.items())
-def test_every_digit_of_a_seed_counts(lines, key, is_old):
+def test_every_digit_of_a_seed_counts(lines, key):
     text, seed = f"workflow: svd\n{lines}\n", 1798230000123456
     assert sweep(text % seed).exit_code == 0
-    if is_old:
-        as_revision(1, dropped="digits")
     assert "nothing left to compute" in sweep(text % seed).output
     other = sweep(text % (seed + 1))
     assert (other.exit_code, key in other.output) == (2, True)
@@ -203,18 +200,6 @@ def test_a_faithful_copy_is_resumed():
     xr.open_zarr("case.zarr").to_zarr("copy.zarr")
     assert "30 points kept" in sweep(SMALL, "-o", "copy.zarr").output
     assert_right("copy.zarr")
-
-
-@pytest.mark.parametrize(
-    ("attributes", "resumes"),
-    [({"missing_value": -999}, True), ({"missing_value": 1}, False), ({"scale_factor": 2}, False)],
-)
-def test_a_store_from_a_packed_array_resumes_only_if_unpacking_changes_nothing(attributes, resumes):
-    zarr.create_array("a.zarr", data=np.ones((2, 2, 2)), attributes=attributes)
-    text = "workflow: svd\ninput: a.zarr\n"
-    sweep(text)
-    as_revision(1, dropped="unpacking")
-    assert ("the unpacking of input" not in sweep(text).output) == resumes
 
 
 @pytest.mark.parametrize("is_resumed", [False, True])
