@@ -74,7 +74,7 @@ def sweep(
     # Imported here so that `import gpuflow`, and with it `gpuflow --help`, stays instant.
     import xarray
 
-    from gpuflow.inputs.paths import open_result
+    from gpuflow.engine.store.reader import open_result
     from gpuflow.launch import Options, launch
 
     doubts: list[str] = []

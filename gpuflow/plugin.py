@@ -22,12 +22,9 @@ class Definition:
         functools.update_wrapper(self, function, updated=())
         named = function.func if isinstance(function, functools.partial) else function
         self.name: str = getattr(named, "__name__", type(named).__name__)
-        self.function, self.outputs, self.batched, self.version = (
-            function,
-            outputs,
-            batched,
-            version,
-        )
+        self.function, self.outputs = function, outputs
+        self.batched, self.version = batched, version
+        self._files_read: dict[str, str] = {}  # while its plug-in was loaded
 
     def __call__(self, *arguments: Any, **named: Any) -> Mapping[str, Any]:
         return self.function(*arguments, **named)
@@ -41,8 +38,8 @@ def workload(
 ) -> Callable[[_Function], Definition]:
     """Make a function into a workload, to be given as "workflow" to `gpuflow.sweep`.
 
-    Each of its arguments is filled by its name: an axis, a parameter, an operator, `input` (a
-    stack's matrices), or `xp` (NumPy or CuPy). It returns a mapping with each output, and
+    Each of its arguments is filled by its name: an axis, a parameter, an operator, an input
+    stack, or `xp` (NumPy or CuPy). It returns a mapping with each output, and
     optionally "status": 1 for good, 2 for not converged and 3 for invalid.
 
     Args:

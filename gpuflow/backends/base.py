@@ -1,5 +1,6 @@
 """What numerical code may ask of a back end."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -45,6 +46,12 @@ class Backend(Protocol):
         """Held around a batch, so that a worker's threads take turns on its device."""
 
     def release_memory(self) -> None: ...
+
+    def watching_memory(self) -> AbstractContextManager[Callable[[], int]]:
+        """Yields a function that gives the most bytes that have been allocated since."""
+
+    def for_foreign_kernels(self) -> AbstractContextManager[object]:
+        """Held around a user's code, which may launch kernels by other means than `xp`."""
 
     def to_host(self, array: Array) -> np.ndarray: ...
 

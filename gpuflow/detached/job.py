@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 from gpuflow.detached import files
 from gpuflow.engine import last_run
 from gpuflow.engine.request import Detached
-from gpuflow.engine.store.reader import open_record
+from gpuflow.engine.store.reader import open_record, open_result
 from gpuflow.engine.store.run_note import State, read_note
 from gpuflow.errors import RunError
-from gpuflow.inputs.paths import open_result
 from gpuflow.report.status import reading, status_of, wait_for_the_end
 from gpuflow.text import counted
 

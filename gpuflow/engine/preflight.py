@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from gpuflow.backends.choice import may_use_gpu, missing_for, open_backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.cpu.cores import cpu_cores, host_memory_bytes
 from gpuflow.backends.cuda.devices import Gpu, visible_gpus
-from gpuflow.engine import last_run
+from gpuflow.engine import last_run, spot_check
 from gpuflow.engine.executors.base import Executor
 from gpuflow.engine.executors.opening import local_workers
 from gpuflow.engine.executors.placement import Placement
@@ -18,11 +20,12 @@ from gpuflow.engine.executors.tuning import GPU_THREADS
 from gpuflow.engine.input_matching import EarlierInput
 from gpuflow.engine.plan import Layout, Worker, chunk_shape, plan_tasks
 from gpuflow.engine.request import Planned, Request
-from gpuflow.engine.reuse import source_for
+from gpuflow.engine.reuse import Source, source_for
 from gpuflow.engine.store import creation, lease
 from gpuflow.engine.store.chunks import Results
 from gpuflow.engine.store.location import Location
 from gpuflow.engine.store.memory import require_fit
+from gpuflow.engine.store.reader import open_record
 from gpuflow.engine.tasks.device_faults import DeviceLostError
 from gpuflow.engine.workload import RaisedInTrialError
 from gpuflow.errors import RunError, WorkflowError, blame
@@ -112,6 +115,23 @@ def checked(
                 ("output",),
             )
     return request, layout, existing
+
+
+def require_same_results(request: Request, existing: creation.Existing, executor: Executor) -> None:
+    """Refuse to keep or reuse points that the workload would now compute differently."""
+    workload, sources = request.workload, {"--reuse": request.source}
+    if request.url is not None and existing.record is not None:
+        indices = tuple(map(np.arange, workload.sizes.values()))
+        offsets = (0,) * len(indices) if workload.reader and workload.reader.is_lazy else None
+        sources["output"] = Source(request.url, indices, existing.record.identity, offsets)
+    for key, source in sources.items():
+        if source and (found := executor.call(partial(spot_check.difference, workload, source))):
+            remedies = open_record(source.url)[1].remedies(workload.provenance)
+            raise WorkflowError(
+                f"{source.url} holds a different run: {found}{remedies}. Else compute it anew, "
+                + ("with --overwrite" if key == "output" else "without --reuse"),
+                (key,),
+            )
 
 
 def laid_out(request: Request, location: Location | None) -> tuple[Layout, creation.Existing]:

@@ -104,6 +104,9 @@ def _axis_values(old: Stored, axis: str) -> np.ndarray:
 
 def matches(new: np.ndarray, old: np.ndarray) -> np.ndarray:
     """Each new value's index among the old, or -1. Ranges round the same value differently."""
+    if not (np.issubdtype(new.dtype, np.number) and np.issubdtype(old.dtype, np.number)):
+        places = {value: k for k, value in enumerate(old.tolist())}
+        return np.array([places.get(value, -1) for value in new.tolist()])
     order = np.argsort(old)
     above = np.minimum(np.searchsorted(old[order], new), len(old) - 1)
     below, above = order[np.maximum(above - 1, 0)], order[above]
@@ -183,7 +186,8 @@ class Reuser:
             found[rows] = good[*within[:axis], 0, *within[axis + 1 :]]
         return found
 
-    def _copied(self, points: np.ndarray) -> Arrays:
+    def copied(self, points: np.ndarray) -> Arrays:
+        """What the source has at these points, with status 0 where it has nothing."""
         outputs, count = (*self._workload.outputs, STATUS), len(points)
         arrays = {x.name: np.full((count, *x.shape), x.fill_value, x.dtype) for x in outputs}
         arrays[HAS_CHANGED] = np.zeros(len(points), bool)
@@ -197,15 +201,14 @@ class Reuser:
         }
 
     def compute(self, batch: Batch) -> Arrays:
-        arrays = self._copied(batch.points)
+        arrays = self.copied(batch.points)
         if (is_new := arrays[STATUS.name] != Status.GOOD).any():
-            inputs = {name: x[is_new] for name, x in batch.inputs.items()}
-            _insert(arrays, is_new, self._solver.compute(Batch(batch.points[is_new], inputs)))
+            _insert(arrays, is_new, self._solver.compute(batch.take(is_new)))
         return arrays | {IS_REUSED: ~is_new}
 
     def follow(self, points: np.ndarray, state: Any) -> tuple[Arrays, Any]:
         """Only whole lines are reused, so the state covers only the lines that are computed."""
-        arrays, is_new_line = self._copied(points.ravel()), ~self.has_lines(points)
+        arrays, is_new_line = self.copied(points.ravel()), ~self.has_lines(points)
         if (is_new := np.repeat(is_new_line, points.shape[1])).any():
             computed, state = self._solver.follow(points[is_new_line], state)
             _insert(arrays, is_new, computed)

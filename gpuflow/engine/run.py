@@ -113,6 +113,8 @@ class _Attempts:
         inputs += (request.source.url,) if request.source else ()
         executor.require_files(request.url, self._run_id, inputs)
         layout, existing = preflight.laid_out(request, held)  # it may have changed meanwhile
+        if workload.provenance.needs_spot_check:
+            preflight.require_same_results(request, existing, executor)
         planned = preflight.planned(
             request, held, layout, existing, executor.workers, executor.dashboard
         )

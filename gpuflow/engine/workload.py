@@ -79,6 +79,11 @@ class Provenance:
     input_keys: tuple[str, ...] = ()
     # For a key that differs, what the user can do about it. The recorded value goes in the braces.
     remedies: Mapping[str, str] = field(default_factory=dict)
+    # Whether an explanatory key of an earlier run still has that value. It serves for what not
+    # every run can know beforehand, such as the files that a function reads.
+    still_holds: Callable[[str, str], bool] | None = None
+    # The identity may miss a change, so some finished points are computed again before any is kept.
+    needs_spot_check: bool = False
 
 
 class Cost(NamedTuple):
@@ -94,6 +99,9 @@ class Cost(NamedTuple):
 class Batch(NamedTuple):
     points: np.ndarray  # (count,): row-major numbers in the grid
     inputs: Arrays  # (count, ...): what the workload's reader read for them
+
+    def take(self, rows: slice | np.ndarray) -> "Batch":
+        return Batch(self.points[rows], {name: x[rows] for name, x in self.inputs.items()})
 
 
 class Solver(Protocol):
@@ -182,15 +190,25 @@ class Workload:
         """With only these of its outputs. A store that was made without one stays without it."""
         return replace(self, outputs=tuple(x for x in self.outputs if x.name in arrays))
 
+    def batch(self, points: np.ndarray) -> Batch:
+        """Any points, with their input, which is read for one at a time."""
+        if self.reader is None:
+            return Batch(points, {})
+        shape = tuple(self.sizes.values())
+        places = (np.unravel_index(point, shape) for point in points)
+        read = [self.reader.read(tuple(slice(int(k), int(k) + 1) for k in x)) for x in places]
+        first = (0,) * len(shape)
+        return Batch(points, {name: np.stack([x[name][first] for x in read]) for name in read[0]})
+
     def describe(self, point: int) -> str:
         """A point by its coordinates."""
         indices = np.unravel_index(point, tuple(self.sizes.values())) if self.sizes else ()
-        numbers = {
-            c.name: c.values for c in self.coordinates if c.dtype != "str" and not c.attributes
-        }
-        return ", ".join(
-            f"{name} = {numbers[name](np.array([i]))[0]:.10g}"
-            if name in numbers
-            else f"{name}[{i}]"
-            for name, i in zip(self.sizes, indices, strict=True)
-        )
+        plain = {x.name: x for x in self.coordinates if not x.attributes}
+
+        def named(name: str, index: Any) -> str:
+            if name not in plain:
+                return f"{name}[{index}]"
+            value = plain[name].values(np.array([index])).item()
+            return f"{name} = {value!r}" if isinstance(value, str) else f"{name} = {value:.10g}"
+
+        return ", ".join(map(named, self.sizes, indices))

@@ -23,7 +23,7 @@ from gpuflow.inputs.files import Files, from_python
 from gpuflow.inputs.settings import Range, SweepSettings, shown
 
 _SECTIONS = ("parameters", "operators", "sweep")
-_AS_SAMPLES = "give its values over one period as a parameter w, and write 'samples(w, t/T)'"
+AS_SAMPLES = "give its values over one period as a parameter w, and write 'samples(w, t/T)'"
 TOLERANCE = "<tolerance>"  # the name under which that key's expression is defined
 
 
@@ -50,27 +50,9 @@ def to_syntax(raw: Any, *key: str | int) -> Syntax:
         if callable(raw):
             raise WorkflowError(
                 "a Python function cannot run on the device; write it as text, such as "
-                f"'cos(omega*t)', or {_AS_SAMPLES}"
+                f"'cos(omega*t)', or {AS_SAMPLES}"
             )
         raise WorkflowError(f"must be an expression, a number or a list, but is {shown(raw)}")
-
-
-def summed_terms(tree: Syntax, *key: str | int) -> Syntax:
-    """QuTiP's [H0, [H1, coefficient], ...] as H0 + coefficient*H1 + ...; other trees stay."""
-
-    def is_matrix(part: Syntax) -> bool:
-        return part.kind == "given" and part.value.ndim == 2
-
-    terms = [x.children if x.kind == "list" else (x,) for x in tree.children]
-    if tree.kind != "list" or not any(term and is_matrix(term[0]) for term in terms):
-        return tree
-    for i, term in enumerate(terms):
-        if len(term) not in (1, 2):
-            raise WorkflowError("a term is an operator, or [operator, coefficient]", (*key, i))
-        if term[-1].kind == "list" or (term[-1].kind == "given" and term[-1].value.ndim == 1):
-            raise WorkflowError(f"a coefficient cannot be an array; {_AS_SAMPLES}", (*key, i, 1))
-    products = tuple(Syntax("product", ("*",) * len(term), term) for term in terms)
-    return Syntax("sum", ("+",) * len(products), products)
 
 
 def written_definitions(settings: SweepSettings) -> dict[str, Definition]:

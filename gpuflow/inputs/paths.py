@@ -5,15 +5,12 @@ import os
 import re
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from gpuflow.errors import WorkflowError
-
-if TYPE_CHECKING:
-    import xarray
 
 _SECRET = re.compile(r"://[^/@]*:[^@]*@|\?")
 
@@ -71,14 +68,6 @@ def zarr_store(url: str) -> Any:
     if is_local(url):
         return LocalStore(url, read_only=True)
     return FsspecStore.from_url(url, read_only=True)
-
-
-def open_result(url: str) -> "xarray.Dataset":
-    import xarray
-
-    # Given as text, a path with :: in it would be taken for a chain of URLs.
-    result: xarray.Dataset = xarray.open_zarr(zarr_store(url) if "::" in url else url)
-    return result
 
 
 def path_or_file(url: str) -> AbstractContextManager[Any]:

@@ -5,7 +5,7 @@ import re
 import warnings
 from typing import Any
 
-from ruamel.yaml import YAML, events
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
@@ -13,6 +13,8 @@ from gpuflow import limits
 from gpuflow.errors import Key, WorkflowError
 
 _QUOTE_HINT = "inside [...] or {...} YAML splits an expression at commas and brackets: quote it"
+_TOO_DEEP = f"it is nested deeper than the limit of {limits.NESTING}"
+_IMPLIED_TAG = re.compile(r"tag:yaml\.org,2002:\w+")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,300}")
 _OTHER_BASE = re.compile(r"0x[0-9a-fA-F]{1,200}|0o[0-7]{1,200}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
@@ -31,8 +33,10 @@ def read_yaml(source: str | bytes) -> tuple[Any, dict[Key, int]]:
     text = source if isinstance(source, str) else source.decode(errors="replace")  # for hints
     try:
         with warnings.catch_warnings(action="ignore"):
-            builder = _Builder(YAML(typ="safe", pure=True).parse(source))
-            return builder.document(), builder.lines
+            root, builder = YAML(typ="safe", pure=True).compose(source), _Builder()
+        return root and builder.value(root, (), in_flow=False), builder.lines
+    except RecursionError:
+        raise YamlError(_TOO_DEEP) from None
     except MarkedYAMLError as error:
         raise _explain(error, text) from None
     except ReaderError as error:
@@ -42,6 +46,7 @@ def read_yaml(source: str | bytes) -> tuple[Any, dict[Key, int]]:
 
 def _explain(error: MarkedYAMLError, text: str) -> YamlError:
     context, problem = error.context or "", error.problem or ""
+    problem = problem.replace("but found another", "the file holds more than one YAML")
     unclosed = "stream end" in problem or "end of stream" in problem or "simple key" in context
     mark = error.context_mark if unclosed and error.context_mark else error.problem_mark
     line = mark.line + 1 if mark else 1
@@ -62,82 +67,50 @@ def _explain(error: MarkedYAMLError, text: str) -> YamlError:
 
 
 class _Builder:
-    """Works from the parser's events, so that no tag can construct an object."""
+    """Works from the parser's nodes, so that no tag can construct an object."""
 
-    def __init__(self, stream: Any) -> None:
-        self._events = iter(stream)
-        self._anchors: dict[str, tuple[Any, int]] = {}
-        self._count = 0
+    def __init__(self) -> None:
+        self._count = 0  # an alias counts for all that it stands for
         self.lines: dict[Key, int] = {}
 
-    def document(self) -> Any:
-        next(self._events)
-        if isinstance(next(self._events), events.StreamEndEvent):
-            return None
-        data = self._value(next(self._events), (), in_flow=False)
-        next(self._events)
-        if not isinstance(event := next(self._events), events.StreamEndEvent):
-            raise _error(event, (), "the file holds more than one YAML document")
-        return data
-
-    def _value(self, event: Any, key: Key, in_flow: bool) -> Any:
-        self.lines.setdefault(key, event.start_mark.line + 1)
-        before = self._count
-        if isinstance(event, events.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise _error(event, key, f"*{event.anchor} names no earlier anchor")
-            value, size = self._anchors[event.anchor]
-            self._tally(event, key, size)
-            return value
-        self._tally(event, key, 1)
-        if event.tag not in (None, "!"):
-            raise _error(event, key, f"YAML tags such as {event.tag} are not supported")
+    def value(self, node: Node, key: Key, in_flow: bool) -> Any:
+        self.lines.setdefault(key, node.start_mark.line + 1)
+        self._count += 1
+        if self._count > limits.FILE_VALUES:
+            cause = f"the file has more values than the limit of {limits.FILE_VALUES:,}"
+            raise YamlError(cause, key[:2], self.lines[key[:2]])
+        if node.ctag.handle is not None or not _IMPLIED_TAG.fullmatch(str(node.tag)):
+            raise _error(node, key, f"YAML tags such as {node.tag} are not supported")
         if len(key) > limits.NESTING:
-            raise _error(event, key[:1], f"it is nested deeper than the limit of {limits.NESTING}")
-        if isinstance(event, events.ScalarEvent):
-            value = _scalar(event, key, in_flow)
-        elif isinstance(event, events.SequenceStartEvent):
-            value = []
-            while not isinstance(item := next(self._events), events.SequenceEndEvent):
-                value.append(self._value(item, (*key, len(value)), bool(event.flow_style)))
-        else:
-            value = self._mapping(key, bool(event.flow_style))
-        if event.anchor:
-            self._anchors[event.anchor] = value, self._count - before
-        return value
-
-    def _mapping(self, key: Key, in_flow: bool) -> dict[str, Any]:
+            raise _error(node, key[:1], _TOO_DEEP)
+        if isinstance(node, ScalarNode):
+            return _scalar(node, key, in_flow)
+        in_flow = bool(node.flow_style)  # type: ignore[attr-defined]
+        if not isinstance(node, MappingNode):
+            return [self.value(x, (*key, k), in_flow) for k, x in enumerate(node.value)]
         mapping: dict[str, Any] = {}
-        while not isinstance(event := next(self._events), events.MappingEndEvent):
-            if not isinstance(event, events.ScalarEvent):
-                raise _error(event, key, "a key must be a plain name")
-            inner = (*key, event.value)
-            if event.value in mapping:
+        for name, item in node.value:
+            if not isinstance(name, ScalarNode):
+                raise _error(name, key, "a key must be a plain name")
+            if (inner := (*key, name.value)) in self.lines:
                 raise _error(
-                    event, inner, f"the key is repeated; it is on line {self.lines[inner]} too"
+                    name, inner, f"the key is repeated; it is on line {self.lines[inner]} too"
                 )
-            self.lines[inner] = event.start_mark.line + 1
-            mapping[event.value] = self._value(next(self._events), inner, in_flow)
+            self.lines[inner] = name.start_mark.line + 1
+            mapping[name.value] = self.value(item, inner, in_flow)
         return mapping
 
-    def _tally(self, event: Any, key: Key, values: int) -> None:
-        self._count += values
-        if self._count > limits.FILE_VALUES:
-            raise _error(
-                event, key, f"the file has more values than the limit of {limits.FILE_VALUES:,}"
-            )
+
+def _error(node: Node, key: Key, cause: str) -> YamlError:
+    return YamlError(cause, key, node.start_mark.line + 1)
 
 
-def _error(event: Any, key: Key, cause: str) -> YamlError:
-    return YamlError(cause, key, event.start_mark.line + 1)
-
-
-def _scalar(event: Any, key: Key, in_flow: bool) -> Any:
-    text = event.value
-    if event.style:
+def _scalar(node: ScalarNode, key: Key, in_flow: bool) -> Any:
+    text = node.value
+    if node.style:
         return text
     if in_flow and text.count("(") > text.count(")"):
-        raise _error(event, key, f"'{text}' ends inside its parentheses; {_QUOTE_HINT}")
+        raise _error(node, key, f"'{text}' ends inside its parentheses; {_QUOTE_HINT}")
     if _INTEGER.fullmatch(text):
         return int(text)
     if _OTHER_BASE.fullmatch(text):

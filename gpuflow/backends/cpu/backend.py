@@ -1,8 +1,9 @@
 """The `numpy` back end."""
 
 import platform
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+import tracemalloc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,20 @@ class NumpyBackend:
 
     def release_memory(self) -> None:
         """NumPy keeps no pool."""
+
+    @contextmanager
+    def watching_memory(self) -> Iterator[Callable[[], int]]:
+        if tracemalloc.is_tracing():  # the program's own measurement is left alone
+            yield lambda: 0
+            return
+        tracemalloc.start()
+        try:
+            yield lambda: tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    def for_foreign_kernels(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def to_host(self, array: Array) -> np.ndarray:
         return np.asarray(array)

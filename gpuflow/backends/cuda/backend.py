@@ -1,7 +1,8 @@
 """The `cupy` and `pycuda` back ends. Import it only in a process that is to use a GPU."""
 
 import threading
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import cupy
@@ -13,6 +14,7 @@ from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.backends.cuda import cublas, cusolver, eigh_kernels
 from gpuflow.backends.cuda.cupy_launcher import CupyLauncher
 from gpuflow.backends.cuda.devices import OLDEST_FOR_CUDA_13, Gpu, visible_gpus
+from gpuflow.backends.cuda.pycuda_context import current_for_pycuda
 from gpuflow.backends.kernels import Launcher
 from gpuflow.backends.stacks import falling_roots, in_double
 
@@ -61,6 +63,15 @@ class CupyBackend:
         if self._largest_pinned > _KEPT_PINNED_BYTES:
             cupy.get_default_pinned_memory_pool().free_all_blocks()
             self._largest_pinned = 0
+
+    def watching_memory(self) -> AbstractContextManager[Callable[[], int]]:
+        self.release_memory()
+        pool = cupy.get_default_memory_pool()
+        before = pool.total_bytes()
+        return nullcontext(lambda: int(pool.total_bytes() - before))
+
+    def for_foreign_kernels(self) -> AbstractContextManager[object]:
+        return current_for_pycuda()
 
     def to_host(self, array: Array) -> np.ndarray:
         if isinstance(array, np.ndarray):

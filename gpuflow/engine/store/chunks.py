@@ -202,12 +202,14 @@ class Results:
         """Whether the last of a chunk's arrays was written. The others are not verified."""
         return self._status.read(number) is not None
 
+    def begun(self) -> set[int]:
+        """The chunks that have a status. None of their files is verified."""
+        return self._status.present()
+
     def status_counts(self) -> Counter[int]:
         """Count the points that are computed. In a large store, results are judged by length."""
         counts: Counter[int] = Counter()
-        for number in self._status.present().intersection(
-            *(x.present() for x in self._outputs.values())
-        ):
+        for number in self.begun().intersection(*(x.present() for x in self._outputs.values())):
             if self.counts_are_verified:
                 status = (self.stored(number) or {}).get(STATUS.name)
             else:

@@ -93,9 +93,12 @@ def inspect(location: Location, workload: Workload, overwrite: bool) -> Existing
     remedy = "Choose another output, or replace it with --overwrite"
     if found.has_other_copy:
         _refuse(location, f"has had the attributes of another run written over its own. {remedy}")
+    faults = found.faults(workload.provenance)
     if differences := found.differences(workload.provenance):
-        _refuse(location, f"holds a different run: {differences}. {remedy}")
-    if faults := found.faults(workload.provenance):
+        _refuse(
+            location, f"{faults and f'{faults}. It '}holds a different run: {differences}. {remedy}"
+        )
+    if faults:
         _refuse(location, f"{faults}. {remedy}")
     listed = record.consolidated(read_document(location, METADATA))
     for name, array in _arrays(location, workload, layout_of(workload, found.chunk), found).items():

@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,19 @@ from gpuflow.engine.store.location import Location
 from gpuflow.engine.store.record import METADATA, Record, read_document, read_record
 from gpuflow.engine.workload import STATUS
 from gpuflow.errors import WorkflowError
+from gpuflow.inputs.paths import zarr_store
 from gpuflow.outputs import Output
+
+if TYPE_CHECKING:
+    import xarray
+
+
+def open_result(url: str) -> "xarray.Dataset":
+    import xarray
+
+    # Given as text, a path with :: in it would be taken for a chain of URLs.
+    result: xarray.Dataset = xarray.open_zarr(zarr_store(url) if "::" in url else url)
+    return result
 
 
 def open_record(url: str) -> tuple[Location, Record]:

@@ -46,8 +46,19 @@ class Record(NamedTuple):
         )
         recorded_run = Identity(old, self.identity.explanatory)
         found = _differences(recorded_run, Identity(new, run.identity.explanatory))
-        changed = (key for key in run.remedies if key in old and old[key] != new.get(key))
-        return ". ".join([found, *(run.remedies[key].format(old[key]) for key in changed)])
+        if not found and run.still_holds:
+            observed = self.identity.explanatory.items()
+            changed = [k for k, x in observed if not is_ignored(k) and not run.still_holds(k, x)]
+            return f"{changed[0]} differs{self.remedies(run)}" if changed else ""
+        is_remedied = any(key in old and old[key] != new.get(key) for key in run.remedies)
+        return found + self.remedies(run) * is_remedied
+
+    def remedies(self, run: Provenance) -> str:
+        """Sentences that say how its points could be kept nonetheless."""
+        recorded = self.identity.decisive
+        return "".join(
+            f". {x.format(recorded[k])}" for k, x in run.remedies.items() if k in recorded
+        )
 
 
 def read_document(location: Location, name: str) -> dict[str, Any]:

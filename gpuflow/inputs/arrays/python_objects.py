@@ -46,11 +46,6 @@ def _of_plain(given: Any) -> FoundArray:
     return FoundArray(values, values.shape, values.dtype)
 
 
-class _Nowhere(io.RawIOBase):
-    def write(self, data: Any) -> int:
-        return memoryview(data).nbytes
-
-
 class _Rehearsal(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if "distributed" in sys.modules and isinstance(obj, sys.modules["distributed"].Future):
@@ -61,7 +56,7 @@ class _Rehearsal(cloudpickle.Pickler):  # type: ignore[misc]
 def _can_travel(source: Any) -> bool:
     """Whether a worker can compute it. It cannot if it reads an open file, or was persisted."""
     try:
-        _Rehearsal(_Nowhere(), protocol=5, buffer_callback=lambda buffer: False).dump(source)
+        _Rehearsal(io.BytesIO(), protocol=5, buffer_callback=lambda buffer: False).dump(source)
     except (TypeError, pickle.PicklingError):
         return False
     return True

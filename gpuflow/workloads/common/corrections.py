@@ -6,7 +6,9 @@ from gpuflow.engine.workload import Correction
 from gpuflow.expr.language.lattices import maps_of_sites
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.subsystems import of_kind
+from gpuflow.inputs.arrays.netcdf import VALID_RANGE
 from gpuflow.inputs.names import Namespace
+from gpuflow.inputs.stacks import Stack
 from gpuflow.linalg.entanglement import Bipartition
 
 FLOQUET_ERROR = Correction(2, "a good Floquet point could be further off than its error")
@@ -21,7 +23,8 @@ MOVING_BASIS = Correction(3, "track could swap levels where their basis changes 
 DEGENERATE_CUT = Correction(3, "a cut through a degenerate level gave arbitrary numbers")
 LAST_LEVEL = Correction(3, "a state that reached an oscillator's last level was not flagged")
 EXCHANGE_SIGNS = Correction(3, "fermions lacked their exchange signs")
-VALID_RANGE = Correction(3, "entries outside a NetCDF variable's valid range were taken as good")
+_VALID_RANGE = Correction(3, "entries outside a NetCDF variable's valid range were taken as good")
+CHANGED_FUNCTION = Correction(3, "a changed function could keep the points of the old one")
 _CLUSTER = Correction(3, "repeated values could give NaN, or copies of one vector, on the CPU")
 
 
@@ -38,6 +41,10 @@ def of_expressions(names: Namespace) -> tuple[Correction, ...]:
             EXCHANGE_SIGNS: fermions and names.calls(*maps_of_sites(fermions)),
         }
     )
+
+
+def of_stacks(stacks: Iterable[Stack]) -> tuple[Correction, ...]:
+    return applying({_VALID_RANGE: any(VALID_RANGE & x.attributes.keys() for x in stacks)})
 
 
 def of_entanglement(cuts: Iterable[Bipartition]) -> tuple[Correction, ...]:

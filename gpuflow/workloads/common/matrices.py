@@ -1,9 +1,8 @@
 """What `eig` and `svd` share: matrices from an expression over a sweep, or from an input stack."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,8 @@ import numpy as np
 from gpuflow import limits
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.engine.workload import Batch, Reader, Workload
-from gpuflow.errors import Key, WorkflowError, blame
+from gpuflow.engine.workload import Batch, Workload
+from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.language.values import Value, as_list, as_operator, is_list
 from gpuflow.expr.matrices import Matrix, Varying
@@ -27,13 +26,12 @@ from gpuflow.inputs.files import Files
 from gpuflow.inputs.labels import MATRIX_DIMS
 from gpuflow.inputs.names import Definition, Namespace, to_syntax, written_definitions
 from gpuflow.inputs.settings import SweepSettings
-from gpuflow.inputs.stacks import Stack, StackInput, open_stack
+from gpuflow.inputs.stacks import StackInput
 from gpuflow.keys import Expression
 from gpuflow.linalg.dispatch import working_type
-from gpuflow.outputs import Arrays
 from gpuflow.workloads.common import stacked, swept
+from gpuflow.workloads.common.broadcast import BroadcastStacks
 from gpuflow.workloads.common.corrections import INVERSE
-from gpuflow.workloads.common.leading import Axes, leading_axes
 from gpuflow.workloads.common.pairing import Input, require_agreeing_coordinates
 from gpuflow.workloads.common.sectors import embedding_of
 from gpuflow.workloads.common.swept import Computation, name_of
@@ -189,38 +187,26 @@ class StackSource:
 
     def __init__(self, settings: MatrixSettings, document: Document, may_stream: bool) -> None:
         self._settings, self._document = settings, document
-        self._stacks: dict[str, Stack] = {}
+        self._stacks = BroadcastStacks(document.folder)
         self.matrices = self._opened("input", _MATRICES, may_stream)
-        self.stack = stack = self._stacks["input"]
-        self._axes = Axes(stack.sizes, stack.chunks, list(stack.labels))
+        self.stack = self._stacks.stacks[self.key]
 
     def _opened(self, key: str, name: str, may_stream: bool) -> Matrices:
-        with blame(key):
-            given = getattr(self._settings, key)
-            stack = self._stacks[key] = open_stack(given, self._document.folder, may_stream)
-            if not stack.entries:
-                raise WorkflowError("the array is empty: it has no blocks")
+        stack = self._stacks.open((key,), name, getattr(self._settings, key), may_stream)
+        if not stack.entries:
+            raise WorkflowError("the array is empty: it has no blocks", (key,))
         dtype = working_type(stack.dtype)
         assert dtype is not None
         return Matrices(stack.shape, dtype, name=name)
 
     def paired(self, key: str) -> Matrices:
         """Another matrix of the same size at each point, from the stack under that key."""
-        found, stacks = self._opened(key, key, may_stream=False), self._stacks
-        own, other = ((*x.sizes.values(), *x.shape) for x in (self.stack, stacks[key]))
-        misfit = WorkflowError(f"its shape {other} and the input's {own} do not broadcast", (key,))
-        if own[-2:] != other[-2:]:
-            raise misfit
-        try:
-            leading = np.broadcast_shapes(own[:-2], other[:-2])
-        except ValueError:
-            raise misfit from None
-        require_agreeing_coordinates(Input(k, x, MATRIX_DIMS) for k, x in stacks.items())
-        with blame(key):
-            count = math.prod(leading)
-            limits.require_within(count, limits.GRID_POINTS, f"{count:,} matrices are")
-            self._axes = leading_axes(leading, [(x, x.sizes) for x in stacks.values()])
-        return replace(found, is_constant=math.prod(other[:-2]) == 1)
+        found, stacks = self._opened(key, key, may_stream=False), self._stacks.stacks
+        if found.shape != self.stack.shape:
+            cause = f"its shape {found.shape} and the input's {self.stack.shape} do not broadcast"
+            raise WorkflowError(cause, (key,))
+        require_agreeing_coordinates(Input(dotted(k), x, MATRIX_DIMS) for k, x in stacks.items())
+        return replace(found, is_constant=math.prod(stacks[key,].sizes.values()) == 1)
 
     def sample(self) -> tuple[np.ndarray, Callable[[int], str]]:
         """The first few matrices, and how to say where one of them is."""
@@ -239,35 +225,21 @@ class StackSource:
         return found.reshape(-1, *stack.shape).astype(self.matrices.dtype), where
 
     def workload(self, computation: Computation) -> Workload:
-        stacks, settings, axes = self._stacks, self._settings, self._axes
-        read_bytes = sum(stack.matrix_bytes for stack in stacks.values())
-        held_bytes = 0 if self.stack.is_streamed else 2 * read_bytes
+        stacks = {dotted(key): stack for key, stack in self._stacks.stacks.items()}
+        held_bytes = (
+            0 if self.stack.is_streamed else 2 * sum(x.matrix_bytes for x in stacks.values())
+        )
         computation = _with_matrices(computation, self.matrices, held_bytes)
-        decisive = {key: stack.identity for key, stack in stacks.items()} | computation.decisive
-        read_paths = tuple(path for stack in stacks.values() for path in stack.paths)
-        paths = (*read_paths, *self._document.own_path)
-        with blame(*self.key):
-            coordinates = stacked.coordinates(
-                axes.sizes, axes.labels, computation.outputs, self.stack.names
-            )
-        provenance = stacked.provenance(settings, decisive, stacks, paths)
-        mended = provenance.corrections + computation.corrections
-        is_lazy = any(stack.is_lazy for stack in stacks.values())
-        return Workload(
+        settings, paths = self._settings, self._document.own_path
+        provenance = stacked.provenance(settings, computation.decisive, stacks, paths)
+        at_one_matrix = Workload(
             name=settings.workflow,
             summary=computation.summary,
-            sizes=axes.sizes,
+            sizes={},
             outputs=computation.outputs,
-            coordinates=coordinates,
+            coordinates=(),
             solver=computation.solver,
             cost=computation.cost,
-            provenance=replace(provenance, corrections=mended),
-            reader=Reader(partial(_read, stacks), read_bytes, axes.chunks, read_paths, is_lazy),
+            provenance=replace(provenance, corrections=computation.corrections),
         )
-
-
-def _read(stacks: Mapping[str, Stack], region: Sequence[slice]) -> Arrays:
-    """A streamed matrix is read by the solver, and only its checksum here."""
-    if stacks["input"].is_streamed:
-        return {"checksums": stacks["input"].checksums(region)}
-    return {_MATRICES if k == "input" else k: x.read_broadcast(region) for k, x in stacks.items()}
+        return self._stacks.added_to(at_one_matrix)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from gpuflow.engine.workload import Identity, Provenance, names_taken
 from gpuflow.errors import WorkflowError
-from gpuflow.inputs.arrays.netcdf import VALID_RANGE
 from gpuflow.inputs.arrays.python_objects import recorded_array
 from gpuflow.inputs.labels import Labels
 from gpuflow.inputs.settings import Settings
@@ -54,12 +53,11 @@ def provenance(
 ) -> Provenance:
     unpacking = [f"the unpacking of {key}" for key, x in stacks.items() if x.unpacked is not None]
     decisive = {"workflow": settings.workflow, **decisive, **dict.fromkeys(unpacking, "applied")}
-    has_range = any(VALID_RANGE & stack.attributes.keys() for stack in stacks.values())
     resolved = json.dumps(settings.recorded(), default=recorded_array, ensure_ascii=False)
     return Provenance(
         Identity(decisive, {}),
         resolved,
         tuple(paths),
         input_keys=(*stacks, *(f"the unpacking of {key}" for key in stacks)),
-        corrections=corrections.applying({corrections.VALID_RANGE: has_range}),
+        corrections=corrections.of_stacks(stacks.values()),
     )

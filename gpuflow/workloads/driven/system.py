@@ -21,7 +21,7 @@ from gpuflow.floquet.system import Segment, System
 from gpuflow.floquet.truncation import last_levels
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files
-from gpuflow.inputs.names import Definition, Namespace, summed_terms, to_syntax, written_definitions
+from gpuflow.inputs.names import AS_SAMPLES, Definition, Namespace, to_syntax, written_definitions
 from gpuflow.workloads.common.sectors import embedding_of, symmetries_of
 from gpuflow.workloads.common.swept import name_of, operator_at
 from gpuflow.workloads.driven.settings import DrivenSettings
@@ -89,7 +89,7 @@ def _definitions(settings: DrivenSettings, parts: list[SegmentKeys]) -> dict[str
             ("hamiltonian",),
             ("steps", "hamiltonian"),
         ]:
-            tree = summed_terms(tree, *key)
+            tree = _summed_terms(tree, *key)
         found[name_of(key)] = Definition(key, tree)
     if "T" not in found and "omega" not in found:
         if settings.steps is None:
@@ -209,3 +209,21 @@ def _operators(names: Namespace, parts: list[SegmentKeys]) -> list[Operator]:
         found.append(value)
     identity = Operator.identity(first[1] if first else 1)
     return [identity.scaled(x) if isinstance(x, Scalar) else x for x in found]
+
+
+def _summed_terms(tree: Syntax, *key: str | int) -> Syntax:
+    """QuTiP's [H0, [H1, coefficient], ...] as H0 + coefficient*H1 + ...; other trees stay."""
+
+    def is_matrix(part: Syntax) -> bool:
+        return part.kind == "given" and part.value.ndim == 2
+
+    terms = [x.children if x.kind == "list" else (x,) for x in tree.children]
+    if tree.kind != "list" or not any(term and is_matrix(term[0]) for term in terms):
+        return tree
+    for i, term in enumerate(terms):
+        if len(term) not in (1, 2):
+            raise WorkflowError("a term is an operator, or [operator, coefficient]", (*key, i))
+        if term[-1].kind == "list" or (term[-1].kind == "given" and term[-1].value.ndim == 1):
+            raise WorkflowError(f"a coefficient cannot be an array; {AS_SAMPLES}", (*key, i, 1))
+    products = tuple(Syntax("product", ("*",) * len(term), term) for term in terms)
+    return Syntax("sum", ("+",) * len(products), products)

@@ -1,7 +1,8 @@
 """Filling a function's arguments by their names."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,12 +14,15 @@ from gpuflow.backends.cpu.backend import CPU
 from gpuflow.engine.workload import Batch
 from gpuflow.errors import WorkflowError, blame, listed, suggestion
 from gpuflow.expr.grid import Grid
+from gpuflow.expr.language.interpreter import interpret
+from gpuflow.expr.language.syntax import parse
 from gpuflow.expr.language.values import LARGEST_EXACT_WHOLE, Value
 from gpuflow.expr.matrices import Matrix
 from gpuflow.expr.operators import Operator, check_size
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ZERO
 from gpuflow.expr.scalar import Scalar
+from gpuflow.inputs.files import Files
 from gpuflow.inputs.names import Namespace
 from gpuflow.inputs.settings import Range
 from gpuflow.plugin import Definition
@@ -53,11 +57,25 @@ def names_wanted(definition: Definition, offered: Collection[str]) -> list[str]:
     return wanted
 
 
-def evaluator(names: Namespace, name: str) -> Evaluator:
-    with blame(*names.definitions[name].key), np.errstate(all="ignore"):
-        found = _evaluator(names.values[name])
-        found(Points(names.grid, np.zeros(1, int), CPU))  # a ragged list is refused now
-    return found
+def filled(
+    names: Namespace, written: Mapping[str, Any], texts: Mapping[str, np.ndarray], takes_xp: bool
+) -> "Arguments":
+    """For the names that the function takes, as they are written. `texts` are the axes of text."""
+    for name, (key, tree) in names.definitions.items():
+        if name.isidentifier() and (misused := sorted(tree.free_names() & texts.keys())):
+            raise WorkflowError(
+                f"the axis '{misused[0]}' holds text, so only the function can use it", key
+            )
+    evaluators = {}
+    for name in written:
+        with blame(*names.definitions[name].key), np.errstate(all="ignore"):
+            found = _evaluator(names.values[name])
+            found(Points(names.grid, np.zeros(1, int), CPU))  # a ragged list is refused now
+        evaluators[name] = partial(_text, texts[name], found) if name in texts else found
+    whole = (
+        k for k, x in written.items() if k not in texts and _is_written_whole(x, names.values[k])
+    )
+    return Arguments(names.grid, evaluators, frozenset(whole), takes_xp)
 
 
 def _evaluator(value: Value) -> Evaluator:
@@ -69,10 +87,15 @@ def _evaluator(value: Value) -> Evaluator:
         check_size(value.size)
         return partial(_matrix, value.as_matrix("a function's argument"))
     if isinstance(value, str):
-        raise WorkflowError("a function's argument must be numbers, but this is text")
+        return partial(_text, np.array([value]), partial(_table, np.array(0)))
     if isinstance(value, np.ndarray) or not value:
         return partial(_table, np.asarray(value))
     return partial(_stacked, [_evaluator(x) for x in value])
+
+
+def _text(texts: np.ndarray, position: Evaluator, points: Points) -> Array:
+    """Text stays on the host."""
+    return texts[points.backend.to_host(position(points)).astype(int)]
 
 
 def _number(number: Scalar, points: Points) -> Array:
@@ -97,7 +120,22 @@ def _stacked(entries: Sequence[Evaluator], points: Points) -> Array:
     return points.backend.xp.stack(found, axis=1)
 
 
-def is_written_whole(written: Any, value: Value) -> bool:
+def texts_of(axis: Any, defined: Set[str], files: Files) -> np.ndarray | None:
+    """The values of an axis that lists only text, of which none is an expression for a number."""
+    if not isinstance(axis, list | tuple | np.ndarray) or {type(x) for x in axis} - {str, np.str_}:
+        return None
+    texts = list(map(str, axis))
+    for k, text in enumerate(texts):
+        with suppress(WorkflowError):
+            if (tree := parse(text)).free_names() & defined:
+                return None
+            if isinstance(value := interpret(tree, {}, files.load), Scalar) and not value.timed:
+                return None
+            texts[k] = value if isinstance(value, str) else text
+    return np.array(texts) if texts else None
+
+
+def _is_written_whole(written: Any, value: Value) -> bool:
     """Whether a programmer would expect an int: it is whole, and written without a point."""
 
     def has_fraction(raw: Any) -> bool:
@@ -127,7 +165,10 @@ class Arguments:
         """Each is the function's own contiguous copy, which it may overwrite."""
         points = Points(self.grid, backend.xp.asarray(batch.points) % self.grid.size, backend)
         found = {name: evaluate(points) for name, evaluate in self.evaluators.items()}
-        return {k: backend.xp.array(x, order="C") for k, x in (found | batch.inputs).items()}
+        return {
+            k: (np if x.dtype.kind == "U" else backend.xp).array(x, order="C")
+            for k, x in (found | batch.inputs).items()
+        }
 
     def one_by_one(self, batch: Batch) -> Iterator[dict[str, Any]]:
         columns = {}

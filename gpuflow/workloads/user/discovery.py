@@ -8,11 +8,10 @@ from types import ModuleType
 from gpuflow.errors import WorkflowError, blame
 from gpuflow.inputs.paths import usable_path
 from gpuflow.plugin import Definition
+from gpuflow.workloads.user.own_files import PLUGIN_MODULE, recording_reads
 from gpuflow.workloads.user.tracebacks import traceback_text
 
 _GROUP = "gpuflow.workloads"
-# The same for every file, so that renaming one changes no run's identity.
-PLUGIN_MODULE = "_gpuflow_plugin"
 
 
 def in_file(given: str | os.PathLike[str]) -> dict[str, Definition]:
@@ -27,13 +26,17 @@ def in_file(given: str | os.PathLike[str]) -> dict[str, Definition]:
             sys.path.append(str(path.parent))
         module = sys.modules[PLUGIN_MODULE] = ModuleType(PLUGIN_MODULE)
         module.__file__ = str(path)
+        read: dict[str, str] = {}
         try:
-            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+            with recording_reads(read):
+                exec(compile(source, path, "exec", dont_inherit=True), vars(module))
         except (Exception, SystemExit) as error:
             raise _failed(f"{given} cannot be run", error) from None
         found = {name: x for name, x in vars(module).items() if isinstance(x, Definition)}
         if not found:
             raise WorkflowError(f"{given} has no function under @gpuflow.workload(outputs=...)")
+    for definition in found.values():
+        definition._files_read = read
     return {x.name: x for x in found.values()} | found
 
 

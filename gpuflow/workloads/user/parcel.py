@@ -17,9 +17,8 @@ import cloudpickle
 
 from gpuflow.errors import RunError
 from gpuflow.plugin import Definition
-from gpuflow.workloads.user.discovery import PLUGIN_MODULE
-from gpuflow.workloads.user.libraries import is_library_folder
-from gpuflow.workloads.user.marks import TRAVELLING_MODULES, Marks
+from gpuflow.workloads.user.fingerprint import Fingerprint
+from gpuflow.workloads.user.own_files import LIBRARY_FOLDERS, PLUGIN_MODULE, SENT_MODULES
 
 _CACHE: Any = type(functools.cache(abs))
 _packing = threading.Lock()  # cloudpickle's list of modules is shared by all threads
@@ -32,7 +31,7 @@ def _cached(function: Callable[..., Any], settings: dict[str, Any]) -> Any:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         # A cache pickles as its name, which a worker cannot look up in a script or a notebook.
-        if isinstance(obj, _CACHE) and obj.__module__ in TRAVELLING_MODULES:
+        if isinstance(obj, _CACHE) and obj.__module__ in SENT_MODULES:
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         if isinstance(obj, CodeType):  # cloudpickle would drop the file's name from tracebacks
             return marshal.loads, (marshal.dumps(obj),)
@@ -50,20 +49,23 @@ def _pickled(function: Any) -> bytes:
 class Parcel:
     """The function as it was before its trial, which may fill caches that cannot be sent."""
 
-    def __init__(self, definition: Definition, marks: Marks) -> None:
+    def __init__(self, definition: Definition, fingerprint: Fingerprint) -> None:
         self._name, self._function = definition.name, definition.function
         self._python, self._pickled, self.why_not_sent = sys.version_info[:2], b"", ""
-        self._expected = marks.table
-        if definition.version is not None:  # then the user vouches for the values
-            self._expected = {k: x for k, x in marks.table.items() if k in marks.of_code}
-        self._folders = [x for x in map(os.path.abspath, sys.path) if not is_library_folder(x)]
-        for path in marks.files:
+        # With a version, the user vouches for the values.
+        digests = fingerprint.imported.items()
+        self._expected = {
+            k: x for k, x in digests if k in fingerprint.of_code or not definition.version
+        }
+        folders = map(os.path.abspath, sys.path)
+        self._folders = [x for x in folders if not f"{x}/".startswith(LIBRARY_FOLDERS)]
+        for path in fingerprint.files:
             linecache.checkcache(path)
-        self._sources = {path: linecache.getlines(path) for path in marks.files}
+        self._sources = {path: linecache.getlines(path) for path in fingerprint.files}
         try:
             self._pickled = _pickled(definition.function)
         except Exception as error:
-            what = f"it uses {marks.unmarked[0]}" if marks.unmarked else error
+            what = f"it uses {fingerprint.unrecorded[0]}" if fingerprint.unrecorded else error
             self.why_not_sent = (
                 f"{self._name} cannot be sent to a worker, since {what}; make such a value inside "
                 "the function, or use the direct cluster"
@@ -91,8 +93,8 @@ class Parcel:
                 f"{worker} cannot load {self._name} ({type(error).__name__}: {error}); install "
                 "the same modules there"
             ) from None
-        found = Marks(function).imported
-        if other := [key for key, mark in found.items() if self._expected.get(key, mark) != mark]:
+        found = Fingerprint(function).imported
+        if other := [key for key, x in found.items() if self._expected.get(key, x) != x]:
             raise RunError(
                 f"{worker} has a different version of {self._name}: {other[0]} differs; install "
                 "the same there, and restart it"

@@ -49,7 +49,8 @@ def on_host(
         if name not in declared and name != STATUS.name:
             cause = f"it returned '{name}', which would be lost: its outputs are {listed(declared)}"
             raise WrongResultError(str(name), cause)
-        array, dims = _numbers(name, value, backend), declared.get(name, ())
+        dims = declared.get(name, ())
+        array = _numbers(name, _in_order(name, value, dims), backend)
         leading = () if count is None else (count,)
         if array.ndim != len(leading) + len(dims) or array.shape[: len(leading)] != leading:
             expected = ", ".join(["batch"] * len(leading) + list(dims))
@@ -69,12 +70,21 @@ def on_host(
     return arrays
 
 
+def _in_order(name: str, value: Any, dims: Sequence[str]) -> Any:
+    """A DataArray by its dimensions' names, with the batch first. Other names go by position."""
+    if not is_from("xarray", value) or set(dims).isdisjoint(value.dims):
+        return value
+    if not set(dims) <= set(value.dims):
+        raise WrongResultError(name, f"'{name}' has the dimensions {value.dims}, not {tuple(dims)}")
+    return value.transpose(..., *dims)
+
+
 def _numbers(name: str, value: Any, backend: Backend) -> np.ndarray:
     """A copy, since the function may use its own array again."""
     array: Array = value.full() if is_from("qutip", value) else unwrapped(value)
     try:
-        if is_from("cupy", array):
-            array = array.get() if backend.xp is np else backend.to_host(array)
+        if is_from("cupy", array) and backend.xp is not np:
+            array = backend.to_host(array)
         else:
             array = np.array(
                 array if type(array) in (np.ndarray, float, int) else plain_array(array)
@@ -85,7 +95,9 @@ def _numbers(name: str, value: Any, backend: Backend) -> np.ndarray:
         found = "is None" if value is None else f"has the type {array.dtype}"
         cause = f"'{name}' must be numbers of at most double precision, but {found}"
         raise WrongResultError(name, cause)
-    return np.asarray(array)
+    # Python writes 0 for 0.0, so its whole numbers do not promise that the next one will be whole.
+    is_python = isinstance(value, int | list | tuple) and array.dtype == np.int64
+    return np.asarray(array, float if is_python and (abs(array) < 2**53).all() else None)
 
 
 def outputs_of(arrays: Arrays, declared: Mapping[str, Sequence[str]]) -> tuple[Output, ...]:
@@ -120,7 +132,10 @@ def conformed(arrays: Arrays, outputs: Sequence[Output]) -> Arrays:
             continue
         found[name] = (values if dtype.kind == "c" else values.real).astype(dtype)
         is_finite = np.isfinite(values)
-        if not (found[name] == values)[is_finite].all():
+        restored = (found[name] if values.dtype.kind == "c" else found[name].real).astype(
+            values.dtype
+        )
+        if not ((found[name] == values) & (restored == values))[is_finite].all():
             raise WrongResultError(
                 name,
                 f"'{name}' is {values.dtype} here, but was {dtype} in the trial, which cannot hold "

@@ -9,7 +9,6 @@ import numpy as np
 
 from gpuflow.backends.base import Backend
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.backends.cuda.pycuda_context import current_for_pycuda
 from gpuflow.backends.progress import Progress
 from gpuflow.engine.causes import CAUSE, RAISED, Raised, cause_codes
 from gpuflow.engine.tasks.activity import narrow_to
@@ -37,10 +36,7 @@ class Call(NamedTuple):
 
     @contextmanager
     def surroundings(self, backend: Backend) -> Iterator[None]:
-        with (
-            nullcontext() if self.is_batched else _one_at_a_time,
-            nullcontext() if backend.xp is np else current_for_pycuda(),
-        ):
+        with nullcontext() if self.is_batched else _one_at_a_time, backend.for_foreign_kernels():
             yield
 
     def returned(self, given: dict[str, Any], backend: Backend) -> Any:
@@ -50,10 +46,6 @@ class Call(NamedTuple):
     def results(self, given: dict[str, Any], count: int | None, backend: Backend) -> Arrays:
         """For a batch of that count, or for one point if that is None."""
         return on_host(self.returned(given, backend), self.declared, count, backend)
-
-
-def part_of(batch: Batch, rows: slice) -> Batch:
-    return Batch(batch.points[rows], {name: x[rows] for name, x in batch.inputs.items()})
 
 
 class Solver:
@@ -80,11 +72,11 @@ class Solver:
                 found.put(slice(row, row + 1), self._call.results(given, None, self._backend))
             except (Exception, SystemExit) as error:
                 require_working_device(self._backend, error)
-                found.put_error(row, error, self._has_nan(part_of(batch, slice(row, row + 1))))
+                found.put_error(row, error, self._has_nan(batch.take(slice(row, row + 1))))
             progress.advance(1)
 
     def _bisect(self, batch: Batch, rows: slice, found: "_Found") -> None:
-        part, count = part_of(batch, rows), rows.stop - rows.start
+        part, count = batch.take(rows), rows.stop - rows.start
         given = self._call.arguments.at(part, self._backend)
         try:
             returned = self._call.returned(given, self._backend)

@@ -2,9 +2,8 @@
 
 import math
 import time
-import tracemalloc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +12,10 @@ from gpuflow.backends.base import Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.engine.tasks.device_faults import require_working_device
 from gpuflow.engine.workload import Batch, RaisedInTrialError, Workload
-from gpuflow.errors import RunError, WorkflowError
+from gpuflow.errors import WorkflowError, blame
+from gpuflow.inputs.arrays.formats import reading
 from gpuflow.outputs import Arrays, Output
+from gpuflow.workloads.user.own_files import recording_reads
 from gpuflow.workloads.user.returned import WrongResultError, conformed, outputs_of
 from gpuflow.workloads.user.solver import Call
 from gpuflow.workloads.user.tracebacks import traceback_text
@@ -30,6 +31,7 @@ class Measured(NamedTuple):
     seconds: float  # for each point of a large batch
     working_bytes: int  # likewise
     is_on_gpu: bool
+    files_read: Mapping[str, str] = {}  # their digests
 
 
 def measure(call: Call, workload: Workload, backend: Backend, attempt: int = 0) -> Measured:
@@ -38,11 +40,14 @@ def measure(call: Call, workload: Workload, backend: Backend, attempt: int = 0) 
     tried = np.linspace(0, workload.points - 1, min(workload.points, _MOST_POINTS_TRIED))
     tried = np.roll(tried, -attempt)
     first_traceback = ""
+    files: dict[str, str] = {}
     with backend.exclusive(), call.surroundings(backend), np.errstate(all="ignore"):
         for number in map(int, tried):
             point, started = _point(workload, number), time.perf_counter()
             try:
-                outputs = outputs_of(_results(call, point, 1, backend), call.declared)
+                with recording_reads(files):
+                    arrays = _results(call, point, 1, backend)
+                outputs, seconds = outputs_of(arrays, call.declared), time.perf_counter() - started
             except WrongResultError as error:
                 raise _refusal(call, workload, number, error) from None
             except (Exception, SystemExit) as error:
@@ -50,12 +55,21 @@ def measure(call: Call, workload: Workload, backend: Backend, attempt: int = 0) 
                 first_traceback = first_traceback or traceback_text(error)
                 continue
             try:
-                cost = _cost(call, workload, point, outputs, time.perf_counter() - started, backend)
+                cost = _cost(call, workload, point, outputs, seconds, backend)
             except WrongResultError as error:
                 raise _refusal(call, workload, number, error) from None
             finally:
                 backend.release_memory()
-            return Measured(outputs, *cost, is_on_gpu=backend.xp is not np)
+            # An array that is built from Python's numbers may hold only whole ones by chance.
+            if any(x.dtype == "int64" for x in outputs) and seconds < _LONG_SECONDS:
+                for other in map(int, tried):
+                    with suppress(Exception, SystemExit):
+                        more = _results(call, _point(workload, other), 1, backend)
+                        arrays = {
+                            k: x.astype(np.result_type(x, more[k])) for k, x in arrays.items()
+                        }
+            outputs = outputs_of(arrays, call.declared)
+            return Measured(outputs, *cost, backend.xp is not np, files)
     others = f", and at each of {len(tried) - 1} more that were tried" if len(tried) > 1 else ""
     where = workload.describe(0) or "the only point"
     failure = RaisedInTrialError(f"{call.name} failed at {where}{others}:", ("workflow",))
@@ -65,36 +79,20 @@ def measure(call: Call, workload: Workload, backend: Backend, attempt: int = 0) 
 
 def _refusal(call: Call, workload: Workload, number: int, error: Exception) -> WorkflowError:
     where = workload.describe(number)
-    return WorkflowError(
-        f"in the trial of {call.name}{where and f' at {where}'}, {error}", ("workflow",)
-    )
+    place = f" at {where}" if where else ""
+    return WorkflowError(f"in the trial of {call.name}{place}, {error}", ("workflow",))
 
 
 def _point(workload: Workload, number: int) -> Batch:
-    if workload.reader is None:
-        return Batch(np.array([number]), {})
-    shape = tuple(workload.sizes.values())
-    region = tuple(
-        slice(k, k + 1) for k in map(int, np.unravel_index(number, shape) if shape else ())
-    )
-    try:
-        box = workload.reader.read(region)
-    except RunError:
-        raise
-    except Exception as error:
-        raise WorkflowError(f"it cannot be read: {error!r}", ("input",)) from None
-    return Batch(
-        np.array([number]), {k: x.reshape(1, *x.shape[len(shape) :]) for k, x in box.items()}
-    )
+    with blame("input"), reading("it", "."):
+        return workload.batch(np.array([number]))
 
 
 def _results(call: Call, point: Batch, count: int, backend: Backend) -> Arrays:
     """For a batch that holds the point so many times."""
     if not call.is_batched:
         return call.results(next(call.arguments.one_by_one(point)), None, backend)
-    batch = Batch(
-        point.points.repeat(count), {k: x.repeat(count, 0) for k, x in point.inputs.items()}
-    )
+    batch = point.take(np.zeros(count, int))
     return call.results(call.arguments.at(batch, backend), count, backend)
 
 
@@ -116,7 +114,7 @@ def _cost(
     while True:
         count = min(workload.points, max(2, count)) if call.is_batched else 1
         try:
-            with _watching_memory(backend, call.is_batched) as peak_bytes:
+            with backend.watching_memory() if call.is_batched else nullcontext(int) as peak_bytes:
                 started = time.perf_counter()
                 conformed(_results(call, point, count, backend), outputs)
                 taken, peak = time.perf_counter() - started, peak_bytes()
@@ -131,21 +129,3 @@ def _cost(
         if is_in_proportion or taken > _MOST_SECONDS or is_full or not call.is_batched:
             return seconds, working
         count, before = _GROWTH * count, taken
-
-
-@contextmanager
-def _watching_memory(backend: Backend, is_needed: bool) -> Iterator[Callable[[], int]]:
-    """Yields a function that gives the most that has been allocated since."""
-    if backend.xp is not np and is_needed:
-        backend.release_memory()
-        pool = backend.xp.get_default_memory_pool()
-        before = pool.total_bytes()
-        yield lambda: int(pool.total_bytes() - before)
-    elif is_needed and not tracemalloc.is_tracing():
-        tracemalloc.start()
-        try:
-            yield lambda: tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-    else:
-        yield lambda: 0

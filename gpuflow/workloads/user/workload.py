@@ -2,41 +2,33 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from gpuflow import limits
-from gpuflow.engine.workload import Cost, Identity, Reader, Trial, Workload
+from gpuflow.engine.workload import Cost, Identity, Provenance, Trial, Workload
 from gpuflow.errors import Key, WorkflowError, blame, listed
 from gpuflow.inputs.arrays.python_objects import recorded_array
 from gpuflow.inputs.document import Document
-from gpuflow.inputs.files import Files
-from gpuflow.inputs.labels import Labels
+from gpuflow.inputs.files import Files, fingerprint
 from gpuflow.inputs.names import Definition as Named
 from gpuflow.inputs.names import Namespace, to_syntax, written_definitions
-from gpuflow.inputs.stacks import Stack, open_stack
-from gpuflow.outputs import Arrays, Output
+from gpuflow.outputs import Coordinate, Output
 from gpuflow.plugin import Definition
-from gpuflow.workloads.common import stacked, swept
-from gpuflow.workloads.user.arguments import (
-    INPUT,
-    XP,
-    Arguments,
-    evaluator,
-    is_written_whole,
-    names_wanted,
-)
-from gpuflow.workloads.user.marks import Marks
+from gpuflow.workloads.common import corrections, swept
+from gpuflow.workloads.common.broadcast import BroadcastStacks
+from gpuflow.workloads.user import arguments
+from gpuflow.workloads.user.arguments import INPUT, XP
+from gpuflow.workloads.user.fingerprint import Fingerprint
+from gpuflow.workloads.user.own_files import file_digest, source_digests
 from gpuflow.workloads.user.parcel import Parcel
 from gpuflow.workloads.user.settings import UserSettings
 from gpuflow.workloads.user.solver import Call, Solver
 from gpuflow.workloads.user.trial import Measured, measure
 
-_VERSION = "the function's version"
+_VERSION, _FILE = "the function's version", "the data file "
 _REMEDY = 'If its finished points are still right, go on by giving gpuflow.workload version="{}"'
 # The first point may be far cheaper than the rest, so the trial alone does not size the chunks.
 _LEAST_CHUNKS, _MOST_IN_A_LOOP = 16, 256
@@ -47,171 +39,130 @@ def build(settings: UserSettings, document: Document, definition: Definition) ->
     """It is complete only after its trial."""
     job = _Job(settings, document, definition)
     # Names that clash are refused before the function is run.
-    blank = tuple(
-        Output(k, dict.fromkeys(dims, 0), "float64", k) for k, dims in definition.outputs.items()
-    )
-    untried = job.workload(Measured(blank, 1.0, 1, is_on_gpu=False))
+    blank = (Output(k, dict.fromkeys(x, 0), "float64", k) for k, x in definition.outputs.items())
+    untried = job.workload(Measured(tuple(blank), 1.0, 1, is_on_gpu=False))
     trial = Trial(partial(measure, job.call, untried), job.workload, job.call.parcel.why_not_sent)
     return replace(untried, trial=trial)
 
 
 class _Job:
     def __init__(self, settings: UserSettings, document: Document, definition: Definition) -> None:
-        self._settings, self._document, self._definition = settings, document, definition
-        written = written_definitions(settings)
-        with blame(INPUT):
-            self._stack = (
-                None if settings.input is None else open_stack(settings.input, document.folder)
-            )
-        from_input = {} if self._stack is None else _along_input(self._stack)
-        for name in written.keys() & {XP, INPUT, *(self._stack.sizes if self._stack else ())}:
-            what = (
-                "a function's own argument" if name in (XP, INPUT) else "a dimension of the input"
-            )
-            raise WorkflowError(f"'{name}' is {what}; rename it", written[name].key)
-        offered = [
-            *written,
-            *([INPUT] if self._stack else []),
-            *(x for x in from_input if x not in written),
-        ]
+        self._given, self._document, self._definition = settings, document, definition
+        files, defined = Files(document.folder), {*settings.parameters, *settings.sweep}
+        found = {k: arguments.texts_of(x, defined, files) for k, x in settings.sweep.items()}
+        self._texts = {name: x for name, x in found.items() if x is not None}
+        # To the expressions, an axis of text is one of positions.
+        axes = settings.sweep | {name: list(range(len(x))) for name, x in self._texts.items()}
+        self._settings = settings.model_copy(update={INPUT: None, "inputs": {}, "sweep": axes})
+        written = written_definitions(self._settings)
+        stacks: dict[Key, object] = {} if settings.input is None else {(INPUT,): settings.input}
+        stacks |= {("inputs", name): x for name, x in settings.inputs.items()}
+        self._inputs = inputs = BroadcastStacks(document.folder)
+        for key, given in stacks.items():
+            inputs.open(key, str(key[-1]), given, vectors=True)
+        taken = dict.fromkeys((XP, INPUT), "a function's own argument")
+        taken |= dict.fromkeys(inputs.axes.sizes, "a dimension of the input")
+        for key in (*(x.key for x in written.values()), *(x for x in stacks if x != (INPUT,))):
+            if (name := str(key[1])) in taken:
+                raise WorkflowError(f"'{name}' is {taken[name]}; rename it", key)
+            taken[name] = f"in {key[0]} too"
+        own = [*written, *(str(key[-1]) for key in stacks)]
         with blame("workflow"):
-            wanted = names_wanted(definition, offered)
-        if self._stack is not None and INPUT not in wanted:
-            raise WorkflowError(f"{definition.name} has no argument called input", (INPUT,))
-        self._from_input = {k: x for k, x in from_input.items() if k in wanted and k not in written}
-        used = [name for name in wanted if name in written]
-        self._keys: list[Key] = [("argument", name) for name in used]
-        own = {swept.name_of(key): Named(key, to_syntax(key[1])) for key in self._keys}
-        self._names = names = Namespace(settings, written | own, Files(document.folder))
-        names.refuse_unused(document.added)
-        raw = {**settings.parameters, **settings.operators, **settings.sweep}
-        whole = frozenset(x for x in used if is_written_whole(raw[x], names.values[x]))
-        arguments = Arguments(
-            names.grid, {x: evaluator(names, x) for x in used}, whole, XP in wanted
-        )
-        self._marks = Marks(definition.function)
-        if self._marks.unmarked and definition.version is None:
+            wanted = arguments.names_wanted(definition, list(dict.fromkeys([*own, *inputs.labels])))
+            self._fingerprint = Fingerprint(definition.function)
+        for key in (key for key in stacks if key[-1] not in wanted):
+            raise WorkflowError(f"{definition.name} has no argument called {key[-1]}", key)
+        if self._fingerprint.unrecorded and definition.version is None:
             raise WorkflowError(
-                f"{definition.name} uses {self._marks.unmarked[0]}, whose state cannot be "
+                f"{definition.name} uses {self._fingerprint.unrecorded[0]}, whose state cannot be "
                 "recorded; make it inside the function, or give gpuflow.workload a version",
                 ("workflow",),
             )
-        parcel = Parcel(definition, self._marks)
-        self.call = Call(definition.name, parcel, arguments, definition.outputs, definition.batched)
+        self._labels = [name for name in wanted if name in inputs.labels and name not in own]
+        used = [name for name in wanted if name in written]
+        self._keys: list[Key] = [("argument", name) for name in used]
+        passed = {swept.name_of(key): Named(key, to_syntax(key[1])) for key in self._keys}
+        self._names = Namespace(self._settings, written | passed, files)
+        self._names.refuse_unused(document.added)
+        raw = {**settings.parameters, **settings.operators, **settings.sweep}
+        filled = arguments.filled(self._names, {x: raw[x] for x in used}, self._texts, XP in wanted)
+        parcel = Parcel(definition, self._fingerprint)
+        self.call = Call(definition.name, parcel, filled, definition.outputs, definition.batched)
 
     def workload(self, measured: Measured) -> Workload:
-        definition, outputs, stack = self._definition, measured.outputs, self._stack
-        points = self._names.grid.size * (math.prod(stack.sizes.values()) if stack else 1)
+        definition, outputs, inputs = self._definition, measured.outputs, self._inputs
+        source_digests(self._fingerprint.modules)  # so that those that the trial imported are noted
+        points = self._names.grid.size * math.prod(inputs.axes.sizes.values())
         limits.require_within(points, limits.GRID_POINTS, f"{points:,} points are")
-        may_speed_up = definition.batched and not measured.is_on_gpu
         cost = Cost(
             max(measured.seconds, 1e-9),
             measured.working_bytes,
-            gpu_as_cores=_GPU_AS_CORES if may_speed_up else 1,
+            gpu_as_cores=_GPU_AS_CORES if definition.batched and not measured.is_on_gpu else 1,
             most_in_chunk=min(
                 math.ceil(points / _LEAST_CHUNKS),
                 math.inf if definition.batched else _MOST_IN_A_LOOP,
             ),
         )
         decisive = {
-            _VERSION: definition.version or self._marks.digest[:16],
+            _VERSION: definition.version or self._fingerprint.digest[:16],
             **{f"the output {x.name}": _described(x) for x in outputs},
         }
         manner = "in batches" if definition.batched else "one point at a time"
         summary = f"{listed(definition.outputs)}, {manner}"
-        computation = swept.Computation(
-            summary, outputs, partial(Solver, self.call, outputs), cost, decisive
+        solver = partial(Solver, self.call, outputs)
+        computation = swept.Computation(summary, outputs, solver, cost, decisive)
+        workload = swept.workload(
+            self._settings, self._document, self._names, self._keys, computation
         )
-        settings = self._settings.model_copy(update={INPUT: None})
-        workload = swept.workload(settings, self._document, self._names, self._keys, computation)
-        workload = self._with_function(workload)
-        return workload if stack is None else self._with_input(workload, stack)
-
-    def _with_function(self, workload: Workload) -> Workload:
-        definition, provenance = self._definition, workload.provenance
-        decisive, explanatory = provenance.identity
-        if definition.version is None:
-            explanatory = {**explanatory, **{k: f"#{x}" for k, x in self._marks.table.items()}}
-        function = {
-            "outputs": definition.outputs,
-            "batched": definition.batched,
-            "version": decisive[_VERSION],
-        }
-        provenance = replace(
-            provenance,
-            identity=Identity(decisive, explanatory),
-            resolved=_with_keys(provenance.resolved, function=function),
-            remedies={_VERSION: _REMEDY},
-        )
+        texts = {k: Coordinate(k, (k,), "str", x.take) for k, x in self._texts.items()}
         is_on_host = not (definition.batched or self.call.arguments.takes_xp)
-        why_no_gpu = f"{definition.name} takes one point at a time, and no xp" if is_on_host else ""
-        return replace(workload, provenance=provenance, why_no_gpu=why_no_gpu)
-
-    def _with_input(self, workload: Workload, stack: Stack) -> Workload:
-        """Its leading dimensions go before the sweep's axes."""
-        outputs, provenance = workload.outputs, workload.provenance
-        sizes = {**stack.sizes, **workload.sizes}
-        limits.require_within(len(sizes), limits.AXES, f"{len(sizes)} axes are")
-        # An output's `row` or `column` has the input's coordinates, if it is as long.
-        sides = dict(zip(("row", "column"), stack.shape, strict=True))
-        other = {
-            dim for x in outputs for dim, size in x.sizes.items() if sides.get(dim, size) != size
-        }
-        labels, names = (
-            [x for x in found if other.isdisjoint(x.dims)] for found in (stack.labels, stack.names)
-        )
-        taken = {x.name for x in workload.coordinates}
-        with blame(INPUT):
-            coordinates = stacked.coordinates(
-                stack.sizes, labels, outputs, (x for x in names if x.name not in taken)
-            )
-            if clash := sorted(taken.intersection(x.name for x in coordinates)):
-                raise WorkflowError(f"its '{clash[0]}' is in the workflow too; rename one")
-        decisive, explanatory = provenance.identity
-        provenance = replace(
-            provenance,
-            identity=Identity({**decisive, INPUT: stack.identity}, explanatory),
-            resolved=_with_keys(provenance.resolved, input=self._settings.recorded()[INPUT]),
-            input_paths=(*provenance.input_paths, *stack.paths),
-            input_keys=(INPUT,),
-        )
-        read = partial(_read, stack, self._from_input)
-        return replace(
+        workload = replace(
             workload,
-            sizes=sizes,
-            coordinates=coordinates + workload.coordinates,
-            provenance=provenance,
-            reader=Reader(read, stack.matrix_bytes, stack.chunks, stack.paths, stack.is_lazy),
+            coordinates=tuple(texts.get(x.name, x) for x in workload.coordinates),
+            provenance=self._provenance(workload.provenance, measured.files_read),
+            why_no_gpu=f"{definition.name} takes one point at a time, and no xp" * is_on_host,
         )
+        return inputs.added_to(workload, self._labels)
+
+    def _provenance(self, swept: Provenance, files_read: Mapping[str, str]) -> Provenance:
+        definition, (decisive, explanatory) = self._definition, swept.identity
+        texts = {f"sweep.{name}": f"#{fingerprint(x)}" for name, x in self._texts.items()}
+        whole, keys = self.call.arguments.whole, self._names.definitions
+        observed = {
+            f"{keys[name].key[0]}.{name} as int or float": "int" if name in whole else "float"
+            for name in (() if definition.batched else self.call.arguments.evaluators)
+        }
+        is_unversioned = definition.version is None
+        if is_unversioned:
+            files = {**definition._files_read, **files_read}
+            observed |= {_FILE + path: f"#{x}" for path, x in files.items()}
+            parts = self._fingerprint.digests.items()
+            explanatory = {**explanatory, **{title: f"#{x}" for title, x in parts}}
+        function = {"outputs": definition.outputs, "batched": definition.batched}
+        resolved = json.loads(swept.resolved)
+        resolved["function"] = function | {"version": decisive[_VERSION]}
+        resolved |= {k: x for k, x in self._given.recorded().items() if k in (INPUT, "inputs")}
+        resolved["sweep"] |= {name: x.tolist() for name, x in self._texts.items()}
+        return replace(
+            swept,
+            identity=Identity({**decisive, **texts}, {**explanatory, **observed}),
+            resolved=json.dumps(resolved, default=recorded_array, ensure_ascii=False),
+            corrections=swept.corrections + (corrections.CHANGED_FUNCTION,) * is_unversioned,
+            remedies={_VERSION: _REMEDY},
+            still_holds=partial(_still_holds, observed, is_unversioned),
+            needs_spot_check=is_unversioned,
+        )
+
+
+def _still_holds(observed: Mapping[str, str], reads_files: bool, key: str, recorded: str) -> bool:
+    """A file that this trial did not open may be in a cache, or may have moved with its project."""
+    if key in observed or not (reads_files and key.startswith(_FILE)):
+        return observed.get(key, recorded) == recorded
+    path = key.removeprefix(_FILE)
+    is_unchanged = os.path.isfile(path) and recorded == f"#{file_digest(path)}"
+    return is_unchanged or recorded in observed.values()
 
 
 def _described(output: Output) -> str:
     dims = ", ".join(f"{dim} {size}" for dim, size in output.sizes.items())
     return f"{output.dtype} ({dims})" if dims else output.dtype
-
-
-def _with_keys(resolved: str, **keys: Any) -> str:
-    return json.dumps(json.loads(resolved) | keys, default=recorded_array, ensure_ascii=False)
-
-
-def _along_input(stack: Stack) -> dict[str, Labels]:
-    """The numbers that label its matrices. A dimension without any has its positions."""
-    counted = {dim: Labels(dim, (dim,), np.empty(0), {}) for dim in stack.sizes}
-    usable = (
-        x for x in stack.labels if set(x.dims) <= stack.sizes.keys() and x.values.dtype.kind != "U"
-    )
-    return counted | {x.name: x for x in usable}
-
-
-def _read(stack: Stack, labels: Mapping[str, Labels], region: Sequence[slice]) -> Arrays:
-    """Each is repeated along the sweep's axes, which come last in the region."""
-    own = dict(zip(stack.sizes, region, strict=False))
-    box = [part.stop - part.start for part in region]
-    lengths, repeated = box[: len(own)], [1] * (len(box) - len(own))
-    matrices = stack.read(list(own.values())).reshape(*lengths, *repeated, *stack.shape)
-    found = {INPUT: np.broadcast_to(matrices, (*box, *stack.shape))}
-    indices = dict(zip(own, np.ix_(*(np.arange(x.start, x.stop) for x in region)), strict=False))
-    for name, (_, dims, values, _) in labels.items():
-        at_points = values[tuple(indices[dim] for dim in dims)] if values.size else indices[name]
-        found[name] = np.broadcast_to(at_points, box)
-    return found

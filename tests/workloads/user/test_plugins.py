@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jsonschema
 import numpy as np
 import pytest
 import xarray as xr
@@ -43,6 +42,7 @@ def test_a_file_alone_runs_no_code_and_its_store_needs_none():
 
 def test_the_schema_allows_it():
     schema = json.loads(command("schema").output)
+    jsonschema = pytest.importorskip("jsonschema")
     jsonschema.validate({"workflow": "square", "sweep": {"x": [1]}}, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"workflow": "floquet", "input": "a.npy"}, schema)
@@ -116,7 +116,7 @@ def test_an_installed_function_runs_only_on_workers_with_the_same_version():
 STALLING = """
 import os, time, gpuflow
 
-@gpuflow.workload(outputs={"y": []}, batched=False)
+@gpuflow.workload(outputs={"y": []}, batched=False, version=1)
 def square(x):
     with open("calls", "a") as calls:
         print(x, file=calls)

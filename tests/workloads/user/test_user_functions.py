@@ -180,7 +180,7 @@ def picky(batched, bad, seen, version=1):
         if np.isin(x, bad).any():
             raise ZeroDivisionError(f"not at {np.ravel(x)[0]}")
         seen.extend(np.ravel(x).tolist())
-        return {"y": x / 2, "n": np.int64(2 * x)}
+        return {"y": x / 2, "n": np.int32(2 * x)}
 
     return halve
 
@@ -236,7 +236,14 @@ def test_raising_on_a_missing_value_flags_the_point():
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: {"y": 0 if x < 1 else x}, "'y' is float64 here, but was int64 in the trial"),
+        (
+            lambda x: {"y": np.int8(0) if x < 1 else x},
+            "'y' is float64 here, but was int8 in the trial",
+        ),
+        (
+            lambda x: {"y": 0 if x < 1.5 else 2**60 + 1},
+            "'y' is int64 here, but was float64 in the trial",
+        ),
         (lambda x: {"y": (1 - x) ** 0.5}, "'y' is complex128 here, but was float64 in the trial"),
         (lambda x: {"y": x if x < 1.5 else [x]}, "'y' must be a single number"),
         (lambda x: {"y": x} if x < 1.5 else exit(3), "SystemExit: 3"),
@@ -334,3 +341,72 @@ def test_the_plot_follows_the_shape_and_not_the_names(dims, shape, axes, labels,
     run(function, "out.zarr", sweep=axes)
     drawn = gpuflow.plot("out.zarr").axes[0]
     assert (drawn.get_xlabel(), drawn.get_ylabel().removeprefix("modulus of ")) == labels
+
+
+@pytest.mark.parametrize(
+    ("function", "batched"),
+    [
+        (lambda x: {"y": 0 if x < 1 else x}, False),
+        (lambda x: {"y": np.array(0 if x < 1 else x)}, False),
+        (lambda x: {"y": np.array([0 if v < 1 else v for v in x])}, True),
+    ],
+)
+def test_a_whole_number_may_become_a_fraction(function, batched):
+    result = run(workload({"y": []}, batched=batched)(function))
+    np.testing.assert_array_equal(result.y, np.where(X < 1, 0, X))
+
+
+@pytest.mark.parametrize("batched", [True, False])
+def test_several_inputs_broadcast_and_may_hold_vectors(batched, backend):
+    generator = np.random.default_rng(0)
+    a = xr.DataArray(generator.random((4, 1, 3, 3)), dims=("time", "run", "i", "j"))
+    b = xr.DataArray(generator.random((3, 2)), {"run": ["p", "q"]}, ("j", "run"))
+
+    @workload({"y": ["row"]}, batched=batched)
+    def product(a, b, x):
+        return {"y": ((a @ b[..., None])[..., 0].T * x).T}
+
+    result = run(product, backend=backend, inputs={"a": a, "b": {"path": b, "dims": ["j"]}})
+    assert (result.y.dims, list(result.run.values)) == (("time", "run", "x", "row"), ["p", "q"])
+    np.testing.assert_allclose(result.y, np.einsum("tij,jr,x->trxi", a[:, 0], b, X))
+
+
+@pytest.mark.parametrize("batched", [True, False])
+def test_an_axis_of_text_is_stored_and_reused(batched, capsys):
+    @workload({"y": []}, batched=batched)
+    def length(name, x, unit):
+        return {"y": np.strings.str_len(np.strings.add(name, unit)) * x}
+
+    keys = {"parameters": {"unit": "'Hz'"}}
+    run(length, "old.zarr", sweep={"name": ["rk4", "a/b.npy"], "x": [2]}, **keys)
+    names = ["'pi'", "a/b.npy", "two words", "rk4"]
+    workflow = {"workflow": length, "sweep": {"name": names, "x": [2]}, **keys}
+    result = gpuflow.sweep(workflow, output="new.zarr", reuse="old.zarr", cluster="direct")
+    assert "2 points reused" in capsys.readouterr().out
+    assert result.name.values.tolist() == ["pi", *names[1:]]
+    assert result.y.values.ravel().tolist() == [8, 18, 22, 10]
+    assert gpuflow.plot("new.zarr").axes
+    with pytest.raises(WorkflowError, match=r"sweep\.name differs"):
+        run(length, "old.zarr", sweep={"name": ["rk2", "a/b.npy"], "x": [2]}, **keys)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"sweep": {"x": ["pi/2", "pj"]}}, "'pj'"),
+        ({"sweep": {"x": ["a", "b"]}, "parameters": {"p": "2*x"}}, "the axis 'x' holds text"),
+        ({"inputs": {"x": np.eye(2)}}, "'x' is in sweep too"),
+        ({"inputs": {"a": np.ones((2, 2, 2)), "b": np.ones((3, 2, 2))}}, "do not broadcast"),
+    ],
+)
+def test_text_and_inputs_that_are_refused(keys, cause):
+    with pytest.raises(WorkflowError, match=cause):
+        run(workload({"y": []})(lambda **named: {}), **keys)
+
+
+def test_a_returned_data_array_is_stored_by_its_names():
+    table = xr.DataArray([[1.0, 2], [3, 4]], dims=("j", "i"))
+    result = run(workload({"y": ["i", "j"]}, batched=False)(lambda: {"y": table}))
+    np.testing.assert_array_equal(result.y[0], table.T)
+    with pytest.raises(WorkflowError, match="'y' has the dimensions"):
+        run(workload({"y": ["i", "k"]}, batched=False)(lambda: {"y": table}))

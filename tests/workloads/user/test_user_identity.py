@@ -1,17 +1,19 @@
 """Which changes to a user's function make another run."""
 
+import importlib
 import re
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import gpuflow
 from gpuflow import WorkflowError
-from gpuflow.workloads.user.libraries import is_installed
-from gpuflow.workloads.user.marks import Marks
+from gpuflow.workloads.user.fingerprint import Fingerprint
+from gpuflow.workloads.user.own_files import is_installed
 
 PLUGIN = """
 import dataclasses, functools
@@ -89,14 +91,13 @@ def run(*changes, cluster="direct"):
         ("make(7)", "make(8)", "offset in mine"),
         ("abs(x)", "x", "the code of helper"),
         ("= 11", "= 12", "beside.SLOPE"),
+        ("return 13", "return 14", "the module beside"),
         ("= 17", "= 18", "the module late"),
     ],
 )
 def test_a_change_is_refused_by_name(old, new, named):
     run()
-    with pytest.raises(
-        WorkflowError, match=f"holds a different run: {named} differs; the function's version was"
-    ):
+    with pytest.raises(WorkflowError, match=f"holds a different run: {named} differs; "):
         run((old, new))
 
 
@@ -107,7 +108,7 @@ def test_a_change_is_refused_by_name(old, new, named):
         ('"What it does."', ""),
         ("import gpuflow", "\n\nimport gpuflow"),
         ("}, 5", "}, 6"),
-        ("return 13", "return 14"),
+        ("def other():", "# It is not used.\ndef other():\n    'Nor this.'"),
         ('{"a", "b", "c"}', '{"c", "b", "a"}'),
     ],
 )
@@ -124,6 +125,91 @@ def test_the_refusal_says_how_to_keep_the_finished_points():
     assert (run(edit, ("[]})", f"[]}}, {version})")).y.values == first).all()
     with pytest.raises(WorkflowError, match=r"version was \w+ and is 2"):
         run(("[]})", "[]}, version=2)"))
+
+
+def run_plugin(value, setup="", files=None, **options):
+    text = (
+        f"import gpuflow, os, numpy as np\n{setup}\n@gpuflow.workload({{'y': []}}, batched=False)\n"
+    )
+    for name, contents in {
+        "p.py": text + f"def f(x, k): return {{'y': {value}}}",
+        **(files or {}),
+    }.items():
+        Path(name).write_text(contents)
+    workflow = {"workflow": "f", "sweep": {"x": [0, 1, 2, 3]}, "parameters": {"k": 1}}
+    options = {"output": "out.zarr", "cluster": "direct", "quiet": True} | options
+    return gpuflow.sweep(workflow, plugin="p.py", backend="numpy", **options)
+
+
+AGAIN = pytest.mark.parametrize("again", [{}, {"output": "new.zarr", "reuse": "out.zarr"}])
+
+
+@AGAIN
+@pytest.mark.parametrize(
+    ("value", "setup", "name", "named"),
+    [
+        ("getattr(gains, 'G') * x", "import gains", "gains.py", "the module gains differs"),
+        ("gains.table.get('G') * x", "import gains", "deep.py", "differs"),
+        ("0 * len(open('g.txt').read())", "", "g.txt", "the data file g.txt differs"),
+        ("0 * x", "open('g.txt').close()", "g.txt", "the data file g.txt differs"),
+        ("__import__('deep').G * x", "", "deep.py", r"at x = \d, y was \d.0 and is now"),
+        ("x and float(open('g.txt').read()[3:])", "", "g.txt", "y was 2.0 and is now 3.0"),
+    ],
+)
+def test_a_change_to_what_it_reads_is_refused(value, setup, name, named, again):
+    gains = "import deep\nG = 2\ntable = {'G': deep.G}"
+    files = {"gains.py": gains, "deep.py": "G = 2", "g.txt": "G = 2"}
+    for attempt in (files, files, files | {name: files[name].replace("2", "3")}):
+        for module in ("gains", "deep"):
+            sys.modules.pop(module, None)
+        if attempt is files:
+            run_plugin(value, setup, files)
+    with pytest.raises(WorkflowError, match=named):
+        run_plugin(value, setup, attempt, **again)
+
+
+@AGAIN
+def test_a_variable_of_the_environment_is_seen_in_the_results(monkeypatch, again):
+    monkeypatch.setenv("GAIN", "2")
+    run_plugin(value := "x * float(os.environ['GAIN'])")
+    monkeypatch.setenv("GAIN", "2.000001")
+    with pytest.raises(WorkflowError, match=r'y was .* and is now .* version="\w+"'):
+        run_plugin(value, **again)
+
+
+@AGAIN
+def test_a_whole_number_made_real_is_another_run(again):
+    run_plugin("k")
+    with pytest.raises(WorkflowError, match=r"parameters\.k as int or float differs"):
+        run_plugin("k", set={"parameters.k": 1.0}, **again)
+
+
+def test_a_generated_formula_counts():
+    pytest.importorskip("sympy")
+    setup = "import sympy\ng = sympy.lambdify('x', sympy.sympify('{}*x'))".format
+    run_plugin("0 * g(x)", setup(2))
+    run_plugin("0 * g(x)", setup(2))
+    with pytest.raises(WorkflowError, match="the code of _lambdifygenerated differs"):
+        run_plugin("0 * g(x)", setup(3))
+
+
+def test_swapped_lambdas_are_another_function():
+    f, g = (lambda x: x), (lambda x: -x)
+    assert Fingerprint([f, g, f]).digest != Fingerprint([f, g, g]).digest
+
+
+@pytest.mark.parametrize("value", ["np.random.default_rng().random()", "np.random.rand() < 0.5"])
+def test_a_random_function_resumes(value):
+    np.testing.assert_array_equal(run_plugin(value).y, run_plugin(value).y)
+
+
+def test_a_module_that_was_edited_since_its_import_is_refused_until_it_is_reloaded():
+    value, setup = "gain(x)", "def gain(x):\n    import edited\n    return edited.G * x"
+    run_plugin(value, setup, {"edited.py": "G = 2"})
+    with pytest.raises(WorkflowError, match=r"edited\.py has been edited since it was imported"):
+        run_plugin(value, setup, {"edited.py": "G = 30"}, overwrite=True)
+    importlib.reload(sys.modules["edited"])
+    assert run_plugin(value, setup, overwrite=True).y[1] == 30
 
 
 def test_all_that_it_uses_reaches_a_worker():
@@ -153,7 +239,7 @@ def test_a_value_without_a_visible_state_needs_a_version_and_the_direct_loop():
 
 LIBRARY_OBJECTS = """
 import collections, enum, logging, sys, numpy as np, qutip, scipy.interpolate, scipy.sparse, scipy.stats, xarray
-from gpuflow.workloads.user.marks import Marks
+from gpuflow.workloads.user.fingerprint import Fingerprint
 class Kind(enum.Enum):
     A = 1
 def marks(k):
@@ -164,7 +250,7 @@ def marks(k):
     ]
     if sys.argv[1] == "used":
         values[0].isherm, values[2].has_canonical_format, values[3].pdf(0), values[4](1)
-    return [Marks(lambda x=x: x).digest for x in values]
+    return [Fingerprint(lambda x=x: x).digest for x in values]
 print(*marks(1), *marks(2))
 """
 
@@ -189,8 +275,8 @@ def test_objects_that_all_refer_to_each_other_are_marked():
         sites = [Site(field) for field in (*range(19), last_field)]
         for site in sites:
             site.neighbours += sites
-        marks = Marks(lambda: sites[0])
-        assert not marks.unmarked
+        marks = Fingerprint(lambda: sites[0])
+        assert not marks.unrecorded
         return marks.digest
 
     assert digest(1) == digest(1) != digest(2)
