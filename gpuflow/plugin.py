@@ -9,7 +9,7 @@ from gpuflow.errors import WorkflowError
 _Function = Callable[..., Mapping[str, Any]]
 
 
-class Definition:
+class UserFunction:
     """A function with what `workload` was told about it. Calling it calls the function."""
 
     def __init__(
@@ -35,7 +35,7 @@ class Definition:
 
 def workload(
     outputs: Mapping[str, Sequence[str]], *, batched: bool = True, version: str | int | None = None
-) -> Callable[[_Function], Definition]:
+) -> Callable[[_Function], UserFunction]:
     """Make a function into a workload, to be given as "workflow" to `gpuflow.sweep`.
 
     Each of its arguments is filled by its name: an axis, a parameter, an operator, an input
@@ -60,10 +60,12 @@ def workload(
     if not isinstance(version, str | int | None):
         raise WorkflowError(f"must be text or a whole number, but is {version!r}", ("version",))
 
-    def decorate(function: _Function) -> Definition:
+    def decorate(function: _Function) -> UserFunction:
         if not callable(function):
             raise WorkflowError(f"a workload must be a function, not {type(function).__name__}")
-        return Definition(function, dims, bool(batched), None if version is None else str(version))
+        return UserFunction(
+            function, dims, bool(batched), None if version is None else str(version)
+        )
 
     return decorate
 

@@ -12,6 +12,10 @@ import gpuflow
 from gpuflow.backends.cuda import eigh_kernels
 from gpuflow.backends.kernels import Kernel
 from gpuflow.bench.elementwise import VECTORS
+from gpuflow.dynamics.dissipative import runge_kutta
+from gpuflow.dynamics.matrix_free import gate_passes
+from gpuflow.dynamics.splitting.array_stepper import phase_kernel
+from gpuflow.dynamics.splitting.fused_stepper import Structure
 from gpuflow.expr import real
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.language.interpreter import interpret
@@ -19,12 +23,9 @@ from gpuflow.expr.language.syntax import parse
 from gpuflow.expr.language.values import as_real, as_scalar
 from gpuflow.expr.observables import COLUMN_PRODUCTS
 from gpuflow.expr.scalar import Scalar
-from gpuflow.floquet.large import gate_passes
-from gpuflow.floquet.linear import runge_kutta
 from gpuflow.floquet.sidebands import even
-from gpuflow.floquet.sidebands.bath import NU, spectrum_of
-from gpuflow.floquet.stepping.array_stepper import phase_kernel
-from gpuflow.floquet.stepping.fused_stepper import Structure
+from gpuflow.floquet.sidebands.bath import NU
+from gpuflow.floquet.spectrum import spectrum_of
 from gpuflow.linalg import assignment
 from gpuflow.linalg.attending import kernel as attention
 from gpuflow.linalg.dense.eig import eig_kernel, unitary
@@ -49,7 +50,7 @@ def drives_of(text: str) -> Drives:
 def dense_kernels() -> Iterator[Kernel]:
     jobs = (0, 0, 0, 1), (1, 1, 1, 1), (0, 1, 0, 1), (1, 0, 0, 1), (0, 0, 1, 0)
     for size, is_complex, job in zip((1, 5, 64, 200, 144), (1, 0, 1, 0, 0), jobs, strict=True):
-        yield eig_kernel.kernel_for(size, bool(is_complex), eig_kernel.Job(*map(bool, job)))
+        yield eig_kernel.kernel_for(size, bool(is_complex), eig_kernel.EigRequest(*map(bool, job)))
     for problem in ((1, 1, 0, 0), (32, 32, 1, 1), (4096, 64, 0, 1)):
         yield svd_kernel.kernel_for(*problem)
     for problem in ((1, 1, 0), (20, 8, 1), (100, 100, 0)):

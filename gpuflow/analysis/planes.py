@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import xarray
 
-from gpuflow.engine.workload import Status
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.report.opening import omega_of, workflow_of
+from gpuflow.solution import Status
 
 MOST_BYTES = 2**26  # that are read at once
 

@@ -19,8 +19,8 @@ from typing import NoReturn
 from gpuflow.detached import files
 from gpuflow.detached.log import LogReporter
 from gpuflow.engine.executors.slurm import commands
+from gpuflow.engine.heartbeat import record_the_end
 from gpuflow.engine.last_run import ACTIVE
-from gpuflow.engine.presence import record_the_end
 from gpuflow.engine.request import Detached
 from gpuflow.engine.run import run
 from gpuflow.engine.store import lease

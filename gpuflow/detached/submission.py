@@ -18,7 +18,7 @@ from gpuflow.engine.executors.own_cluster import child_environment
 from gpuflow.engine.executors.placement import Placement
 from gpuflow.engine.executors.security import settings_of
 from gpuflow.engine.executors.slurm import commands
-from gpuflow.engine.presence import first_note
+from gpuflow.engine.heartbeat import first_note
 from gpuflow.engine.request import Detached, Request
 from gpuflow.engine.store import lease
 from gpuflow.engine.store.run_note import State, read_note

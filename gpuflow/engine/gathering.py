@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from gpuflow.engine.executors.base import Outcome
+from gpuflow.engine.heartbeat import Heartbeat
 from gpuflow.engine.pace import Pacer
 from gpuflow.engine.plan import Layout
-from gpuflow.engine.presence import Presence
 from gpuflow.engine.request import Listener
 from gpuflow.engine.store import record
 from gpuflow.engine.store.memory import MemoryResult
@@ -22,7 +22,7 @@ _MOST_FAILURES_LOGGED = 100
 _REPORT_SECONDS = 1.0
 
 
-class Gathered:
+class TaskCollector:
     def __init__(
         self,
         layout: Layout,
@@ -31,10 +31,10 @@ class Gathered:
         pacer: Pacer,
         activities: Callable[[], list[Activity]],
         listener: Listener,
-        presence: Presence,
+        heartbeat: Heartbeat,
     ) -> None:
         self._layout, self._memory, self._started = layout, memory, started
-        self._listener, self._presence = listener, presence
+        self._listener, self._heartbeat = listener, heartbeat
         self._pacer, self._activities, self._reporting = pacer, activities, threading.Lock()
         self._failed = 0
         self._traced: set[str] = set()  # the tracebacks that have been shown
@@ -51,7 +51,7 @@ class Gathered:
             under_way = sum(self._under_way.copy().values())
             self._pacer.advanced(self.tally.computed + under_way, self.tally.done + under_way)
             pace = self._pacer.pace(self._activities())
-            self._presence.advanced(pace)
+            self._heartbeat.advanced(pace)
             self._listener.advanced(self.tally.done + under_way, pace)
 
     @contextmanager

@@ -7,17 +7,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpuflow.engine.causes import CAUSE, RAISED
 from gpuflow.engine.input_matching import EarlierInput, offsets_in_grown
 from gpuflow.engine.store.reader import Stored
 from gpuflow.engine.store.record import read_record
-from gpuflow.engine.workload import STATUS, Batch, Identity, LineSolver, Solver, Status, Workload
+from gpuflow.engine.workload import Batch, Identity, LineSolver, Solver, Workload
 from gpuflow.errors import RunError, WorkflowError
 from gpuflow.outputs import Arrays
+from gpuflow.solution import Origin, Solution, Status
 
-# These are arrays beside the outputs. No result can have such a name.
-IS_REUSED = "<reused>"
-HAS_CHANGED = "<changed>"  # the source has the point, but from other entries of the input
 _ROUNDING = 1e-14
 _CHUNKS_AT_HAND = 16
 
@@ -141,16 +138,20 @@ class Reuser:
             set(old.record.attributes[key]) for key in ("devices", "solvers")
         )
 
-    def _read(self, number: int) -> Arrays | None:
+    def _read(self, number: int) -> Solution | None:
         arrays = self._old.results.stored(number)
-        if arrays is not None and self._input is not None and not self._input.is_same(number):
-            status = arrays[STATUS.name]
-            arrays |= {HAS_CHANGED: status != 0, STATUS.name: np.zeros_like(status)}
+        chunk = None if arrays is None else Solution.stored(arrays)
+        if chunk is not None:
+            chunk.origin[...] = np.where(
+                chunk.status == Status.GOOD, Origin.REUSED, Origin.COMPUTED
+            )
+            if self._input is not None and not self._input.is_same(number):
+                chunk.origin[chunk.status != Status.NOT_COMPUTED] = Origin.CHANGED
         # A run that overwrites a store changes its record first.
         record = read_record(self._old.location)
         if record is None or record.identity != self._identity:
             raise RunError(f"{self._old.location.url} was replaced while its points were reused")
-        return arrays
+        return chunk
 
     def _places(self, points: np.ndarray) -> list[tuple[int, np.ndarray, tuple[np.ndarray, ...]]]:
         """For each old chunk that has some of them: its number, which they are, and where."""
@@ -171,10 +172,8 @@ class Reuser:
         axis = layout.names.index(str(layout.line_axis))
         good = np.ones_like(layout.points(first), bool).all(axis, keepdims=True)
         for number in range(first, first + layout.chunks_per_line):
-            arrays = self._chunk(number)
-            good &= arrays is not None and (arrays[STATUS.name] == Status.GOOD).all(
-                axis, keepdims=True
-            )
+            chunk = self._chunk(number)
+            good &= chunk is not None and (chunk.origin == Origin.REUSED).all(axis, keepdims=True)
         return np.asarray(good)
 
     def has_lines(self, points: np.ndarray) -> np.ndarray:
@@ -186,40 +185,32 @@ class Reuser:
             found[rows] = good[*within[:axis], 0, *within[axis + 1 :]]
         return found
 
-    def copied(self, points: np.ndarray) -> Arrays:
-        """What the source has at these points, with status 0 where it has nothing."""
-        outputs, count = (*self._workload.outputs, STATUS), len(points)
-        arrays = {x.name: np.full((count, *x.shape), x.fill_value, x.dtype) for x in outputs}
-        arrays[HAS_CHANGED] = np.zeros(len(points), bool)
+    def copied(self, points: np.ndarray) -> Solution:
+        """What the source has at these points. Only those whose origin is `REUSED` may be kept."""
+        found = Solution.blank(self._workload.outputs, len(points))
         for number, rows, within in self._places(points):
-            old = self._chunk(number) or {}
-            for name in arrays.keys() & old.keys():
-                arrays[name][rows] = old[name][within]
-        return arrays | {
-            CAUSE: np.zeros(len(points), np.uint8),
-            RAISED: np.empty(len(points), object),
-        }
+            if (chunk := self._chunk(number)) is not None:
+                for name in found.results.keys() & chunk.results.keys():
+                    found.results[name][rows] = chunk.results[name][within]
+                found.status[rows], found.origin[rows] = chunk.status[within], chunk.origin[within]
+        return found
 
-    def compute(self, batch: Batch) -> Arrays:
-        arrays = self.copied(batch.points)
-        if (is_new := arrays[STATUS.name] != Status.GOOD).any():
-            _insert(arrays, is_new, self._solver.compute(batch.take(is_new)))
-        return arrays | {IS_REUSED: ~is_new}
+    def compute(self, batch: Batch) -> Solution:
+        found = self.copied(batch.points)
+        if (is_new := found.origin != Origin.REUSED).any():
+            found.put(is_new, self._solver.compute(batch.take(is_new)))
+        return found
 
-    def follow(self, points: np.ndarray, state: Any) -> tuple[Arrays, Any]:
+    def follow(self, points: np.ndarray, state: Any) -> tuple[Solution, Any]:
         """Only whole lines are reused, so the state covers only the lines that are computed."""
-        arrays, is_new_line = self.copied(points.ravel()), ~self.has_lines(points)
+        found, is_new_line = self.copied(points.ravel()), ~self.has_lines(points)
         if (is_new := np.repeat(is_new_line, points.shape[1])).any():
             computed, state = self._solver.follow(points[is_new_line], state)
-            _insert(arrays, is_new, computed)
-        return arrays | {IS_REUSED: ~is_new}, state
+            found.put(is_new, computed)
+            found.origin[is_new] = Origin.COMPUTED
+        return found, state
 
     def state_after(self, points: np.ndarray, stored: Arrays) -> Any:
         if not (is_new := ~self.has_lines(points)).any():
             return ()
         return self._solver.state_after(points[is_new], {k: x[is_new] for k, x in stored.items()})
-
-
-def _insert(arrays: Arrays, rows: np.ndarray, computed: Arrays) -> None:
-    for name in arrays.keys() & computed.keys():
-        arrays[name][rows] = computed[name]

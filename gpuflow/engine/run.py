@@ -9,16 +9,16 @@ from typing import NamedTuple
 from gpuflow.engine import preflight
 from gpuflow.engine.executors.base import Executor
 from gpuflow.engine.executors.opening import open_executor, require_commands
-from gpuflow.engine.gathering import Gathered
+from gpuflow.engine.gathering import TaskCollector
+from gpuflow.engine.heartbeat import Heartbeat
 from gpuflow.engine.pace import Pacer
-from gpuflow.engine.presence import Presence
 from gpuflow.engine.request import Finished, Listener, Planned, Request
 from gpuflow.engine.store import creation, lease, record
 from gpuflow.engine.store.chunks import Results, written_chunks
 from gpuflow.engine.store.location import Location
 from gpuflow.engine.store.memory import MemoryResult
 from gpuflow.engine.tally import Tally
-from gpuflow.engine.tasks.runner import Job
+from gpuflow.engine.tasks.runner import RunContext
 from gpuflow.errors import ClusterLostError, RunError, WorkflowError
 
 _CLUSTERS_LOST_IN_A_ROW = 3  # without any progress, before a detached run gives up
@@ -66,7 +66,7 @@ def run(request: Request, listener: Listener) -> Finished:
         progress: list[int] = []  # at each loss of the cluster
         while True:
             try:
-                with open_executor(placement, lines, attempts.presence) as executor:
+                with open_executor(placement, lines, attempts.heartbeat) as executor:
                     finished = attempts.on(executor)
                     if request.keep_open and executor.dashboard:
                         holding.close()
@@ -91,11 +91,11 @@ class _Attempts:
     def __init__(self, request: Request, run_id: str, name: str, listener: Listener) -> None:
         self._request, self._run_id, self._listener = request, run_id, listener
         self._held: lease.HeldLocation | None = None
-        self.presence = Presence(request, name, listener)
+        self.heartbeat = Heartbeat(request, name, listener)
 
     def hold(self, location: Location, stack: ExitStack) -> None:
         self._held = hold(location, self._run_id, stack)
-        stack.enter_context(self.presence.kept_in(self._held))
+        stack.enter_context(self.heartbeat.kept_in(self._held))
 
     def on(self, executor: Executor) -> Finished:
         if self._request.workload.trial is not None:
@@ -126,42 +126,45 @@ class _Attempts:
                 held.require_held()  # a takeover is the better explanation
                 raise
         self._request = replace(request, overwrite=False)
-        self.presence.prepared(executor.dashboard)
+        self.heartbeat.prepared(executor.dashboard)
         return planned
 
     def _compute(self, executor: Executor, planned: Planned, started: float) -> Finished:
         request, held, plan = self._request, self._held, planned.plan
         workload, layout, backend = request.workload, plan.layout, request.placement.backend
-        job = Job(
+        job = RunContext(
             self._run_id, workload, layout, backend, request.url, planned.resuming, request.source
         )
         memory = MemoryResult(workload, layout) if held is None else None
         pacer = Pacer(workload, sum(worker.threads for worker in executor.workers))
-        gathered = Gathered(
-            layout, memory, started, pacer, executor.activities, self._listener, self.presence
+        collector = TaskCollector(
+            layout, memory, started, pacer, executor.activities, self._listener, self.heartbeat
         )
-        tally = gathered.tally
+        tally = collector.tally
         try:
-            with gathered.reporting(), closing(executor.run(job, plan, gathered.moved)) as outcomes:
-                gathered.take(outcomes)
+            with (
+                collector.reporting(),
+                closing(executor.run(job, plan, collector.moved)) as outcomes,
+            ):
+                collector.take(outcomes)
         finally:
             if memory is not None:
-                memory.attributes = gathered.added_to(record.first_attributes(workload))
+                memory.attributes = collector.added_to(record.first_attributes(workload))
             elif held is not None and tally.done > tally.kept:
                 # A full disk must not hide the failure that it caused.
-                with suppress(OSError) if gathered.failures else nullcontext():
+                with suppress(OSError) if collector.failures else nullcontext():
                     if lease.is_held(held, self._run_id):
-                        record.update_attributes(held, gathered.added_to)
-        if gathered.failures or tally.failed:
+                        record.update_attributes(held, collector.added_to)
+        if collector.failures or tally.failed:
             done = tally.done
             if held is not None:
                 # A task that failed may have stored some chunks, and others were never seen.
                 with suppress(OSError):
                     done = Results(held, workload.outputs, layout).status_counts().total()
-            failure = gathered.failures.as_error(workload, layout, done, tally.failed.values())
+            failure = collector.failures.as_error(workload, layout, done, tally.failed.values())
             failure.result = memory and memory.dataset()
             raise failure
-        self._listener.finished(tally, gathered.seconds)
+        self._listener.finished(tally, collector.seconds)
         return Finished(tally, memory, plan.task_count)
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from gpuflow.backends.base import Backend
 from gpuflow.engine.reuse import Reuser, Source
 from gpuflow.engine.store.reader import Stored
-from gpuflow.engine.workload import STATUS, Status, Workload
-from gpuflow.outputs import Arrays
+from gpuflow.engine.workload import Workload
+from gpuflow.solution import Origin, Solution, Status
 
 _SECONDS = 2.0  # that the check should take
 _MOST_POINTS, _MOST_CHUNKS = 256, 8
@@ -32,16 +32,16 @@ def difference(workload: Workload, source: Source, backend: Backend) -> str:
         return ""
     stored = Reuser(source, workload, solver).copied(points)
     room = backend.batch_bytes() // workload.cost.working_bytes
-    rows = np.flatnonzero(stored[STATUS.name] == Status.GOOD)[: max(1, int(min(wanted, room)))]
+    rows = np.flatnonzero(stored.origin == Origin.REUSED)[: max(1, int(min(wanted, room)))]
     if not len(rows):
         return ""
-    points, stored = points[rows], {name: x[rows] for name, x in stored.items()}
+    points, stored = points[rows], stored.map(lambda x: x[rows])
 
-    def computed(parts: int) -> Arrays:
+    def computed(parts: int) -> Solution:
         with backend.exclusive(), np.errstate(all="ignore"):
             batches = np.array_split(points, min(parts, len(points)))
             found = [solver.compute(workload.batch(x)) for x in batches]
-        return {name: np.concatenate([x[name] for x in found]) for name in found[0]}
+        return Solution.joined(found)
 
     fresh = computed(1)
     changed = {x.name for x in workload.outputs if _differing(stored, fresh, x.name).any()}
@@ -54,7 +54,7 @@ def difference(workload: Workload, source: Source, backend: Backend) -> str:
         return ""
     name = min(changed)
     row, *entry = np.argwhere(_differing(stored, fresh, name))[0]
-    was, now = (x[name][row, *entry].item() for x in (stored, fresh))
+    was, now = (x.results[name][row, *entry].item() for x in (stored, fresh))
     return f"at {workload.describe(points[row]) or 'its point'}, {name} was {was} and is now {now}"
 
 
@@ -77,10 +77,10 @@ def _candidates(workload: Workload, source: Source) -> np.ndarray:
     return generator.permutation(np.concatenate(found)) if found else np.empty(0, int)
 
 
-def _differing(first: Arrays, second: Arrays, name: str) -> np.ndarray:
+def _differing(first: Solution, second: Solution, name: str) -> np.ndarray:
     """For each entry of a result, whether it is good in both and differs beyond rounding."""
-    a, b = first[name], second[name]
-    is_good = (first[STATUS.name] == Status.GOOD) & (second[STATUS.name] == Status.GOOD)
+    a, b = first.results[name], second.results[name]
+    is_good = (first.status == Status.GOOD) & (second.status == Status.GOOD)
     differs = a != b
     if a.dtype.kind in "fc":
         differs = abs(a - b) > _ROUNDINGS[a.real.dtype] * abs(a[is_good]).max(initial=0)

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.engine.causes import CAUSE, RAISED, cause_text
-from gpuflow.engine.workload import STATUS, Status
-from gpuflow.outputs import Arrays, Output
+from gpuflow.outputs import Output
+from gpuflow.solution import Solution, Status, cause_text
 
 
 class Flagged(NamedTuple):
@@ -87,20 +86,24 @@ class Tally:
         return f"{self.stepped:,} points stepped, {self.interpolated:,} interpolated"
 
     @classmethod
-    def of(cls, points: np.ndarray, arrays: Arrays, outputs: Sequence[Output]) -> "Tally":
+    def of(cls, points: np.ndarray, chunk: Solution, outputs: Sequence[Output]) -> "Tally":
         """Count one chunk, whose points have these numbers."""
-        tally, status = cls(), arrays[STATUS.name]
+        tally, status = cls(), chunk.status
         tally.statuses = +Counter(dict(enumerate(np.bincount(status.ravel()).tolist()[1:], 1)))
-        if tally.done < status.size:
-            for point, raised in zip(points[status == 0], arrays[RAISED][status == 0], strict=True):
-                tally._add_failed(raised.place, Failed(1, int(point), raised.traceback))
+        if chunk.origin.any():
+            _, tally.kept, tally.reused, tally.changed = np.bincount(
+                chunk.origin.ravel(), minlength=4
+            ).tolist()
+        for point in points[status == 0].tolist() if tally.done < status.size else ():
+            place, traceback = chunk.raised[point]
+            tally._add_failed(place, Failed(1, point, traceback))
         if tally.flagged:
-            codes, is_flagged = arrays.get(CAUSE, 0 * status), status > Status.GOOD
+            codes, is_flagged = chunk.causes, status > Status.GOOD
             for value, code in np.unique([status[is_flagged], codes[is_flagged]], axis=1).T:
                 found = points[(status == value) & (codes == code)]
                 tally.flags[int(value), cause_text(code)] = Flagged(len(found), int(found.min()))
         for output in (x for x in outputs if x.doubtful_below is not None):
-            values = arrays[output.name].reshape(points.size, -1)
+            values = chunk.results[output.name].reshape(points.size, -1)
             if tally.flagged:
                 values = np.where(status.reshape(-1, 1) == Status.GOOD, values, np.inf)
             row, entry = divmod(int(values.argmin()), values.shape[1])

@@ -1,36 +1,20 @@
 """What the engine needs to know about a job."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.base import Backend
+from gpuflow.backends.cpu.backend import CPU
 from gpuflow.errors import WorkflowError
+from gpuflow.expr.grid import Grid
+from gpuflow.expr.points import Points
 from gpuflow.outputs import Arrays, Coordinate, Output
-
-
-class Status(IntEnum):
-    NOT_COMPUTED = 0
-    GOOD = 1
-    NOT_CONVERGED = 2
-    INVALID = 3
-
-
-def statuses(invalid: Array, failed: Array, backend: Backend) -> np.ndarray:
-    """The masks may be on the device or on the host."""
-    status = np.full(len(invalid), Status.GOOD, np.uint8)
-    status[backend.to_host(failed)] = Status.NOT_CONVERGED
-    status[backend.to_host(invalid)] = Status.INVALID
-    return status
-
-
-STATUS = Output(
-    "status", {}, "uint8", "0 not computed, 1 good, 2 not converged, 3 invalid", integer_fill=0
-)
+from gpuflow.solution import STATUS, Solution
 
 
 def names_taken(outputs: Sequence[Output]) -> dict[str, str]:
@@ -99,24 +83,29 @@ class Cost(NamedTuple):
 class Batch(NamedTuple):
     points: np.ndarray  # (count,): row-major numbers in the grid
     inputs: Arrays  # (count, ...): what the workload's reader read for them
+    grid: Grid | None = None  # in place of the workload's, for points that are not on that
+
+    def on(self, grid: Grid, backend: Backend) -> Points:
+        """The points, for a solver whose workload has this grid."""
+        return Points(self.grid or grid, self.points, backend)
 
     def take(self, rows: slice | np.ndarray) -> "Batch":
-        return Batch(self.points[rows], {name: x[rows] for name, x in self.inputs.items()})
+        return Batch(self.points[rows], {k: x[rows] for k, x in self.inputs.items()}, self.grid)
 
 
 class Solver(Protocol):
-    """A workload's state on one worker."""
+    """A workload's warm state in one process. It knows no task and no store."""
 
     methods: set[str]  # what has been used so far, for the store's attributes
 
-    def compute(self, batch: Batch) -> Arrays:
-        """Every output and "status", each as (count, ...)."""
+    def compute(self, batch: Batch) -> Solution:
+        """Every output, as (count, ...)."""
 
 
 class LineSolver(Solver, Protocol):
     """A solver whose points depend on those before them along the workload's line axis."""
 
-    def follow(self, points: np.ndarray, state: Any) -> tuple[Arrays, Any]:
+    def follow(self, points: np.ndarray, state: Any) -> tuple[Solution, Any]:
         """Compute the next stretch of some lines, whose points are (lines, length).
 
         Returns the arrays as (lines * length, ...), and the state that the next stretch starts
@@ -125,21 +114,6 @@ class LineSolver(Solver, Protocol):
 
     def state_after(self, points: np.ndarray, stored: Arrays) -> Any:
         """Recover the state from a stored stretch (lines, length, ...), or else return None."""
-
-
-class Effort(NamedTuple):
-    """Numbers of points. Those that are stepped need not lie on the grid."""
-
-    stepped: int = 0
-    interpolated: int = 0
-
-
-@runtime_checkable
-class ThriftySolver(Protocol):
-    """A solver that computes only some points in full."""
-
-    def take_efforts(self) -> Iterable[Effort]:
-        """What it has done since this was last called."""
 
 
 class RaisedInTrialError(WorkflowError):
@@ -173,6 +147,7 @@ class Workload:
     warnings: tuple[str, ...] = ()  # about input that is accepted, but may not be what was meant
     trial: Trial | None = None
     why_no_gpu: str = ""  # if it would leave one idle
+    grid: Grid | None = None  # of its sweep
 
     @property
     def all_sizes(self) -> dict[str, int]:
@@ -199,6 +174,21 @@ class Workload:
         read = [self.reader.read(tuple(slice(int(k), int(k) + 1) for k in x)) for x in places]
         first = (0,) * len(shape)
         return Batch(points, {name: np.stack([x[name][first] for x in read]) for name in read[0]})
+
+    def listed(self, **values: ArrayLike) -> Batch:
+        """Points with any values (count,) of each axis, within the range of its sweep.
+
+        Expressions have been simplified for those ranges, and for any axis of whole numbers.
+        """
+        if self.grid is None or self.reader is not None or set(values) != set(self.sizes):
+            raise ValueError(f"{self.name} takes a value for each of the axes {list(self.sizes)}")
+        columns = np.broadcast_arrays(*(np.ravel(values[x]).astype(float) for x in self.sizes))
+        for axis, x in zip(self.grid.axes, columns, strict=True):
+            if (x != x.clip(*axis.bounds)).any() or (axis.whole and (x % 1).any()):
+                kind = "whole numbers" if axis.whole else "numbers"
+                raise ValueError(f"{axis.name} takes {kind} within {axis.bounds}")
+        points = Points.listed(self.grid, columns, CPU)
+        return Batch(points.numbers, {}, points.grid)
 
     def describe(self, point: int) -> str:
         """A point by its coordinates."""

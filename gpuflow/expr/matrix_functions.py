@@ -7,6 +7,7 @@ import scipy.linalg
 from scipy import sparse
 
 from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend
+from gpuflow.backends.exponential import exponential
 from gpuflow.backends.stacks import solved_or_nan
 from gpuflow.errors import WorkflowError
 from gpuflow.expr.matrices import Matrix, Varying, recipe
@@ -14,7 +15,6 @@ from gpuflow.expr.real import Real
 from gpuflow.operators.matrix import WrittenOut
 
 HALF_THE_DIGITS = math.sqrt(EPSILON)
-_TAYLOR_ORDER = 18  # the remainder is below 1e-17 at a norm of 1
 _ON_FIXED = {"exp": scipy.linalg.expm, "sin": scipy.linalg.sinm, "cos": scipy.linalg.cosm}
 
 
@@ -76,24 +76,13 @@ def _inverse_with_error(stack: Array, xp: ArrayModule) -> tuple[Array, Array]:
 
 
 def _on_stack(backend: Backend, name: str, stack: Array) -> Array:
+    def exp(a: Array) -> Array:
+        return exponential(a, backend.xp).unscaled(backend.xp)
+
     if name == "exp":
-        return _exponential(backend, stack)
-    forward = _exponential(backend, 1j * stack)
+        return exp(stack)
+    forward = exp(1j * stack)
     if stack.dtype.kind == "f":
         return forward.real if name == "cos" else forward.imag
-    backward = _exponential(backend, -1j * stack)
+    backward = exp(-1j * stack)
     return (forward + backward) / 2 if name == "cos" else (forward - backward) / 2j
-
-
-def _exponential(backend: Backend, stack: Array) -> Array:
-    """Scaling and squaring. SciPy's and CuPy's `expm` both take one matrix at a time."""
-    xp = backend.xp
-    norm = abs(stack).sum(axis=2).max(axis=1)
-    squarings = xp.ceil(xp.log2(xp.where(xp.isfinite(norm), xp.maximum(norm, 1.0), 1.0)))
-    small = stack * (0.5**squarings)[:, None, None]
-    result = identity = xp.eye(stack.shape[-1])
-    for order in range(_TAYLOR_ORDER, 0, -1):
-        result = identity + small @ result / order
-    for done in range(int(squarings.max())):
-        result = xp.where((squarings > done)[:, None, None], result @ result, result)
-    return result

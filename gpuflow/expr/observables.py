@@ -77,11 +77,6 @@ class Expectation:
         self._inputs, xp = self.drives.inputs(points), points.backend.xp
         self._diagonals = {k: xp.asarray(x) for k, x in observable.real_diagonals.items()}
 
-    def initial(self, states: Array) -> Array:
-        """⟨x|O(0)|x⟩ (points, k) for each column x of the states (points, n, k)."""
-        xp = self.points.backend.xp
-        return self(states, xp.zeros(len(states)), xp.arange(len(states)))
-
     def __call__(self, states: Array, time: Array, point: Array) -> Array:
         """⟨x|O(t)|x⟩ (count, k) for states (count, n, k), each with its own point.
 

@@ -1,6 +1,8 @@
 """The values of nodes at a batch of grid points."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
@@ -19,6 +21,19 @@ class Points:
         self.backend = backend
         self.numbers = backend.xp.asarray(numbers)
         self._values: dict[Node, Array] = {}
+
+    @classmethod
+    def listed(cls, grid: Grid, values: Sequence[np.ndarray], backend: Backend) -> "Points":
+        """Points with these values (count,) of each axis, which need not be on the grid."""
+        distinct, indices = zip(*(np.unique(x, return_inverse=True) for x in values), strict=True)
+        moved = Grid(grid.axes, dict(zip(grid.axes, distinct, strict=True)))
+        return cls(moved, np.ravel_multi_index(indices, moved.shape), backend)
+
+    def to(self, backend: Backend) -> "Points":
+        """The same points on another back end."""
+        if backend is self.backend:
+            return self
+        return Points(self.grid, self.backend.to_host(self.numbers), backend)
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.backends.stacks import dagger, frobenius, squared_modulus
-from gpuflow.floquet.propagator import Propagated
+from gpuflow.dynamics.propagation import Propagation
 from gpuflow.linalg.mixing import mixing_angles
 from gpuflow.linalg.ordering import order_with_ties, reordered
 
@@ -47,15 +47,15 @@ def distinct_gaps(phases: Array, resolution: Array, xp: ArrayModule) -> Array:
 
 
 def angles_against(
-    rough: Propagated, modes: Array, phases: Array, gaps: Array, error: Array, xp: ArrayModule
+    rough: Propagation, modes: Array, phases: Array, gaps: Array, error: Array, xp: ArrayModule
 ) -> Array:
-    """By how much (points, n, n) each pair of modes can be mixed, going by a rougher U(T).
+    """By how much (points, n, n) each pair of modes can be mixed, going by a coarser U(T).
 
     Only the entry of the error between two modes mixes them, and only the difference of its
     diagonal moves their gap. A symmetry, or a wide distance in energy, keeps both far below its
     norm. The rough U has the larger error, so its entries in these modes bound them.
     """
-    entries = dagger(modes) @ rough.columns @ modes * xp.exp(1j * phases)[:, None]
+    entries = dagger(modes) @ rough.matrix @ modes * xp.exp(1j * phases)[:, None]
     # What the two have in common is rounding, which is spread over all the entries.
     shifts, shared = entries.diagonal(0, 1, 2), rough.error[:, None, None] / modes.shape[1] ** 0.5
     error, entries = error[:, None, None], abs(entries)

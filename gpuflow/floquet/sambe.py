@@ -6,16 +6,19 @@ U(T) = Σ_m ⟨m|exp(-iFT)|0⟩ is formed, which has each level exactly once.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from gpuflow.backends.base import EPSILON, Array, Backend
 from gpuflow.backends.stacks import dagger, frobenius
+from gpuflow.dynamics.propagation import Propagation
+from gpuflow.dynamics.readouts import Readout
+from gpuflow.dynamics.splitting.unitary_map import UnitaryMap, segment_tolerance
+from gpuflow.dynamics.survey import Fault, Survey, Surveyor
+from gpuflow.dynamics.system import System
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE
-from gpuflow.floquet.propagator import Propagated
-from gpuflow.floquet.survey import Fault, Survey, Surveyor
-from gpuflow.floquet.system import Segment
 
 LARGEST_MATRIX = 4096
 FIRST_CUTOFF = 3
@@ -26,11 +29,16 @@ _SAMPLES_PER_SLICE = 32
 _COPIES = 6
 
 
-class SambePropagator:
-    """Built once on each worker, for a system of one periodic segment."""
+class SambeMap(UnitaryMap):
+    """For one periodic segment. Paths, and any other tolerance, still come from splitting."""
 
-    def __init__(self, segment: Segment, tolerance: float, backend: Backend) -> None:
-        self._segment, self._tolerance, self._backend = segment, tolerance, backend
+    def __init__(
+        self, system: System, tolerance: float, backend: Backend, readouts: Sequence[Readout] = ()
+    ) -> None:
+        super().__init__(system, tolerance, backend, readouts)
+        self.methods.add("Sambe matrix")
+        self._segment = segment = system.segments[0]
+        self._tolerance = tolerance = segment_tolerance(system, tolerance)
         self._surveyor = Surveyor(segment, tolerance)
         self._matrices = segment.matrices
         self._size = segment.hamiltonian.size
@@ -39,9 +47,19 @@ class SambePropagator:
         while 2 * (more := math.ceil(self._cutoffs[-1] * _GROWTH)) + 1 <= most_blocks:
             self._cutoffs.append(more)
 
-    def propagate(self, points: Points) -> Propagated:
+    def at(self, points: Points, tolerance: Array | float | None = None) -> Propagation:
+        if tolerance is not None:
+            return super().at(points, tolerance)
+        found, xp = self._from_harmonics(points), self.backend.xp
+        if self.readouts:
+            stepped = self._product(points, 1.0).unmirrored()  # since these modes are not real
+            found.paths, found.error = stepped.paths, xp.maximum(found.error, stepped.error)
+            found.fault = xp.maximum(found.fault, stepped.fault)
+        return self._guarded(found)
+
+    def _from_harmonics(self, points: Points) -> Propagation:
         """U(T) = Σ_m ⟨m|exp(-iFT)|0⟩, as (points, n, n)."""
-        xp, size = self._backend.xp, self._size
+        xp, size = self.backend.xp, self._size
         survey, period = self._surveyor.survey(points), points.value(self._segment.duration)
         static, driven = self._terms(points)
         offset = static.diagonal(0, 1, 2).real.mean(axis=1)
@@ -76,12 +94,12 @@ class SambePropagator:
             unsettled = change + beyond > xp.maximum(room[todo] - noise, noise)
             todo = todo[unsettled & ~(hopeless[todo] & (cutoff >= _CHEAP_CUTOFF))]
         matrix *= xp.exp(-1j * offset * period)[:, None, None]
-        return Propagated(matrix, error, survey.fault, xp.zeros(len(points), bool), ())
+        return Propagation(self.system, points, error, survey.fault, matrix)
 
     def _terms(self, points: Points) -> tuple[Array, Array]:
         """The static matrix (points, n, n), and each drive's (drives, points, n, n)."""
         drives = (ONE, *self._segment.drives.functions)
-        stack = self._backend.xp.zeros((len(drives), len(points), self._size, self._size), complex)
+        stack = self.backend.xp.zeros((len(drives), len(points), self._size, self._size), complex)
         for j, drive in enumerate(drives):
             if drive in self._matrices:
                 stack[j] = points.matrix(self._matrices[drive])
@@ -92,14 +110,14 @@ class SambePropagator:
         self, survey: Survey, period: Array, strengths: Array, points: Points
     ) -> tuple[Array, Array]:
         """(drives, points, harmonics), and a bound on what lies between the samples."""
-        xp, drives, slices = self._backend.xp, self._segment.drives, survey.slices
+        xp, drives, slices = self.backend.xp, self._segment.drives, survey.slices
         wanted = _SAMPLES_PER_SLICE * period[slices.point] / slices.width
         if drives.bandwidth is not None:
             wanted = (points.value(drives.bandwidth) * period)[slices.point]
         most_wanted = float(wanted.max()) if len(wanted) else 0
         samples = 2 ** math.ceil(math.log2(min(max(most_wanted, 256), _MOST_SAMPLES)))
         needed_bytes = 64 * samples * len(drives) * len(points)
-        if len(points) > 1 and needed_bytes > self._backend.batch_bytes():
+        if len(points) > 1 and needed_bytes > self.backend.batch_bytes():
             raise MemoryError("these points have too many harmonics to share a batch")
         times = (xp.arange(samples)[:, None] + 0.5) / samples * period
         harmonics = xp.zeros((len(drives), len(points), samples // 2 + 1), complex)
@@ -113,11 +131,11 @@ class SambePropagator:
     def _evolve(
         self, static: Array, driven: Array, harmonics: Array, period: Array, cutoff: int
     ) -> Array:
-        xp, n, blocks = self._backend.xp, self._size, 2 * cutoff + 1
+        xp, n, blocks = self.backend.xp, self._size, 2 * cutoff + 1
         m = np.arange(-cutoff, cutoff + 1)
         apart, known = xp.asarray(m[:, None] - m), harmonics.shape[2]
         result = xp.empty_like(static)
-        length = max(1, self._backend.batch_bytes() // (_COPIES * 16 * (n * blocks) ** 2))
+        length = max(1, self.backend.batch_bytes() // (_COPIES * 16 * (n * blocks) ** 2))
         for first in range(0, len(period), length):
             some = slice(first, first + length)
             big = static[some, None, :, None, :] * xp.eye(blocks)[:, None, :, None]
@@ -127,7 +145,7 @@ class SambePropagator:
                 big += weights[:, :, None, :, None] * matrix[:, None, :, None, :]
             big = big.reshape(-1, n * blocks, n * blocks) * period[some, None, None]
             photons = xp.diag(xp.asarray(math.tau * np.repeat(m, n)))
-            phases, vectors = self._backend.eigh(big + photons)
+            phases, vectors = self.backend.eigh(big + photons)
             vectors = vectors.reshape(-1, blocks, n, n * blocks)
             evolved = vectors.sum(axis=1) * xp.exp(-1j * phases)[:, None]
             result[some] = evolved @ dagger(vectors[:, cutoff])

@@ -1,249 +1,165 @@
-"""Quasienergies and modes of a system, at a batch of points."""
+"""Quasienergies and modes, from the one-period map at a batch of points."""
 
 import math
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 
+from gpuflow import limits
 from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend
-from gpuflow.backends.stacks import any_of, dagger
-from gpuflow.expr.points import Points
+from gpuflow.backends.stacks import any_of, reorthogonalised, with_fixed_phases
+from gpuflow.dynamics.means import mean_hamiltonian
+from gpuflow.dynamics.period_map import PeriodMap
+from gpuflow.dynamics.propagation import Propagation
+from gpuflow.dynamics.splitting.unitary_map import EIGENSOLVER_SHARE
+from gpuflow.dynamics.states import Kets
+from gpuflow.dynamics.survey import Fault
 from gpuflow.floquet.degeneracy import Degeneracies, aligned_modes
-from gpuflow.floquet.means import mean_hamiltonian
-from gpuflow.floquet.paths import Path
-from gpuflow.floquet.propagator import Propagated, SegmentPropagator
-from gpuflow.floquet.sambe import SambePropagator
-from gpuflow.floquet.survey import Fault, Surveyor, period_faults
-from gpuflow.floquet.system import System
 from gpuflow.linalg.dense.eig.unitary import UnitarySpectrum, eig_unitary
 from gpuflow.linalg.ordering import reordered
 
-_EIGENSOLVER_SHARE = 0.02  # of the tolerance
 _EIGENSOLVER_ROUNDING = 1e-14  # for each level
 _LEAST_RESOLUTION = 1e-13
+_BY_POINT = ("columns", "quasienergy", "error", "fault", "propagator", "is_real", "resolution")
 
-Frame = Callable[[Array], Array]
 
+@dataclass(kw_only=True)
+class Spectrum(Kets):
+    """Its columns are the modes, with any phases. What was not asked for is None."""
 
-class Spectrum(NamedTuple):
-    quasienergy: Array  # (points, n), ascending in [-ω/2, ω/2)
+    propagation: Propagation  # that they came from, without its matrix
     error: Array  # (points,): infinite where the point was given up
     fault: Array  # (points,)
-    modes: Array  # (points, n, n), in columns, with any phases; None unless asked for
-    propagator: Array  # (points, n, n); None unless asked for
-    paths: tuple[Path, ...]
-    is_real: Array  # (points,): the modes are real
-    resolution: Array  # (points,): eigenphases within twice this are degenerate
+    quasienergy: Array = None  # (points, levels), ascending in [-ω/2, ω/2)
+    propagator: Array = None  # (points, n, n), in the basis that is solved in
+    is_real: Array = None  # (points,): the modes are real
+    resolution: Array = None  # (points,): eigenphases within twice this are degenerate
+
+    @property
+    def period(self) -> Array:
+        return self.points.value(self.system.period)
+
+    @property
+    def phases(self) -> Array:
+        """εT (points, levels)."""
+        return self.quasienergy * self.period[:, None]
+
+    @cached_property
+    def users_modes(self) -> Array:
+        """(points, n, levels): in the user's basis, with each largest entry real and positive."""
+        return with_fixed_phases(self.whole().swapaxes(1, 2), self.points.backend.xp)
+
+    @cached_property
+    def phased_modes(self) -> Array:
+        """Like the columns, with the phases of `users_modes`."""
+        if self.system.embedding is None:
+            return self.users_modes
+        if self.system.users_size > limits.VECTOR_SIZE:  # then no `modes` can be saved
+            return with_fixed_phases(self.columns, self.points.backend.xp)
+        return self.system.embedding.adjoint().apply(self.users_modes, self.points.backend)
 
     def take(self, rows: Array) -> "Spectrum":
         """At some of the points, without the paths."""
-        arrays = {k: x[rows] for k, x in self._asdict().items() if x is not None and k != "paths"}
-        return self._replace(**arrays, paths=())
+        arrays = {k: x[rows] for k in _BY_POINT if (x := getattr(self, k)) is not None}
+        some = self.propagation.take(rows)
+        return replace(self, points=some.points, propagation=some, **arrays)
+
+    def with_rows(self, rows: Array, new: "Spectrum") -> "Spectrum":
+        """With better levels at some points. The paths stay: they need only the usual tolerance."""
+        merged, propagation = {}, self.propagation
+        for name in (x for x in _BY_POINT if getattr(self, x) is not None):
+            old, part = getattr(self, name), getattr(new, name)
+            merged[name] = old.astype(np.result_type(old.dtype, part.dtype))
+            merged[name][rows] = part
+        if propagation.paths and any_of(self.is_real & ~merged["is_real"]):
+            propagation = propagation.unmirrored(~merged["is_real"])
+        return replace(self, propagation=propagation, **merged)
 
 
-def segment_tolerance(system: System, tolerance: float) -> float:
-    """A little is kept back for the eigensolver and for the segments that need no steps."""
-    driven = sum(len(segment.drives) > 0 for segment in system.segments)
-    return (1 - 2.5 * _EIGENSOLVER_SHARE) * tolerance / max(driven, 1)
+def spectrum_of(
+    propagation: Propagation, tolerance: float | None, modes: bool, propagator: bool
+) -> Spectrum:
+    """Solve U(T) φ = exp(-iεT) φ. The flags say whether φ and U(T) are kept.
 
-
-class FloquetSolver:
-    """Built once on each worker: it diagonalises what all points share."""
-
-    def __init__(self, system: System, tolerance: float, sambe: bool, backend: Backend) -> None:
-        self._system, self._tolerance, self._backend = system, tolerance, backend
-        share = segment_tolerance(system, tolerance)
-        self._segments = [SegmentPropagator(segment, share, backend) for segment in system.segments]
-        self._sambe = SambePropagator(system.segments[0], share, backend) if sambe else None
-        self._guards = [Surveyor(guard, share) for guard in system.guards if guard is not None]
-        self.has_steps = not all(segment.is_exact for segment in self._segments)
-
-    def methods(self) -> set[str]:
-        eigensolver = f"Hermitian eigenproblems by {self._backend.eigensolver(self._system.size)}"
-        found = {eigensolver, "Sambe matrix"} if self._sambe else {eigensolver}
-        return found | self.stepping_methods()
-
-    def stepping_methods(self) -> set[str]:
-        return set().union(*(segment.methods for segment in self._segments))
-
-    def solve(self, points: Points, *, modes: bool, propagator: bool, paths: bool) -> Spectrum:
-        """Solve U(T) φ = exp(-iεT) φ. The keywords say which optional parts to keep."""
-        xp = self._backend.xp
-        if self._sambe is None:
-            period, frame = self._one_period(points, paths)
-        else:
-            period, frame = self._sambe.propagate(points), None
-        if paths and not period.paths:
-            stepped, _ = self._one_period(points, paths)
-            # Sambe's modes are not real, so the paths must not rely on a mirror.
-            unfolded = tuple(path.joined(path.mirrored, xp) for path in stepped.paths)
-            period = period._replace(
-                paths=unfolded,
-                error=xp.maximum(period.error, stepped.error),
-                fault=xp.maximum(period.fault, stepped.fault),
-            )
-        return self.spectrum(self._guarded(period, points), frame, points, modes, propagator)
-
-    def sharpened(self, spectrum: Spectrum, points: Points, rows: Array, error: Array) -> Spectrum:
-        """With those rows stepped again, to this error (rows,) or else to what rounding allows.
-
-        The paths stay as they are. They need only follow the modes to the usual tolerance.
-        """
-        xp, some = self._backend.xp, points.take(rows)
-        period, frame = self._one_period(some, False, xp.maximum(error, EPSILON) / self._tolerance)
-        wanted = spectrum.modes is not None, spectrum.propagator is not None
-        new = self.spectrum(period, frame, some, *wanted, is_sharpened=True)
-        better = xp.flatnonzero((new.error <= self._tolerance) & (new.fault == Fault.NONE.value))
-        merged, rows = {}, rows[better]
-        for name, part in new.take(better)._asdict().items():
-            if name != "paths" and part is not None:
-                merged[name] = (old := getattr(spectrum, name)).astype(
-                    np.result_type(old.dtype, part.dtype)
-                )
-                merged[name][rows] = part
-        # Half of a mirrored period stands for the whole only with real modes.
-        paths = spectrum.paths
-        if paths and any_of(spectrum.is_real & ~merged["is_real"]):
-            paths = tuple(x.joined(x.mirrored & ~merged["is_real"], xp) for x in paths)
-        return spectrum._replace(**merged, paths=paths)
-
-    def rough(self, points: Points) -> Propagated:
-        """U(T) from fewer steps than are ever kept. Its `error` is only what all runs share."""
-        return self._unframed(*self._one_period(points, False, None))
-
-    def paths(self, points: Points) -> tuple[Path, ...]:
-        """For modes that may be complex, so with no mirror."""
-        period, _ = self._one_period(points, keeps_paths=True)
-        return tuple(path.joined(path.mirrored, self._backend.xp) for path in period.paths)
-
-    def propagate(self, points: Points, paths: bool) -> Propagated:
-        """U(T) alone, with every fault of the points."""
-        return self._guarded(self._unframed(*self._one_period(points, paths)), points)
-
-    def _unframed(self, period: Propagated, frame: Frame | None) -> Propagated:
-        if frame is None:
-            return period
-        matrix, symmetric = _out_of(frame, period.columns), period.symmetric & False
-        return period._replace(columns=matrix, symmetric=symmetric)
-
-    def _guarded(self, period: Propagated, points: Points) -> Propagated:
-        xp = self._backend.xp
-        fault = xp.maximum(period.fault, period_faults(self._system, points))
-        for guard in self._guards:
-            fault = xp.maximum(fault, guard.survey(points).fault)
-        return period._replace(fault=fault)
-
-    def spectrum(
-        self,
-        period: Propagated,
-        frame: Frame | None,
-        points: Points,
-        modes: bool,
-        propagator: bool,
-        is_sharpened: bool = False,
-    ) -> Spectrum:
-        """Diagonalise F U(T) F†, where `frame` is the action of F† or None.
-
-        Levels are degenerate only within rounding, which is all the error of a sharpened point.
-        """
-        xp, fault, rounding = (
-            self._backend.xp,
-            period.fault,
-            _EIGENSOLVER_ROUNDING * self._system.size,
-        )
-        accuracy = max(rounding, 0 if is_sharpened else _EIGENSOLVER_SHARE * self._tolerance)
-        values, eigen_error, vectors = self._diagonalise(period, modes, accuracy)
-        error = period.error + eigen_error
-        given_up = fault == Fault.UNRESOLVED.value
-        fault = xp.where(
-            xp.isnan(error) & (fault == Fault.NONE.value), Fault.NOT_FINITE.value, fault
-        )
-
-        edge = points.value(self._system.omega)[:, None] / 2
-        phases = xp.arctan2(values.imag, values.real)
-        energies = phases / -points.value(self._system.period)[:, None]
-        energies = xp.where(abs(energies) >= edge, -edge, energies)
-        matrix = period.columns if propagator else None
-        if frame is not None and matrix is not None:
-            matrix = _out_of(frame, matrix)
-        error = xp.where(given_up, math.inf, error)
-        is_real = period.symmetric & (frame is None)
-        resolution = error if is_sharpened else xp.minimum(error, rounding + _LEAST_RESOLUTION)
-        spectrum = Spectrum(
-            xp.sort(energies), error, fault, None, matrix, period.paths, is_real, resolution
-        )
-        if vectors is None:
-            return spectrum
+    Levels are degenerate only within rounding. With no tolerance, U(T) was stepped as tightly as
+    close levels need, and all of its error counts as that.
+    """
+    system, points, fault = propagation.system, propagation.points, propagation.fault
+    xp, frame, rounding = points.backend.xp, propagation.frame, _EIGENSOLVER_ROUNDING * system.size
+    if propagation.interpolated and (modes or propagator):
+        # Its departure from unitarity, though within the error, would pass for mixed modes.
+        propagation = replace(propagation, matrix=reorthogonalised(propagation.matrix, xp))
+    is_symmetric = propagation.is_symmetric
+    is_symmetric = xp.zeros(len(points), bool) if is_symmetric is None else is_symmetric
+    accuracy = max(rounding, EIGENSOLVER_SHARE * (tolerance or 0))
+    values, own_error, vectors = _diagonalised(
+        propagation.matrix, is_symmetric, modes, accuracy, points.backend
+    )
+    error = propagation.error + own_error
+    is_lost = xp.isnan(error) & (fault == Fault.NONE.value)
+    error = xp.where(fault == Fault.UNRESOLVED.value, math.inf, error)
+    edge = points.value(system.omega)[:, None] / 2
+    energies = xp.arctan2(values.imag, values.real) / -points.value(system.period)[:, None]
+    energies = xp.where(abs(energies) >= edge, -edge, energies)
+    if vectors is not None:
         vectors = reordered(vectors, xp.argsort(energies), xp)
         vectors = vectors if frame is None else frame(vectors)
-        return spectrum._replace(modes=self._aligned(vectors, spectrum, points))
+    spectrum = Spectrum(
+        system,
+        points,
+        vectors,
+        propagation=replace(propagation, matrix=None),
+        error=error,
+        fault=xp.where(is_lost, Fault.NOT_FINITE.value, fault),
+        quasienergy=xp.sort(energies),
+        propagator=propagation.unframed().matrix if propagator else None,
+        is_real=is_symmetric & (frame is None),
+        resolution=xp.minimum(error, rounding + _LEAST_RESOLUTION) if tolerance else error,
+    )
+    if modes:
+        _align(spectrum)
+    return spectrum
 
-    def _aligned(self, modes: Array, spectrum: Spectrum, points: Points) -> Array:
-        """Among degenerate levels, choose the modes that diagonalise the period-averaged H."""
-        xp = self._backend.xp
-        phases = spectrum.quasienergy * points.value(self._system.period)[:, None]
-        smallest_gap = zone_gaps(phases, xp.full(len(points), math.tau), xp).min(axis=1)
-        rows = xp.flatnonzero((smallest_gap <= 2 * spectrum.resolution) & (spectrum.error < 1))
-        if not len(rows):
-            return modes
-        degeneracies = Degeneracies.among(phases[rows], spectrum.resolution[rows], xp)
-        mean = mean_hamiltonian(self._system, points.take(rows))
-        modes = modes.astype(complex, copy=False)
+
+def sharpened(spectrum: Spectrum, period_map: PeriodMap, rows: Array, error: Array) -> Spectrum:
+    """With those rows stepped again, to this error (rows,) or else to what rounding allows."""
+    xp = period_map.backend.xp
+    again = period_map.at(spectrum.points.take(rows), xp.maximum(error, EPSILON))
+    new = spectrum_of(again, None, spectrum.columns is not None, spectrum.propagator is not None)
+    better = xp.flatnonzero((new.error <= period_map.tolerance) & (new.fault == Fault.NONE.value))
+    return spectrum.with_rows(rows[better], new.take(better))
+
+
+def _align(spectrum: Spectrum) -> None:
+    """Among degenerate levels, choose the modes that diagonalise the period-averaged H."""
+    points, phases, xp = spectrum.points, spectrum.phases, spectrum.points.backend.xp
+    smallest_gap = zone_gaps(phases, xp.full(len(points), math.tau), xp).min(axis=1)
+    if len(
+        rows := xp.flatnonzero((smallest_gap <= 2 * spectrum.resolution) & (spectrum.error < 1))
+    ):
+        classes = Degeneracies.among(phases[rows], spectrum.resolution[rows], xp)
+        mean = mean_hamiltonian(spectrum.system, points.take(rows))
+        modes = spectrum.columns = spectrum.columns.astype(complex, copy=False)
         modes[rows] = aligned_modes(
-            modes[rows], degeneracies, mean, spectrum.is_real[rows], self._backend
+            modes[rows], classes, mean, spectrum.is_real[rows], points.backend
         )
-        return modes
-
-    def _one_period(
-        self, points: Points, keeps_paths: bool, tightening: Array | float | None = 1.0
-    ) -> tuple[Propagated, Frame | None]:
-        """F U(T) F†, and the action of F† if the unitary frame F is not the identity."""
-        xp = self._backend.xp
-        first, *rest = self._segments
-        # Starting halfway through the first of two symmetric segments makes the product
-        # symmetric, and the eigenproblem real.
-        is_halved = len(rest) == 1 and first.is_exact
-        whole = start = first.carry(points, None, 0.5 if is_halved else 1.0, tightening)
-        start = start._replace(columns=None)
-        for segment in rest:
-            last = segment.carry(points, whole.columns, 1.0, tightening)
-            whole = Propagated(
-                last.columns,
-                whole.error + last.error,
-                xp.maximum(whole.fault, last.fault),
-                whole.symmetric & last.symmetric & is_halved,
-                whole.paths + last.paths if keeps_paths else (),
-            )
-        if not is_halved:
-            return whole, None
-        half = partial(start.paths[0].evolved, xp=xp)
-        time = points.value(self._system.segments[0].duration) / 2
-        whole = whole._replace(columns=half(whole.columns, time), error=whole.error + start.error)
-        return whole, partial(half, time=-time)
-
-    def _diagonalise(self, period: Propagated, vectors: bool, accuracy: float) -> UnitarySpectrum:
-        xp = self._backend.xp
-
-        def solve(stack: Array, symmetric: bool) -> UnitarySpectrum:
-            return eig_unitary(
-                stack, self._backend, accuracy=accuracy, vectors=vectors, symmetric=symmetric
-            )
-
-        real, rest = xp.flatnonzero(period.symmetric), xp.flatnonzero(~period.symmetric)
-        if not len(real) or not len(rest):
-            return solve(period.columns, symmetric=not len(rest))
-        back = xp.argsort(xp.concatenate([real, rest]))
-        of_symmetric = solve(period.columns[real], True)
-        pairs = zip(of_symmetric, solve(period.columns[rest], False), strict=True)
-        joined = (None if a is None else xp.concatenate([a, b])[back] for a, b in pairs)
-        return UnitarySpectrum(*joined)
 
 
-def _out_of(frame: Frame, matrix: Array) -> Array:
-    """F† M F."""
-    return frame(dagger(frame(dagger(matrix))))
+def _diagonalised(
+    matrix: Array, is_symmetric: Array, vectors: bool, accuracy: float, backend: Backend
+) -> UnitarySpectrum:
+    xp, solve = (
+        backend.xp,
+        partial(eig_unitary, backend=backend, accuracy=accuracy, vectors=vectors),
+    )
+    real, rest = xp.flatnonzero(is_symmetric), xp.flatnonzero(~is_symmetric)
+    if not len(real) or not len(rest):
+        return solve(matrix, symmetric=not len(rest))
+    back = xp.argsort(xp.concatenate([real, rest]))
+    parts = solve(matrix[real], symmetric=True), solve(matrix[rest], symmetric=False)
+    pairs = zip(*parts, strict=True)
+    return UnitarySpectrum(*(None if a is None else xp.concatenate([a, b])[back] for a, b in pairs))
 
 
 def zone_gaps(ascending: Array, omega: Array, xp: ArrayModule) -> Array:

@@ -16,7 +16,7 @@ _STAMPS = ("ETag", "etag", "md5Hash", "mtime", "LastModified", "last_modified")
 _IGNORED = (".partial", "/gpuflow.json", ".crc32c")
 
 
-class Snapshot:
+class FileStamps:
     """A mark of the file at a URL, or of each file under it, by the rest of its path."""
 
     def __init__(self, url: str) -> None:
@@ -63,7 +63,7 @@ class Snapshot:
         return repr((status.st_size, status.st_mtime_ns, *strict))
 
 
-def files_fingerprint(snapshots: Sequence[Snapshot]) -> str:
+def files_fingerprint(snapshots: Sequence[FileStamps]) -> str:
     """Stores hold these, so the recipe must not change."""
     hasher = hashlib.sha256()
     for snapshot in snapshots:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuflow.inputs.arrays.formats import entries_of, open_array
 from gpuflow.inputs.arrays.zarr_stores import chunk_files
-from gpuflow.inputs.snapshots import Snapshot, files_fingerprint
+from gpuflow.inputs.snapshots import FileStamps, files_fingerprint
 
 # Not every library that reads these files may be used by two threads at once.
 _reading = threading.Lock()
@@ -56,12 +56,12 @@ class RandomStack:
 
 
 @dataclass(frozen=True)
-class Watched:
+class GuardedSource:
     """A source that fails the run if a file that it reads has changed since the run began."""
 
     source: Any
     # Each snapshot, with its zarr array, or with None if it is of a single file.
-    files: tuple[tuple[Snapshot, Any], ...]
+    files: tuple[tuple[FileStamps, Any], ...]
 
     @property
     def fingerprint(self) -> str:

@@ -23,8 +23,8 @@ from gpuflow.inputs.files import fingerprint
 from gpuflow.inputs.labels import MATRIX_DIMS, Labels, labels_of, side_names
 from gpuflow.inputs.paths import resolve
 from gpuflow.inputs.settings import MappingOr, TextOrArray
-from gpuflow.inputs.snapshots import Snapshot
-from gpuflow.inputs.stack_sources import FileArray, RandomStack, Watched
+from gpuflow.inputs.snapshots import FileStamps
+from gpuflow.inputs.stack_sources import FileArray, GuardedSource, RandomStack
 from gpuflow.keys import Model, Positive
 from gpuflow.linalg.dense.svd import streaming
 from gpuflow.linalg.dispatch import working_type
@@ -199,12 +199,12 @@ def _in_file(url: str, given: StackSettings, may_stream: bool) -> Stack:
         else:
             entries_of(found, (slice(1),) * len(found.shape))  # a cut file is refused now
             source, files = FileArray(url, given.variable), ((url, None), *files)
-    watched = Watched(source, tuple((Snapshot(path), array) for path, array in files))
+    watched = GuardedSource(source, tuple((FileStamps(path), array) for path, array in files))
     mark = watched.fingerprint if is_folder(url) else _member_mark(watched, given.variable)
     return replace(stack, source=watched, fingerprint=mark, paths=(url,))
 
 
-def _member_mark(file: Watched, variable: str | None) -> str:
+def _member_mark(file: GuardedSource, variable: str | None) -> str:
     """Two members of one file have the same files, but are different inputs."""
     return file.fingerprint if variable is None else f"{file.fingerprint} {variable.strip('/')}"
 

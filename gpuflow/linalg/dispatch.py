@@ -23,7 +23,7 @@ from gpuflow.linalg.containers import (
 Errors = Literal["raise", "nan"]
 
 
-class Result(NamedTuple):
+class ResultType(NamedTuple):
     shape: tuple[int, ...]  # for one matrix
     dtype: np.dtype
 
@@ -31,7 +31,7 @@ class Result(NamedTuple):
 class Routine(NamedTuple):
     # From a stack (batch, rows, columns): the results, and on the host a mask for each fault.
     solve: Callable[[Array, Backend], tuple[Sequence[Array], dict[str, np.ndarray]]]
-    results: Sequence[Result]
+    results: Sequence[ResultType]
     working_bytes: int  # for one matrix
     errors: Errors = "raise"
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from gpuflow.engine.tally import Tally
-from gpuflow.engine.workload import Status, Workload
+from gpuflow.engine.workload import Workload
+from gpuflow.solution import Status
 from gpuflow.text import counted
 
 _MEANINGS = {

@@ -14,9 +14,9 @@ import xarray
 
 from gpuflow.engine.store.reader import open_record
 from gpuflow.errors import WorkflowError, remote_cause
-from gpuflow.floquet.results import RESULTS
-from gpuflow.floquet.results.base import Picture
 from gpuflow.inputs.paths import resolve, zarr_store
+from gpuflow.measure import offered
+from gpuflow.measure.measurement import Picture
 
 ResultOrPath: TypeAlias = xarray.Dataset | str | os.PathLike[str]
 
@@ -63,7 +63,7 @@ def workflow_of(data: xarray.Dataset) -> dict[str, Any]:
 def result_pictures(data: xarray.Dataset) -> dict[str, Picture]:
     """For each optional result in the store, how it is shown."""
     workflow = workflow_of(data)
-    return {name: result.picture for result in RESULTS for name in result.names(workflow)}
+    return {name: x.picture for x in offered("hamiltonian") for name in x.names(workflow)}
 
 
 def own_outputs(data: xarray.Dataset) -> list[str]:
@@ -78,7 +78,9 @@ def standard_results(data: xarray.Dataset) -> set[str]:
         return set()
     if "gpuflow" in data.attrs:
         written.intersection_update(json.loads(data.attrs["gpuflow"])["arrays"])
-    return written.difference(*(x.names(workflow) for x in RESULTS if not x.is_saved))
+    return written.difference(
+        *(x.names(workflow) for x in offered("hamiltonian") if not x.is_saved)
+    )
 
 
 def omega_of(data: xarray.Dataset) -> xarray.DataArray:

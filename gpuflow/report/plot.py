@@ -11,8 +11,8 @@ from matplotlib.legend import Legend
 from matplotlib.text import Text
 
 from gpuflow.errors import WorkflowError, suggestion
-from gpuflow.floquet.results.base import Picture
 from gpuflow.floquet.spectrum import zone_gaps
+from gpuflow.measure.measurement import Picture
 from gpuflow.report import pictures
 from gpuflow.report.opening import (
     ResultOrPath,

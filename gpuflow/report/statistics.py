@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from gpuflow.floquet.results.gap_ratio import gap_ratios
 from gpuflow.floquet.spectrum import zone_gaps
+from gpuflow.measure.gap_ratio import gap_ratios
 from gpuflow.report.opening import workflow_of
 from gpuflow.report.pictures import MOST_LEVELS_DRAWN, curve, real_values
 from gpuflow.report.selection import View, thinned

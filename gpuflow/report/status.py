@@ -11,8 +11,8 @@ from gpuflow.engine.last_run import ACTIVE, last_run
 from gpuflow.engine.store.location import Location
 from gpuflow.engine.store.reader import Stored
 from gpuflow.engine.store.run_note import RunNote, State
-from gpuflow.engine.workload import Status
 from gpuflow.errors import WorkflowError
+from gpuflow.solution import Status
 from gpuflow.text import duration, rate
 
 _FROM_NOTE = ("host", "job", "log", "dashboard", "rate", "holdup", "error", "command")

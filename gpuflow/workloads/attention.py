@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuflow import limits
 from gpuflow.backends.base import Backend
-from gpuflow.engine.workload import Batch, Cost, Reader, Workload, statuses
+from gpuflow.engine.workload import Batch, Cost, Reader, Workload
 from gpuflow.errors import WorkflowError, blame
 from gpuflow.expr.language.interpreter import interpret
 from gpuflow.expr.language.values import as_constant, as_list, is_list
@@ -22,9 +22,10 @@ from gpuflow.inputs.settings import Settings
 from gpuflow.inputs.stacks import Stack, StackInput, open_stack
 from gpuflow.keys import Expression
 from gpuflow.linalg.attending import solving
-from gpuflow.linalg.attending.problem import Operands, Problem, leading_shape
+from gpuflow.linalg.attending.problem import AttentionOperands, AttentionProblem, leading_shape
 from gpuflow.linalg.masked.product import result_type
 from gpuflow.outputs import Arrays, Output
+from gpuflow.solution import Solution, statuses
 from gpuflow.workloads.common import stacked
 from gpuflow.workloads.common.leading import leading_axes
 from gpuflow.workloads.common.masks import MaskInput, mark, open_mask, refusing
@@ -55,24 +56,26 @@ class AttentionSettings(Settings):
 
 
 @dataclass
-class Solver:
-    problem: Problem
+class AttentionSolver:
+    problem: AttentionProblem
     dtype: np.dtype
     slopes: np.ndarray | None
     scale: float
     backend: Backend
     methods: set[str] = field(default_factory=set)
 
-    def compute(self, batch: Batch) -> Arrays:
+    def compute(self, batch: Batch) -> Solution:
         backend, picks = self.backend, self.problem.picks_among_own(batch.points)
         q, k, v = (
             backend.xp.asarray(batch.inputs[x]).astype(self.dtype, copy=False) for x in "qkv"
         )
         bias = backend.xp.asarray(batch.inputs["bias"]) if "bias" in batch.inputs else None
-        operands = Operands(self.problem, q, k, v, bias, self.slopes, self.scale, picks)
+        operands = AttentionOperands(self.problem, q, k, v, bias, self.slopes, self.scale, picks)
         found, invalid, method = solving.attend(operands, backend)
         self.methods.add(f"attention by {method}")
-        return {"attention": backend.to_host(found), "status": statuses(invalid, invalid, backend)}
+        return Solution.of(
+            {"attention": backend.to_host(found)}, statuses(invalid, invalid, backend)
+        )
 
 
 def build(settings: AttentionSettings, document: Document) -> Workload:
@@ -82,7 +85,7 @@ def build(settings: AttentionSettings, document: Document) -> Workload:
         leading_shape(q, k, v)
     opened = open_mask("mask", settings.mask, (q[-2], k[-2]), document.folder)
     with refusing("mask"):
-        problem = Problem(q, k, v, opened.mask)
+        problem = AttentionProblem(q, k, v, opened.mask)
     with refusing("bias"):
         for shape in bias:
             problem.require_bias(shape)
@@ -115,7 +118,7 @@ def build(settings: AttentionSettings, document: Document) -> Workload:
         sizes=axes.sizes,
         outputs=(output,),
         coordinates=coordinates,
-        solver=partial(Solver, problem, dtype, slopes, scale),
+        solver=partial(AttentionSolver, problem, dtype, slopes, scale),
         cost=Cost(seconds, 3 * read_bytes + 2 * output.bytes_per_point),
         provenance=stacked.provenance(settings, decisive, stacks, paths),
         reader=Reader(
@@ -139,7 +142,7 @@ def _stacks(settings: AttentionSettings, document: Document) -> dict[str, Stack]
 
 
 def _numbers(
-    settings: AttentionSettings, problem: Problem, files: Files
+    settings: AttentionSettings, problem: AttentionProblem, files: Files
 ) -> tuple[float, np.ndarray | None]:
     """The scale and the slopes."""
     scale, slopes = 1 / math.sqrt(problem.key_size), None

@@ -9,7 +9,7 @@ from gpuflow.engine.workload import Workload
 from gpuflow.errors import WorkflowError, blame, listed, suggestion
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.settings import Settings, shown, validate
-from gpuflow.plugin import Definition
+from gpuflow.plugin import UserFunction
 from gpuflow.workloads.user import discovery
 from gpuflow.workloads.user.settings import UserSettings
 
@@ -34,11 +34,11 @@ def _model(name: str) -> type[Settings]:
     return cast(type[Settings], get_type_hints(_module(name).build)["settings"])
 
 
-def definition_of(document: Document, plugin: str | os.PathLike[str] | None) -> Definition | None:
+def definition_of(document: Document, plugin: str | os.PathLike[str] | None) -> UserFunction | None:
     """The user's function that the workflow names or holds. None for a built-in workload."""
     given = document.data.get("workflow")
     offered = {} if plugin is None else discovery.in_file(plugin)
-    if isinstance(given, Definition):
+    if isinstance(given, UserFunction):
         document.data["workflow"] = given.name
         return given
     with blame("workflow"):
@@ -59,13 +59,15 @@ def definition_of(document: Document, plugin: str | os.PathLike[str] | None) -> 
         raise WorkflowError(f"must be {listed(known, 'or')}, but is {shown(given)}{hint}")
 
 
-def settings_of(document: Document, definition: Definition | None = None) -> Settings:
+def settings_of(document: Document, definition: UserFunction | None = None) -> Settings:
     return validate(
         UserSettings if definition else _model(document.data["workflow"]), document.data
     )
 
 
-def build(settings: Settings, document: Document, definition: Definition | None = None) -> Workload:
+def build(
+    settings: Settings, document: Document, definition: UserFunction | None = None
+) -> Workload:
     if definition is not None:
         from gpuflow.workloads.user import workload as user
 

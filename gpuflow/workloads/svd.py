@@ -11,14 +11,15 @@ from pydantic import Field
 
 from gpuflow import limits
 from gpuflow.backends.base import Backend
-from gpuflow.engine.workload import Batch, Cost, Workload, statuses
+from gpuflow.engine.workload import Batch, Cost, Workload
 from gpuflow.errors import WorkflowError
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.settings import one_or_list
 from gpuflow.inputs.stacks import Stack
 from gpuflow.keys import Positive
 from gpuflow.linalg.dense.svd import singular, streaming
-from gpuflow.outputs import Arrays, Output
+from gpuflow.outputs import Output
+from gpuflow.solution import Solution, statuses
 from gpuflow.workloads.common import corrections
 from gpuflow.workloads.common.matrices import Matrices, MatrixSettings, StackSource, source_of
 from gpuflow.workloads.common.swept import Computation
@@ -37,14 +38,14 @@ class SvdSettings(MatrixSettings):
 
 
 @dataclass
-class Solver:
+class SvdSolver:
     source: Matrices
     rank: int
     sides: frozenset[str]  # of u and vh, those that are saved
     backend: Backend
     methods: set[str] = field(default_factory=set)
 
-    def compute(self, batch: Batch) -> Arrays:
+    def compute(self, batch: Batch) -> Solution:
         source, backend, vectors = self.source, self.backend, bool(self.sides)
         problem = len(batch.points), source.shape, source.dtype, self.rank, vectors
         self.methods.add(singular.method(*problem, backend))
@@ -61,11 +62,10 @@ class StreamingSolver:
     backend: Backend
     methods: set[str] = field(default_factory=lambda: {"SVD by way of a QR of one block at a time"})
 
-    def compute(self, batch: Batch) -> Arrays:
-        each = [self._of_one(int(point)) for point in batch.points]
-        return {name: np.concatenate([x[name] for x in each]) for name in each[0]}
+    def compute(self, batch: Batch) -> Solution:
+        return Solution.joined([self._of_one(int(point)) for point in batch.points])
 
-    def _of_one(self, point: int) -> Arrays:
+    def _of_one(self, point: int) -> Solution:
         stack, is_wide = self.stack, self.stack.shape[0] < self.stack.shape[1]
         place = [int(k) for k in np.unravel_index(point, (1, *stack.sizes.values()))[1:]]
         long, short = (x in self.sides for x in (("vh", "u") if is_wide else ("u", "vh")))
@@ -75,10 +75,12 @@ class StreamingSolver:
         return _on_host(solved.transposed() if is_wide else solved, self.sides, self.backend)
 
 
-def _on_host(solved: singular.Solved, sides: frozenset[str], backend: Backend) -> Arrays:
+def _on_host(
+    solved: singular.SingularTriplets, sides: frozenset[str], backend: Backend
+) -> Solution:
     arrays = {"singular_value": solved.values} | {name: getattr(solved, name) for name in sides}
     status = statuses(solved.invalid, solved.failed, backend)
-    return {name: backend.to_host(x) for name, x in arrays.items()} | {"status": status}
+    return Solution.of({name: backend.to_host(x) for name, x in arrays.items()}, status)
 
 
 def build(settings: SvdSettings, document: Document) -> Workload:
@@ -105,7 +107,7 @@ def build(settings: SvdSettings, document: Document) -> Workload:
     ]
     vectors = [x for x in vectors if x.name in sides]
     summary = f"the largest {rank} components" if rank < min(shape) else "all components"
-    solver: Callable[[Backend], Any] = partial(Solver, source.matrices, rank, sides)
+    solver: Callable[[Backend], Any] = partial(SvdSolver, source.matrices, rank, sides)
     working_bytes = singular.working_bytes(shape, dtype, bool(sides))
     if isinstance(source, StackSource) and source.stack.cut is not None:
         entries = _saved_entries(vectors) + source.stack.cut.block_entries

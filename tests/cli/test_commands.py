@@ -157,8 +157,8 @@ def test_the_deepest_expression_can_be_sent_to_workers():
         }
     )
     workload = registry.build(registry.settings_of(document), document)
-    arrays = pickle.loads(pickle.dumps(workload)).solver(CPU).compute(Batch(np.arange(1), {}))
-    assert arrays["status"] == 1
+    solution = pickle.loads(pickle.dumps(workload)).solver(CPU).compute(Batch(np.arange(1), {}))
+    assert solution.status == 1
 
 
 def test_a_function_is_not_an_expression():

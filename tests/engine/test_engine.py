@@ -16,6 +16,7 @@ from gpuflow.engine.run import run
 from gpuflow.engine.workload import Batch, Cost, Identity, Provenance, Workload
 from gpuflow.outputs import Output
 from gpuflow.report.progress import Reporter
+from gpuflow.solution import Solution
 
 
 class Numbering:
@@ -26,10 +27,8 @@ class Numbering:
         if len(batch.points) > self.most:
             raise MemoryError
         self.batches.append(batch.points)
-        return {
-            "number": batch.points.astype(float),
-            "status": np.ones(len(batch.points), np.uint8),
-        }
+        status = np.ones(len(batch.points), np.uint8)
+        return Solution.of({"number": batch.points.astype(float)}, status)
 
     def follow(self, points, state):
         # Each stretch must follow on from the one before.

@@ -246,7 +246,7 @@ def test_a_point_that_is_not_finite_is_invalid(solve, size, hamiltonian):
 )
 def test_an_offender_that_the_sample_misses_is_invalid(solve, keys, monkeypatch):
     monkeypatch.setattr("gpuflow.workloads.driven.precheck._MOST_POINTS", 4)
-    monkeypatch.setattr("gpuflow.floquet.periodicity.Periodicity.require", lambda *_: None)
+    monkeypatch.setattr("gpuflow.dynamics.periodicity.Periodicity.require", lambda *_: None)
     bad = {"bad": "max(0, 1 - abs(k - 5))"}
     result = solve(
         **keys | {"parameters": keys.get("parameters", {}) | bad}, sweep={"k": range(40)}

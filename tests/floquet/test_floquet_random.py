@@ -10,12 +10,12 @@ from scipy.sparse import csr_array
 
 import gpuflow
 from gpuflow.backends.choice import open_backend
+from gpuflow.dynamics.splitting.parts import FixedTerm
+from gpuflow.dynamics.splitting.sites import site_parts
+from gpuflow.dynamics.system import Segment
 from gpuflow.expr.language.interpreter import interpret
 from gpuflow.expr.language.syntax import parse
 from gpuflow.expr.real import ONE, ZERO
-from gpuflow.floquet.stepping.parts import FixedTerm
-from gpuflow.floquet.stepping.sites import site_parts
-from gpuflow.floquet.system import Segment
 
 SIZES = [1, 2, 3, 4, 5, 8, 9, 20, 33, 64, 65]
 EVERYTHING = ["modes", "propagator"]

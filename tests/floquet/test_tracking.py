@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 
 import gpuflow
 from gpuflow.backends.choice import open_backend
-from gpuflow.floquet.spectrum import FloquetSolver
+from gpuflow.workloads.floquet.solver import HamiltonianSolver
 
 rng = np.random.default_rng(0)
 H0, V = (random_hermitian(rng, 6) for _ in range(2))
@@ -96,9 +96,9 @@ def test_a_line_resumes_where_it_stopped(backend, monkeypatch, lost, length, com
     options = {"output": "out.zarr", "cluster": "direct", "backend": backend, "quiet": True}
     whole = gpuflow.sweep(workflow, **options).load()
     Path("out.zarr/status/c", lost).unlink()
-    sizes, solve = [], FloquetSolver.solve
+    sizes, solve = [], HamiltonianSolver.solve
     monkeypatch.setattr(
-        FloquetSolver, "solve", lambda self, p, **k: sizes.append(len(p)) or solve(self, p, **k)
+        HamiltonianSolver, "solve", lambda s, x: sizes.append(len(x.points)) or solve(s, x)
     )
     xr.testing.assert_allclose(gpuflow.sweep(workflow, **options), whole, atol=1e-9)
     assert sum(sizes) == computed

@@ -12,7 +12,7 @@ import numpy as np
 from reference import random_hermitian
 
 import gpuflow
-from gpuflow.floquet.interpolation.source import Costs
+from gpuflow.dynamics.interpolation.costs import DeviceCosts
 
 POINTS_PER_SYSTEM = 5
 _STAGES = 10
@@ -159,8 +159,8 @@ def trial(seed, backend, largest=40):
 
 def eager_interpolation():
     """Costs under which even a small grid is interpolated, on any device."""
-    costs = Costs(0.0, 0.0, 0.0, 2**27, is_gpu=False)
-    return patch.object(Costs, "on", lambda backend: costs)
+    costs = DeviceCosts(0.0, 0.0, 0.0, 2**27, is_gpu=False)
+    return patch.object(DeviceCosts, "on", lambda backend: costs)
 
 
 def feature(rng, x):

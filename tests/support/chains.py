@@ -70,4 +70,4 @@ def computed(workflow, backend):
     workload = registry.build(registry.settings_of(document), document)
     solver = workload.solver(backend)
     with np.errstate(all="ignore"):
-        return solver.compute(Batch(np.arange(workload.points), {})), solver.methods
+        return solver.compute(Batch(np.arange(workload.points), {})).arrays, solver.methods

@@ -16,7 +16,7 @@ def before_computing(points):
     if FAULT == "fails at the start" and points.min() < 100:
         raise ArithmeticError("scripted")
     if FAULT == "has little memory" and points.size > 2:
-        raise RuntimeError("CUSOLVER_STATUS_ALLOC_FAILED")
+        raise type("CUSOLVERError", (RuntimeError,), {"status": 2})
     while FAULT == "stalls in its second batch" and next(BATCHES):
         (FOLDER / "stalled").touch()
         time.sleep(0.05)

@@ -7,7 +7,7 @@ from gpuflow.backends.base import Backend
 from gpuflow.backends.choice import open_backend
 from gpuflow.engine.plan import Plan, Worker
 from gpuflow.engine.tasks.activity import Activity
-from gpuflow.engine.tasks.runner import Job, TaskResult
+from gpuflow.engine.tasks.runner import RunContext, TaskResult
 
 # A task that raises ends the run only if the error `is_fatal`.
 Outcome = tuple[range, TaskResult | BaseException]
@@ -48,7 +48,7 @@ class Executor(Protocol):
     def call(self, function: Callable[[Backend], Any]) -> Any:
         """Call it once, with the back end of a worker."""
 
-    def run(self, job: Job, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
+    def run(self, job: RunContext, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
         """Each task with its result or its error, as they finish. Closing it drops the rest."""
 
 

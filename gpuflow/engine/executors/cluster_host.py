@@ -106,7 +106,7 @@ def _serve(
     from gpuflow.engine.executors.slurm import allocation, jobs
 
     scheduler = jobs.Scheduler(slurm, tls, settings["dashboard"])
-    kind = jobs.WorkerJobs if settings["kind"] == "slurm" else allocation.Step
+    kind = jobs.WorkerJobs if settings["kind"] == "slurm" else allocation.JobStep
     keeper = kind(scheduler, slurm, tls, settings["workers"])
     _before_the_end.append(keeper.end)
     keeper.keep_up()

@@ -17,16 +17,16 @@ from gpuflow.backends.base import Backend
 from gpuflow.engine.executors import worker_side, workers
 from gpuflow.engine.executors.base import Moved, Observer, Outcome
 from gpuflow.engine.executors.dashboard import WholeSweep, end_display, link_of
+from gpuflow.engine.executors.in_flight import TasksInFlight
 from gpuflow.engine.executors.placement import Placement
 from gpuflow.engine.executors.recovery import Attempt, Recovery
 from gpuflow.engine.executors.roster import Roster
 from gpuflow.engine.executors.slurm.node import are_all_here
 from gpuflow.engine.executors.watchdog import Watchdog
-from gpuflow.engine.executors.window import Window
 from gpuflow.engine.plan import Plan, Worker
 from gpuflow.engine.tasks.activity import Activity
 from gpuflow.engine.tasks.device_faults import DeviceLostError
-from gpuflow.engine.tasks.runner import Job, TaskResult
+from gpuflow.engine.tasks.runner import RunContext, TaskResult
 from gpuflow.errors import ClusterLostError, RunError
 
 _PLUGIN = "gpuflow "
@@ -138,9 +138,9 @@ class DaskGraph:
             raise error
         return found
 
-    def run(self, job: Job, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
+    def run(self, job: RunContext, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
         client, plugin = self._client, f"{_PLUGIN}{job.run} {self._client.id}"
-        window = Window(client, job, plan, plugin, self._threads)
+        window = TasksInFlight(client, job, plan, plugin, self._threads)
         watchdog = Watchdog(client, self._placement)
 
         def heard(event: tuple[float, Sequence[Any]]) -> None:
@@ -178,7 +178,7 @@ class DaskGraph:
         return sum(worker.threads for worker in self.workers)
 
     def _outcomes(
-        self, window: Window, recovery: Recovery, watchdog: Watchdog
+        self, window: TasksInFlight, recovery: Recovery, watchdog: Watchdog
     ) -> Iterator[Outcome]:
         next_look = time.monotonic()
         window.top_up()
@@ -186,15 +186,15 @@ class DaskGraph:
             if (now := time.monotonic()) >= next_look:
                 next_look = now + _LOOK_SECONDS
                 self._look()
-                self._roster.close_seats(set(recovery.given_up))
+                self._roster.close_slots(set(recovery.given_up))
             preferred = []
             if (finished := window.next_finished(_LOOK_SECONDS)) is not None:
                 watchdog.moved()
                 if (outcome := self._judged(*finished, recovery)) is not None:
                     yield finished[0].chunks, outcome
                 # Dask can strand a task whose named workers all die, so few tasks name any.
-                members = self._roster.members if recovery.shaky else {}
-                preferred = [x for x in members if members[x].seat not in recovery.shaky]
+                members = self._roster.members if recovery.faulty_slots else {}
+                preferred = [x for x in members if members[x].slot not in recovery.faulty_slots]
             elif watchdog.is_stalled():
                 self._observer.detail("Tasks wait while workers are idle, and are handed in again")
                 recovery.again(window.withdraw())
@@ -216,7 +216,7 @@ class DaskGraph:
             failure = recovery.after_deaths(attempt, result, self._threads)
         else:
             if isinstance(result, TaskResult):
-                recovery.succeeded_on(result.seat)
+                recovery.succeeded_on(result.slot)
             return result
         return failure and TaskResult(failures=[failure])
 

@@ -11,7 +11,7 @@ from gpuflow.backends.progress import listening
 from gpuflow.engine.executors.base import Moved, Observer, Outcome, describe_worker
 from gpuflow.engine.plan import Plan
 from gpuflow.engine.tasks.activity import Activities, Activity
-from gpuflow.engine.tasks.runner import Job, Runner, TaskResult
+from gpuflow.engine.tasks.runner import RunContext, Runner, TaskResult
 
 
 class DirectLoop:
@@ -31,7 +31,7 @@ class DirectLoop:
     def call(self, function: Callable[[Backend], Any]) -> Any:
         return function(open_backend(self._backend))
 
-    def run(self, job: Job, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
+    def run(self, job: RunContext, plan: Plan, moved: Moved) -> Generator[Outcome, None, None]:
         runner = Runner(job)
         self._activities = runner.activities
         begun: deque[tuple[range, Callable[[], TaskResult]]] = deque()

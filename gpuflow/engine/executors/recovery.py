@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from gpuflow.engine.executors.base import Observer
 from gpuflow.engine.plan import Layout
-from gpuflow.engine.tasks.caution import Caution
 from gpuflow.engine.tasks.device_faults import DeviceLostError
 from gpuflow.engine.tasks.failures import Failure
+from gpuflow.engine.tasks.fault_search import FaultSearch
 from gpuflow.errors import RunError, listed
 
 _FAULTS_OF_A_BAD_GPU = 4  # on different tasks, with none finished in between
@@ -26,7 +26,7 @@ class Attempt(NamedTuple):
     number: int = 0  # a key may not come twice
     losses: int = 0  # since it last stored a chunk
     stored: int = 0  # chunks, when it was last lost
-    caution: Caution | None = None
+    search: FaultSearch | None = None
 
 
 class Recovery:
@@ -38,8 +38,8 @@ class Recovery:
         self._has_suspect_out = False
         self._attempts = self._narrowings = self._lost_in_a_row = 0
         self._faults: Counter[str] = Counter()
-        self.shaky: set[str] = set()  # the seats whose last task broke their GPU
-        self.given_up: dict[str, str] = {}  # each seat's GPU
+        self.faulty_slots: set[str] = set()  # the slots whose last task broke their GPU
+        self.given_up: dict[str, str] = {}  # each slot's GPU
 
     def next_attempt(self) -> Attempt | None:
         if self._ready:
@@ -60,9 +60,9 @@ class Recovery:
         if attempt.losses:
             self._has_suspect_out = False
 
-    def succeeded_on(self, seat: str) -> None:
-        self._faults[seat] = self._lost_in_a_row = 0
-        self.shaky.discard(seat)
+    def succeeded_on(self, slot: str) -> None:
+        self._faults[slot] = self._lost_in_a_row = 0
+        self.faulty_slots.discard(slot)
 
     def after_deaths(self, attempt: Attempt, error: Exception, threads: int) -> Failure | None:
         """Dask has given it up, since its workers kept dying. Returns a failure if that stands."""
@@ -76,26 +76,26 @@ class Recovery:
             raise RunError(f"workers keep dying before they finish a task ({error})")
         return self._again_or_in_lines(attempt, error)
 
-    def after_fault(self, attempt: Attempt, error: DeviceLostError, seats: int) -> Failure | None:
-        """The run ends when so many seats are given up. Returns a failure if the task's stands."""
+    def after_fault(self, attempt: Attempt, error: DeviceLostError, slots: int) -> Failure | None:
+        """The run ends when so many slots are given up. Returns a failure if the task's stands."""
         where = self._layout.label(attempt.chunks)
         self._observer.note(f"{error.gpu} failed at {where}, and its worker is replaced: {error}")
         self._observer.detail(error.traceback_text)
-        self.shaky.add(error.seat)
-        self._faults[error.seat] += not attempt.losses
-        if self._faults[error.seat] >= _FAULTS_OF_A_BAD_GPU and error.seat not in self.given_up:
-            self._give_up(error, seats)
+        self.faulty_slots.add(error.slot)
+        self._faults[error.slot] += not attempt.losses
+        if self._faults[error.slot] >= _FAULTS_OF_A_BAD_GPU and error.slot not in self.given_up:
+            self._give_up(error, slots)
         is_one_chunk = len(attempt.chunks) == 1 and self._layout.line_axis is None
         if attempt.losses and is_one_chunk and len(error.points) and self._may_narrow():
-            caution = (attempt.caution or Caution()).after(error)
-            self._suspects.appendleft(attempt._replace(caution=caution))
+            search = (attempt.search or FaultSearch()).after(error)
+            self._suspects.appendleft(attempt._replace(search=search))
             return None
         return self._again_or_in_lines(attempt, error)
 
-    def _give_up(self, error: DeviceLostError, seats: int) -> None:
-        self.given_up[error.seat] = error.gpu
+    def _give_up(self, error: DeviceLostError, slots: int) -> None:
+        self.given_up[error.slot] = error.gpu
         cause = f"failed {_FAULTS_OF_A_BAD_GPU} tasks in a row ({error})"
-        if len(self.given_up) >= seats:
+        if len(self.given_up) >= slots:
             failure = RunError(f"{listed(sorted(set(self.given_up.values())))} {cause}")
             failure.add_note(f"In a task:\n{error.traceback_text}")
             raise failure

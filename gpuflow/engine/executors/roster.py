@@ -12,7 +12,7 @@ from gpuflow.engine.executors.slurm.jobs import EVENTS_TOPIC, GIVEN_UP_TOPIC, HO
 
 class Member(NamedTuple):
     name: str
-    seat: str  # its nanny's address, which outlasts the worker's process
+    slot: str  # its place in the cluster: its nanny's address, which outlasts the worker's process
 
 
 class _Announcer(SchedulerPlugin):
@@ -77,10 +77,10 @@ class Roster:
         with self._lock:
             return dict(self._members)
 
-    def close_seats(self, seats: set[str]) -> None:
+    def close_slots(self, slots: set[str]) -> None:
         """Call it again and again: a nanny may just be starting its next worker."""
         for address, member in self.members.items():
-            if member.seat in seats and address not in self._closed:
+            if member.slot in slots and address not in self._closed:
                 self._closed.add(address)
                 self._client.log_event(GIVEN_UP_TOPIC, member.name)
                 self._client.run_on_scheduler(_close_worker, address)

@@ -22,9 +22,9 @@ from gpuflow.engine.executors import workers
 from gpuflow.engine.executors.slurm.node import GPU_VARIABLE
 from gpuflow.engine.executors.tuning import tune_running_worker
 from gpuflow.engine.tally import Share
-from gpuflow.engine.tasks.caution import Caution
 from gpuflow.engine.tasks.device_faults import DeviceLostError
-from gpuflow.engine.tasks.runner import Job, Runner, TaskResult
+from gpuflow.engine.tasks.fault_search import FaultSearch
+from gpuflow.engine.tasks.runner import RunContext, Runner, TaskResult
 from gpuflow.errors import RunError, WorkflowError
 
 PROGRESS_TOPIC, ACTIVITY_TOPIC = "gpuflow progress", "gpuflow activity"
@@ -34,7 +34,7 @@ HERALD_SECONDS = 2.0  # between a worker's reports of what it has been computing
 class JobPlugin(WorkerPlugin):
     """Brings the job to each worker once, also to one that joins or restarts later."""
 
-    def __init__(self, job: Job, is_tuned: bool) -> None:
+    def __init__(self, job: RunContext, is_tuned: bool) -> None:
         # As bytes, so that the scheduler need not rebuild the operators.
         self._pickled, self._code = cloudpickle.dumps(job), CODE
         self._is_tuned, self.backend = is_tuned, job.backend
@@ -82,7 +82,7 @@ def _require_backend(name: str) -> None:
         raise DeviceLostError.caused_by(error) from None
 
 
-def run_task(chunks: range, plugin: str, caution: Caution | None = None) -> TaskResult:
+def run_task(chunks: range, plugin: str, search: FaultSearch | None = None) -> TaskResult:
     worker, started = get_worker(), time.time()
     holder = worker.plugins[plugin]
     assert isinstance(holder, JobPlugin)
@@ -94,8 +94,8 @@ def run_task(chunks: range, plugin: str, caution: Caution | None = None) -> Task
             worker.log_event(PROGRESS_TOPIC, [plugin, chunks.start, float(points)])
 
     with _replaced_if_lost(worker), listening(report):
-        result = holder.runner().run(chunks, caution)
-    result.seat = _seat(worker)
+        result = holder.runner().run(chunks, search)
+    result.slot = _slot(worker)
     if result.tally.computed and may_use_gpu((backend := open_backend(holder.backend)).name):
         share = Share(result.tally.computed, started, time.time())
         result.tally.shares = {f"{_gpu_name()} ({backend.device})": share}
@@ -113,7 +113,7 @@ def call(pickled: bytes, backend: str) -> tuple[Any, Exception | None]:
         return None, error
 
 
-def _seat(worker: Any) -> str:
+def _slot(worker: Any) -> str:
     """A nanny keeps its address when it replaces its worker."""
     return str(worker.nanny or worker.address)
 
@@ -143,7 +143,7 @@ def _replaced_if_lost(worker: Any) -> Iterator[None]:
         if error.is_bystander:
             closed.wait()
         else:
-            error.gpu, error.seat = _gpu_name(), _seat(worker)
+            error.gpu, error.slot = _gpu_name(), _slot(worker)
             worker.loop.add_callback(_close, worker, worker.get_current_task(), closed)
         raise
 

@@ -10,12 +10,11 @@ import numpy as np
 
 from gpuflow.engine.plan import Layout
 from gpuflow.engine.store.location import Location
-from gpuflow.engine.workload import STATUS
-from gpuflow.outputs import Output
+from gpuflow.outputs import Arrays, Output
+from gpuflow.solution import STATUS
 
 _CHECKSUM_BYTES = 4
 _MOST_BYTES_VERIFIED = 2**28
-INPUT_CHECKSUM = "<input>"  # among a chunk's arrays; no result can have this name
 
 
 def array_metadata(
@@ -237,10 +236,11 @@ class Results:
         for array in (self._status, *self._outputs.values()):
             array.discard(number)
 
-    def write(self, number: int, arrays: Mapping[str, np.ndarray]) -> None:
+    def write(self, number: int, arrays: Arrays, of_input: np.ndarray | None = None) -> None:
+        """`of_input` is the checksum of the input from which the chunk was computed."""
         for name, array in self._outputs.items():
             array.write(number, arrays[name])
-        if INPUT_CHECKSUM in arrays:
+        if of_input is not None:
             self._location.make_room_for(key := self._input_key(number))
-            self._location.replace(key, arrays[INPUT_CHECKSUM].tobytes())
+            self._location.replace(key, of_input.tobytes())
         self._status.write(number, arrays[STATUS.name])

@@ -16,9 +16,10 @@ from gpuflow.engine.store.chunks import ChunkedArray, array_metadata, is_laid_ou
 from gpuflow.engine.store.location import PARTIAL, Location
 from gpuflow.engine.store.record import METADATA, Record, read_document
 from gpuflow.engine.store.syncing import SYNCING_THREADS, Syncing
-from gpuflow.engine.workload import STATUS, Status, Workload
+from gpuflow.engine.workload import Workload
 from gpuflow.errors import WorkflowError, blame
 from gpuflow.outputs import Coordinate
+from gpuflow.solution import STATUS, Status
 
 _COORDINATE_CHUNK = 2**18
 
@@ -28,7 +29,7 @@ class Existing(NamedTuple):
     record: Record | None = None  # None if there is nothing to resume
 
 
-class _Array(NamedTuple):
+class _StoreArray(NamedTuple):
     metadata: dict[str, Any]
     chunks: ChunkedArray
     layout: Layout
@@ -115,7 +116,7 @@ def _refuse(location: Location, cause: str) -> NoReturn:
     raise WorkflowError(f"{location.url} {cause}", ("output",))
 
 
-def _is_rewritten(location: Location, name: str, array: _Array, listed: Any) -> bool:
+def _is_rewritten(location: Location, name: str, array: _StoreArray, listed: Any) -> bool:
     """Whether another program wrote it. If only its metadata is wrong, that can be mended."""
     found = read_document(location, f"{name}/{METADATA}")
     if is_laid_out_alike(found, array.metadata):
@@ -130,7 +131,7 @@ def _is_rewritten(location: Location, name: str, array: _Array, listed: Any) -> 
     return is_other_grid or (has_files and all(values is None for values in chunks))
 
 
-def _has_other_values(array: _Array) -> bool:
+def _has_other_values(array: _StoreArray) -> bool:
     """Whether an axis was sorted or edited. Other machines may round its values differently."""
     axis = array.coordinate
     if axis is None or axis.dims != (axis.name,) or (stored := array.chunks.read(0)) is None:
@@ -174,7 +175,7 @@ def prepare(location: Location, workload: Workload, layout: Layout, existing: Ex
     record.write_root(location, attributes, members)
 
 
-def _restored(location: Location, name: str, array: _Array) -> dict[str, Any]:
+def _restored(location: Location, name: str, array: _StoreArray) -> dict[str, Any]:
     """Write whatever is missing of its metadata, or of a coordinate. Returns the metadata."""
     metadata = read_document(location, key := f"{name}/{METADATA}")
     if metadata.get("node_type") != "array" or not is_laid_out_alike(metadata, array.metadata):
@@ -205,7 +206,7 @@ def _mend_root(location: Location, found: Record, members: dict[str, Any]) -> No
 
 def _arrays(
     location: Location, workload: Workload, layout: Layout, found: Record | None
-) -> dict[str, _Array]:
+) -> dict[str, _StoreArray]:
     """A store that was made without one of the coordinates stays without it."""
     coordinates = [x for x in workload.coordinates if found is None or x.name in found.arrays]
     arrays = {}
@@ -215,7 +216,7 @@ def _arrays(
         sizes = dict(zip(own.names, own.shape, strict=True))
         metadata = array_metadata(sizes, own.chunk, dtype, coordinate.attributes or {})
         chunks = ChunkedArray(location, name, own, (), dtype)
-        arrays[name] = _Array(metadata, chunks, own, coordinate)
+        arrays[name] = _StoreArray(metadata, chunks, own, coordinate)
     derived = [c for c in coordinates if c.dims != (c.name,)]
     for output in (*workload.outputs, STATUS):
         attributes, sizes = output.attributes, {**workload.sizes, **output.sizes}
@@ -228,7 +229,7 @@ def _arrays(
         if np.dtype(output.dtype).kind in "iu":
             metadata["fill_value"] = output.fill_value
         chunks = ChunkedArray(location, output.name, layout, output.shape, output.dtype)
-        arrays[output.name] = _Array(metadata, chunks, layout)
+        arrays[output.name] = _StoreArray(metadata, chunks, layout)
     return arrays
 
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from gpuflow import limits
 from gpuflow.engine.plan import Layout
-from gpuflow.engine.workload import STATUS, Workload
+from gpuflow.engine.workload import Workload
 from gpuflow.errors import WorkflowError
+from gpuflow.solution import STATUS
 
 if TYPE_CHECKING:
     import xarray

@@ -10,10 +10,10 @@ from gpuflow.engine.plan import Layout
 from gpuflow.engine.store.chunks import Results, array_metadata, is_laid_out_alike
 from gpuflow.engine.store.location import Location
 from gpuflow.engine.store.record import METADATA, Record, read_document, read_record
-from gpuflow.engine.workload import STATUS
 from gpuflow.errors import WorkflowError
 from gpuflow.inputs.paths import zarr_store
 from gpuflow.outputs import Output
+from gpuflow.solution import STATUS
 
 if TYPE_CHECKING:
     import xarray

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from gpuflow._version import __version__
 from gpuflow.engine.store.location import Location
 from gpuflow.engine.tally import Tally
-from gpuflow.engine.workload import STATUS, Identity, Provenance, Workload
+from gpuflow.engine.workload import Identity, Provenance, Workload
 from gpuflow.errors import WorkflowError
+from gpuflow.solution import STATUS
 
 FORMAT_VERSION = 1
 REVISION = 3  # it rises with each release that has a new `Correction`

@@ -25,7 +25,7 @@ class DeviceLostError(RunError):
         self.traceback_text = traceback_text
         self.points = np.zeros(0, np.int64)  # of the batch that was on the device
         self.is_bystander = False  # another thread's batch broke it
-        self.gpu = self.seat = ""  # which GPU it is, and whose process used it
+        self.gpu = self.slot = ""  # which GPU it is, and whose process used it
 
     @classmethod
     def caused_by(cls, error: BaseException) -> "DeviceLostError":

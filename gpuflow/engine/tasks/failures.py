@@ -23,7 +23,7 @@ class Failure(NamedTuple):
     @classmethod
     def of(cls, chunks: range, error: BaseException) -> "Failure":
         if isinstance(error, DeviceLostError):
-            remedy = "" if error.seat else "; only a new process can use it, as in a cuda cluster"
+            remedy = "" if error.slot else "; only a new process can use it, as in a cuda cluster"
             return cls(chunks, f"the GPU failed ({error}){remedy}", error.traceback_text)
         text = "".join(traceback.format_exception(error)).rstrip()
         if isinstance(error, RunError | WorkflowError):

@@ -1,14 +1,16 @@
 """Computing chunks in order along an axis that a task owns whole, however long it is."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from gpuflow.backends.batches import Batcher, even_parts
 from gpuflow.engine.plan import Layout
-from gpuflow.engine.tasks.batches import Batcher, even_parts, joined
 from gpuflow.engine.workload import LineSolver
 from gpuflow.outputs import Arrays
+from gpuflow.solution import Solution
 
 
 class Lines:
@@ -41,7 +43,7 @@ class Lines:
         ]
         return all(state is not None for state in self._states)
 
-    def compute(self, solver: LineSolver) -> Iterator[dict[int, Arrays]]:
+    def compute(self, solver: LineSolver) -> Iterator[dict[int, Solution]]:
         """Yields a few chunks of every row at a time."""
         at_once = max(1, self._batcher.size // (self._count * self._layout.chunk[self._axis]))
         for columns in even_parts(len(self._rows[0]), at_once):
@@ -50,27 +52,26 @@ class Lines:
             bands = [
                 self._follow_band(k, points[band], solver) for k, band in enumerate(self._bands)
             ]
-            yield self._as_chunks(rows, joined(bands, axis=0))
+            yield self._as_chunks(rows, Solution.joined(bands))
 
-    def _follow_band(self, band: int, points: np.ndarray, solver: LineSolver) -> Arrays:
-        def stretch(columns: slice) -> Arrays:
-            arrays, self._states[band] = solver.follow(points[:, columns], self._states[band])
-            return {name: x.reshape(len(points), -1, *x.shape[1:]) for name, x in arrays.items()}
+    def _follow_band(self, band: int, points: np.ndarray, solver: LineSolver) -> Solution:
+        def stretch(columns: slice) -> Solution:
+            found, self._states[band] = solver.follow(points[:, columns], self._states[band])
+            return found.reshaped(points[:, columns].shape)
 
-        return joined(self._batcher.run(stretch, points.shape[1], points_each=len(points)), axis=1)
+        parts = self._batcher.run(stretch, points.shape[1], points_each=len(points))
+        return Solution.joined(parts, axis=1)
 
-    def _as_chunks(self, rows: list[list[int]], arrays: Arrays) -> dict[int, Arrays]:
+    def _as_chunks(self, rows: list[list[int]], solution: Solution) -> dict[int, Solution]:
+        def in_shape(box: tuple[slice, slice], across: list[int], x: np.ndarray) -> np.ndarray:
+            return np.moveaxis(x[box].reshape(*across, *x[box].shape[1:]), len(across), self._axis)
+
         chunks, top = {}, 0
         for row in rows:
             left, height = 0, len(self._points(row[0]))
             for number in row:
                 across = [part.stop - part.start for part in self._layout.region(number)]
                 box = slice(top, top + height), slice(left, left := left + across.pop(self._axis))
-                chunks[number] = {
-                    name: np.moveaxis(
-                        x[box].reshape(*across, *x[box].shape[1:]), len(across), self._axis
-                    )
-                    for name, x in arrays.items()
-                }
+                chunks[number] = solution.map(partial(in_shape, box, across))
             top += height
         return chunks

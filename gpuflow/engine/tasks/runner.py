@@ -1,7 +1,7 @@
 """What a worker does with a run of chunks. The Dask graph and the direct loop both call this."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -9,33 +9,31 @@ from functools import partial
 
 import numpy as np
 
+from gpuflow.backends.batches import Batcher, even_parts
 from gpuflow.backends.choice import open_backend
 from gpuflow.backends.progress import settling
-from gpuflow.engine.causes import CAUSE, RAISED
 from gpuflow.engine.input_matching import EarlierInput
 from gpuflow.engine.plan import Layout, batch_points
-from gpuflow.engine.reuse import HAS_CHANGED, IS_REUSED, Reuser, Source
+from gpuflow.engine.reuse import Reuser, Source
 from gpuflow.engine.store import lease
-from gpuflow.engine.store.chunks import INPUT_CHECKSUM, Results, input_checksum
+from gpuflow.engine.store.chunks import Results, input_checksum
 from gpuflow.engine.store.location import Location
 from gpuflow.engine.store.syncing import SYNCING_THREADS, Syncing
 from gpuflow.engine.tally import Tally
-from gpuflow.engine.tasks.batches import Batcher, even_parts, joined
-from gpuflow.engine.tasks.caution import Caution
 from gpuflow.engine.tasks.device_faults import require_working_device
 from gpuflow.engine.tasks.failures import Failure, is_fatal
+from gpuflow.engine.tasks.fault_search import FaultSearch
 from gpuflow.engine.tasks.lines import Lines
 from gpuflow.engine.tasks.solving import SharedSolver, versions
-from gpuflow.engine.workload import STATUS, Batch, LineSolver, Status, Workload
+from gpuflow.engine.workload import Batch, LineSolver, Workload
 from gpuflow.outputs import Arrays
+from gpuflow.solution import STATUS, Solution, Status
 
 _WRITERS = 4
-_IS_KEPT = "<kept>"
-_NOT_RESULTS = (CAUSE, RAISED, IS_REUSED, HAS_CHANGED, _IS_KEPT)
 
 
 @dataclass(frozen=True)
-class Job:
+class RunContext:
     run: str
     workload: Workload
     layout: Layout
@@ -58,14 +56,14 @@ class TaskResult:
     done: set[int] = field(default_factory=set)  # the chunks in the tally
     failures: list[Failure] = field(default_factory=list)
     chunks: dict[int, Arrays] = field(default_factory=dict)  # only for a result in memory
-    seat: str = ""  # on a cluster, the worker that ran it, whichever process that is at the time
+    slot: str = ""  # on a cluster, the worker that ran it, whichever process that is at the time
     syncing: Syncing | None = None  # only while the task runs
 
 
 class Runner:
     """A job's state in one process. Its threads may run tasks at the same time."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: RunContext) -> None:
         self._job = job
         self._backend = open_backend(job.backend)
         batch_size = batch_points(job.workload, self._backend.batch_bytes())
@@ -81,6 +79,9 @@ class Runner:
         self._writers = ThreadPoolExecutor(_WRITERS) if has_gpu else None
         self._syncers = ThreadPoolExecutor(SYNCING_THREADS)
         self.activities = self._shared.activities
+        self._checksums: dict[
+            int, np.ndarray
+        ] = {}  # of the input of chunks that are being computed
 
     def close(self) -> None:
         if self._writers is not None:
@@ -88,36 +89,36 @@ class Runner:
         self._syncers.shutdown(wait=False)
         self._shared.close()
 
-    def run(self, chunks: range, caution: Caution | None = None) -> TaskResult:
-        return self.begin(chunks, caution)()
+    def run(self, chunks: range, search: FaultSearch | None = None) -> TaskResult:
+        return self.begin(chunks, search)()
 
-    def begin(self, chunks: range, caution: Caution | None = None) -> Callable[[], TaskResult]:
+    def begin(self, chunks: range, search: FaultSearch | None = None) -> Callable[[], TaskResult]:
         """Compute a task. What this returns waits for its last writes, and gives its result."""
         result = TaskResult()
         if self._location is not None:
             result.syncing = Syncing(self._location, self._syncers)
-        finish = self._attempt(chunks, result, self._job.resuming, caution)
+        finish = self._attempt(chunks, result, self._job.resuming, search)
 
         def finished() -> TaskResult:
             if finish() is not None:
-                self._line_by_line(chunks, result, caution)
+                self._line_by_line(chunks, result, search)
             if result.syncing is not None:
                 result.syncing.wait()
             return replace(result, syncing=None)
 
         return finished
 
-    def _line_by_line(self, chunks: range, result: TaskResult, caution: Caution | None) -> None:
+    def _line_by_line(self, chunks: range, result: TaskResult, search: FaultSearch | None) -> None:
         """After a fault each line of chunks is tried alone, so a lasting one costs only its own."""
         length = self._job.layout.chunks_per_line
         for line in (chunks[first : first + length] for first in range(0, len(chunks), length)):
             if not result.done.issuperset(line) and (
-                failure := self._attempt(line, result, True, caution)()
+                failure := self._attempt(line, result, True, search)()
             ):
                 result.failures.append(failure)
 
     def _attempt(
-        self, chunks: range, result: TaskResult, resuming: bool, caution: Caution | None
+        self, chunks: range, result: TaskResult, resuming: bool, search: FaultSearch | None
     ) -> Callable[[], Failure | None]:
         """What this returns waits for the last writes, and gives the failure if there was one."""
         writing: deque[tuple[Future[None], Callable[[], None]]] = deque()
@@ -141,42 +142,38 @@ class Runner:
             count_written()
             return failures[0] if failures else None
 
-        def keep(number: int, arrays: Arrays, store: Results | None) -> None:
-            count = partial(self._count, result, number, self._tally(number, arrays))
-            arrays = {name: x for name, x in arrays.items() if name not in _NOT_RESULTS}
+        def keep(number: int, chunk: Solution, store: Results | None) -> None:
+            count = partial(self._count, result, number, self._tally(number, chunk))
+            checksum = self._checksums.pop(number, None)
             if store is None:
-                result.chunks[number] = arrays
+                result.chunks[number] = chunk.arrays
                 count()
             elif self._writers is None:
-                store.write(number, arrays)
+                store.write(number, chunk.arrays, checksum)
                 count()
             else:
-                writing.append((self._writers.submit(store.write, number, arrays), count))
+                write = self._writers.submit(store.write, number, chunk.arrays, checksum)
+                writing.append((write, count))
 
         try:
             with settling() as settle:
                 points = 0
-                for computed in self._missing(chunks, result, resuming, caution):
+                for computed in self._missing(chunks, result, resuming, search):
                     count_written()
                     if failures:
                         break
                     store = self._store()
-                    for stepped, interpolated in self._shared.take_efforts():
-                        result.tally.add(Tally(stepped=stepped, interpolated=interpolated))
-                    for number, arrays in computed.items():
-                        keep(number, arrays, store)
-                        points += arrays[STATUS.name].size
+                    result.tally.add(self._shared.take_effort())
+                    for number, chunk in computed.items():
+                        keep(number, chunk, store)
+                        points += chunk.status.size
                     settle(points)
         except Exception as error:
             failed(error)
         return finish
 
-    def _tally(self, number: int, arrays: Arrays) -> Tally:
-        tally = Tally.of(self._job.layout.points(number), arrays, self._job.workload.outputs)
-        tally.kept, tally.reused, tally.changed = (
-            int(np.count_nonzero(arrays.get(name, 0)))
-            for name in (_IS_KEPT, IS_REUSED, HAS_CHANGED)
-        )
+    def _tally(self, number: int, chunk: Solution) -> Tally:
+        tally = Tally.of(self._job.layout.points(number), chunk, self._job.workload.outputs)
         if not self._job.resuming:  # then this run computed them, on a worker that was lost
             tally.kept = 0
         return tally
@@ -202,8 +199,8 @@ class Runner:
         return self._results
 
     def _missing(
-        self, chunks: range, result: TaskResult, resuming: bool, caution: Caution | None
-    ) -> Iterator[dict[int, Arrays]]:
+        self, chunks: range, result: TaskResult, resuming: bool, search: FaultSearch | None
+    ) -> Iterator[dict[int, Solution]]:
         """Compute the chunks that the store lacks, about a batch at a time."""
         layout, store = self._job.layout, self._store()
         # A task is not told that it runs again, but chunks are written in their order.
@@ -219,20 +216,25 @@ class Runner:
                     yield from begun.compute(self._solver)
                 elif not kept:
                     rows.append(row)
-            elif (arrays := self._kept(row[0], store, result)) is None:
+            elif (chunk := self._kept(row[0], store, result)) is None:
                 rows.append(row)
-            elif arrays[_IS_KEPT].all():
-                self._count(result, row[0], self._tally(row[0], arrays))
-            else:
-                yield {row[0]: self._completed(row[0], arrays, caution)}
+            elif chunk.status.all():
+                self._count(result, row[0], self._tally(row[0], chunk))
+            else:  # a function or the GPU failed at some of its points
+                is_missing, chunk = chunk.status == Status.NOT_COMPUTED, chunk.map(np.array)
+                batch = self._batch(row).take(is_missing.ravel())
+                chunk.put(is_missing, found := self._computed(batch, search))
+                chunk.origin[is_missing] = found.origin
+                yield {row[0]: chunk}
         fitting = max(1, self._batcher.size // (layout.chunks_per_line * math.prod(layout.chunk)))
         for part in even_parts(len(rows), fitting):
             if layout.line_axis is None:
-                yield self._independent([number for (number,) in rows[part]], caution)
+                numbers = [number for (number,) in rows[part]]
+                yield self._as_chunks(numbers, self._computed(self._batch(numbers), search))
             else:
                 yield from Lines(rows[part], layout, self._batcher).compute(self._solver)
 
-    def _kept(self, number: int, store: Results, result: TaskResult) -> Arrays | None:
+    def _kept(self, number: int, store: Results, result: TaskResult) -> Solution | None:
         """What the store has of a chunk. If that cannot be used, it is discarded."""
         layout, reader, arrays = self._job.layout, self._job.workload.reader, store.stored(number)
         if arrays is not None and reader is not None and reader.is_lazy:
@@ -243,7 +245,7 @@ class Runner:
         if arrays is None:
             store.discard(number)
             return None
-        return arrays | {_IS_KEPT: arrays[STATUS.name] != Status.NOT_COMPUTED}
+        return Solution.stored(arrays)
 
     def _resume_line(
         self, row: list[int], store: Results, result: TaskResult
@@ -254,7 +256,7 @@ class Runner:
             if (arrays := store.finished(number)) is None:
                 break
             last = arrays
-            kept.append(self._tally(number, arrays | {_IS_KEPT: arrays[STATUS.name]}))
+            kept.append(self._tally(number, Solution.stored(arrays)))
         if 0 < len(kept) < len(row):
             begun = Lines([row[len(kept) :]], layout, self._batcher)
             if not begun.pick_up(row[len(kept) - 1], last, self._solver):
@@ -265,53 +267,32 @@ class Runner:
             store.discard(number)
         return len(kept), begun
 
-    def _independent(self, numbers: list[int], caution: Caution | None) -> dict[int, Arrays]:
-        points = {number: self._job.layout.points(number) for number in numbers}
-        parts, chunks = [], {}
-        for number in numbers:
-            inputs, chunks[number] = self._read(number)
-            parts.append(inputs)
-        inputs = joined(parts, 0)
-        del parts  # or the input would be held twice
-        flat = np.concatenate([part.ravel() for part in points.values()])
-        arrays, first = self._computed(flat, inputs, caution), 0
-        for number, part in points.items():
-            own = slice(first, first := first + part.size)
-            chunks[number] |= {
-                name: x[own].reshape(part.shape + x.shape[1:]) for name, x in arrays.items()
-            }
-        return chunks
-
-    def _completed(self, number: int, stored: Arrays, caution: Caution | None) -> Arrays:
-        """A chunk at some of whose points a function or the GPU failed in an earlier run."""
-        is_missing = ~stored[_IS_KEPT]
-        inputs, arrays = self._read(number)
-        inputs = {name: x[is_missing.ravel()] for name, x in inputs.items()}
-        points = self._job.layout.points(number)[is_missing]
-        for name, x in self._computed(points, inputs, caution).items():
-            blank = np.zeros(is_missing.shape + x.shape[1:], x.dtype)
-            arrays[name] = np.array(stored.get(name, blank))
-            arrays[name][is_missing] = x
-        return stored | arrays
-
-    def _computed(self, points: np.ndarray, inputs: Arrays, caution: Caution | None) -> Arrays:
-        def batch(some: slice) -> Arrays:
-            return self._solver.compute(
-                Batch(points[some], {k: x[some] for k, x in inputs.items()})
-            )
-
-        def part(some: np.ndarray) -> Arrays:
-            return self._computed(points[some], {k: x[some] for k, x in inputs.items()}, None)
-
-        if caution is not None:
-            return caution.computed(points, part, self._job.workload.outputs)
-        return joined(self._batcher.run(batch, len(points)), 0)
-
-    def _read(self, number: int) -> tuple[Arrays, Arrays]:
-        """A chunk's inputs as (points, ...), and what its store keeps of them."""
+    def _batch(self, numbers: list[int]) -> Batch:
+        """All the points of these chunks, with their input."""
         reader, layout = self._job.workload.reader, self._job.layout
+        points = np.concatenate([layout.points(number).ravel() for number in numbers])
+        parts, axes = defaultdict(list), len(layout.shape)
         if reader is None:
-            return {}, {}
-        box, axes = reader.read(layout.region(number)), len(layout.shape)
-        flat = {k: x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:]) for k, x in box.items()}
-        return flat, {} if self._location is None else {INPUT_CHECKSUM: input_checksum(box, axes)}
+            return Batch(points, {})
+        for number in numbers:
+            box = reader.read(layout.region(number))
+            if self._location is not None:
+                self._checksums[number] = input_checksum(box, axes)
+            for name, x in box.items():
+                parts[name].append(x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:]))
+        return Batch(points, {k: np.concatenate(x) if x[1:] else x[0] for k, x in parts.items()})
+
+    def _computed(self, batch: Batch, search: FaultSearch | None = None) -> Solution:
+        if search is not None:
+            return search.computed(batch, self._computed, self._job.workload.outputs)
+        parts = self._batcher.run(lambda x: self._solver.compute(batch.take(x)), len(batch.points))
+        return Solution.joined(parts)
+
+    def _as_chunks(self, numbers: list[int], solution: Solution) -> dict[int, Solution]:
+        chunks, first = {}, 0
+        for number in numbers:
+            shape = [part.stop - part.start for part in self._job.layout.region(number)]
+            chunks[number] = solution.reshaped(
+                shape, slice(first, first := first + math.prod(shape))
+            )
+        return chunks

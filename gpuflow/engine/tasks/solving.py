@@ -3,25 +3,20 @@
 import platform
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import numpy as np
 
 from gpuflow.backends.base import Backend
+from gpuflow.engine.tally import Tally
 from gpuflow.engine.tasks.activity import Activities
 from gpuflow.engine.tasks.device_faults import DeviceLostError, require_working_device
-from gpuflow.engine.workload import (
-    STATUS,
-    Batch,
-    Effort,
-    LineSolver,
-    Status,
-    ThriftySolver,
-    Workload,
-)
+from gpuflow.engine.workload import Batch, LineSolver, Workload
 from gpuflow.outputs import Arrays
+from gpuflow.solution import Solution, Status
 
 _PACKAGES = ("gpuflow", "numpy", "scipy", "zarr", "distributed", "cupy", "dask_cuda")
 
@@ -36,14 +31,21 @@ class SharedSolver:
         self._is_device_lost = False
         self.methods: set[str] = set()
         self.activities = Activities()
+        self._efforts: deque[tuple[int, int]] = deque()  # threads may add and take at once
 
     def close(self) -> None:
         self._solver = None
         with suppress(RuntimeError):  # a GPU that has failed frees nothing
             self._backend.release_memory()
 
-    def take_efforts(self) -> Iterable[Effort]:
-        return self._solver.take_efforts() if isinstance(self._solver, ThriftySolver) else ()
+    def take_effort(self) -> Tally:
+        """The points that have been stepped and interpolated since this was last called."""
+        tally = Tally()
+        with suppress(IndexError):
+            while True:
+                stepped, interpolated = self._efforts.popleft()
+                tally.add(Tally(stepped=stepped, interpolated=interpolated))
+        return tally
 
     @contextmanager
     def _turn(self, points: np.ndarray) -> Iterator[LineSolver]:
@@ -72,22 +74,24 @@ class SharedSolver:
                 raise
             raise
 
-    def _blanked(self, arrays: Arrays) -> Arrays:
-        if len(invalid := np.flatnonzero(arrays[STATUS.name] == Status.INVALID)):
+    def _finished(self, solution: Solution) -> Solution:
+        self._efforts.append((solution.stepped, solution.interpolated))
+        if len(invalid := np.flatnonzero(solution.status == Status.INVALID)):
             for output in self._workload.outputs:
-                values = arrays[output.name] = arrays[output.name].astype(output.dtype, copy=False)
+                values = solution.results[output.name].astype(output.dtype, copy=False)
                 values[invalid] = output.fill_value
-        return arrays
+                solution.results[output.name] = values
+        return solution
 
-    def compute(self, batch: Batch) -> Arrays:
+    def compute(self, batch: Batch) -> Solution:
         with self._turn(batch.points) as solver:
-            arrays = solver.compute(batch)
-        return self._blanked(arrays)
+            solution = solver.compute(batch)
+        return self._finished(solution)
 
-    def follow(self, points: np.ndarray, state: Any) -> tuple[Arrays, Any]:
+    def follow(self, points: np.ndarray, state: Any) -> tuple[Solution, Any]:
         with self._turn(points) as solver:
-            arrays, state = solver.follow(points, state)
-        return self._blanked(arrays), state
+            solution, state = solver.follow(points, state)
+        return self._finished(solution), state
 
     def state_after(self, points: np.ndarray, stored: Arrays) -> Any:
         with self._turn(points) as solver:

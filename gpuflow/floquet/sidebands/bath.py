@@ -17,7 +17,7 @@ NU = Axis("nu", 2, -math.inf, math.inf, step=0.5)
 _SMOOTH_RISE = 4  # by which a bound on a smooth S may exceed its values at the ends of a band
 
 
-def spectrum_of(value: Real) -> Drives:
+def spectral_density(value: Real) -> Drives:
     """With ν in the place of the time, S is evaluated as a drive is, on arrays or in a kernel."""
     spectrum = real.substituted(value, {real.along(NU): TIME})
     if NU in spectrum.axes:

@@ -24,7 +24,7 @@ _MOST_PAIRS = 512
 _SLOWEST_DECAY = 1e-3  # of a coherence that others feed, over its own rate
 
 
-class Suspects(NamedTuple):
+class ClosePairs(NamedTuple):
     """Points at which coherences may matter."""
 
     rows: Array
@@ -41,7 +41,7 @@ class Suspects(NamedTuple):
         phases: Array,
         period: Array,
         xp: ArrayModule,
-    ) -> "Suspects":
+    ) -> "ClosePairs":
         """For rates (points, n, n) and eigenphases (points, n).
 
         The rates bound all the sums over harmonics, by the inequality of Cauchy and Schwarz.
@@ -71,9 +71,9 @@ class Suspects(NamedTuple):
         counts = (self.left_out > _NEGLIGIBLE).sum(axis=1)
         return xp.minimum(4 ** xp.ceil(xp.log2(counts) / 2), min(self.pairs.shape[1], _MOST_PAIRS))
 
-    def take(self, some: Array, pairs: int) -> "Suspects":
+    def take(self, some: Array, pairs: int) -> "ClosePairs":
         rows, order, left_out, widths = (x[some] for x in self)
-        return Suspects(rows, order[:, :pairs], left_out[:, : pairs + 1], widths)
+        return ClosePairs(rows, order[:, :pairs], left_out[:, : pairs + 1], widths)
 
 
 def _both(values: Array) -> Array:
@@ -83,7 +83,9 @@ def _both(values: Array) -> Array:
 class Redfield:
     """The equation for the populations and some coherences, at the points of some suspects."""
 
-    def __init__(self, suspects: Suspects, phases: Array, period: Array, backend: Backend) -> None:
+    def __init__(
+        self, suspects: ClosePairs, phases: Array, period: Array, backend: Backend
+    ) -> None:
         xp, size = backend.xp, phases.shape[1]
         self._suspects, self._backend, self._size = suspects, backend, size
         # The zone is cut in its widest gap, so that close levels beat with no multiple of ω.

@@ -9,18 +9,18 @@ import numpy as np
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.stacks import frobenius
+from gpuflow.dynamics.means import drive_peaks
+from gpuflow.dynamics.slices import Slices, between_cuts, cut, ranks
+from gpuflow.dynamics.survey import Surveyor
+from gpuflow.dynamics.system import Segment, System
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.observables import Observable
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE
-from gpuflow.floquet.means import drive_peaks
 from gpuflow.floquet.sidebands.even import Even, Mirrored
 from gpuflow.floquet.sidebands.panels import RADIANS, Panels
 from gpuflow.floquet.sidebands.sampling import Sampling
-from gpuflow.floquet.slices import Slices, between_cuts, cut, ranks
-from gpuflow.floquet.survey import Surveyor
-from gpuflow.floquet.system import Segment, System
 
 MOST_TIMES = 2**20
 _FEW_NODES, _MANY_NODES = RADIANS
@@ -29,7 +29,7 @@ _MOST_INTERPOLATED_TIMES = 1024
 _SAMPLED_POINTS, _SAMPLE_ENTRIES = 32, 2**20
 
 
-class Shared(NamedTuple):
+class SharedTimes(NamedTuple):
     """Times that serve all points of a grid, so that the samples can be interpolated."""
 
     times: int
@@ -42,7 +42,7 @@ class Shared(NamedTuple):
         return self.times // 2 + 1 if self.is_mirrored else self.times
 
 
-class Planner:
+class SamplePlanner:
     def __init__(
         self, system: System, operators: Collection[Observable], most: int | None, tolerance: float
     ) -> None:
@@ -60,19 +60,19 @@ class Planner:
 
     def groups(
         self, points: Points, rows: Array, refinement: int
-    ) -> Iterator[tuple[Array, "Group"]]:
+    ) -> Iterator[tuple[Array, "SampleGroup"]]:
         """Those rows in groups of equally many times. Any that need too many are left out."""
         xp, some = points.backend.xp, points.take(rows)
         times, edge = self._even_times(some)
         times = times * refinement
         for count, width, members in _alike(times, edge, times <= MOST_TIMES, xp):
-            yield rows[members], Group(count, width, None)
+            yield rows[members], SampleGroup(count, width, None)
         if len(rest := xp.flatnonzero(xp.isnan(times))):
             rows, some = rows[rest], some.take(rest)
             for members, group in self._panel_groups(some, refinement):
                 yield rows[members], group
 
-    def shared(self, grid: Grid) -> Shared | None:
+    def shared(self, grid: Grid) -> SharedTimes | None:
         """What a sample of the grid needs; None if that is too much, or if a drive has knots."""
         if any(x.waveforms for x in self._drives):
             return None
@@ -90,10 +90,10 @@ class Planner:
         if not times <= _MOST_INTERPOLATED_TIMES:
             return None
         if self._surveyor:
-            return Shared(int(times), int(most[1]), (), is_mirrored)
-        return Shared(int(times), 0, tuple(map(int, most)))
+            return SharedTimes(int(times), int(most[1]), (), is_mirrored)
+        return SharedTimes(int(times), 0, tuple(map(int, most)))
 
-    def is_served_by(self, shared: Shared, points: Points) -> Array:
+    def is_served_by(self, shared: SharedTimes, points: Points) -> Array:
         """Where no feature can hide between the shared times. The samples then judge themselves."""
         if not shared.panels:
             is_fine = self._even_times(points)[0] <= 1.5 * shared.times
@@ -101,7 +101,7 @@ class Planner:
         excess = self._even_panels(points) - 2 * points.backend.xp.asarray(shared.panels)
         return excess.max(axis=1) <= 0
 
-    def sampling(self, shared: Shared, points: Points) -> Sampling:
+    def sampling(self, shared: SharedTimes, points: Points) -> Sampling:
         backend, xp, period = points.backend, points.backend.xp, points.value(self._system.period)
         if not shared.panels:
             return (Mirrored if shared.is_mirrored else Even)(shared.times, shared.edge, backend)
@@ -166,7 +166,9 @@ class Planner:
             )
         return xp.ceil(needs.T - 1e-9)
 
-    def _panel_groups(self, points: Points, refinement: int) -> Iterator[tuple[Array, "Group"]]:
+    def _panel_groups(
+        self, points: Points, refinement: int
+    ) -> Iterator[tuple[Array, "SampleGroup"]]:
         xp, count, period = points.backend.xp, len(points), points.value(self._system.period)
         found = list(self._slices(points))
         cuts = [(x.point, x.start / period[x.point]) for x, _ in found]
@@ -190,11 +192,11 @@ class Planner:
             own = xp.flatnonzero((panels == number)[edges.point] & (order == nodes)[edges.point])
             yield (
                 members,
-                Group(number * nodes, nodes, (edges.take(own), pieces[own].astype(np.int64))),
+                SampleGroup(number * nodes, nodes, (edges.take(own), pieces[own].astype(np.int64))),
             )
 
 
-class Group(NamedTuple):
+class SampleGroup(NamedTuple):
     times: int
     detail: int  # the harmonics at the edge of evenly spaced times, or the nodes of a panel
     pieces: tuple[Slices, Array] | None  # for panels: slices of the period, and each one's count

@@ -46,7 +46,7 @@ def _of_plain(given: Any) -> FoundArray:
     return FoundArray(values, values.shape, values.dtype)
 
 
-class _Rehearsal(cloudpickle.Pickler):  # type: ignore[misc]
+class _TrialPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if "distributed" in sys.modules and isinstance(obj, sys.modules["distributed"].Future):
             raise pickle.PicklingError("only its client can fetch a persisted part")
@@ -56,7 +56,7 @@ class _Rehearsal(cloudpickle.Pickler):  # type: ignore[misc]
 def _can_travel(source: Any) -> bool:
     """Whether a worker can compute it. It cannot if it reads an open file, or was persisted."""
     try:
-        _Rehearsal(io.BytesIO(), protocol=5, buffer_callback=lambda buffer: False).dump(source)
+        _TrialPickler(io.BytesIO(), protocol=5, buffer_callback=lambda buffer: False).dump(source)
     except (TypeError, pickle.PicklingError):
         return False
     return True

@@ -9,7 +9,13 @@ import numpy as np
 
 from gpuflow.backends.base import Array
 from gpuflow.linalg.attending import kernel, solving
-from gpuflow.linalg.attending.problem import BFLOAT16, Operands, Problem, Shape, leading_shape
+from gpuflow.linalg.attending.problem import (
+    BFLOAT16,
+    AttentionOperands,
+    AttentionProblem,
+    Shape,
+    leading_shape,
+)
 from gpuflow.linalg.containers import (
     as_tensor,
     free_name,
@@ -40,8 +46,8 @@ _BFLOAT16_NAN = 0x7FC0
 _KERNEL_TYPES = {"bfloat16": BFLOAT16} | {f"float{x}": np.dtype(f"float{x}") for x in (16, 32, 64)}
 
 
-class _Call(NamedTuple):
-    problem: Problem
+class _AttentionCall(NamedTuple):
+    problem: AttentionProblem
     dtype: np.dtype
     scale: float
     slopes: np.ndarray | None
@@ -100,7 +106,7 @@ def attention(
     _require_aligned(*given)
     scale = problem.key_size**-0.5 if scale is None else float(scale)
     slopes = None if alibi is None else problem.checked_slopes(plain_array(alibi))
-    call = _Call(problem, dtype, scale, slopes, errors)
+    call = _AttentionCall(problem, dtype, scale, slopes, errors)
     stacks = (q, k, v) if bias is None else (q, k, v, _checked_bias(bias, problem))
     is_lazy = any(is_from("dask", x) for x in stacks)
     found = _lazily(call, *stacks) if is_lazy else _now(call, None, *stacks)
@@ -108,9 +114,9 @@ def attention(
 
 
 @lru_cache(_REMEMBERED)
-def _problem(q: Shape, k: Shape, v: Shape, mask: Frozen) -> Problem:
+def _problem(q: Shape, k: Shape, v: Shape, mask: Frozen) -> AttentionProblem:
     leading_shape(q, k, v)  # wrong shapes would make a mask seem wrong
-    return Problem(q, k, v, thawed("mask", mask, (q[-2], k[-2])))
+    return AttentionProblem(q, k, v, thawed("mask", mask, (q[-2], k[-2])))
 
 
 @lru_cache(_REMEMBERED)
@@ -140,7 +146,7 @@ def _require_aligned(q: Any, k: Any, v: Any) -> None:
         require_aligned(k.transpose(..., *k.dims[:-3:-1]), v, transpose_b=False, names=("k", "v"))
 
 
-def _checked_bias(given: Any, problem: Problem) -> Any:
+def _checked_bias(given: Any, problem: AttentionProblem) -> Any:
     bias = unwrapped(given)
     bias = bias if hasattr(bias, "ndim") else np.asarray(bias)
     problem.require_bias(bias.shape)
@@ -154,7 +160,12 @@ def _checked_bias(given: Any, problem: Problem) -> Any:
 
 
 def _now(
-    call: _Call, numbers: np.ndarray | None, q: Array, k: Array, v: Array, bias: Array = None
+    call: _AttentionCall,
+    numbers: np.ndarray | None,
+    q: Array,
+    k: Array,
+    v: Array,
+    bias: Array = None,
 ) -> Array:
     """With `numbers`, these are blocks of stacks that are broadcast to the result's."""
     problem, bias_leading = call.problem, () if bias is None else bias.shape[:-2]
@@ -165,7 +176,7 @@ def _now(
     with backend_for(next((x for x in (q, k, v) if is_from("cupy", x)), q)) as backend:
         q, k, v = (flattened(x, x.shape[:-2], call.dtype, backend) for x in (q, k, v))
         bias = None if bias is None else flattened(bias, bias_leading, bias.dtype, backend)
-        operands = Operands(problem, q, k, v, bias, call.slopes, call.scale, picks)
+        operands = AttentionOperands(problem, q, k, v, bias, call.slopes, call.scale, picks)
         found, invalid, _ = solving.attend(operands, backend)
         if call.errors == "nan" and call.dtype == BFLOAT16:
             found[np.flatnonzero(invalid)] = _BFLOAT16_NAN
@@ -174,7 +185,7 @@ def _now(
     return found.reshape((problem.leading if numbers is None else numbers.shape) + found.shape[1:])
 
 
-def _lazily(call: _Call, *given: Any) -> Any:
+def _lazily(call: _AttentionCall, *given: Any) -> Any:
     """Chunked along the leading dimensions as q is."""
     dask_array, problem = sys.modules["dask.array"], call.problem
     stacks = [x if is_from("dask", x) else dask_array.from_array(x) for x in given]

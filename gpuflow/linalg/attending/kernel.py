@@ -14,7 +14,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.backends.kernels import WARP, Kernel, Launcher, Struct
-from gpuflow.linalg.attending.problem import BFLOAT16, PICK, Operands, Problem
+from gpuflow.linalg.attending.problem import BFLOAT16, PICK, AttentionOperands, AttentionProblem
 from gpuflow.linalg.masked.patches import LEAST_CAPABILITY, TILE_MACROS, as_bytes
 from gpuflow.linalg.masks import runs
 from gpuflow.linalg.masks.kinds import TILE
@@ -109,7 +109,11 @@ def _blocks(dtype: np.dtype, sum_registers: int) -> int:
 
 
 def suitable_kernel(
-    problem: Problem, dtype: np.dtype, launcher: Launcher | None, has_bias: bool, has_alibi: bool
+    problem: AttentionProblem,
+    dtype: np.dtype,
+    launcher: Launcher | None,
+    has_bias: bool,
+    has_alibi: bool,
 ) -> Kernel | None:
     if launcher is None or launcher.capability < LEAST_CAPABILITY:
         return None
@@ -165,7 +169,11 @@ class _Launch(NamedTuple):
 
 
 def launch_for(
-    problem: Problem, picks: np.ndarray, kernel: Kernel, launcher: Launcher, xp: ArrayModule
+    problem: AttentionProblem,
+    picks: np.ndarray,
+    kernel: Kernel,
+    launcher: Launcher,
+    xp: ArrayModule,
 ) -> _Launch:
     side = kernel.macros["SIDE"]
     last: list[_Launch] = problem.derived(launcher, list)
@@ -183,7 +191,7 @@ def launch_for(
 
 
 def attend(
-    operands: Operands, out: Array, kernel: Kernel, launcher: Launcher, xp: ArrayModule
+    operands: AttentionOperands, out: Array, kernel: Kernel, launcher: Launcher, xp: ArrayModule
 ) -> np.ndarray:
     """Fill `out`. Returns which matrices met NaN or Inf."""
     fields = {

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.backends.cpu.cores import blas_threads, on_cores
-from gpuflow.linalg.attending.problem import BFLOAT16, Operands, summed_in
+from gpuflow.linalg.attending.problem import BFLOAT16, AttentionOperands, summed_in
 from gpuflow.linalg.masked.panels import accurate_product, kept_entries
 from gpuflow.linalg.masks.kinds import TILE
 from gpuflow.linalg.masks.tiles import GROUP
@@ -16,7 +16,7 @@ from gpuflow.linalg.scaling import largest_entries
 _CPU_BYTES = 2**21  # of scores at a time, to stay in the cache
 
 
-def attend(operands: Operands, out: Array, backend: Backend) -> np.ndarray:
+def attend(operands: AttentionOperands, out: Array, backend: Backend) -> np.ndarray:
     """Fill `out`. Returns which matrices met NaN or Inf."""
     xp, problem, variants = backend.xp, operands.problem, operands.picks["variant"]
     order, invalid = np.argsort(variants, kind="stable"), xp.zeros(len(out), bool)
@@ -29,7 +29,7 @@ def attend(operands: Operands, out: Array, backend: Backend) -> np.ndarray:
 
 
 def _run(
-    operands: Operands,
+    operands: AttentionOperands,
     out: Array,
     invalid: Array,
     numbers: np.ndarray,
@@ -61,7 +61,7 @@ def _run(
 
 
 def _panel(
-    operands: Operands,
+    operands: AttentionOperands,
     picks: np.ndarray,
     rows: slice,
     keys: np.ndarray,

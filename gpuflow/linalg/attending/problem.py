@@ -40,7 +40,7 @@ def leading_shape(q: Shape, k: Shape, v: Shape) -> Shape:
     return (*outer, heads) if max(map(len, (q, k, v))) > 2 else ()
 
 
-class Problem:
+class AttentionProblem:
     """All that does not change from call to call."""
 
     def __init__(self, q: Shape, k: Shape, v: Shape, mask: Described | None) -> None:
@@ -107,8 +107,8 @@ class Problem:
         return picks
 
 
-class Operands(NamedTuple):
-    problem: Problem
+class AttentionOperands(NamedTuple):
+    problem: AttentionProblem
     q: Array  # (count of q, rows, key size), contiguous
     k: Array  # of the same type, as v is
     v: Array

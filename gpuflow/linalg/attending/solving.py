@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.linalg.attending import kernel, panels
-from gpuflow.linalg.attending.problem import Operands, summed_in
+from gpuflow.linalg.attending.problem import AttentionOperands, summed_in
 from gpuflow.linalg.masked.product import aligned
 
 KERNEL, PANELS = "one pass on the tensor cores", "products of gathered tiles"
@@ -18,21 +18,23 @@ class Attended(NamedTuple):
     method: str
 
 
-def attend(operands: Operands, backend: Backend) -> Attended:
+def attend(operands: AttentionOperands, backend: Backend) -> Attended:
     """The stacks need not be contiguous yet, nor the bias of its type."""
     xp, problem, q = backend.xp, operands.problem, aligned(operands.q, backend)
     bias = (
         None if operands.bias is None else xp.ascontiguousarray(operands.bias, summed_in(q.dtype))
     )
     k, v = aligned(operands.k, backend), aligned(operands.v, backend)
-    operands = Operands(problem, q, k, v, bias, operands.slopes, operands.scale, operands.picks)
+    operands = AttentionOperands(
+        problem, q, k, v, bias, operands.slopes, operands.scale, operands.picks
+    )
     out = xp.empty((len(operands.picks), problem.rows, problem.value_size), q.dtype)
     if not len(out):
         return Attended(out, np.zeros(0, bool), PANELS)
     return Attended(out, *fill(operands, out, backend))
 
 
-def fill(operands: Operands, out: Array, backend: Backend) -> tuple[np.ndarray, str]:
+def fill(operands: AttentionOperands, out: Array, backend: Backend) -> tuple[np.ndarray, str]:
     extras = operands.bias is not None, operands.slopes is not None
     chosen = kernel.suitable_kernel(operands.problem, operands.q.dtype, backend.launcher, *extras)
     if chosen is None:

@@ -14,7 +14,7 @@ from gpuflow.linalg.dense.eig import eigen
 from gpuflow.linalg.dense.hermitian import solving as hermitian
 from gpuflow.linalg.dense.structure import Structure
 from gpuflow.linalg.dense.svd import singular, streaming
-from gpuflow.linalg.dispatch import Errors, Result, Routine, apply, as_stack, checked_errors
+from gpuflow.linalg.dispatch import Errors, ResultType, Routine, apply, as_stack, checked_errors
 from gpuflow.linalg.masked.labelling import require_aligned
 from gpuflow.linalg.scaling import largest_entries
 
@@ -158,9 +158,9 @@ def _factors(given: Any, rank: int | None, vectors: bool, errors: Errors) -> lis
 
 def _whole_factors(rank: int, vectors: bool, errors: Errors, a: Any) -> list[Any]:
     shape = rows, columns = a.shape[-2:]
-    results = [Result((rank,), np.finfo(a.dtype).dtype)]
+    results = [ResultType((rank,), np.finfo(a.dtype).dtype)]
     if vectors:
-        results += [Result((rows, rank), a.dtype), Result((rank, columns), a.dtype)]
+        results += [ResultType((rows, rank), a.dtype), ResultType((rank, columns), a.dtype)]
     solve, working_bytes = (
         partial(_solve_factors, rank, vectors),
         singular.working_bytes(shape, a.dtype, vectors),
@@ -193,8 +193,8 @@ def _hermitian(
         require_aligned(given, metric, transpose_b=True)
         a = _side_by_side(a, _square_stack(metric, "b"))
     results = [
-        Result((count,), np.finfo(a.dtype).dtype),
-        *[Result((size, count), a.dtype)] * vectors,
+        ResultType((count,), np.finfo(a.dtype).dtype),
+        *[ResultType((size, count), a.dtype)] * vectors,
     ]
     working_bytes = eigen.working_bytes(size, "hermitian", 1) * (1 if metric is None else 2)
     solve = partial(_solve_hermitian, count, vectors)
@@ -233,7 +233,10 @@ def _eigensystem(
 ) -> list[Any]:
     size = (a := _square_stack(given, name)).shape[-1]
     value_type, vector_type = eigen.result_types(a.dtype, structure)
-    results = [Result((size,), value_type), *[Result((size, size), vector_type)] * (left + right)]
+    results = [
+        ResultType((size,), value_type),
+        *[ResultType((size, size), vector_type)] * (left + right),
+    ]
     solve = partial(_solve_eigensystem, structure, left, right)
     routine = Routine(
         solve, results, eigen.working_bytes(size, structure, left + right), checked_errors(errors)

@@ -12,13 +12,13 @@ from gpuflow.linalg.masks.keys import IN_ENTRIES, Described, boolean, combined, 
 Frozen = tuple[tuple[tuple[str, Hashable, type], ...], ...] | None
 
 
-class _Array(NamedTuple):
+class _FrozenArray(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     contents: bytes  # a bit for each entry, if they are Boolean
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "_Array":
+    def of(cls, array: np.ndarray) -> "_FrozenArray":
         contents = np.packbits(array) if array.dtype == bool else array
         return cls(array.shape, array.dtype, contents.tobytes())
 
@@ -50,7 +50,7 @@ def _frozen_member(mask: Any) -> tuple[tuple[str, Hashable, type], ...]:
         array, is_numbers = plain_array(keys["array"]), keys.get("pattern") in [*IN_ENTRIES]
         if array.dtype.hasobject:
             raise ValueError("it must hold numbers or Booleans, but holds objects")
-        keys["array"] = _Array.of(array if is_numbers else boolean(array))
+        keys["array"] = _FrozenArray.of(array if is_numbers else boolean(array))
     # With the types, so that 1.0 is not taken for a valid 1.
     return tuple(
         (key, value if isinstance(value, Hashable) else repr(value), type(value))
@@ -62,7 +62,8 @@ def thawed(name: str, mask: Frozen, shape: tuple[int, int]) -> Described | None:
     if mask is None:
         return None
     listed = [
-        {key: x.thawed() if isinstance(x, _Array) else x for key, x, _ in member} for member in mask
+        {key: x.thawed() if isinstance(x, _FrozenArray) else x for key, x, _ in member}
+        for member in mask
     ]
     try:
         return combined([described(keys, shape) for keys in listed])

@@ -1,6 +1,6 @@
 """The faults that may have spoilt a store of an earlier revision. Each workload picks its own."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from gpuflow.engine.workload import Correction
 from gpuflow.expr.language.lattices import maps_of_sites
@@ -9,7 +9,6 @@ from gpuflow.expr.subsystems import of_kind
 from gpuflow.inputs.arrays.netcdf import VALID_RANGE
 from gpuflow.inputs.names import Namespace
 from gpuflow.inputs.stacks import Stack
-from gpuflow.linalg.entanglement import Bipartition
 
 FLOQUET_ERROR = Correction(2, "a good Floquet point could be further off than its error")
 INVERSE = Correction(2, "the inverse of a nearly singular matrix passed for good")
@@ -28,7 +27,7 @@ CHANGED_FUNCTION = Correction(3, "a changed function could keep the points of th
 _CLUSTER = Correction(3, "repeated values could give NaN, or copies of one vector, on the CPU")
 
 
-def applying(conditions: dict[Correction, object]) -> tuple[Correction, ...]:
+def applying(conditions: Mapping[Correction, object]) -> tuple[Correction, ...]:
     return tuple(correction for correction, holds in conditions.items() if holds)
 
 
@@ -45,10 +44,6 @@ def of_expressions(names: Namespace) -> tuple[Correction, ...]:
 
 def of_stacks(stacks: Iterable[Stack]) -> tuple[Correction, ...]:
     return applying({_VALID_RANGE: any(VALID_RANGE & x.attributes.keys() for x in stacks)})
-
-
-def of_entanglement(cuts: Iterable[Bipartition]) -> tuple[Correction, ...]:
-    return applying({EXCHANGE_SIGNS: any(cut.needs_signs for cut in cuts)})
 
 
 def of_some_vectors(count: int, size: int) -> tuple[Correction, ...]:

@@ -1,7 +1,7 @@
-"""What the workloads with a spectrum share: following levels along an axis, and real values."""
+"""What the workloads with a spectrum share: following levels along an axis, or labelling them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,8 +9,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.stacks import squared_modulus
-from gpuflow.engine.causes import CAUSE, cause_codes
-from gpuflow.engine.workload import STATUS, Batch, Status
+from gpuflow.engine.workload import Batch
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.moving_bases import moving_along, transported
@@ -19,50 +18,10 @@ from gpuflow.expr.subsystems import Subsystems
 from gpuflow.linalg.assignment import best_matches
 from gpuflow.linalg.ordering import reordered
 from gpuflow.linalg.tracking import TrackingState, track
+from gpuflow.measure.flags import Measured
 from gpuflow.operators.matrix import FixedMatrix
 from gpuflow.outputs import Arrays, Output, per_level
-
-IMAGINARY_WITHIN = 1e-9
-NOT_MEASURABLE = "a measured operator is NaN or Inf, or is not Hermitian"
-
-
-class Levels(NamedTuple):
-    arrays: dict[str, Array]  # (points, ...), on the device
-    status: np.ndarray
-    vectors: Array  # (points, n, k), in columns; they are needed only for tracking or labels
-    causes: np.ndarray  # the codes of why points are flagged
-    # By cause, masks (points, k) or (points, 1) of levels that no further steps would make right.
-    # They give a good point status 2 once it is known that the level is kept.
-    doubts: Mapping[str, Array] = {}
-
-    def flags(self, backend: Backend) -> Arrays:
-        status, causes = self.status, self.causes
-        if self.doubts:
-            masks = {cause: x.view(np.uint8).max(axis=1) > 0 for cause, x in self.doubts.items()}
-            codes = cause_codes(masks, len(status), backend) * (status == Status.GOOD)
-            status, causes = np.where(codes, np.uint8(Status.NOT_CONVERGED), status), causes + codes
-        return {STATUS.name: status, CAUSE: causes}
-
-    def on_host(self, backend: Backend) -> Arrays:
-        return {name: backend.to_host(x) for name, x in self.arrays.items()} | self.flags(backend)
-
-    def with_rows(self, rows: np.ndarray, new: "Levels", backend: Backend) -> "Levels":
-        """With other results for some of the points. The arrays may be changed in place."""
-        xp, on_device = backend.xp, backend.xp.asarray(rows)
-
-        def replaced(old: Array, part: Array) -> Array:
-            old = old.astype(np.result_type(old.dtype, part.dtype), copy=False)
-            old[on_device] = part
-            return old
-
-        self.status[rows], self.causes[rows] = new.status, new.causes
-        arrays = {name: replaced(x, new.arrays[name]) for name, x in self.arrays.items()}
-        vectors = None if self.vectors is None else replaced(self.vectors, new.vectors)
-        doubts = {k: xp.zeros((len(self.status), x.shape[1]), bool) for k, x in new.doubts.items()}
-        doubts |= self.doubts
-        for cause, mask in doubts.items():
-            mask[on_device] = new.doubts.get(cause, False)
-        return self._replace(arrays=arrays, vectors=vectors, doubts=doubts)
+from gpuflow.solution import STATUS, Solution, Status
 
 
 class Bases(NamedTuple):
@@ -103,31 +62,33 @@ class LevelSolver(ABC):
     ) -> None:
         """With `labels`, only the levels that match those states of the basis are kept."""
         self.outputs, self.backend, self.labels = outputs, backend, list(labels)
-        self._bases = bases
+        self._bases, self._names = bases, [x.name for x in outputs]
         self.methods: set[str] = set()
 
     @abstractmethod
-    def solve(self, batch: Batch) -> Levels: ...
+    def solve(self, batch: Batch) -> Measured: ...
 
     @abstractmethod
     def first_vectors(self, points: np.ndarray, vectors: Array, rows: Array) -> Array:
         """The vectors (rows, n, n) that set the order of a line that starts at those points."""
 
     @abstractmethod
-    def vectors_in_order(self, points: np.ndarray, stored: Arrays) -> Array | None:
-        """Solve good points again, with the levels as stored; None if those are ambiguous."""
+    def matches(self, points: np.ndarray, stored: Arrays, found: Measured) -> np.ndarray | None:
+        """Each stored level's place (points, k) among those found again; None if unclear."""
 
-    def compute(self, batch: Batch) -> Arrays:
-        found, xp = self.solve(batch), self.backend.xp
+    def compute(self, batch: Batch) -> Solution:
+        return self.ordered(self.solve(batch), batch)
+
+    def ordered(self, found: Measured, batch: Batch) -> Solution:
         if not self.labels:
-            return self._on_host(found)
-        weights, labels = squared_modulus(found.vectors), xp.asarray(self.labels)
-        order = best_matches(weights, self.backend)[:, labels]
+            return found.on_host(self._names, self.backend)
+        xp, weights = self.backend.xp, squared_modulus(found.vectors)
+        order = best_matches(weights, self.backend)[:, labels := xp.asarray(self.labels)]
         return self.in_order(found, order, weights[xp.arange(len(order))[:, None], labels, order])
 
     def follow(
         self, points: np.ndarray, state: TrackingState | None
-    ) -> tuple[Arrays, TrackingState]:
+    ) -> tuple[Solution, TrackingState]:
         found = self.solve(Batch(points.ravel(), {}))
         is_good = (found.status == Status.GOOD).reshape(points.shape)
         first = partial(self.first_vectors, points.ravel(), found.vectors)
@@ -146,7 +107,7 @@ class LevelSolver(ABC):
         others = np.setdiff1d(np.arange(size), self.labels)
         return self.backend.xp.asarray(np.eye(size)[:, [*self.labels, *others]])
 
-    def in_order(self, found: Levels, order: Array, overlap: Array = None) -> Arrays:
+    def in_order(self, found: Measured, order: Array, overlap: Array = None) -> Solution:
         xp = self.backend.xp
         for output in (x for x in self.outputs if x.name in found.arrays):
             for axis in (1 + list(output.sizes).index(dim) for dim in output.level_dims):
@@ -154,7 +115,8 @@ class LevelSolver(ABC):
                 found.arrays[output.name] = reordered(levels_last, order, xp).swapaxes(axis, -1)
         found.arrays["overlap"] = overlap
         kept = {k: reordered(x, order, xp) for k, x in found.doubts.items() if x.shape[1] > 1}
-        return self._on_host(found._replace(doubts={**found.doubts, **kept}))
+        found.doubts |= kept
+        return found.on_host(self._names, self.backend)
 
     def state_after(self, points: np.ndarray, stored: Arrays) -> TrackingState | None:
         """From the last valid point of each line, if all those are good."""
@@ -164,12 +126,11 @@ class LevelSolver(ABC):
         last = np.arange(len(points)), points.shape[1] - 1 - is_valid[:, ::-1].argmax(axis=1)
         if not is_good[last].all():
             return None
-        vectors = self.vectors_in_order(points[last], {k: x[last] for k, x in stored.items()})
-        return None if vectors is None else TrackingState(vectors, points[last])
-
-    def _on_host(self, found: Levels) -> Arrays:
-        arrays = {x.name: self.backend.to_host(found.arrays[x.name]) for x in self.outputs}
-        return arrays | found.flags(self.backend)
+        found, xp = self.solve(Batch(points[last], {})), self.backend.xp
+        order = self.matches(points[last], {k: x[last] for k, x in stored.items()}, found)
+        if order is None:
+            return None
+        return TrackingState(reordered(found.vectors, xp.asarray(order), xp), points[last])
 
 
 def require_axis(track: str | None, grid: Grid) -> None:
@@ -183,28 +144,3 @@ def overlap_output(levels: int, axis: str | None) -> Output:
     description = f"squared overlap with {'the point before' if axis else 'the product state'}"
     output = per_level("overlap", {"level": levels}, "float64", description)
     return output._replace(details=(("along", axis),) if axis else (), doubtful_below=0.5)
-
-
-def make_real(
-    measured: dict[str, Array],
-    outputs: Sequence[Output],
-    doubtful: Mapping[str, Array],
-    points: Points,
-) -> Array:
-    """Drop imaginary parts for real outputs. Returns where one was large, or any value NaN.
-
-    `doubtful` has the size, at each point, of each operator that may not be Hermitian.
-    """
-    xp, count = points.backend.xp, len(points)
-    wrong = xp.zeros(count, bool)
-    for output in outputs:
-        if set(output.sizes) <= set(output.level_dims) and output.name in measured:
-            values = measured[output.name].reshape(count, -1)
-            size = abs(values).sum(axis=1)
-            wrong |= ~xp.isfinite(size)
-            if output.dtype == "float64":
-                if output.name in doubtful:
-                    allowed = IMAGINARY_WITHIN * (doubtful[output.name] + size)
-                    wrong |= abs(values.imag).sum(axis=1) > allowed
-                measured[output.name] = measured[output.name].real
-    return wrong

@@ -65,7 +65,7 @@ class Matrices:
         if self.grid is None or self.expression is None:
             given = backend.xp.asarray(batch.inputs[self.name][:count])
             return given.astype(self.dtype, copy=False)
-        found = Points(self.grid, batch.points, backend).matrix(self.expression)
+        found = batch.on(self.grid, backend).matrix(self.expression)
         found = found[..., : self.shape[0], : self.shape[1]].astype(self.dtype, copy=False)
         return backend.xp.broadcast_to(found, (count, *self.shape))
 

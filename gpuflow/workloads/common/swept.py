@@ -10,7 +10,6 @@ import numpy as np
 from gpuflow.backends.base import Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.engine.workload import (
-    STATUS,
     Correction,
     Cost,
     Identity,
@@ -31,6 +30,7 @@ from gpuflow.inputs.identity import GRID_KEYS, Fingerprints, recorded
 from gpuflow.inputs.names import Namespace
 from gpuflow.inputs.settings import SweepSettings
 from gpuflow.outputs import Coordinate, Output
+from gpuflow.solution import STATUS
 from gpuflow.workloads.common import corrections
 
 _ENTRIES_AT_ONCE = 2**19
@@ -71,6 +71,7 @@ def workload(
         cost=computation.cost,
         provenance=Provenance(identity, resolved, paths, GRID_KEYS, mended),
         line_axis=computation.line_axis,
+        grid=names.grid,
     )
 
 

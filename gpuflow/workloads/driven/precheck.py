@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from gpuflow.backends.cpu.backend import CPU
+from gpuflow.dynamics.splitting.unitary_map import segment_tolerance
+from gpuflow.dynamics.survey import Fault, Surveyor, is_hermitian, period_faults
+from gpuflow.dynamics.system import System
 from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
-from gpuflow.floquet.spectrum import segment_tolerance
-from gpuflow.floquet.survey import Fault, Surveyor, is_hermitian, period_faults
-from gpuflow.floquet.system import System
 from gpuflow.workloads.driven.system import SegmentKeys
 
 _MOST_POINTS = 4096
@@ -24,6 +24,11 @@ def precheck(
     system: System, grid: Grid, tolerance: float, parts: list[SegmentKeys], period_key: Key
 ) -> float:
     """Returns a rough count of the steps that a point needs, for planning."""
+    if (closed := system.closed) is not None:
+        precheck(closed, grid, tolerance, parts, period_key)
+        # What is wrong with the Lindblad equation, and not with H, is due to `collapse`.
+        parts = [part._replace(operator=("collapse",)) for part in parts]
+        system = replace(system, periodicity=system.periodicity[len(closed.periodicity) :])
     count = min(_MOST_POINTS, max(_FIRST_BATCH, _MOST_ENTRIES // system.varying_entries))
     sample, steps = grid.sample(count), 0.0
     with np.errstate(all="ignore"):
@@ -108,18 +113,3 @@ def _refuse(fault: np.ndarray, points: Points, part: SegmentKeys) -> None:
         case Fault.NOT_HERMITIAN:
             cause = f"it must be Hermitian, but differs from its adjoint{where}"
             raise WorkflowError(cause, part.operator)
-
-
-def precheck_damped(
-    closed: System,
-    damped: System,
-    grid: Grid,
-    tolerance: float,
-    parts: list[SegmentKeys],
-    period_key: Key,
-) -> float:
-    """What is wrong with the Lindblad equation, and not with H, is due to `collapse`."""
-    precheck(closed, grid, tolerance, parts, period_key)
-    parts = [part._replace(operator=("collapse",)) for part in parts]
-    damped = replace(damped, periodicity=damped.periodicity[len(closed.periodicity) :])
-    return precheck(damped, grid, tolerance, parts, period_key)

@@ -36,6 +36,8 @@ class DrivenSettings(SweepSettings):
     """Solve only in this joint eigenspace of symmetries."""
     converge: Literal[False] | None = None
     """false says that the model is finite on purpose, so that a full last level is no fault."""
+    times: Expression = None
+    """So many evenly spaced times in each stored period. Default: only its start."""
     interpolate: bool = True
     """Step only some points and interpolate the others, wherever that is cheaper."""
 
@@ -45,7 +47,9 @@ class DrivenSettings(SweepSettings):
 
     def expressions(self) -> dict[Key, Any]:
         """Those under keys other than the named ones."""
-        plain = ((key, getattr(self, key)) for key in (*self.systems, "dims") if key != "steps")
+        plain = (
+            (key, getattr(self, key)) for key in (*self.systems, "dims", "times") if key != "steps"
+        )
         found: dict[Key, Any] = {("tolerance",): self.tolerance}
         found |= {(key,): x for key, x in plain if x is not None}
         found |= {("collapse", i): x for i, x in enumerate(self.collapse or [])}

@@ -6,6 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpuflow import limits
+from gpuflow.dynamics.dissipative.lindblad import liouvillian
+from gpuflow.dynamics.periodicity import Horizon, Periodicity
+from gpuflow.dynamics.sector import within
+from gpuflow.dynamics.system import Segment, System
+from gpuflow.dynamics.truncation import last_levels
 from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr import real
 from gpuflow.expr.language.syntax import Syntax, parse
@@ -14,11 +19,6 @@ from gpuflow.expr.observables import Observable
 from gpuflow.expr.operators import Operator, subsystems_of
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
-from gpuflow.floquet.linear.lindblad import liouvillian
-from gpuflow.floquet.periodicity import Horizon, Periodicity
-from gpuflow.floquet.sector import within
-from gpuflow.floquet.system import Segment, System
-from gpuflow.floquet.truncation import last_levels
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files
 from gpuflow.inputs.names import AS_SAMPLES, Definition, Namespace, to_syntax, written_definitions
@@ -179,7 +179,7 @@ def damped(closed: System, names: Namespace, count: int, horizon: Horizon | None
             replace(s, hamiltonian=liouvillian(s.hamiltonian, [] if s.is_kick else collapse))
             for s in closed.segments
         )
-    system = general(replace(closed, size=closed.size**2, segments=segments))
+    system = general(replace(closed, size=closed.size**2, segments=segments, closed=closed))
     if timed := [x for x in collapse if x.timed]:
         # An operator's phase drops out of the dissipator, and so need not repeat.
         return _repeating(system, liouvillian(Operator(closed.size, {}), timed), horizon, names)

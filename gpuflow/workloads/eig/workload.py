@@ -8,27 +8,26 @@ import numpy as np
 from pydantic import Field
 
 from gpuflow import limits
+from gpuflow.dynamics.system import System
 from gpuflow.engine.workload import Correction, Cost, Workload
 from gpuflow.errors import Key, WorkflowError, blame
 from gpuflow.expr.language.interpreter import interpret
 from gpuflow.expr.language.values import as_constant
-from gpuflow.expr.observables import Observable
 from gpuflow.expr.operators import check_size
-from gpuflow.expr.sectors import restricted
-from gpuflow.expr.sketches import is_hermitian
+from gpuflow.expr.real import ONE
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files
 from gpuflow.inputs.names import TOLERANCE, checked_tolerance, to_syntax
 from gpuflow.inputs.settings import MappingOr, one_or_list
 from gpuflow.inputs.stacks import StackSettings
-from gpuflow.keys import Expression, NamedExpressions, Positive
+from gpuflow.keys import Expression, Positive
 from gpuflow.linalg.dense.eig import eigen
 from gpuflow.linalg.dense.structure import Structure, departure
-from gpuflow.linalg.entanglement import Bipartition
 from gpuflow.linalg.scaling import rescaled
+from gpuflow.measure import requested
+from gpuflow.measure.measurement import Problem
 from gpuflow.outputs import Output, per_level
 from gpuflow.workloads.common import corrections, swept
-from gpuflow.workloads.common.factors import dims_of
 from gpuflow.workloads.common.levels import Bases, overlap_output, require_axis
 from gpuflow.workloads.common.matrices import (
     Matrices,
@@ -37,18 +36,28 @@ from gpuflow.workloads.common.matrices import (
     SweptSource,
     source_of,
 )
+from gpuflow.workloads.common.measuring import (
+    entropy_corrections,
+    expressions_of,
+    keys_for,
+    measurements_of,
+    require_free_names,
+    saved_in,
+    values_of,
+)
 from gpuflow.workloads.common.sectors import Symmetry, symmetry_expressions
 from gpuflow.workloads.eig.sector import Sector
-from gpuflow.workloads.eig.solver import Problem, Solver
+from gpuflow.workloads.eig.solver import Eigenproblem, EigSolver
 
-Saved = Literal["vectors", "left_vectors"]
+Saved: Any = Literal["vectors", "left_vectors", *saved_in("eig")]
+_MeasurementKeys: Any = keys_for("eig")
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-3}
 _ERROR = Output(
     "error", {}, "float64", "estimated error of the eigenvalues, over the matrix's norm"
 )
 
 
-class EigSettings(MatrixSettings):
+class EigSettings(_MeasurementKeys, MatrixSettings):  # type: ignore[misc]
     """Eigenvalues and eigenvectors of many matrices. Give matrix or input."""
 
     workflow: Literal["eig"]
@@ -62,12 +71,8 @@ class EigSettings(MatrixSettings):
     """Solve only in this joint eigenspace of symmetries. For hermitian."""
     dims: Expression = None
     """The sizes of the tensor factors. Default: those of the matrix's lattice terms or Qobjs."""
-    entanglement: NamedExpressions
-    """Named lists of tensor factors, whose entropy is to be measured in each vector."""
     track: str | None = None
     """An axis along which levels follow their vectors. For hermitian or unitary."""
-    expect: NamedExpressions
-    """Named operators, to be measured in each vector. For hermitian or unitary."""
     tolerance: Expression = None
     """Bound on the eigenvalues' error over the matrix's norm. Default: 1e-6, or 1e-3 if single."""
     save: Annotated[list[Saved], *one_or_list(Saved)] = Field(default_factory=list)
@@ -75,8 +80,7 @@ class EigSettings(MatrixSettings):
 
     def expressions(self) -> dict[Key, Any]:
         """Those besides `matrix`."""
-        found: dict[Key, Any] = {("expect", name): x for name, x in self.expect.items()}
-        found |= {("entanglement", name): x for name, x in self.entanglement.items()}
+        found = expressions_of(self, "eig")
         found |= {} if self.dims is None else {("dims",): self.dims}
         found |= {} if self.metric is None or self.input is not None else {("metric",): self.metric}
         if self.tolerance is not None and self.input is None:
@@ -98,11 +102,11 @@ def build(settings: EigSettings, document: Document) -> Workload:
     if (levels := settings.lowest or size) > size:
         raise WorkflowError(f"it is {levels:,}, but there are only {size:,} levels", ("lowest",))
     left = "left_vectors" in save
-    right = bool("vectors" in save or settings.expect or settings.entanglement or settings.track)
+    right = bool("vectors" in save or requested(dict(settings), "eig") or settings.track)
     matrices, metrics = _in_one_type(source, settings.metric is not None)
     tolerance = _tolerance(settings, source, document)
     usual = _TOLERANCES[np.finfo(matrices.dtype).dtype.name]
-    problem = Problem(matrices, metrics, structure, levels, left, right, tolerance or usual)
+    problem = Eigenproblem(matrices, metrics, structure, levels, left, right, tolerance or usual)
     if isinstance(source, SweptSource):
         problem = _with_measurements(problem, settings, source)
     else:
@@ -110,14 +114,13 @@ def build(settings: EigSettings, document: Document) -> Workload:
     decisive = {"structure": structure, "save": ", ".join(sorted(save))}
     decisive |= {"track": settings.track} if settings.track else {}
     decisive |= {"lowest": str(levels)} if levels < size else {}
-    for cut in problem.entanglement.values():
-        decisive["the factors"] = str(list(cut.dims))
+    decisive |= problem.measurements.identity if problem.measurements else {}
     decisive |= {} if tolerance is None else {"tolerance": f"{tolerance:.14g}"}
     computation = swept.Computation(
         structure + (f", the lowest {levels:,} levels" if levels < size else ""),
         tuple(problem.outputs),
-        partial(Solver, problem),
-        _cost(problem),
+        partial(EigSolver, problem),
+        _cost(problem, bool(settings.entanglement)),
         decisive,
         line_axis=settings.track,
         corrections=_corrections(problem),
@@ -125,16 +128,16 @@ def build(settings: EigSettings, document: Document) -> Workload:
     return source.workload(computation)
 
 
-def _corrections(problem: Problem) -> tuple[Correction, ...]:
+def _corrections(problem: Eigenproblem) -> tuple[Correction, ...]:
     vectors = problem.levels if problem.left or problem.right else 0
     conditions = {
         corrections.NON_NORMAL: problem.structure == "general",
-        corrections.CLOSE_LEVELS: problem.measured,
+        corrections.CLOSE_LEVELS: problem.measurements,
         corrections.MOVING_BASIS: problem.bases,
     }
     return (
         corrections.applying(conditions)
-        + corrections.of_entanglement(problem.entanglement.values())
+        + (entropy_corrections(problem.measurements) if problem.measurements else ())
         + corrections.of_some_vectors(vectors, problem.matrices.shape[0])
     )
 
@@ -152,11 +155,11 @@ def _tolerance(
 
 
 def _refuse_unsupported(settings: EigSettings) -> None:
-    for key in ("track", "expect"):
-        is_possible = settings.structure != "general" and settings.input is None
-        if getattr(settings, key) and not is_possible:
-            cause = "it needs a matrix over a sweep, with structure: hermitian or unitary"
-            raise WorkflowError(cause, (key,))
+    keys = ["save" if x.is_saved else x.name for x in requested(dict(settings), "eig")]
+    keys = ["track"] * bool(settings.track) + [key for key in keys if key != "entanglement"]
+    if keys and (settings.structure == "general" or settings.input is not None):
+        cause = "it needs a matrix over a sweep, with structure: hermitian or unitary"
+        raise WorkflowError(cause, (keys[0],))
     given = {key: getattr(settings, key) is not None for key in ("metric", "lowest", "dims")}
     given |= {"sector": bool(settings.sector), "entanglement": bool(settings.entanglement)}
     if settings.structure != "hermitian" and (keys := [k for k, x in given.items() if x]):
@@ -192,7 +195,7 @@ def _in_one_type(
     return replace(source.matrices, dtype=dtype), replace(metrics, dtype=dtype)
 
 
-def _outputs(settings: EigSettings, problem: Problem) -> list[Output]:
+def _outputs(settings: EigSettings, problem: Eigenproblem) -> list[Output]:
     values, vectors = eigen.result_types(problem.matrices.dtype, problem.structure)
     if problem.sector is not None and (settings.save or settings.entanglement):
         key = "save" if settings.save else "entanglement"
@@ -210,37 +213,36 @@ def _outputs(settings: EigSettings, problem: Problem) -> list[Output]:
     return outputs
 
 
-def _with_measurements(problem: Problem, settings: EigSettings, source: SweptSource) -> Problem:
+def _with_measurements(
+    problem: Eigenproblem, settings: EigSettings, source: SweptSource
+) -> Eigenproblem:
     """With its sector, its observables and all its outputs."""
-    names, size, levels = source.names, source.operator.size, {"level": problem.levels}
+    names, size, subsystems = source.names, source.operator.size, source.operator.subsystems
     require_axis(settings.track, names.grid)
     if source.embedding is not None:
         operators = {"matrix": source.operator}
         if problem.metrics is not None:
             operators["metric"] = swept.operator_at(names, size, "metric")
         problem = replace(problem, sector=Sector(source.embedding, operators, names.grid))
-    outputs, expect, entanglement = _outputs(settings, problem), {}, {}
-    for name in settings.expect:
-        swept.require_free("expect", name, outputs, names.grid.names)
-        operator = swept.operator_at(names, size, "expect", name)
-        if operator.timed:
-            raise WorkflowError("it cannot depend on the time t", ("expect", name))
-        dtype = "float64" if is_hermitian(operator, names.grid) else "complex128"
-        expect[name] = Observable(restricted(operator, source.embedding))
-        outputs.append(per_level(name, levels, dtype, name))
-    if settings.entanglement or settings.dims is not None:
-        dims = dims_of(names, [swept.name_of(source.key)], size)
-    for name in settings.entanglement:
-        swept.require_free("entanglement", name, outputs, names.grid.names)
-        with blame(*(key := ("entanglement", name))):
-            factors = names.values[swept.name_of(key)]
-            entanglement[name] = Bipartition.of(factors, dims, source.operator.subsystems)
-        outputs.append(per_level(name, levels, "float64", f"{name}, entanglement entropy"))
-    bases = Bases.of(names.grid, settings.track, source.operator.subsystems, source.embedding)
-    return replace(problem, expect=expect, entanglement=entanglement, outputs=outputs, bases=bases)
+    outputs, given = _outputs(settings, problem), values_of(settings, names, [source.key], size)
+    # To a measurement, a matrix is a system that has no time.
+    system = System(
+        problem.matrices.shape[0], (), ONE, ONE, embedding=source.embedding, subsystems=subsystems
+    )
+    levels = {"level": problem.levels}
+    measurements = measurements_of(
+        Problem("eig", system, names.grid, problem.tolerance, levels), given
+    )
+    require_free_names(measurements, outputs, names.grid.names)
+    return replace(
+        problem,
+        measurements=measurements if measurements.members else None,
+        outputs=outputs + measurements.outputs,
+        bases=Bases.of(names.grid, settings.track, subsystems, source.embedding),
+    )
 
 
-def _cost(problem: Problem) -> Cost:
+def _cost(problem: Eigenproblem, has_entropies: bool) -> Cost:
     # The condition numbers take as much as the vectors of one side.
     size, sides = problem.matrices.shape[0], problem.left + problem.right
     sides += problem.structure == "general"
@@ -248,6 +250,6 @@ def _cost(problem: Problem) -> Cost:
     seconds = 5e-6 + (4e-7 * size**2 + 6e-9 * size**3) * (1 + sides) / 2 * problems
     working_bytes = eigen.working_bytes(size, problem.structure, sides) * problems
     is_embedded = problem.sector is not None and any("basis" in x.sizes for x in problem.outputs)
-    if is_embedded or problem.entanglement:
+    if is_embedded or has_entropies:
         working_bytes += 64 * problem.users_size * problem.levels
     return Cost(seconds, working_bytes)

@@ -1,36 +1,41 @@
 """An evolution as the engine sees it."""
 
 import math
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
 from gpuflow import limits
-from gpuflow.engine.workload import Correction, Cost, Workload
-from gpuflow.errors import WorkflowError, blame
-from gpuflow.expr.grid import Grid
-from gpuflow.expr.language.values import Value, as_constant, as_count, as_list, is_list
-from gpuflow.expr.observables import Observable
-from gpuflow.expr.real import ZERO
-from gpuflow.expr.sectors import restricted
-from gpuflow.floquet.large.series import DRIVE_TERMS
-from gpuflow.floquet.periodicity import Horizon, is_surely_periodic
-from gpuflow.floquet.survey import is_hermitian
-from gpuflow.floquet.system import Segment, System
-from gpuflow.inputs.document import Document
-from gpuflow.inputs.names import TOLERANCE, Namespace
-from gpuflow.linalg.entanglement import Bipartition
-from gpuflow.outputs import Coordinate, Output
-from gpuflow.workloads.common import corrections, swept
-from gpuflow.workloads.common.factors import dims_of
-from gpuflow.workloads.driven.costs import (
+from gpuflow.dynamics.costs import (
     action_seconds,
     carrying_seconds,
     map_seconds,
     product_seconds,
 )
-from gpuflow.workloads.driven.interpolating import Terrain
-from gpuflow.workloads.driven.precheck import precheck, precheck_damped
+from gpuflow.dynamics.matrix_free.series import DRIVE_TERMS
+from gpuflow.dynamics.periodicity import Horizon, is_surely_periodic
+from gpuflow.dynamics.schedule import Schedule
+from gpuflow.dynamics.system import System
+from gpuflow.engine.workload import Correction, Cost, Workload
+from gpuflow.errors import WorkflowError, blame
+from gpuflow.expr.grid import Grid
+from gpuflow.expr.language.values import Value, as_constant, as_count, as_list, is_list
+from gpuflow.inputs.document import Document
+from gpuflow.inputs.names import TOLERANCE, Namespace
+from gpuflow.measure.measurement import Problem
+from gpuflow.measure.observables import Expect
+from gpuflow.measure.times import time_coordinate, time_count
+from gpuflow.measure.truncation import Truncation
+from gpuflow.outputs import Coordinate, Output
+from gpuflow.workloads.common import corrections, swept
+from gpuflow.workloads.common.measuring import (
+    entropy_corrections,
+    measurements_of,
+    require_free_names,
+    values_of,
+)
+from gpuflow.workloads.driven.precheck import precheck
+from gpuflow.workloads.driven.propagating import sweep_costs
 from gpuflow.workloads.driven.system import (
     SegmentKeys,
     damped,
@@ -40,12 +45,9 @@ from gpuflow.workloads.driven.system import (
     system_of,
     watched_levels,
 )
-from gpuflow.workloads.evolve.by_carrying import CarryingSolver
-from gpuflow.workloads.evolve.by_powers import PowerSolver
-from gpuflow.workloads.evolve.course import STATE, Course
 from gpuflow.workloads.evolve.initial import initial_of
-from gpuflow.workloads.evolve.schedule import Schedule
 from gpuflow.workloads.evolve.settings import SITES, EvolveSettings
+from gpuflow.workloads.evolve.solver import Evolution, EvolutionSolver
 
 _ERROR = Output("error", {}, "float64", "estimated norm of the state's error, at the worst time")
 _ALWAYS_FORMED = limits.OPEN_SYSTEM_SIZE  # so few states run as whole batches
@@ -61,38 +63,25 @@ def build(settings: EvolveSettings, document: Document) -> Workload:
     periods, stored = _stored_times(names)
     times = stored.get("time", 1)
     horizon = Horizon.of_evolution(int(periods[-1]) + (times > 1), tolerance)
-    system, integrated, steps = _systems(settings, names, parts, tolerance, horizon)
-    own = [swept.name_of(part.operator) for part in parts]
-    dims = cache(partial(dims_of, names, own, system.users_size))
-    decisive = {"save": ", ".join(set(settings.save)), **settings.plain_identity()}
-    if settings.entanglement or SITES in settings.expressions():
-        decisive["the factors"] = str(list(dims()))
-    elif settings.dims is not None:
-        dims()  # wrong ones are refused even if nothing uses them
-    initial = initial_of(names, system, dims, settings.collapse is not None)
-
-    observables, cuts, outputs = {}, {}, _saved(settings, system, stored)
-    for key, name in ((k, x) for k in ("expect", "entanglement") for x in getattr(settings, k)):
-        swept.require_free(key, name, [*outputs, _ERROR], [*names.grid.names, "period", "time"])
-        if key == "expect":
-            operator = swept.operator_at(names, system.users_size, key, name)
-            observables[name] = Observable(restricted(operator, system.embedding))
-            is_real = is_hermitian(Segment(operator, ZERO, system.period), names.grid, 0.0)
-            outputs.append(Output(name, stored, "float64" if is_real else "complex128", name))
-        else:
-            with blame(key, name):
-                system.require_whole_states()
-                factors = names.values[swept.name_of((key, name))]
-                cuts[name] = Bipartition.of(factors, dims(), system.subsystems)
-            outputs.append(Output(name, stored, "float64", f"{name}, entanglement entropy"))
-    if not outputs:
+    integrated = _integrated(settings, names, parts, None if settings.repeat else horizon)
+    steps = precheck(integrated, names.grid, tolerance, parts, names.definitions["T"].key)
+    system, is_open = integrated.closed or integrated, integrated.closed is not None
+    given = values_of(settings, names, [part.operator for part in parts], system.users_size)
+    initial = initial_of(names, system, given.dims, is_open)
+    problem = Problem("evolve", system, names.grid, tolerance, stored, has_density_matrices=is_open)
+    last_levels = watched_levels(settings, names, system)
+    measurements = measurements_of(problem, given, last_levels)
+    require_free_names(measurements, [_ERROR], [*names.grid.names, "period", "time"])
+    if not (outputs := measurements.outputs):
         raise WorkflowError(
             "nothing would be stored; give expect, entanglement or save: state", ("expect",)
         )
-
+    decisive = {"save": ", ".join(sorted(set(settings.save))), **settings.plain_identity()}
+    decisive |= measurements.identity
+    if SITES in settings.expressions():
+        decisive["the factors"] = str(list(given.dims()))
     schedule = Schedule.storing(periods, times)
-    if last_levels := watched_levels(settings, names, system):
-        schedule = schedule.watching()
+    schedule = schedule.watching() if last_levels else schedule
     by_powers, by_carrying = _costs(integrated, names.grid, steps, schedule)
     # Memory that few workers have is worth much time.
     crowding = max(1, by_powers.working_bytes / _USUAL_BYTES) ** 2
@@ -100,7 +89,7 @@ def build(settings: EvolveSettings, document: Document) -> Workload:
     is_formed = system.size <= _ALWAYS_FORMED or (system.size <= limits.MATRIX_SIZE and is_cheaper)
     cost = by_powers if is_formed else by_carrying
     for_outputs = _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in outputs)
-    if cuts:
+    if settings.entanglement:
         for_outputs += (
             16 * _COPIES_OF_A_STATE * system.users_size * (len(periods) if is_formed else 1)
         )
@@ -109,46 +98,46 @@ def build(settings: EvolveSettings, document: Document) -> Workload:
     durations = [x.duration for x in system.segments if not x.is_kick]
     is_smooth = schedule.times == 1 or len(durations) == 1 or not any(x.axes for x in durations)
     saved = (settings.interpolate and is_smooth) * min(times, 2) * map_seconds(integrated, steps)
-    terrain = Terrain(names.grid, None, tolerance, saved, cost.working_bytes)
-    course = Course(
-        system,
-        integrated,
-        initial,
-        schedule,
-        observables,
-        last_levels,
-        cuts,
-        tuple(outputs),
-        terrain,
-    )
+    costs = sweep_costs(names.grid, None, saved * is_formed, cost.working_bytes)
+    evolution = Evolution(measurements, integrated, initial, schedule, is_formed, costs)
     coordinates = [Coordinate("period", ("period",), "int64", partial(np.take, periods))]
-    if "time" in stored:
-        fractions = partial(np.take, np.arange(times) / times)
-        coordinates.append(
-            Coordinate("time", ("time",), "float64", fractions, {"long_name": "t / T"})
-        )
+    coordinates += [time_coordinate(times)] if "time" in stored else []
     method = "by powers of the one-period map" if is_formed else "with no matrix"
     computation = swept.Computation(
         f"{system.size:,} states through {periods[-1]:,} periods {method}, tolerance {tolerance:g}",
         (*outputs, _ERROR),
-        partial(PowerSolver if is_formed else CarryingSolver, course),
+        partial(EvolutionSolver, evolution),
         cost,
         decisive,
         coordinates=tuple(coordinates),
-        corrections=_corrections(course),
+        corrections=_corrections(evolution),
     )
     return swept.workload(settings, document, names, settings.deciding_keys(), computation)
 
 
-def _corrections(course: Course) -> tuple[Correction, ...]:
-    drives = (f for x in course.observables.values() for f in x.drives.functions)
-    period, grid = course.system.period, course.terrain.grid
+def _integrated(
+    settings: EvolveSettings, names: Namespace, parts: list[SegmentKeys], horizon: Horizon | None
+) -> System:
+    system = system_of(names, parts, horizon, idle=True)
+    if settings.collapse is None:
+        count = len(settings.sector or [])
+        return in_sector(system, names, count, limits.VECTOR_SIZE, parts[0].operator)
+    if settings.sector:
+        cause = "this key cannot be used with collapse: only a Hamiltonian is checked to keep one"
+        raise WorkflowError(cause, ("sector",))
+    return damped(system, names, len(settings.collapse), horizon)
+
+
+def _corrections(evolution: Evolution) -> tuple[Correction, ...]:
+    members, grid = evolution.measurements.members, evolution.measurements.problem.grid
+    operators = (x for own in members if isinstance(own, Expect) for x in own.observables.values())
+    drives, period = (f for x in operators for f in x.drives.functions), evolution.system.period
     conditions = {
-        corrections.PERIODICITY: course.integrated.periodicity,
+        corrections.PERIODICITY: evolution.system.periodicity,
         corrections.CLOCK: not all(is_surely_periodic(f, period, grid) for f in drives),
-        corrections.LAST_LEVEL: course.last_levels,
+        corrections.LAST_LEVEL: any(isinstance(x, Truncation) for x in members),
     }
-    return corrections.applying(conditions) + corrections.of_entanglement(course.cuts.values())
+    return corrections.applying(conditions) + entropy_corrections(evolution.measurements)
 
 
 def _stored_times(names: Namespace) -> tuple[np.ndarray, dict[str, int]]:
@@ -157,8 +146,8 @@ def _stored_times(names: Namespace) -> tuple[np.ndarray, dict[str, int]]:
         periods = _periods(names.values[swept.name_of(("periods",))])
     sizes = {"period": len(periods)}
     if (times := names.values.get(swept.name_of(("times",)))) is not None:
+        sizes["time"] = time_count(times)
         with blame("times"):
-            sizes["time"] = as_count(times, "it", 1, limits.TIMES)
             count = math.prod(sizes.values())
             limits.require_within(count, limits.STORED_TIMES, f"{count:,} stored times are")
     return periods, sizes
@@ -177,37 +166,6 @@ def _periods(value: Value) -> np.ndarray:
     if not len(periods) or (np.diff(periods) <= 0).any():
         raise WorkflowError("the list must have at least one period, and must rise")
     return periods
-
-
-def _systems(
-    settings: EvolveSettings,
-    names: Namespace,
-    parts: list[SegmentKeys],
-    tolerance: float,
-    horizon: Horizon,
-) -> tuple[System, System, float]:
-    """The Hamiltonian's system, the one that is integrated, and roughly a point's steps."""
-    required = None if settings.repeat else horizon
-    system = system_of(names, parts, required, idle=True)
-    checks = names.grid, tolerance, parts, names.definitions["T"].key
-    if settings.collapse is None:
-        count = len(settings.sector or [])
-        system = in_sector(system, names, count, limits.VECTOR_SIZE, parts[0].operator)
-        return system, system, precheck(system, *checks)
-    if settings.sector:
-        cause = "this key cannot be used with collapse: only a Hamiltonian is checked to keep one"
-        raise WorkflowError(cause, ("sector",))
-    lindblad = damped(system, names, len(settings.collapse), required)
-    return system, lindblad, precheck_damped(system, lindblad, *checks)
-
-
-def _saved(settings: EvolveSettings, system: System, stored: dict[str, int]) -> list[Output]:
-    if not settings.save:
-        return []
-    with blame("save"):
-        system.require_whole_states()
-    dims = ["basis"] if settings.collapse is None else ["row", "column"]
-    return [Output(STATE, stored | dict.fromkeys(dims, system.users_size), "complex128", "state")]
 
 
 def _costs(system: System, grid: Grid, steps: float, schedule: Schedule) -> tuple[Cost, Cost]:

@@ -1,7 +1,7 @@
 """From a workflow with `generator` or `collapse` to its outputs, and what it cannot have."""
 
 from gpuflow.errors import WorkflowError
-from gpuflow.floquet.results.base import Equation, Problem
+from gpuflow.measure.measurement import Kind, Problem
 from gpuflow.outputs import Output, per_level
 from gpuflow.workloads.floquet.settings import FloquetSettings
 
@@ -19,7 +19,7 @@ _REASONS = {
 }
 
 
-def refuse_unsupported(settings: FloquetSettings, equation: Equation) -> None:
+def refuse_unsupported(settings: FloquetSettings, equation: Kind) -> None:
     unsupported = {
         "collapse": settings.generator is not None and settings.collapse is not None,
         "track": settings.track is not None,
@@ -28,7 +28,7 @@ def refuse_unsupported(settings: FloquetSettings, equation: Equation) -> None:
         "sector": bool(settings.sector),
         "method": settings.method != "propagator",
     }
-    others = [result for result in settings.results() if equation not in result.equations]
+    others = [result for result in settings.requested() if equation not in result.kinds]
     unsupported |= {result.name: True for result in others if not result.is_saved}
     for key, is_given in unsupported.items():
         if is_given:
@@ -49,7 +49,7 @@ def own_outputs(levels: int, problem: Problem) -> list[Output]:
         per_level("exponent", {"level": levels}, "complex128", "Floquet exponent"),
         Output("error", {}, "float64", "estimated relative error of the one-period map"),
     ]
-    if problem.equation == "collapse":
+    if problem.kind == "collapse":
         square = dict.fromkeys(("row", "column"), problem.system.size)
         outputs.append(Output("steady_state", square, "complex128", "steady state at t = 0"))
     return outputs

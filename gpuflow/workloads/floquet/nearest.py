@@ -1,18 +1,18 @@
 """The key `nearest`: what it cannot be used with, and whether a matrix is formed for it."""
 
 from gpuflow import limits
-from gpuflow.errors import WorkflowError, blame
-from gpuflow.expr.language.values import as_count, as_real
-from gpuflow.floquet.nearest import Nearest
-from gpuflow.floquet.results.base import Problem
-from gpuflow.inputs.names import Namespace
-from gpuflow.workloads.common.swept import name_of
-from gpuflow.workloads.driven.costs import (
+from gpuflow.dynamics.costs import (
     EIGENPROBLEM_PRODUCTS,
     carrying_seconds,
     map_seconds,
     product_seconds,
 )
+from gpuflow.errors import WorkflowError, blame
+from gpuflow.expr.language.values import as_count, as_real
+from gpuflow.floquet.nearest import Nearest
+from gpuflow.inputs.names import Namespace
+from gpuflow.measure.measurement import Problem
+from gpuflow.workloads.common.swept import name_of
 from gpuflow.workloads.floquet.settings import FloquetSettings
 
 _ALWAYS_DENSE = 512  # so few states are diagonalised in batches, in less time than a filter takes
@@ -38,7 +38,7 @@ def nearest_of(settings: FloquetSettings, names: Namespace, size: int) -> Neares
 
 def filter_seconds(problem: Problem, steps: float) -> float | None:
     """A point's time on one core; None if all the levels are to be found, and some selected."""
-    _, system, grid, *_, nearest = problem
+    system, grid, nearest = problem.system, problem.grid, problem.nearest
     size = system.size
     if nearest is None or size <= _ALWAYS_DENSE or size < _LEAST_STATES_PER_LEVEL * nearest.levels:
         return None
@@ -56,7 +56,7 @@ def _refuse_unsupported(settings: FloquetSettings) -> None:
             raise WorkflowError(f"this key cannot be used with nearest: {reason}", (key,))
     if settings.method != "propagator":
         raise WorkflowError("sambe cannot be used with nearest: it forms a matrix", ("method",))
-    for result in (x for x in settings.results() if not x.fits_a_window):
+    for result in (x for x in settings.requested() if not x.fits_a_window):
         raise WorkflowError(
             f"{result.name} cannot be used with nearest: it is computed from all the levels",
             ("save" if result.is_saved else result.name,),

@@ -5,14 +5,16 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from gpuflow.errors import Key
-from gpuflow.floquet.results import RESULTS
-from gpuflow.floquet.results.base import Result
 from gpuflow.inputs.settings import one_or_list
 from gpuflow.keys import Expression, Model
+from gpuflow.measure import requested
+from gpuflow.measure.measurement import Kind, Measurement
+from gpuflow.workloads.common.measuring import expressions_of, keys_for, saved_in
 from gpuflow.workloads.driven.settings import DrivenSettings
 
-Saved: Any = Literal[*(result.name for result in RESULTS if result.is_saved)]
-_ResultKeys: Any = type("ResultKeys", tuple(x.Keys for x in reversed(RESULTS) if x.Keys), {})
+KINDS: tuple[Kind, ...] = ("hamiltonian", "generator", "collapse")
+Saved: Any = Literal[*saved_in(*KINDS)]
+_MeasurementKeys: Any = keys_for(*KINDS)
 
 
 class NearestSettings(Model):
@@ -22,7 +24,7 @@ class NearestSettings(Model):
     """A quasienergy. Distances from it go round the zone."""
 
 
-class FloquetSettings(_ResultKeys, DrivenSettings):  # type: ignore[misc]
+class FloquetSettings(_MeasurementKeys, DrivenSettings):  # type: ignore[misc]
     """The spectrum of a periodically driven system. Give hamiltonian, steps or generator."""
 
     systems: ClassVar[tuple[str, ...]] = ("hamiltonian", "steps", "generator")
@@ -43,17 +45,21 @@ class FloquetSettings(_ResultKeys, DrivenSettings):  # type: ignore[misc]
     save: Annotated[list[Saved], *one_or_list(Saved)] = Field(default_factory=list)
     """Optional outputs."""
 
-    def results(self) -> list[type[Result]]:
-        """Those that it asks for."""
-        return [result for result in RESULTS if result.names(dict(self))]
+    times: Expression = 32
+    """How many evenly spaced times micromotion holds."""
+
+    def requested(self) -> list[type[Measurement[Any]]]:
+        return requested(dict(self), *KINDS)
+
+    def deciding_keys(self) -> list[Key]:
+        """`times` counts only with micromotion, which adds it."""
+        return [key for key in super().deciding_keys() if key != ("times",)]
 
     def expressions(self) -> dict[Key, Any]:
         found: dict[Key, Any] = super().expressions()
         found |= {} if self.states is None else {("states",): self.states}
         found |= {("nearest", key): x for key, x in self.nearest or ()}
-        for result in self.results():
-            found |= result.expressions(self)
-        return found
+        return found | expressions_of(self, *KINDS)
 
     def plain_identity(self) -> dict[str, str]:
         found: dict[str, str] = {"save": ", ".join(sorted(set(self.save)))}

@@ -1,163 +1,241 @@
-"""Computing a batch of points of a sweep with a Hamiltonian."""
+"""The solvers of a Floquet sweep. Each takes a period map to a spectrum, and measures in that."""
 
-import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
-from gpuflow.backends.stacks import reorthogonalised
-from gpuflow.engine.workload import Batch, Effort
+from gpuflow.backends.cpu.backend import CPU
+from gpuflow.dynamics.dissipative.balancing import in_units, users_modes
+from gpuflow.dynamics.dissipative.linear_maps import GeneratorMap, LinearPropagation, SteadyStateMap
+from gpuflow.dynamics.interpolation.costs import SweepCosts
+from gpuflow.dynamics.matrix_free.period_map import MatrixFreeMap, MatrixFreePropagation
+from gpuflow.dynamics.means import mean_hamiltonian
+from gpuflow.dynamics.methods import matrix_map
+from gpuflow.dynamics.period_map import PeriodMap
+from gpuflow.dynamics.propagation import Propagation
+from gpuflow.dynamics.system import System
+from gpuflow.engine.workload import Batch
 from gpuflow.expr.points import Points
-from gpuflow.floquet.interpolation.coefficients import Watched
-from gpuflow.floquet.interpolation.interpolator import Interpolated
-from gpuflow.floquet.interpolation.source import MAP, Stepped
-from gpuflow.floquet.interpolation.tables import as_rows, row_norms
-from gpuflow.floquet.means import mean_hamiltonian
+from gpuflow.floquet.multipliers import NEAR_ROUNDING, multipliers
 from gpuflow.floquet.nearest import NO_TARGET
-from gpuflow.floquet.propagator import Propagated
-from gpuflow.floquet.results.base import AVERAGE_FAILED, Needs, Solution
-from gpuflow.floquet.spectrum import FloquetSolver, Spectrum
-from gpuflow.floquet.survey import Fault, period_faults
-from gpuflow.linalg.dense.eig import unitary
-from gpuflow.linalg.ordering import reordered
-from gpuflow.outputs import Arrays
-from gpuflow.workloads.common.levels import Bases, Levels, LevelSolver
-from gpuflow.workloads.driven.flags import flagged
-from gpuflow.workloads.driven.interpolating import InterpolatingSolver
-from gpuflow.workloads.floquet.resolving import Resolver
-from gpuflow.workloads.floquet.sweep import Estimates, Sweep
+from gpuflow.floquet.sambe import SambeMap
+from gpuflow.floquet.spectrum import Spectrum, spectrum_of
+from gpuflow.linalg.dense.eig import eigen, unitary
+from gpuflow.measure.close_levels import CloseLevels, doubts_in_window
+from gpuflow.measure.flags import Flags, Measured
+from gpuflow.measure.measurement import Needs
+from gpuflow.measure.measurements import NOT_MEASURABLE, Measurements
+from gpuflow.outputs import Arrays, Output
+from gpuflow.solution import Solution, Status
+from gpuflow.workloads.common.levels import Bases, LevelSolver
+from gpuflow.workloads.driven.propagating import Propagating
+
+_SLOW_DECAY = "the decay is so slow that it magnifies rounding beyond the tolerance"
+_UNKNOWN_GROWTH = "the map is so far from normal that its leading multiplier or mode is not known"
 
 
-class Solver(InterpolatingSolver, LevelSolver):
-    def __init__(self, sweep: Sweep, backend: Backend, is_sambe: bool) -> None:
-        InterpolatingSolver.__init__(self, sweep.terrain, backend)
-        system = self._system = sweep.problem.system
-        bases = Bases.of(self.grid, sweep.terrain.line_axis, system.subsystems, system.embedding)
-        LevelSolver.__init__(self, sweep.outputs, backend, bases, sweep.labels)
-        self.sweep, self._nearest = sweep, sweep.problem.nearest
-        self._for_nodes: dict[float, FloquetSolver] = {}  # by their tolerance
-        self._needs_modes = bool(sweep.terrain.line_axis or sweep.labels) or sweep.needs(
-            Needs.MODES
-        )
+@dataclass(frozen=True)
+class FloquetSweep:
+    """What a solver is built from."""
+
+    measurements: Measurements
+    system: System  # the one that is integrated
+    outputs: tuple[Output, ...]  # the solver's own, and then those of the measurements
+    line_axis: str | None
+    costs: SweepCosts | None
+
+
+class HamiltonianSolver(LevelSolver):
+    def __init__(self, sweep: FloquetSweep, backend: Backend, is_sambe: bool) -> None:
+        measurements, system, axis = sweep.measurements, sweep.system, sweep.line_axis
+        self._measurements, self._problem = measurements, (problem := measurements.problem)
+        bases = Bases.of(problem.grid, axis, system.subsystems, system.embedding)
+        super().__init__(sweep.outputs, backend, bases, measurements.labels)
+        self._needs_modes = bool(axis) or measurements.needs(Needs.MODES)
         unitary.compile_ahead(system.size, self._needs_modes, backend)
-        self._solver = FloquetSolver(system, self.tolerance, is_sambe, backend)
-        self._resolver = Resolver(sweep, self._solver)
-        guards = (guard for guard in system.guards if guard is not None)
-        self.watched = Watched([*system.segments, *guards], sweep.observables())
-        matrices = 1 + sum(result.interpolated_matrices() or 0 for result in sweep.results)
-        self.entries = 2 * system.size**2 * matrices
-        self.node_cost, self.least_batch = (1.7, 500) if matrices == 1 else (2.0, 200)
+        method = SambeMap if is_sambe else matrix_map
+        period_map = method(system, problem.tolerance, backend, measurements.readouts)
+        self._propagating = Propagating(period_map, sweep.costs)
+        self._close_levels = CloseLevels(measurements, period_map, is_tracked=bool(axis))
+        self.methods = period_map.methods
+        self.methods.add(f"Hermitian eigenproblems by {backend.eigensolver(system.size)}")
 
-    def solve(self, batch: Batch) -> Levels:
-        levels = self.solve_points(batch.points)
-        self.methods = self._solver.methods().union(
-            *(x.methods() for x in [*self._for_nodes.values()])
+    def solve(self, batch: Batch) -> Measured:
+        return self._propagating.measured(
+            batch.on(self._problem.grid, self.backend), self._measured
         )
-        return levels
 
-    def compute(self, batch: Batch) -> Arrays:
-        if self._nearest is None:
-            return super().compute(batch)
-        found, points = self.solve(batch), Points(self.grid, batch.points, self.backend)
-        offsets = self._nearest.offsets(found.arrays["quasienergy"], self._system, points)
-        return self.in_order(found, self._nearest.among(offsets, self.backend.xp))
+    def ordered(self, found: Measured, batch: Batch) -> Solution:
+        problem, points = self._problem, batch.on(self._problem.grid, self.backend)
+        if problem.nearest is None:
+            return super().ordered(found, batch)
+        offsets = problem.nearest.offsets(found.arrays["quasienergy"], problem.system, points)
+        return self.in_order(found, problem.nearest.among(offsets, self.backend.xp))
 
-    def tolerance_for(self, typical: Points) -> float:
-        return self.sweep.node_tolerance(typical)
-
-    def by_stepping(self, points: Points) -> Levels:
-        needs = self.sweep.needs
-        spectrum = self._solver.solve(
-            points,
-            modes=self._needs_modes,
-            propagator=needs(Needs.PROPAGATOR),
-            paths=needs(Needs.PATHS),
+    def _measured(self, propagation: Propagation) -> Measured:
+        measurements, tolerance = self._measurements, self._problem.tolerance
+        wanted = self._needs_modes, measurements.needs(Needs.PROPAGATOR)
+        spectrum, doubts, stepped = self._close_levels.resolved(
+            spectrum_of(propagation, tolerance, *wanted)
         )
-        return self._measured(spectrum, points, {})
-
-    def by_interpolation(self, points: Points, found: Interpolated) -> Levels:
-        (matrix, error), saves_u = found.arrays[MAP], self.sweep.needs(Needs.PROPAGATOR)
-        if self._needs_modes or saves_u:
-            # Its departure from unitarity, though within the error, would pass for mixed modes.
-            matrix = reorthogonalised(matrix, self.backend.xp)
-        period = Propagated(
-            matrix, error, period_faults(self._system, points), found.is_symmetric, ()
-        )
-        spectrum = self._solver.spectrum(period, None, points, self._needs_modes, saves_u)
-        return self._measured(spectrum, points, found.arrays)
-
-    def at_nodes(self, points: Points, tolerance: float) -> dict[str, Stepped]:
-        system, xp, to_host = self._system, self.backend.xp, self.backend.to_host
-        if tolerance not in self._for_nodes:
-            self._for_nodes[tolerance] = FloquetSolver(system, tolerance, False, self.backend)
-        period = self._for_nodes[tolerance].propagate(points, self.sweep.needs(Needs.PATHS))
-        error = xp.where(period.fault == Fault.NONE.value, period.error, math.inf)
-        node = Solution(system, points, error, xp.isfinite(error), paths=period.paths)
-        node.modes = xp.zeros((len(points), 1, 1), complex) + xp.eye(system.size)
-        arrays: dict[str, Array] = {}
-        sizes: dict[str, Array] = {}
-        if average := self.sweep.average(
-            node, tolerance, lambda x, s: x.node_integrands(points, s)
-        ):
-            arrays, converged, sizes = average.operators(period.columns)
-            node.require(converged, AVERAGE_FAILED)
-        for result in self.sweep.results:
-            if own := result.node_arrays(node, tolerance):
-                arrays, sizes = arrays | own, result.operator_sizes(points) | sizes
-        ones = np.ones(len(points))
-        found = {
-            MAP: Stepped(
-                period.columns,
-                to_host(error),
-                self.tolerance * ones,
-                ones,
-                to_host(period.symmetric),
-            )
-        }
-        relative = to_host(xp.where(node.converged, xp.maximum(error, tolerance), math.inf))
-        for name, values in arrays.items():
-            size = largest = ones
-            if name in sizes:
-                size = np.maximum(
-                    to_host(sizes[name]), to_host(abs(values).reshape(len(values), -1).max(axis=1))
-                )
-                largest = np.maximum(size, to_host(row_norms(as_rows(values, xp), xp)))
-            # U comes twice into an averaged operator, and the operator itself once.
-            found[name] = Stepped(
-                values, relative * size, self.tolerance * size, 3 * largest, ones < 0
-            )
+        found = _in_spectrum(measurements, spectrum, doubts)
+        found.vectors, found.stepped = spectrum.columns, stepped
         return found
-
-    def _measured(self, spectrum: Spectrum, points: Points, interpolated: Estimates) -> Levels:
-        spectrum, doubts, stepped = self._resolver.resolved(spectrum, points, interpolated)
-        if interpolated and stepped:
-            self._efforts.append(Effort(stepped=stepped))
-        solution = self.sweep.solution(spectrum, points, interpolated)
-        solution.doubts |= doubts
-        arrays = self.sweep.measure(solution)
-        arrays |= {"quasienergy": solution.quasienergy, "error": solution.error}
-        if self._nearest is not None:
-            solution.faults[NO_TARGET] = ~self.backend.xp.isfinite(
-                solution.points.value(self._nearest.to)
-            )
-        return flagged(arrays, solution, spectrum.fault, self.tolerance)
 
     def first_vectors(self, points: np.ndarray, vectors: Array, rows: Array) -> Array:
         """The eigenstates of the period-averaged H, lowest first."""
-        starts = Points(self.grid, self.backend.xp.asarray(points)[rows], self.backend)
-        return self.backend.eigh(mean_hamiltonian(self._system, starts))[1]
+        starts = Points(self._problem.grid, points, self.backend).take(rows)
+        return self.backend.eigh(mean_hamiltonian(self._problem.system, starts))[1]
 
-    def vectors_in_order(self, points: np.ndarray, stored: Arrays) -> Array | None:
-        to_host, xp, tracked = self.backend.to_host, self.backend.xp, stored["quasienergy"]
-        again = self.solve_points(points)
-        period = to_host(Points(self.grid, points, self.backend).value(self._system.period))
-        energies = to_host(again.arrays["quasienergy"])
+    def matches(self, points: np.ndarray, stored: Arrays, found: Measured) -> np.ndarray | None:
+        period = Points(self._problem.grid, points, CPU).value(self._problem.system.period)
+        tracked, energies = stored["quasienergy"], self.backend.to_host(found.arrays["quasienergy"])
         distances = abs(tracked[:, :, None] - energies[:, None, :]) * period[:, None, None]
-        is_same = distances <= 2 * self.tolerance
-        if not (
-            is_same.any(axis=2).all() and ((distances <= 4 * self.tolerance).sum(axis=2) == 1).all()
-        ):
+        is_same, is_near = (distances <= x * self._problem.tolerance for x in (2, 4))
+        if not (is_same.any(axis=2).all() and (is_near.sum(axis=2) == 1).all()):
             return None
         # The levels that `states` leaves out follow in any order.
         places = np.where(is_same.any(axis=1), is_same.argmax(axis=1), tracked.shape[1])
-        return reordered(again.vectors, xp.asarray(places.argsort(axis=1)), xp)
+        return places.argsort(axis=1)
+
+
+def _in_spectrum(
+    measurements: Measurements, spectrum: Spectrum, doubts: dict[str, Array]
+) -> Measured:
+    points, problem = spectrum.points, measurements.problem
+    flags = Flags(spectrum.error, problem.tolerance, points.backend)
+    flags.doubts |= doubts
+    arrays = measurements.of(spectrum, flags) | {"quasienergy": spectrum.quasienergy}
+    if measurements.members:
+        flags.invalid[NOT_MEASURABLE] = measurements.make_real(arrays, points)
+    if problem.nearest is not None:
+        flags.invalid[NO_TARGET] = ~points.backend.xp.isfinite(points.value(problem.nearest.to))
+    return flags.measured(arrays, spectrum.fault)
+
+
+class WindowSolver:
+    """With `nearest`, for a system that is too large for a matrix."""
+
+    def __init__(self, sweep: FloquetSweep, backend: Backend) -> None:
+        self._sweep, self._problem, self._backend = sweep, sweep.measurements.problem, backend
+        period_map = MatrixFreeMap(sweep.system, self._problem.tolerance, backend, alone=True)
+        self._propagating, self.methods = Propagating(period_map, None), period_map.methods
+        self.methods.add("block Lanczos with a polynomial filter")
+
+    def compute(self, batch: Batch) -> Solution:
+        found = self._propagating.measured(
+            batch.on(self._problem.grid, self._backend), self._measured
+        )
+        return found.on_host([x.name for x in self._sweep.outputs], self._backend)
+
+    def _measured(self, action: Propagation) -> Measured:
+        measurements, nearest, tolerance = (
+            self._sweep.measurements,
+            self._problem.nearest,
+            self._problem.tolerance,
+        )
+        assert nearest is not None
+        assert isinstance(action, MatrixFreePropagation)
+        xp, points = self._backend.xp, action.points
+        flags = Flags(action.error, tolerance, self._backend)
+        is_usable = action.hamiltonian is not None
+        if is_usable and not xp.isfinite(points.value(nearest.to))[0]:
+            flags.error[:], flags.invalid[NO_TARGET] = 0, xp.ones(1, bool)
+        elif is_usable and (
+            found := nearest.spectrum(action, tolerance, measurements.needs(Needs.MODES))
+        ):
+            spectrum, kept = found
+            doubts = doubts_in_window(measurements, spectrum, kept)
+            spectrum.quasienergy = spectrum.quasienergy[:, kept]
+            if spectrum.columns is not None:
+                spectrum.columns = spectrum.columns.swapaxes(1, 2)[:, kept].swapaxes(1, 2)
+            return _in_spectrum(measurements, spectrum, doubts)
+        elif is_usable:
+            flags.error[:] = 2
+            flags.require(xp.zeros(1, bool), "the window of levels could not be completed")
+        arrays = {
+            x.name: xp.full((len(points), *x.shape), x.fill_value) for x in self._sweep.outputs
+        }
+        return flags.measured(arrays, action.fault)
+
+
+class LinearSolver:
+    """With `generator` or `collapse`."""
+
+    def __init__(self, sweep: FloquetSweep, backend: Backend) -> None:
+        measurements, system = sweep.measurements, sweep.system
+        self._sweep, self._problem, self._backend = (
+            sweep,
+            (problem := measurements.problem),
+            backend,
+        )
+        self._map: PeriodMap
+        if system.closed is None:
+            is_saved = measurements.needs(Needs.PROPAGATOR)
+            self._map = GeneratorMap(system, problem.tolerance, backend, problem.grid, is_saved)
+        else:
+            self._map = SteadyStateMap(system, problem.tolerance, backend, measurements.readouts)
+        self._propagating, self.methods = Propagating(self._map, sweep.costs), self._map.methods
+
+    def compute(self, batch: Batch) -> Solution:
+        found = self._propagating.measured(
+            batch.on(self._problem.grid, self._backend), self._refined
+        )
+        return found.on_host([x.name for x in self._sweep.outputs], self._backend)
+
+    def _refined(self, propagation: Propagation) -> Measured:
+        """Where the map meets the tolerance and its multipliers need more, it is stepped again."""
+        assert isinstance(propagation, LinearPropagation)
+        backend, (found, shortfall) = self._backend, self._measured(propagation)
+        if propagation.interpolated:
+            found.status[backend.to_host(shortfall > 1)] = Status.NOT_CONVERGED
+            return found
+        error, rounding = propagation.monodromy.of_maps, propagation.monodromy.rounding
+        can_improve = (error <= self._problem.tolerance) & (error > NEAR_ROUNDING * rounding)
+        if len(rows := backend.xp.flatnonzero((shortfall > 1) & can_improve)):
+            # Where two multipliers meet, their error goes with the root of the map's.
+            again = self._map.at(
+                propagation.points.take(rows), (error / (2 * shortfall) ** 2)[rows]
+            )
+            assert isinstance(again, LinearPropagation)
+            found.put(backend.to_host(rows), self._measured(again)[0], backend)
+        return found
+
+    def _measured(self, found: LinearPropagation) -> tuple[Measured, Array]:
+        """Also by what factor (points,) the multipliers of the living modes miss their accuracy."""
+        measurements, backend, tolerance = (
+            self._sweep.measurements,
+            self._backend,
+            self._problem.tolerance,
+        )
+        xp, points, size, steady = backend.xp, found.points, found.system.size, found.steady
+        needs_modes = steady is None and measurements.needs(Needs.MODES)
+        solved = multipliers(found.monodromy, size, tolerance, needs_modes, backend)
+        self.methods.add(eigen.method(len(points), size, "general", False, backend))
+        flags = Flags(found.error, tolerance, backend)
+        flags.require(~solved.failed, "the eigensolver did not converge")
+        flags.require(solved.is_leading_known, _UNKNOWN_GROWTH)
+        flags.require(xp.isfinite(solved.multiplier[:, 0]), "a multiplier overflows")
+        if steady is None:
+            modes = users_modes(solved.modes, found.units, xp) if needs_modes else None
+            spectrum = Spectrum(
+                found.system, points, modes, propagation=found, error=found.error, fault=found.fault
+            )
+            if measurements.needs(Needs.PROPAGATOR):
+                spectrum.propagator = (
+                    in_units(found.monodromy.maps.unscaled(xp), 1 / found.units) + 0j
+                )
+            arrays = measurements.of(spectrum, flags)
+        else:
+            flags.require(steady.is_unique, "the steady state is not unique")
+            is_magnified = (found.monodromy.of_maps <= tolerance) & (found.error > tolerance)
+            flags.explanations[_SLOW_DECAY] = steady.is_unique & is_magnified
+            arrays = measurements.of(steady, flags) | {"steady_state": steady.whole()[:, 0]}
+        flags.invalid[NOT_MEASURABLE] = measurements.make_real(arrays, points) & flags.converged
+        for output in (x for x in measurements.outputs if x.level_dims):
+            has_mode = solved.has_mode[:, None] if "basis" in output.sizes else solved.has_mode
+            arrays[output.name] = xp.where(has_mode, arrays[output.name], output.fill_value)
+        exponent = solved.logarithm / points.value(found.system.period)[:, None]
+        arrays |= {"multiplier": solved.multiplier, "exponent": exponent}
+        return flags.measured(arrays, found.fault), solved.shortfall

@@ -1,33 +1,37 @@
 """A Floquet sweep as the engine sees it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
 
 from gpuflow import limits
-from gpuflow.engine.workload import Correction, Cost, Workload
-from gpuflow.errors import WorkflowError, blame
+from gpuflow.backends.base import Backend
+from gpuflow.dynamics.costs import EIGENPROBLEM_PRODUCTS, map_seconds, product_seconds
+from gpuflow.dynamics.periodicity import Horizon
+from gpuflow.dynamics.system import System
+from gpuflow.engine.workload import Correction, Cost, Solver, Workload
+from gpuflow.errors import Key, WorkflowError, blame
 from gpuflow.expr import real
 from gpuflow.expr.language.values import as_constant
 from gpuflow.expr.operators import check_size
 from gpuflow.expr.scalar import Scalar
-from gpuflow.floquet import sambe
-from gpuflow.floquet.large import window
-from gpuflow.floquet.periodicity import Horizon
-from gpuflow.floquet.results.base import Given, Needs, Problem, Result
-from gpuflow.floquet.results.baths import Baths
-from gpuflow.floquet.results.truncation import Truncation
+from gpuflow.floquet import sambe, window
+from gpuflow.floquet.nearest import Nearest
 from gpuflow.floquet.sidebands.bath import NU
-from gpuflow.floquet.system import System
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.names import TOLERANCE, Namespace
-from gpuflow.outputs import Output, per_level
+from gpuflow.measure.baths import Baths
+from gpuflow.measure.measurement import Kind, Needs, Problem, WorkflowValues
+from gpuflow.measure.measurements import Measurements
+from gpuflow.measure.times import time_count
+from gpuflow.measure.truncation import Truncation
+from gpuflow.outputs import Output
 from gpuflow.workloads.common import corrections, swept
-from gpuflow.workloads.common.factors import dims_of, labelled_states
+from gpuflow.workloads.common.factors import labelled_states
 from gpuflow.workloads.common.levels import overlap_output, require_axis
-from gpuflow.workloads.driven.costs import EIGENPROBLEM_PRODUCTS, map_seconds, product_seconds
-from gpuflow.workloads.driven.interpolating import Terrain
-from gpuflow.workloads.driven.precheck import precheck, precheck_damped
+from gpuflow.workloads.common.measuring import measurements_of, require_free_names, values_of
+from gpuflow.workloads.driven.precheck import precheck
+from gpuflow.workloads.driven.propagating import sweep_costs
 from gpuflow.workloads.driven.system import (
     SegmentKeys,
     damped,
@@ -39,12 +43,14 @@ from gpuflow.workloads.driven.system import (
     watched_levels,
 )
 from gpuflow.workloads.floquet import linear
-from gpuflow.workloads.floquet.linear_solver import LinearSolver
 from gpuflow.workloads.floquet.nearest import filter_seconds, nearest_of
 from gpuflow.workloads.floquet.settings import FloquetSettings
-from gpuflow.workloads.floquet.solver import Solver
-from gpuflow.workloads.floquet.sweep import Sweep
-from gpuflow.workloads.floquet.window_solver import WindowSolver
+from gpuflow.workloads.floquet.solver import (
+    FloquetSweep,
+    HamiltonianSolver,
+    LinearSolver,
+    WindowSolver,
+)
 
 _MATRICES_PER_POINT = 10  # complex, alive at once
 _COPIES_OF_AN_OUTPUT = 4
@@ -54,45 +60,30 @@ _PRODUCTS_LEFT = 25
 _BYTES_OF_SMALL_THINGS = 1500  # the survey's samples, mostly
 
 
-class _Draft(NamedTuple):
-    """What the equation decides about a sweep."""
-
-    problem: Problem
-    system: System  # the one that is integrated
-    outputs: list[Output]  # the solver's own
-    steps: float  # roughly, for a point
-    # From the results: a point's seconds on one core, and the part that interpolation saves.
-    seconds: Callable[[list[Result]], tuple[float, float]]
-    solver: Callable[..., Any]
-
-
 def build(settings: FloquetSettings, document: Document) -> Workload:
     parts = parts_of(settings)
     names = _namespace(settings, parts, document)
-    tolerance = as_constant(names.values[TOLERANCE], "it")
-    require_axis(settings.track, names.grid)
-    needs_paths = any(Needs.PATHS in result.needs for result in settings.results())
-    idle = needs_paths or bool(settings.save or settings.collapse)
+    tolerance, grid = as_constant(names.values[TOLERANCE], "it"), names.grid
+    require_axis(settings.track, grid)
+    time_count(names.values[swept.name_of(("times",))])
+    kind: Kind = "hamiltonian" if settings.collapse is None else "collapse"
+    kind = kind if settings.generator is None else "generator"
+    is_followed = settings.save or settings.average or settings.harmonics or settings.baths
     horizon = None if settings.repeat else Horizon.of_spectrum(tolerance)
-    system = system_of(names, parts, horizon, idle)
-    problem = Problem("hamiltonian", system, names.grid, tolerance, horizon)
-    given = Given(
-        settings,
-        lambda *key: names.values[swept.name_of(key)],
-        partial(swept.operator_at, names, system.size),
-        partial(dims_of, names, [swept.name_of(part.operator) for part in parts], system.size),
+    system = system_of(names, parts, horizon, idle=bool(is_followed or settings.collapse))
+    given = values_of(settings, names, [part.operator for part in parts], system.size)
+    system, nearest = _integrated(settings, names, system, kind, horizon, parts[0].operator)
+    steps = precheck(system, grid, tolerance, parts, names.definitions["T"].key)
+    levels = {} if kind == "collapse" else {"level": system.size}
+    measured_in = system.closed or system
+    problem = Problem(
+        kind, measured_in, grid, tolerance, levels, horizon, nearest, kind == "collapse"
     )
-    if settings.dims is not None:
-        given.dims()  # wrong ones are refused even if nothing uses them
-    is_unitary = settings.generator is None and settings.collapse is None
-    draft = (_unitary if is_unitary else _linear)(settings, names, problem, parts)
-    keys = settings.deciding_keys()
-    results = [result(draft.problem, given) for result in settings.results()]
     # Some mode of a whole spectrum always fills a ladder's last level, so only chosen states count.
-    is_chosen = settings.states is not None or settings.collapse is not None
-    if is_chosen and (last_levels := watched_levels(settings, names, draft.problem.system)):
-        results.append(Truncation(draft.problem, given, last_levels))
-    return swept.workload(settings, document, names, keys, _computation(draft, given, results))
+    is_chosen = settings.states is not None or kind == "collapse"
+    last_levels = watched_levels(settings, names, measured_in) if is_chosen else []
+    computation = _computation(measurements_of(problem, given, last_levels), given, system, steps)
+    return swept.workload(settings, document, names, settings.deciding_keys(), computation)
 
 
 def _namespace(
@@ -110,143 +101,127 @@ def _namespace(
     return names
 
 
-def _unitary(
-    settings: FloquetSettings, names: Namespace, problem: Problem, parts: list[SegmentKeys]
-) -> _Draft:
+def _integrated(
+    settings: FloquetSettings,
+    names: Namespace,
+    system: System,
+    kind: Kind,
+    horizon: Horizon | None,
+    key: Key,
+) -> tuple[System, Nearest | None]:
+    """The system whose one-period map is needed, and any window of its levels."""
+    if kind != "hamiltonian":
+        linear.refuse_unsupported(settings, kind)
+        with blame(*key):
+            check_size(system.size)
+        if settings.collapse is None:
+            return general(system), None
+        return damped(system, names, len(settings.collapse), horizon), None
     most, hint = limits.MATRIX_SIZE, "; a sector or nearest reaches further"
     if settings.nearest is not None:
         most, hint = limits.VECTOR_SIZE, ""
-    system = in_sector(
-        problem.system, names, len(settings.sector or []), most, parts[0].operator, hint
-    )
-    if settings.nearest is not None:
-        problem = problem._replace(nearest=nearest_of(settings, names, system.size))
-    if is_sambe := settings.method == "sambe":
+    system = in_sector(system, names, len(settings.sector or []), most, key, hint)
+    nearest = None if settings.nearest is None else nearest_of(settings, names, system.size)
+    if settings.method == "sambe":
         _check_sambe(settings, system)
-    steps = precheck(system, names.grid, problem.tolerance, parts, names.definitions["T"].key)
-    problem = problem._replace(system=system)
-    filtering = filter_seconds(problem, steps)
-    n, omega = system.size, system.omega.constant
-    levels = per_level("quasienergy", {"level": n}, "float64", "quasienergy, in [-ω/2, ω/2)")
+    return system, nearest
+
+
+def _own_outputs(settings: FloquetSettings, problem: Problem, system: System) -> list[Output]:
+    if problem.kind != "hamiltonian":
+        return linear.own_outputs(system.size, problem)
+    levels, omega = (
+        problem.output("quasienergy", "float64", "quasienergy, in [-ω/2, ω/2)"),
+        system.omega.constant,
+    )
     outputs = [
         levels if omega is None else levels._replace(details=(("omega", omega),)),
         Output("error", {}, "float64", "estimated error of the eigenphases"),
     ]
-    if settings.track is not None or settings.states is not None:
-        outputs.append(overlap_output(n, settings.track))
-
-    def seconds(results: list[Result]) -> tuple[float, float]:
-        if filtering is not None:
-            return filtering, 0
-        products = EIGENPROBLEM_PRODUCTS + max(
-            (result.cost(steps) for result in results), default=0
-        )
-        total = map_seconds(system, steps) + product_seconds(n) * products
-        if is_sambe:
-            return total + 1e-9 * (40 * n) ** 3, 0
-        return total, max(0, total - product_seconds(n) * _PRODUCTS_LEFT)
-
-    solver: Callable[..., Any] = WindowSolver if filtering else partial(Solver, is_sambe=is_sambe)
-    return _Draft(problem, system, outputs, steps, seconds, solver)
+    has_overlap = settings.track is not None or settings.states is not None
+    return outputs + [overlap_output(system.size, settings.track)] * has_overlap
 
 
-def _linear(
-    settings: FloquetSettings, names: Namespace, problem: Problem, parts: list[SegmentKeys]
-) -> _Draft:
-    problem = problem._replace(equation="collapse" if settings.generator is None else "generator")
-    linear.refuse_unsupported(settings, problem.equation)
-    _, given, grid, tolerance, horizon, _ = problem
-    with blame(*parts[0].operator):
-        check_size(given.size)
-    period_key = names.definitions["T"].key
-    if settings.collapse is None:
-        system = general(given)
-        steps = precheck(system, grid, tolerance, parts, period_key)
-    else:
-        system = damped(given, names, len(settings.collapse), horizon)
-        steps = precheck_damped(given, system, grid, tolerance, parts, period_key)
-    seconds = map_seconds(system, steps)
-    outputs, solver = linear.own_outputs(system.size, problem), partial(LinearSolver, system=system)
-    return _Draft(problem, system, outputs, steps, lambda _: (seconds, seconds), solver)
+def _seconds(
+    settings: FloquetSettings, measurements: Measurements, system: System, steps: float
+) -> tuple[float, float]:
+    """A point's time on one core with a matrix, and the part of it that interpolation saves."""
+    seconds, product = map_seconds(system, steps), product_seconds(system.size)
+    saved = seconds
+    if measurements.problem.kind == "hamiltonian":
+        products = max((x.cost(steps) for x in measurements.members), default=0)
+        seconds += product * (EIGENPROBLEM_PRODUCTS + products)
+        saved = max(0, seconds - product * _PRODUCTS_LEFT)
+    if settings.method == "sambe":
+        return seconds + 1e-9 * (40 * system.size) ** 3, 0
+    is_smooth = all(x.matrices is not None for x in measurements.readouts)
+    return seconds, saved if settings.interpolate and is_smooth else 0
 
 
-def _computation(draft: _Draft, given: Given, results: list[Result]) -> swept.Computation:
-    settings, problem, system = given.settings, draft.problem, draft.system
-    coordinates = [x for result in results for x in result.coordinates]
-    decisive = settings.plain_identity()
-    for result in results:
-        decisive |= result.identity
-    labels: list[int] = []
+def _computation(
+    measurements: Measurements, given: WorkflowValues, system: System, steps: float
+) -> swept.Computation:
+    settings, problem, coordinates = given.settings, measurements.problem, measurements.coordinates
+    decisive = settings.plain_identity() | measurements.identity
     if settings.states is not None:
         labels, state = labelled_states(given.value("states"), given.dims(), system.embedding)
+        measurements = replace(measurements, labels=labels)
         coordinates.append(state)
         decisive["the factors"] = str(list(given.dims()))
+    own = _own_outputs(settings, problem, system)
     taken = [*problem.grid.names, *(x.name for x in coordinates if x.dims != (x.name,))]
-    outputs = _all_outputs(draft.outputs, results, taken)
-    seconds, step_seconds = draft.seconds(results)
-    matrices = [result.interpolated_matrices() for result in results]
-    may_interpolate = settings.interpolate and step_seconds > 0 and None not in matrices
-    if kept := problem.nearest.levels if problem.nearest else len(labels):
-        all_levels, outputs = (
-            outputs,
-            [x._replace(sizes={**x.sizes, **dict.fromkeys(x.level_dims, kept)}) for x in outputs],
-        )
-    else:
-        all_levels = outputs
+    require_free_names(measurements, own, taken)
+    outputs = all_levels = [*own, *measurements.outputs]
+    if kept := problem.nearest.levels if problem.nearest else len(measurements.labels):
+        outputs = [
+            x._replace(sizes={**x.sizes, **dict.fromkeys(x.level_dims, kept)}) for x in outputs
+        ]
     if any("basis" in x.sizes for x in outputs):
         with blame("save"):
             system.require_whole_states()
-    if has_filter := draft.solver is WindowSolver:
-        summary = f"{kept:,} of {system.size:,} levels, with no matrix"
-        working_bytes = window.working_bytes(kept, system.size, draft.steps > 0)
+    solver: Callable[[FloquetSweep, Backend], Solver] = WindowSolver
+    if (seconds := filter_seconds(problem, steps)) is not None:
+        summary, saved = f"{kept:,} of {system.size:,} levels, with no matrix", 0.0
+        working_bytes = window.working_bytes(kept, system.size, steps > 0)
         working_bytes += _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in outputs)
     else:
-        summary = f"{system.size} x {system.size} matrices"
+        summary, (seconds, saved) = (
+            f"{system.size} x {system.size} matrices",
+            _seconds(settings, measurements, system, steps),
+        )
+        solver = partial(HamiltonianSolver, is_sambe=settings.method == "sambe")
+        solver = solver if problem.kind == "hamiltonian" else LinearSolver
         working_bytes = 16 * _MATRICES_PER_POINT * system.entries_per_point + _BYTES_OF_SMALL_THINGS
         working_bytes += _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in all_levels)
-    if may_interpolate:
-        working_bytes += (
-            16 * _COPIES_OF_AN_INTERPOLANT * sum(filter(None, matrices)) * problem.system.size**2
-        )
-    saved = step_seconds if may_interpolate else 0
-    terrain = Terrain(problem.grid, settings.track, problem.tolerance, saved, working_bytes)
-    sweep = Sweep(problem, results, tuple(outputs), labels, terrain)
+        interpolants = sum(x.matrices or 0 for x in measurements.readouts) if saved else 0
+        working_bytes += 16 * _COPIES_OF_AN_INTERPOLANT * interpolants * problem.system.size**2
+    costs = sweep_costs(problem.grid, settings.track, saved, working_bytes)
+    sweep = FloquetSweep(measurements, system, tuple(outputs), settings.track, costs)
     return swept.Computation(
         f"{summary}, tolerance {problem.tolerance:g}",
         sweep.outputs,
-        partial(draft.solver, sweep),
-        Cost(seconds, working_bytes, must_fit=has_filter),
+        partial(solver, sweep),
+        Cost(seconds, working_bytes, must_fit=solver is WindowSolver),
         decisive,
         line_axis=settings.track,
         coordinates=tuple(coordinates),
-        corrections=_corrections(sweep, system),
+        corrections=_corrections(sweep),
     )
 
 
-def _corrections(sweep: Sweep, system: System) -> tuple[Correction, ...]:
-    equation, kinds = sweep.problem.equation, {type(result) for result in sweep.results}
-    has_modes = sweep.labels or sweep.terrain.line_axis or sweep.needs(Needs.MODES | Needs.GAPS)
+def _corrections(sweep: FloquetSweep) -> tuple[Correction, ...]:
+    kind, types = sweep.measurements.problem.kind, set(map(type, sweep.measurements.members))
+    has_modes = sweep.line_axis or sweep.measurements.needs(Needs.MODES | Needs.GAPS)
     conditions = {
         corrections.FLOQUET_ERROR: True,
-        corrections.PERIODICITY: system.periodicity,
-        corrections.NON_NORMAL: equation != "hamiltonian",
-        corrections.SLOW_DECAY: equation == "collapse",
-        corrections.CLOSE_LEVELS: equation == "hamiltonian" and has_modes,
-        corrections.BATHS: Baths in kinds,
-        corrections.LAST_LEVEL: Truncation in kinds,
+        corrections.PERIODICITY: sweep.system.periodicity,
+        corrections.NON_NORMAL: kind != "hamiltonian",
+        corrections.SLOW_DECAY: kind == "collapse",
+        corrections.CLOSE_LEVELS: kind == "hamiltonian" and has_modes,
+        corrections.BATHS: Baths in types,
+        corrections.LAST_LEVEL: Truncation in types,
     }
     return corrections.applying(conditions)
-
-
-def _all_outputs(own: list[Output], results: list[Result], taken: list[str]) -> list[Output]:
-    """The solver's, and then the results'. A name that the user has chosen must be free."""
-    outputs = [*own, *(x for result in results for x in result.outputs())]
-    for result in (x for x in reversed(results) if not x.is_saved):
-        for output in result.outputs():
-            others = list(outputs)
-            others.remove(output)
-            swept.require_free(result.name, output.name, [*others, output._replace(name="")], taken)
-    return outputs
 
 
 def _check_sambe(settings: FloquetSettings, system: System) -> None:

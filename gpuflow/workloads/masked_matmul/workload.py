@@ -26,7 +26,7 @@ from gpuflow.workloads.common.masks import mark, open_mask, refusing
 from gpuflow.workloads.common.pairing import Input, require_agreeing_coordinates
 from gpuflow.workloads.masked_matmul.operands import Operand, open_operand
 from gpuflow.workloads.masked_matmul.settings import MaskedMatmulSettings
-from gpuflow.workloads.masked_matmul.solver import Solver
+from gpuflow.workloads.masked_matmul.solver import ProductSolver
 
 
 def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
@@ -91,7 +91,7 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         sizes=axes.sizes,
         outputs=(output,),
         coordinates=coordinates + added,
-        solver=partial(Solver, work, leading, output, scale, settings.softmax),
+        solver=partial(ProductSolver, work, leading, output, scale, settings.softmax),
         cost=Cost(seconds, product.working_bytes(work, dtype) + read_bytes),
         provenance=stacked.provenance(settings, decisive, {"a": a.stack, "b": b.stack}, paths),
         reader=Reader(

@@ -25,13 +25,13 @@ from gpuflow.expr.scalar import Scalar
 from gpuflow.inputs.files import Files
 from gpuflow.inputs.names import Namespace
 from gpuflow.inputs.settings import Range
-from gpuflow.plugin import Definition
+from gpuflow.plugin import UserFunction
 
 XP, INPUT = "xp", "input"
 Evaluator = Callable[[Points], Array]  # gives (points, ...), which may be a broadcast view
 
 
-def names_wanted(definition: Definition, offered: Collection[str]) -> list[str]:
+def names_wanted(definition: UserFunction, offered: Collection[str]) -> list[str]:
     """The arguments to pass. One with a default may be left out; **keywords takes all but xp."""
     try:
         parameters = inspect.signature(definition.function).parameters.values()
@@ -163,7 +163,8 @@ class Arguments:
 
     def at(self, batch: Batch, backend: Backend) -> dict[str, Array]:
         """Each is the function's own contiguous copy, which it may overwrite."""
-        points = Points(self.grid, backend.xp.asarray(batch.points) % self.grid.size, backend)
+        grid = batch.grid or self.grid
+        points = Points(grid, backend.xp.asarray(batch.points) % grid.size, backend)
         found = {name: evaluate(points) for name, evaluate in self.evaluators.items()}
         return {
             k: (np if x.dtype.kind == "U" else backend.xp).array(x, order="C")

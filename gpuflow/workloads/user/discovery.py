@@ -7,14 +7,14 @@ from types import ModuleType
 
 from gpuflow.errors import WorkflowError, blame
 from gpuflow.inputs.paths import usable_path
-from gpuflow.plugin import Definition
+from gpuflow.plugin import UserFunction
 from gpuflow.workloads.user.own_files import PLUGIN_MODULE, recording_reads
 from gpuflow.workloads.user.tracebacks import traceback_text
 
 _GROUP = "gpuflow.workloads"
 
 
-def in_file(given: str | os.PathLike[str]) -> dict[str, Definition]:
+def in_file(given: str | os.PathLike[str]) -> dict[str, UserFunction]:
     """Run the file. As for a script, the modules beside it can be imported."""
     with blame("--plugin"):
         path = usable_path(given).resolve()
@@ -32,7 +32,7 @@ def in_file(given: str | os.PathLike[str]) -> dict[str, Definition]:
                 exec(compile(source, path, "exec", dont_inherit=True), vars(module))
         except (Exception, SystemExit) as error:
             raise _failed(f"{given} cannot be run", error) from None
-        found = {name: x for name, x in vars(module).items() if isinstance(x, Definition)}
+        found = {name: x for name, x in vars(module).items() if isinstance(x, UserFunction)}
         if not found:
             raise WorkflowError(f"{given} has no function under @gpuflow.workload(outputs=...)")
     for definition in found.values():
@@ -45,7 +45,7 @@ def installed_names() -> list[str]:
     return sorted(entry_points(group=_GROUP).names)
 
 
-def installed(name: str) -> Definition | None:
+def installed(name: str) -> UserFunction | None:
     offered = {x.value: x for x in entry_points(group=_GROUP, name=name)}
     if len(offered) > 1:
         raise WorkflowError(
@@ -56,7 +56,7 @@ def installed(name: str) -> Definition | None:
             found = entry_point.load()
         except (Exception, SystemExit) as error:
             raise _failed(f"{value} cannot be imported", error) from None
-        if not isinstance(found, Definition):
+        if not isinstance(found, UserFunction):
             raise WorkflowError(f"{value} is not a function under @gpuflow.workload(outputs=...)")
         return found
     return None

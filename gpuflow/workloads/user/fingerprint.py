@@ -26,7 +26,7 @@ from gpuflow.workloads.user.own_files import SENT_MODULES, is_own_module, source
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CanonicalPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, stand_in: Callable[[Any], int | None]) -> None:
         self._stand_in = stand_in
         super().__init__(file, protocol=4)
@@ -53,6 +53,7 @@ class Fingerprint:
         # Their order tells lambdas apart. The values are held, so that no id is used twice.
         self._visits: dict[tuple[int, str], tuple[int, Any]] = {}
         self._add("the function", function, is_imported=False)
+        self._visits.clear()  # they hold whole modules, and this is pickled with a detached run
         for name, digest in source_digests(self.modules).items():
             self.of_code.add(title := f"the module {name}")
             self.digests[title] = self.imported[title] = digest
@@ -89,7 +90,7 @@ class Fingerprint:
         return self._visits.setdefault((id(value), key), (count, value))[0] == count
 
     def _of(self, value: Any) -> int:
-        _Pickler(file := io.BytesIO(), self._stand_in).dump(value)
+        _CanonicalPickler(file := io.BytesIO(), self._stand_in).dump(value)
         return _hashed(file.getbuffer())
 
     def _stand_in(self, value: Any) -> int | None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuflow.errors import WorkflowError
-from gpuflow.inputs.snapshots import Snapshot, files_fingerprint
+from gpuflow.inputs.snapshots import FileStamps, files_fingerprint
 
 PLUGIN_MODULE = "_gpuflow_plugin"  # for every file, so that renaming one changes no run's identity
 SENT_MODULES = ("__main__", PLUGIN_MODULE)  # any other is imported by the workers
@@ -113,7 +113,7 @@ def recording_reads(digests: dict[str, str]) -> Iterator[None]:
 
 
 def file_digest(path: str) -> str:
-    return files_fingerprint([Snapshot(os.path.realpath(path))])
+    return files_fingerprint([FileStamps(os.path.realpath(path))])
 
 
 @cache

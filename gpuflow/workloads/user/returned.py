@@ -7,10 +7,10 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.stacks import all_of
-from gpuflow.engine.workload import STATUS, Status
 from gpuflow.errors import listed
 from gpuflow.linalg.containers import is_from, plain_array, unwrapped
 from gpuflow.outputs import Arrays, Output
+from gpuflow.solution import STATUS, Status
 
 _OWN_STATUSES = (Status.GOOD, Status.NOT_CONVERGED, Status.INVALID)
 

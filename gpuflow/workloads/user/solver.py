@@ -3,21 +3,22 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuflow.backends.base import Backend
+from gpuflow.backends.batches import is_out_of_memory
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.progress import Progress
-from gpuflow.engine.causes import CAUSE, RAISED, Raised, cause_codes
 from gpuflow.engine.tasks.activity import narrow_to
-from gpuflow.engine.tasks.batches import is_out_of_memory
 from gpuflow.engine.tasks.device_faults import require_working_device
-from gpuflow.engine.workload import STATUS, Batch, Status
+from gpuflow.engine.workload import Batch
 from gpuflow.outputs import Arrays, Output
+from gpuflow.solution import STATUS, Raised, Solution, Status, cause_codes
 from gpuflow.workloads.user.arguments import XP, Arguments
-from gpuflow.workloads.user.parcel import Parcel
+from gpuflow.workloads.user.pickling import PickledFunction
 from gpuflow.workloads.user.returned import WrongResultError, conformed, finite_on_the_gpu, on_host
 from gpuflow.workloads.user.tracebacks import place_of, traceback_text
 
@@ -29,7 +30,7 @@ class Call(NamedTuple):
     """How a function is called."""
 
     name: str
-    parcel: Parcel
+    pickled: PickledFunction
     arguments: Arguments
     declared: Mapping[str, Sequence[str]]  # each output's dimensions
     is_batched: bool
@@ -41,30 +42,30 @@ class Call(NamedTuple):
 
     def returned(self, given: dict[str, Any], backend: Backend) -> Any:
         given = given | {XP: backend.xp} if self.arguments.takes_xp else given
-        return self.parcel.function()(**given)
+        return self.pickled.function()(**given)
 
     def results(self, given: dict[str, Any], count: int | None, backend: Backend) -> Arrays:
         """For a batch of that count, or for one point if that is None."""
         return on_host(self.returned(given, backend), self.declared, count, backend)
 
 
-class Solver:
+class FunctionSolver:
     def __init__(self, call: Call, outputs: Sequence[Output], backend: Backend) -> None:
         self._call, self._outputs, self._backend = call, outputs, backend
         self.methods = {f"the function {call.name}"}
-        call.parcel.function()  # a worker with another version refuses here
+        call.pickled.function()  # a worker with another version refuses here
 
-    def compute(self, batch: Batch) -> Arrays:
+    def compute(self, batch: Batch) -> Solution:
         count = len(batch.points)
-        found = _Found(self._outputs, count)
+        found = _Collected(self._outputs, batch.points)
         with self._call.surroundings(self._backend):
             if self._call.is_batched:
                 self._bisect(batch, slice(0, count), found)
             else:
                 self._loop(batch, found)
-        return found.arrays(self._backend)
+        return found.solution(self._backend)
 
-    def _loop(self, batch: Batch, found: "_Found") -> None:
+    def _loop(self, batch: Batch, found: "_Collected") -> None:
         progress = Progress(len(batch.points), len(batch.points), self._backend)
         for row, given in enumerate(self._call.arguments.one_by_one(batch)):
             narrow_to(int(batch.points[row]))
@@ -75,7 +76,7 @@ class Solver:
                 found.put_error(row, error, self._has_nan(batch.take(slice(row, row + 1))))
             progress.advance(1)
 
-    def _bisect(self, batch: Batch, rows: slice, found: "_Found") -> None:
+    def _bisect(self, batch: Batch, rows: slice, found: "_Collected") -> None:
         part, count = batch.take(rows), rows.stop - rows.start
         given = self._call.arguments.at(part, self._backend)
         try:
@@ -101,15 +102,15 @@ class Solver:
         return not all(np.isfinite(x).all() for x in given if x.dtype.kind in "fc")
 
 
-class _Found:
+class _Collected:
     """A batch's results, as they come in."""
 
-    def __init__(self, outputs: Sequence[Output], count: int) -> None:
-        self._outputs, self._count = outputs, count
+    def __init__(self, outputs: Sequence[Output], points: np.ndarray) -> None:
+        self._outputs, self._points, self._count = outputs, points, (count := len(points))
         self._arrays: Arrays = {}
         self._status = np.zeros(count, np.uint8)
         self.surely_finite: set[str] = set()  # of the outputs
-        self._raised = np.broadcast_to(np.array(None), count)  # written out at the first error
+        self._raised: dict[int, Raised] = {}
         self._firsts: dict[str, Raised] = {}
         self._raised_on_nan = np.zeros(count, bool)
 
@@ -134,14 +135,12 @@ class _Found:
             self._status[row], self._raised_on_nan[row] = Status.INVALID, True
             return
         place = error.name if isinstance(error, WrongResultError) else place_of(error)
-        if not self._firsts:
-            self._raised = self._raised.copy()
         if place not in self._firsts:
             text = str(error) if is_wrong_result else traceback_text(error)
             self._firsts[place] = Raised(place, text)
-        self._raised[row] = self._firsts[place]
+        self._raised[int(self._points[row])] = self._firsts[place]
 
-    def arrays(self, backend: Backend) -> Arrays:
+    def solution(self, backend: Backend) -> Solution:
         arrays, status = {x.name: self._array(x) for x in self._outputs}, self._status
         causes = {"an argument holds NaN or Inf, and the function raised": self._raised_on_nan}
         for name, values in arrays.items():
@@ -152,4 +151,4 @@ class _Found:
                 status[is_invalid] = Status.INVALID
         causes["the function gave that status"] = status > Status.GOOD
         codes = cause_codes(causes, self._count, backend)
-        return arrays | {STATUS.name: status, CAUSE: codes, RAISED: self._raised}
+        return replace(Solution.of(arrays, status, codes), raised=self._raised)

@@ -26,7 +26,7 @@ _LONG_SECONDS, _FEW_POINTS = 1.0, 64  # so long a call is not repeated for so fe
 _GROWTH = 8
 
 
-class Measured(NamedTuple):
+class TrialResult(NamedTuple):
     outputs: tuple[Output, ...]
     seconds: float  # for each point of a large batch
     working_bytes: int  # likewise
@@ -34,9 +34,9 @@ class Measured(NamedTuple):
     files_read: Mapping[str, str] = {}  # their digests
 
 
-def measure(call: Call, workload: Workload, backend: Backend, attempt: int = 0) -> Measured:
+def measure(call: Call, workload: Workload, backend: Backend, attempt: int = 0) -> TrialResult:
     """The workload gives the points and their input. If the first raises, others are tried."""
-    call.parcel.function()
+    call.pickled.function()
     tried = np.linspace(0, workload.points - 1, min(workload.points, _MOST_POINTS_TRIED))
     tried = np.roll(tried, -attempt)
     first_traceback = ""
@@ -69,7 +69,7 @@ def measure(call: Call, workload: Workload, backend: Backend, attempt: int = 0) 
                             k: x.astype(np.result_type(x, more[k])) for k, x in arrays.items()
                         }
             outputs = outputs_of(arrays, call.declared)
-            return Measured(outputs, *cost, backend.xp is not np, files)
+            return TrialResult(outputs, *cost, backend.xp is not np, files)
     others = f", and at each of {len(tried) - 1} more that were tried" if len(tried) > 1 else ""
     where = workload.describe(0) or "the only point"
     failure = RaisedInTrialError(f"{call.name} failed at {where}{others}:", ("workflow",))

@@ -13,20 +13,19 @@ from gpuflow.errors import Key, WorkflowError, blame, listed
 from gpuflow.inputs.arrays.python_objects import recorded_array
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files, fingerprint
-from gpuflow.inputs.names import Definition as Named
-from gpuflow.inputs.names import Namespace, to_syntax, written_definitions
+from gpuflow.inputs.names import Definition, Namespace, to_syntax, written_definitions
 from gpuflow.outputs import Coordinate, Output
-from gpuflow.plugin import Definition
+from gpuflow.plugin import UserFunction
 from gpuflow.workloads.common import corrections, swept
 from gpuflow.workloads.common.broadcast import BroadcastStacks
 from gpuflow.workloads.user import arguments
 from gpuflow.workloads.user.arguments import INPUT, XP
 from gpuflow.workloads.user.fingerprint import Fingerprint
 from gpuflow.workloads.user.own_files import file_digest, source_digests
-from gpuflow.workloads.user.parcel import Parcel
+from gpuflow.workloads.user.pickling import PickledFunction
 from gpuflow.workloads.user.settings import UserSettings
-from gpuflow.workloads.user.solver import Call, Solver
-from gpuflow.workloads.user.trial import Measured, measure
+from gpuflow.workloads.user.solver import Call, FunctionSolver
+from gpuflow.workloads.user.trial import TrialResult, measure
 
 _VERSION, _FILE = "the function's version", "the data file "
 _REMEDY = 'If its finished points are still right, go on by giving gpuflow.workload version="{}"'
@@ -35,18 +34,20 @@ _LEAST_CHUNKS, _MOST_IN_A_LOOP = 16, 256
 _GPU_AS_CORES = 30  # for an array function that was tried on a CPU
 
 
-def build(settings: UserSettings, document: Document, definition: Definition) -> Workload:
+def build(settings: UserSettings, document: Document, definition: UserFunction) -> Workload:
     """It is complete only after its trial."""
-    job = _Job(settings, document, definition)
+    job = _FunctionWorkflow(settings, document, definition)
     # Names that clash are refused before the function is run.
     blank = (Output(k, dict.fromkeys(x, 0), "float64", k) for k, x in definition.outputs.items())
-    untried = job.workload(Measured(tuple(blank), 1.0, 1, is_on_gpu=False))
-    trial = Trial(partial(measure, job.call, untried), job.workload, job.call.parcel.why_not_sent)
+    untried = job.workload(TrialResult(tuple(blank), 1.0, 1, is_on_gpu=False))
+    trial = Trial(partial(measure, job.call, untried), job.workload, job.call.pickled.why_not_sent)
     return replace(untried, trial=trial)
 
 
-class _Job:
-    def __init__(self, settings: UserSettings, document: Document, definition: Definition) -> None:
+class _FunctionWorkflow:
+    def __init__(
+        self, settings: UserSettings, document: Document, definition: UserFunction
+    ) -> None:
         self._given, self._document, self._definition = settings, document, definition
         files, defined = Files(document.folder), {*settings.parameters, *settings.sweep}
         found = {k: arguments.texts_of(x, defined, files) for k, x in settings.sweep.items()}
@@ -81,15 +82,15 @@ class _Job:
         self._labels = [name for name in wanted if name in inputs.labels and name not in own]
         used = [name for name in wanted if name in written]
         self._keys: list[Key] = [("argument", name) for name in used]
-        passed = {swept.name_of(key): Named(key, to_syntax(key[1])) for key in self._keys}
+        passed = {swept.name_of(key): Definition(key, to_syntax(key[1])) for key in self._keys}
         self._names = Namespace(self._settings, written | passed, files)
         self._names.refuse_unused(document.added)
         raw = {**settings.parameters, **settings.operators, **settings.sweep}
         filled = arguments.filled(self._names, {x: raw[x] for x in used}, self._texts, XP in wanted)
-        parcel = Parcel(definition, self._fingerprint)
-        self.call = Call(definition.name, parcel, filled, definition.outputs, definition.batched)
+        pickled = PickledFunction(definition, self._fingerprint)
+        self.call = Call(definition.name, pickled, filled, definition.outputs, definition.batched)
 
-    def workload(self, measured: Measured) -> Workload:
+    def workload(self, measured: TrialResult) -> Workload:
         definition, outputs, inputs = self._definition, measured.outputs, self._inputs
         source_digests(self._fingerprint.modules)  # so that those that the trial imported are noted
         points = self._names.grid.size * math.prod(inputs.axes.sizes.values())
@@ -109,7 +110,7 @@ class _Job:
         }
         manner = "in batches" if definition.batched else "one point at a time"
         summary = f"{listed(definition.outputs)}, {manner}"
-        solver = partial(Solver, self.call, outputs)
+        solver = partial(FunctionSolver, self.call, outputs)
         computation = swept.Computation(summary, outputs, solver, cost, decisive)
         workload = swept.workload(
             self._settings, self._document, self._names, self._keys, computation

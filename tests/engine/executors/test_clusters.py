@@ -83,8 +83,8 @@ def test_a_running_scheduler(cluster):
 
 
 def test_the_current_client_is_used_and_left_open(cluster, capsys, monkeypatch):
-    monkeypatch.setattr("gpuflow.engine.executors.window._LEAST_WINDOW", 4)
-    monkeypatch.setattr("gpuflow.engine.executors.window._WINDOW_PER_THREAD", 0)
+    monkeypatch.setattr("gpuflow.engine.executors.in_flight._LEAST_WINDOW", 4)
+    monkeypatch.setattr("gpuflow.engine.executors.in_flight._WINDOW_PER_THREAD", 0)
     monkeypatch.setattr("gpuflow.engine.plan._TASK_CHUNKS", 5)
     workflow = {
         "workflow": "floquet",

@@ -27,7 +27,8 @@ from distributed import Client
 
 import gpuflow
 from gpuflow.engine import last_run, pace
-from gpuflow.engine.executors import watchdog, window
+from gpuflow.engine.executors import in_flight as window
+from gpuflow.engine.executors import watchdog
 from gpuflow.engine.pace import Pacer
 from gpuflow.engine.tasks.activity import Activity
 from gpuflow.inputs.document import Document
@@ -133,7 +134,7 @@ def test_a_scheduler_that_keeps_them_waiting_ends_the_run(client, monkeypatch):
     def stranded(self, attempt, preferred):
         self._follow(client.submit(int, key=f"never {attempt.number}", workers=["dead"]), attempt)
 
-    monkeypatch.setattr(window.Window, "retry", stranded)
+    monkeypatch.setattr(window.TasksInFlight, "retry", stranded)
     monkeypatch.setattr(
         client, "map", lambda *x, **y: Client.map(client, *x, **y, workers=["dead"])
     )

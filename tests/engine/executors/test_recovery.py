@@ -25,12 +25,14 @@ import gpuflow
 from gpuflow.engine.executors.recovery import Attempt, Recovery
 from gpuflow.engine.plan import Layout
 from gpuflow.engine.tasks.device_faults import DeviceLostError
+from gpuflow.engine.workload import Batch
 from gpuflow.errors import RunError
+from gpuflow.solution import Solution
 
 LAYOUT = Layout(("x",), (40 * 2000,), (2000,))
 
 
-def simulated(is_at_fault, seats=("a", "b"), layout=LAYOUT, chunks_each=4):
+def simulated(is_at_fault, slots=("a", "b"), layout=LAYOUT, chunks_each=4):
     """Runs the policy against pretend workers. Gives the points lost, the faults, and the warnings."""
     warnings, lost, faults = [], set(), 0
     observer = SimpleNamespace(note=len, detail=len, warn=warnings.append)
@@ -38,55 +40,53 @@ def simulated(is_at_fault, seats=("a", "b"), layout=LAYOUT, chunks_each=4):
     starts = range(0, layout.chunk_count, chunks_each)
     fresh, turn = [Attempt(range(k, k + chunks_each)) for k in starts], 0
     while (attempt := recovery.next_attempt()) or (fresh and (attempt := fresh.pop(0))):
-        left = [x for x in seats if x not in recovery.given_up]
-        left = [x for x in left if not attempt.losses or x not in recovery.shaky] or left
-        seat = left[(turn := turn + 1) % len(left)]
+        left = [x for x in slots if x not in recovery.given_up]
+        left = [x for x in left if not attempt.losses or x not in recovery.faulty_slots] or left
+        slot = left[(turn := turn + 1) % len(left)]
         points = np.concatenate([layout.points(k).ravel() for k in attempt.chunks])
 
-        def compute(some, seat=seat, points=points):
-            if is_at_fault(seat, points[some]):
+        def compute(batch, slot=slot):
+            if is_at_fault(slot, batch.points):
                 error = DeviceLostError("an illegal address")
-                error.points, error.seat, error.gpu = points[some], seat, f"GPU {seat}"
+                error.points, error.slot, error.gpu = batch.points, slot, f"GPU {slot}"
                 raise error
-            return {"status": np.ones(len(some), np.uint8)}
+            return Solution.of({}, np.ones(len(batch.points), np.uint8))
 
         recovery.ended(attempt)
         try:
-            every = np.arange(len(points))
-            done = (
-                attempt.caution.computed(points, compute, ()) if attempt.caution else compute(every)
-            )
+            every = Batch(points, {})
+            done = attempt.search.computed(every, compute, ()) if attempt.search else compute(every)
         except DeviceLostError as error:
             faults += 1
-            lost |= set(points) if recovery.after_fault(attempt, error, len(seats)) else set()
+            lost |= set(points) if recovery.after_fault(attempt, error, len(slots)) else set()
         else:
-            lost |= set(points[done["status"] == 0])
-            recovery.succeeded_on(seat)
+            lost |= set(points[done.status == 0])
+            recovery.succeeded_on(slot)
     return lost, faults, warnings
 
 
-@pytest.mark.parametrize("seats", [("a",), ("a", "b")])
+@pytest.mark.parametrize("slots", [("a",), ("a", "b")])
 @pytest.mark.parametrize("culprits", [{0}, {12345}, {12345, 12346, 79999}])
-def test_a_point_that_breaks_the_gpu_costs_only_itself(culprits, seats):
-    lost, faults, warnings = simulated(lambda seat, points: culprits & set(points), seats)
+def test_a_point_that_breaks_the_gpu_costs_only_itself(culprits, slots):
+    lost, faults, warnings = simulated(lambda slot, points: culprits & set(points), slots)
     assert (lost, warnings) == (culprits, [])
     assert faults <= 6 * len(culprits)  # twice whole, once alone, then 2000, 63 and 2 points
 
 
 @pytest.mark.parametrize("bad", ["a", "ab"])
 def test_gpus_that_keep_failing_are_given_up_and_lose_nothing(bad):
-    lost, _, warnings = simulated(lambda seat, points: seat in bad, "abc", chunks_each=1)
+    lost, _, warnings = simulated(lambda slot, points: slot in bad, "abc", chunks_each=1)
     assert (lost, sorted(text[:5] for text in warnings)) == (set(), [f"GPU {x}" for x in bad])
 
 
 def test_a_kernel_that_fails_everywhere_ends_the_run():
     with pytest.raises(RunError, match="GPU a and GPU b failed 4 tasks in a row"):
-        simulated(lambda seat, points: True, chunks_each=1)
+        simulated(lambda slot, points: True, chunks_each=1)
 
 
 def test_a_tracked_line_is_lost_whole_but_alone():
     layout = Layout(("y", "x"), (8, 10), (1, 5), "x")
-    assert simulated(lambda seat, points: 33 in points, layout=layout)[0] == set(range(30, 40))
+    assert simulated(lambda slot, points: 33 in points, layout=layout)[0] == set(range(30, 40))
 
 
 def test_deaths_count_against_a_task_only_without_progress():

@@ -12,7 +12,7 @@ from commands import QUBIT, files_of, sweep
 
 from gpuflow.engine.store import creation, lease, record
 from gpuflow.engine.store.location import Location
-from gpuflow.workloads.floquet.solver import Solver
+from gpuflow.workloads.floquet.solver import HamiltonianSolver
 
 pytestmark = pytest.mark.filterwarnings("error")
 WITH_MODES = QUBIT + "save: modes\n"
@@ -25,7 +25,7 @@ def computed(monkeypatch):
     class Log(list):
         failing = ()
 
-    log, compute = Log(), Solver.solve
+    log, compute = Log(), HamiltonianSolver.solve
 
     def spy(self, batch):
         if set(batch.points) & set(log.failing):
@@ -33,7 +33,7 @@ def computed(monkeypatch):
         log.extend(batch.points)
         return compute(self, batch)
 
-    monkeypatch.setattr(Solver, "solve", spy)
+    monkeypatch.setattr(HamiltonianSolver, "solve", spy)
     return log
 
 
@@ -267,13 +267,13 @@ def test_a_lock_from_another_machine_expires(age, status):
 
 
 def test_a_run_that_loses_its_lock_writes_nothing(monkeypatch):
-    compute = Solver.solve
+    compute = HamiltonianSolver.solve
 
     def taken_over(self, batch):
         Path("case.zarr", lease.FOLDER, "2").write_text('{"run": "another"}')
         return compute(self, batch)
 
-    monkeypatch.setattr(Solver, "solve", taken_over)
+    monkeypatch.setattr(HamiltonianSolver, "solve", taken_over)
     result = sweep(QUBIT)
     assert result.exit_code == 1
     assert "another run took the store over" in result.output

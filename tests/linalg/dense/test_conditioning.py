@@ -7,7 +7,7 @@ from matrices import normal, unmatched
 
 import gpuflow
 from gpuflow.linalg.dense.eig import routes
-from gpuflow.linalg.dense.eig.eig_kernel import Job
+from gpuflow.linalg.dense.eig.eig_kernel import EigRequest
 
 
 def chain(size):
@@ -22,7 +22,10 @@ def levels_of_chain(size):
 @pytest.mark.parametrize("dtype", [float, complex])
 @pytest.mark.parametrize("size", [1, 3, 12])
 def test_condition_numbers(opened, size, dtype):
-    a, job = normal((4, size, size), dtype), Job(False, False, conditions=True, balances=False)
+    a, job = (
+        normal((4, size, size), dtype),
+        EigRequest(False, False, conditions=True, balances=False),
+    )
     found = routes.eig(opened.xp.asarray(a), job, opened)
     for matrix, conditions in zip(a, opened.to_host(found.conditions), strict=True):
         _, u, v = scipy.linalg.eig(matrix, left=True)

@@ -31,7 +31,7 @@ def solved(a, backend, structure="general", left=True, right=True):
             found = w, v, v, sum(faults.values(), none), failed, None
         else:
             found = eigen.solve(backend.xp.asarray(a), backend, structure, left, right)
-    return eigen.Solved(*(None if x is None else on_host(x) for x in found))
+    return eigen.Eigenpairs(*(None if x is None else on_host(x) for x in found))
 
 
 def assert_solves(a, backend, structure="general", left=True):

@@ -16,7 +16,7 @@ from gpuflow.linalg.dense.svd import singular, svd_kernel
 def solved(a, backend, vectors=True, rank=None):
     with np.errstate(all="ignore"):
         found = singular.solve(backend.xp.asarray(a), backend, rank or min(a.shape[1:]), vectors)
-    return singular.Solved(*(None if x is None else on_host(x) for x in found))
+    return singular.SingularTriplets(*(None if x is None else on_host(x) for x in found))
 
 
 def assert_factors(a, values, u=None, vh=None):

@@ -17,7 +17,7 @@ _PER_TASK = re.compile(r"S(LURM|RUN)_(NTASKS.*|NPROCS|.*_PER_TASK|(CPU|GPU|TRES)
 _ENDING_SECONDS = 10
 
 
-class Step:
+class JobStep:
     def __init__(
         self, scheduler: Scheduler, settings: dict[str, Any], tls: Tls | None, count: int
     ) -> None:

@@ -11,7 +11,7 @@ from gpuflow.backends.stacks import NEARLY_LARGEST, in_double
 LARGEST = 1024  # the most threads in a block
 
 
-class Job(NamedTuple):
+class EigRequest(NamedTuple):
     """What is wanted besides the values."""
 
     left: bool
@@ -21,13 +21,13 @@ class Job(NamedTuple):
 
 
 @cache
-def kernel_for(size: int, is_complex: bool, job: Job) -> Kernel:
+def kernel_for(size: int, is_complex: bool, job: EigRequest) -> Kernel:
     macros = {"N": size, "COMPLEX": is_complex} | {k.upper(): x for k, x in job._asdict().items()}
     path = Path(__file__).with_name("eig.cu")
     return team_kernel(path, size, NEARLY_LARGEST=NEARLY_LARGEST, **macros)
 
 
-def eig(matrices: Array, job: Job, launcher: Launcher, xp: ArrayModule) -> Eigensystem:
+def eig(matrices: Array, job: EigRequest, launcher: Launcher, xp: ArrayModule) -> Eigensystem:
     """Solve A v = w v and u† A = w u† for A (batch, n, n), as `Backend.eig` does."""
     count, size, _ = matrices.shape
     kernel = kernel_for(size, matrices.dtype.kind == "c", job)

@@ -15,7 +15,7 @@ from gpuflow.backends.stacks import (
     with_fixed_phases,
 )
 from gpuflow.linalg.dense.eig import routes
-from gpuflow.linalg.dense.eig.eig_kernel import Job
+from gpuflow.linalg.dense.eig.eig_kernel import EigRequest
 from gpuflow.linalg.dense.eig.perturbation import Accuracy, eigenvalue_errors
 from gpuflow.linalg.dense.eig.unitary import eig_unitary
 from gpuflow.linalg.dense.structure import Structure, departure, rounding_of
@@ -28,7 +28,7 @@ _TIES = {"float32": 1e-6, "float64": 1e-13}
 _SUSPECT, _WRONG = 8, 64
 
 
-class Solved(NamedTuple):
+class Eigenpairs(NamedTuple):
     values: Array  # (batch, n), by real part and then by imaginary part
     left: Array  # None unless asked for
     right: Array
@@ -63,7 +63,7 @@ def solve(
     left: bool,
     right: bool,
     accuracy: Accuracy | None = None,
-) -> Solved:
+) -> Eigenpairs:
     """Solve A v = w v and u† A = w u† for A (batch, n, n) of any of the four types.
 
     The values are (batch, n) and the vectors (batch, n, n), in columns. They keep its precision.
@@ -72,7 +72,7 @@ def solve(
     xp, stack = backend.xp, rescaled(matrices, backend.xp)
     if structure == "general":
         is_exact = accuracy is None or accuracy.uncertainty is None
-        job = Job(left, right, conditions=accuracy is not None, balances=is_exact)
+        job = EigRequest(left, right, conditions=accuracy is not None, balances=is_exact)
         invalid, (found, failed) = stack.invalid, _general(stack, job, backend)
         errors = accuracy and eigenvalue_errors(stack.matrices, found, accuracy, backend)
     else:
@@ -94,7 +94,7 @@ def solve(
     if any_of(invalid):
         for array in (x for x in (values, *vectors, errors) if x is not None):
             array[invalid] = math.nan
-    return Solved(values, vectors[0], vectors[1], invalid, failed & ~invalid, errors)
+    return Eigenpairs(values, vectors[0], vectors[1], invalid, failed & ~invalid, errors)
 
 
 def _unitary(
@@ -114,7 +114,7 @@ def _unitary(
     return Eigensystem(values, None, found), failed, errors
 
 
-def _general(stack: Rescaled, job: Job, backend: Backend) -> tuple[Eigensystem, Array]:
+def _general(stack: Rescaled, job: EigRequest, backend: Backend) -> tuple[Eigensystem, Array]:
     """Balancing can spoil the vectors of a graded matrix, and any solver can fail on a special one.
 
     Such a matrix is solved again in a random orthogonal basis, where it is neither.

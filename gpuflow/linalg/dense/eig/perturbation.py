@@ -15,14 +15,14 @@ from gpuflow.backends.base import Array, ArrayModule, Backend, Eigensystem
 from gpuflow.backends.stacks import frobenius, in_double, squared_modulus
 from gpuflow.linalg.assignment import best_matches
 from gpuflow.linalg.dense.eig import routes
-from gpuflow.linalg.dense.eig.eig_kernel import Job
+from gpuflow.linalg.dense.eig.eig_kernel import EigRequest
 from gpuflow.linalg.ordering import reordered
 
 # The first order is too small by a factor of 2 where rounding alone has split a double eigenvalue.
 _MARGIN = 2
 
 
-class Rougher(NamedTuple):
+class CoarserMatrices(NamedTuple):
     """The same matrices from a cruder computation."""
 
     matrices: Array  # (batch, n, n)
@@ -34,7 +34,7 @@ class Accuracy(NamedTuple):
 
     allowed: Callable[[Array], Array | float]  # errors (batch, n) that need no closer look
     uncertainty: Array | None = None  # (batch,): the matrices' own error, over their Frobenius norm
-    rougher: Rougher | None = None
+    coarser: CoarserMatrices | None = None
 
 
 def norm_below(matrices: Array, values: Array, xp: ArrayModule) -> Array:
@@ -63,11 +63,13 @@ def eigenvalue_errors(
     def suspects() -> Array:
         return xp.flatnonzero(((errors - allowed).max(axis=1) > 0) & is_solved)
 
-    if len(rows := suspects()) and (rougher := accuracy.rougher) is not None:
+    if len(rows := suspects()) and (coarser := accuracy.coarser) is not None:
         # A method's error has structure, and seldom moves an eigenvalue as far as noise would.
-        moved = routes.eig(rougher.matrices[rows], Job(left=False, right=False), backend).values
+        moved = routes.eig(
+            coarser.matrices[rows], EigRequest(left=False, right=False), backend
+        ).values
         closer = _MARGIN * _distances(found.values[rows], moved, backend)[0]
-        closer += first_order(rows, length * rougher.rounding)
+        closer += first_order(rows, length * coarser.rounding)
         errors[rows] = xp.fmin(errors[rows], closer / norm[rows])
         rows = suspects()
     if len(rows):
@@ -103,7 +105,7 @@ def _by_disturbing(matrices: Array, values: Array, own: Array, backend: Backend)
     diagonal = step * abs(values).max(axis=1)[:, None, None] * xp.eye(size)
     disturbed = in_double(matrices) * (1 + step * of_entries)
     disturbed += (diagonal + own[:, None, None] / math.sqrt(size)) * of_all
-    moved, u, v, _ = routes.eig(disturbed, Job(left=True, right=True), backend)
+    moved, u, v, _ = routes.eig(disturbed, EigRequest(left=True, right=True), backend)
     assert u is not None
     assert v is not None
     residuals = abs(disturbed @ v - v * moved[:, None]) + step * (abs(disturbed) @ abs(v))

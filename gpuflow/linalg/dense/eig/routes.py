@@ -6,7 +6,7 @@ from gpuflow.backends.base import Array, Backend, Eigensystem
 from gpuflow.backends.cpu import geev
 from gpuflow.backends.stacks import in_double, on_device, solved_or_nan, squared_modulus
 from gpuflow.linalg.dense.eig import eig_kernel
-from gpuflow.linalg.dense.eig.eig_kernel import Job
+from gpuflow.linalg.dense.eig.eig_kernel import EigRequest
 
 KERNEL, XGEEV, LAPACK = "shifted QR in a CUDA kernel", "cuSOLVER", "LAPACK"
 _ALWAYS_KERNEL = 128
@@ -30,7 +30,7 @@ def solver_for(count: int, size: int, left: bool, backend: Backend) -> str:
     return fastest(count, size, left, backend.cores) if backend.dense_launcher else backend.library
 
 
-def eig(matrices: Array, job: Job, backend: Backend) -> Eigensystem:
+def eig(matrices: Array, job: EigRequest, backend: Backend) -> Eigensystem:
     """Solve A v = w v and u† A = w u† for A (batch, n, n), as `Backend.eig` does, but fastest.
 
     A library's condition numbers come from its right vectors, which are then returned too.

@@ -24,7 +24,7 @@ INVALID = (NOT_FINITE, NOT_HERMITIAN, BAD_METRIC, TOO_LARGE)  # then the results
 _LARGEST_IN_ONE_KERNEL = 64
 
 
-class Solved(NamedTuple):
+class HermitianEigenpairs(NamedTuple):
     values: Array  # (batch, k), rising
     vectors: Array  # (batch, n, k) with v† M v = 1, or None
     faults: dict[str, np.ndarray]  # on the host, a mask (batch,) for each that occurs
@@ -54,7 +54,9 @@ def _takes_one_kernel(
     return is_small and vectors and count == size <= _LARGEST_IN_ONE_KERNEL
 
 
-def solve(matrices: Array, metrics: Array, count: int, vectors: bool, backend: Backend) -> Solved:
+def solve(
+    matrices: Array, metrics: Array, count: int, vectors: bool, backend: Backend
+) -> HermitianEigenpairs:
     """The lowest so many levels of A (batch, n, n), of any of the four types, which they keep.
 
     The metrics are (batch, n, n) or (1, n, n), of the same type; or None.
@@ -73,7 +75,7 @@ def solve(matrices: Array, metrics: Array, count: int, vectors: bool, backend: B
         replace_rows(found, odd, again[:2])
         for fault, mask in again.faults.items():
             faults[fault] = np.isin(np.arange(len(is_odd)), odd[mask])
-    return Solved(found[0], found[1], faults)
+    return HermitianEigenpairs(found[0], found[1], faults)
 
 
 def _hermitian_part(stack: Rescaled, backend: Backend) -> tuple[Array, Array]:
@@ -103,7 +105,7 @@ def _inverse_roots(metrics: Array, backend: Backend) -> tuple[Array, Array, Arra
 
 def _in_steps(
     matrices: Array, metrics: Array, count: int, vectors: bool, backend: Backend
-) -> Solved:
+) -> HermitianEigenpairs:
     xp, dtype, stack = backend.xp, matrices.dtype, rescaled(matrices, backend.xp)
     doubles, is_far = _hermitian_part(stack, backend)
     faults, orthonormal = {NOT_FINITE: stack.invalid, NOT_HERMITIAN: is_far}, None
@@ -128,4 +130,4 @@ def _in_steps(
     occurring = {fault: mask for fault, mask in zip(faults, masks, strict=True) if mask.any()}
     for fault in occurring.keys() & INVALID:
         replace_rows((values, found), np.flatnonzero(occurring[fault]), (math.nan,) * 2)
-    return Solved(values, found, occurring, orthonormal, condition)
+    return HermitianEigenpairs(values, found, occurring, orthonormal, condition)

@@ -37,14 +37,14 @@ _LEAST_PROJECTED = 1e-3  # of the largest value; below it the Gram matrix may ke
 _SMALL_ROWS = 16  # up to here, the SVD kernel is faster than `eigh` of a Gram matrix
 
 
-class Solved(NamedTuple):
+class SingularTriplets(NamedTuple):
     values: Array  # (batch, rank), falling
     u: Array  # (batch, rows, rank); None unless asked for
     vh: Array  # (batch, rank, columns)
     invalid: np.ndarray  # (batch,), on the host: it or its values are not finite; results are NaN
     failed: np.ndarray  # likewise: not converged
 
-    def transposed(self) -> "Solved":
+    def transposed(self) -> "SingularTriplets":
         """The factors of the transposed matrices."""
         u, vh = (x if x is None else x.swapaxes(1, 2) for x in (self.vh, self.u))
         return self._replace(u=u, vh=vh)
@@ -87,7 +87,7 @@ def _largest(size: int, rank: int, is_single: bool) -> levels.Wanted:
     return levels.Wanted(range(size - rank, size), vectors=True, is_single=is_single)
 
 
-def solve(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Solved:
+def solve(matrices: Array, backend: Backend, rank: int, vectors: bool) -> SingularTriplets:
     """Factor each A of (batch, rows, columns) as U diag(s) Vh, and keep `rank` components.
 
     A may have any of the four types, and the results keep it.
@@ -99,7 +99,7 @@ def solve(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Solved
         return _scaled(matrices, backend, rank, vectors, by_gram=False)
     # Looking for bad matrices beforehand would take as long as solving small ones.
     found = _by_gram(matrices, backend, rank, vectors)
-    solved = Solved(*found, np.zeros(count, bool), np.zeros(count, bool))
+    solved = SingularTriplets(*found, np.zeros(count, bool), np.zeros(count, bool))
     norms = backend.to_host(found.values[:, 0])
     if not _LEAST_NORM <= norms.min() <= norms.max() <= _LARGEST_NORM:
         odd = np.flatnonzero(~((norms >= _LEAST_NORM) & (norms <= _LARGEST_NORM)))
@@ -107,7 +107,9 @@ def solve(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Solved
     return solved
 
 
-def _scaled(matrices: Array, backend: Backend, rank: int, vectors: bool, by_gram: bool) -> Solved:
+def _scaled(
+    matrices: Array, backend: Backend, rank: int, vectors: bool, by_gram: bool
+) -> SingularTriplets:
     xp, stack = backend.xp, rescaled(matrices, backend.xp)
     way = _projected if _is_worth_projecting(matrices.shape[2], rank, vectors) else _directly
     values, u, vh = (_by_gram if by_gram else way)(stack.matrices, backend, rank, vectors)
@@ -116,7 +118,7 @@ def _scaled(matrices: Array, backend: Backend, rank: int, vectors: bool, by_gram
     invalid, failed = backend.to_host(stack.invalid) | np.isinf(norms), np.isnan(norms)
     if len(spoilt := np.flatnonzero(invalid | failed)):
         replace_rows((values, u, vh), spoilt, (math.nan,) * 3)
-    return Solved(values, u, vh, invalid, failed & ~invalid)
+    return SingularTriplets(values, u, vh, invalid, failed & ~invalid)
 
 
 def _directly(matrices: Array, backend: Backend, rank: int, vectors: bool) -> Factors:

@@ -40,7 +40,7 @@ def solve(
     rank: int,
     left: bool,
     right: bool,
-) -> singular.Solved:
+) -> singular.SingularTriplets:
     """As a batch of one of that type. The blocks are read a second time for U."""
     xp, triangle = backend.xp, None
 
@@ -60,7 +60,7 @@ def solve(
     found = singular.rounded(Factors(values, u, vh), dtype)
     if (invalid := invalid | np.isinf(backend.to_host(found.values[:, 0]))).any():
         replace_rows(found, np.arange(1), (math.nan,) * 3)
-    return singular.Solved(*found, invalid, failed)
+    return singular.SingularTriplets(*found, invalid, failed)
 
 
 def streams(a: Any) -> bool:

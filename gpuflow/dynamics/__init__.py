@@ -1,0 +1,1 @@
+"""A driven system, its checks, and the ways of taking it through a period."""

@@ -1,0 +1,220 @@
+"""The propagator of one segment, at a batch of points."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend
+from gpuflow.backends.stacks import all_of, any_of, dagger, matmul
+from gpuflow.dynamics.propagation import Propagation
+from gpuflow.dynamics.slices import Slices, time_ordered_products
+from gpuflow.dynamics.splitting.array_stepper import ArrayStepper
+from gpuflow.dynamics.splitting.fused_stepper import FusedStepper, Structure
+from gpuflow.dynamics.splitting.parts import Basis, changed_basis
+from gpuflow.dynamics.splitting.paths import Path
+from gpuflow.dynamics.splitting.splitter import Split, Splitter
+from gpuflow.dynamics.splitting.step_control import StepControl, Stepper, StepRequirements
+from gpuflow.dynamics.survey import Fault, Survey, Surveyor
+from gpuflow.dynamics.system import Segment, System
+from gpuflow.expr.operators import STATIC
+from gpuflow.expr.points import Points
+
+MOST_STEPS = 2**22  # for one point in one segment
+# Of the fastest phase. A step aliases what turns by 2π in it, and below that its error falls
+# steadily. The steps that are kept are at least twice as many as the first.
+_RADIANS_PER_FIRST_STEP = 8
+_FEWEST_STEPS = 3
+_FIRST_STEPS_PER_SLICE = 64  # a longer stretch is cut up, and its pieces run side by side
+_MOST_PIECES = 1024
+_MOST_GROWTH = 64  # from the first step count; a slice that needs more is not converging
+_COPIES = 6  # of a slice's matrix that exist at once
+
+_Settle = Callable[[Stepper, Slices, StepRequirements], tuple[Array, Array, Array]]
+
+
+class SegmentPropagator:
+    """Built once on each worker. `tolerance` is this segment's share. It adds to `methods`."""
+
+    def __init__(
+        self,
+        system: System,
+        segment: Segment,
+        tolerance: float,
+        backend: Backend,
+        methods: set[str],
+    ) -> None:
+        self._system, self._methods = system, methods
+        self._segment, self._tolerance, self._backend = segment, tolerance, backend
+        self._size = segment.hamiltonian.size
+        self._surveyor = Surveyor(segment, tolerance)
+        self._splitter = Splitter(segment, backend)
+        self._control = StepControl(self._size, self._splitter.part_count, backend)
+        self.is_exact = not len(segment.drives)
+        methods |= {"exact exponentials"} if self.is_exact else set()
+
+    def after(
+        self,
+        earlier: Array | None,
+        points: Points,
+        tightening: Array | float | None = 1.0,
+        fraction: float = 1.0,
+    ) -> Propagation:
+        """U V, where i dU/dt = H(t) U and V (points, n, n) is an earlier propagator, or None for 1.
+
+        `tightening` (points,) is a factor on the tolerance. None asks for rough steps, whose error
+        is not counted. A segment without a drive may be cut short to a fraction of its duration.
+        """
+        xp, is_rough = self._backend.xp, tightening is None
+        tightening = 0.0 if tightening is None else tightening
+        survey, split = self._surveyor.survey(points, tightening), self._splitter.split(points)
+        duration = fraction * points.value(self._segment.duration)
+        error = survey.neglected + EPSILON * (2 * abs(split.offset) * duration + self._size**0.5)
+        if self.is_exact:
+            (row,) = split.rows
+            error += (4 * EPSILON * abs(row.levels).max(axis=1) + row.slack) * duration
+            radians = xp.ptp(row.levels, axis=1)[survey.slices.point] * survey.slices.width
+            steps = xp.ceil(xp.fmin(radians, MOST_STEPS)).astype(np.int64) + 1
+            path = self._path(split, survey, survey.slices, steps)
+            factors = split.basis if isinstance(split.basis, tuple) else [split.basis]
+            symmetric = xp.full(len(points), all(x is None or x.dtype.kind == "f" for x in factors))
+            matrix, fault = path.evolved(earlier, duration, xp), survey.fault
+        else:
+            settle = self._control.rough if is_rough else self._control.settle
+            matrix, error, fault, path = self._integrate(
+                points, survey, split, error, tightening * self._tolerance, settle
+            )
+            # The slices have run side by side, and a mirrored segment is only half done.
+            matrix = _unfolded(_in_users_basis(matrix, split.basis, xp), survey.mirrored, xp)
+            matrix *= xp.exp(-1j * split.offset * duration)[:, None, None]
+            matrix, symmetric = matrix if earlier is None else matrix @ earlier, survey.mirrored
+        return Propagation(
+            self._system, points, error, fault, matrix, is_symmetric=symmetric, paths=(path,)
+        )
+
+    def _path(self, split: Split, survey: Survey, slices: Slices, steps: Array) -> Path:
+        stepping = survey.inputs, self._stepper(split, survey), self._control
+        return Path(self._segment, split, *stepping, slices, steps, survey.mirrored)
+
+    def _integrate(
+        self,
+        points: Points,
+        survey: Survey,
+        split: Split,
+        error: Array,
+        tolerance: Array,
+        settle: _Settle,
+    ) -> tuple[Array, Array, Array, Path]:
+        xp, count, slices = self._backend.xp, len(points), survey.slices
+        radians, coupling, rounding, slack = self._rates(points, survey, split)
+        halves = xp.where(survey.mirrored, 2.0, 1.0)
+        error = error + halves * slices.total(rounding + slack, count, xp)
+        steps = radians / _RADIANS_PER_FIRST_STEP
+        hopeless = ~(slices.total(steps, count, xp) <= MOST_STEPS / 8)
+        fault = xp.maximum(survey.fault, xp.where(hopeless, Fault.UNRESOLVED.value, 0))
+        if any_of(hopeless):
+            kept = xp.flatnonzero(~hopeless[slices.point])
+            slices, steps = slices.take(kept), steps[kept]
+            coupling, rounding = coupling[kept], rounding[kept]
+        if not len(steps):
+            nothing = xp.full((count, self._size, self._size), math.nan, complex)
+            return nothing, error, fault, self._path(split, survey, slices, slices.point)
+
+        budget = xp.maximum(tolerance - error, 0.1 * tolerance) / halves
+        slices, required = self._requirements(slices, steps, coupling, rounding, budget)
+        path = self._path(split, survey, slices, required.first_steps)
+        if len(slices.point) == count and all_of(slices.point == xp.arange(count)):
+            matrix, step_error, steps = settle(path.stepper, slices, required)
+        else:
+            matrix, step_error, steps = self._chain(settle, path.stepper, slices, required, count)
+        error = error + halves * slices.total(step_error, count, xp)
+        return matrix, error, fault, path._replace(steps=steps)
+
+    def _rates(self, points: Points, survey: Survey, split: Split) -> tuple[Array, ...]:
+        """Over each slice: the fastest phase, the couplings' action, the rounding, ∫slack dt."""
+        xp, slices = self._backend.xp, survey.slices
+        reach, driven, static, largest_static, slack = xp.zeros((5, len(slices.point)))
+        for row in split.rows:
+            size = abs(row.levels).max(axis=1)[slices.point]
+            peak = 1.0 if row.drive == STATIC else survey.peaks[row.drive]
+            reach += peak * row.reach[slices.point]
+            slack += peak * row.slack[slices.point]
+            if row.drive == STATIC:
+                static, largest_static = static + size, xp.maximum(largest_static, size)
+            else:
+                driven += peak * size
+        if (bandwidth := self._segment.drives.bandwidth) is not None:
+            # A drive's frequencies add to any gap, and its first few harmonics count as well.
+            highest = points.value(bandwidth)[slices.point]
+            reach = xp.maximum(reach + highest, 4 * highest)
+        # A time is only known to a rounding of its own size, however narrow its slice is.
+        rounding = EPSILON * (4 * (static + driven) * slices.width + driven * abs(slices.start))
+        coupling = (driven + static - largest_static) * slices.width
+        return reach * slices.width, coupling, rounding, slack * slices.width
+
+    def _requirements(
+        self, slices: Slices, steps: Array, coupling: Array, rounding: Array, budget: Array
+    ) -> tuple[Slices, StepRequirements]:
+        xp = self._backend.xp
+        if steps.max() > _FIRST_STEPS_PER_SLICE:
+            pieces = xp.clip(xp.ceil(steps / _FIRST_STEPS_PER_SLICE), 1, _MOST_PIECES)
+            slices, parent = slices.subdivided(pieces.astype(np.int64), self._backend)
+            steps, coupling, rounding = ((x / pieces)[parent] for x in (steps, coupling, rounding))
+        steps = xp.maximum(xp.ceil(steps), _FEWEST_STEPS)
+        siblings = slices.counts(len(budget), xp)[slices.point]
+        most = xp.minimum(_MOST_GROWTH * xp.maximum(steps, 16), xp.floor(MOST_STEPS / siblings))
+        most = xp.maximum(most, 8 * steps)
+        share = budget[slices.point] / siblings
+        return slices, StepRequirements(steps.astype(np.int64), most, share, coupling, rounding)
+
+    def _stepper(self, split: Split, survey: Survey) -> Stepper:
+        backend, drives = self._backend, self._segment.drives
+        if self.is_exact:
+            return ArrayStepper(split, drives, survey.inputs, backend)
+        structure, launcher = Structure.of(split, drives), backend.launcher
+        if launcher is not None and structure.has_kernel(launcher.capability):
+            self._methods.add("sixth-order splitting in a fused CUDA kernel")
+            # The probes come first, and have a kernel of their own.
+            launcher.compile_ahead([structure.kernel(self._size, launcher.capability)])
+            return FusedStepper(structure, split, survey.inputs, backend, launcher)
+        self._methods.add(f"sixth-order splitting by {backend.name} matrix products")
+        return ArrayStepper(split, drives, survey.inputs, backend)
+
+    def _chain(
+        self,
+        settle: _Settle,
+        stepper: Stepper,
+        slices: Slices,
+        required: StepRequirements,
+        count: int,
+    ) -> tuple[Array, Array, Array]:
+        """Each point's product of slices, NaN if it has none; each slice's error and steps."""
+        xp, size = self._backend.xp, self._size
+        result = xp.full((count, size, size), math.nan, complex)
+        errors, steps = xp.empty(len(slices.point)), xp.empty_like(slices.point)
+        length = max(count, self._backend.batch_bytes() // (_COPIES * result[0].nbytes))
+        for first in range(0, len(errors), length):
+            block = slice(first, first + length)
+            point = slices.point[block]
+            own = StepRequirements(*(column[block] for column in required))
+            some = slices.take(block)
+            matrices, errors[block], steps[block] = settle(stepper, some, own)
+            if first and slices.point[first - 1] == point[0]:
+                matrices[0] = matrices[0] @ result[point[0]]
+            point, matrices = time_ordered_products(point, matrices, xp)
+            result[point] = matrices
+        return result, errors, steps
+
+
+def _in_users_basis(matrix: Array, basis: Basis, xp: ArrayModule) -> Array:
+    if isinstance(basis, tuple):
+        return changed_basis(basis, dagger(changed_basis(basis, dagger(matrix), xp)), xp)
+    return matrix if basis is None else matmul(basis, matmul(matrix, dagger(basis), xp), xp)
+
+
+def _unfolded(matrix: Array, mirrored: Array, xp: ArrayModule) -> Array:
+    """UᵀU where U covers only the first half of a mirrored segment."""
+    if not any_of(mirrored):
+        return matrix
+    whole = matmul(matrix.swapaxes(1, 2), matrix, xp)
+    return whole if all_of(mirrored) else xp.where(mirrored[:, None, None], whole, matrix)

@@ -1,0 +1,102 @@
+"""Evolving a batch of points, and measuring at the stored times."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.cpu.backend import CPU
+from gpuflow.dynamics.evolution_map import EvolutionMap
+from gpuflow.dynamics.initial_states import InitialState
+from gpuflow.dynamics.interpolation.costs import SweepCosts
+from gpuflow.dynamics.matrix_free.period_map import MatrixFreeMap
+from gpuflow.dynamics.period_map import PeriodMap
+from gpuflow.dynamics.propagation import Propagation
+from gpuflow.dynamics.schedule import Schedule
+from gpuflow.dynamics.system import System
+from gpuflow.engine.workload import Batch
+from gpuflow.measure.flags import Flags, Measured
+from gpuflow.measure.measurements import NOT_MEASURABLE, Measurements
+from gpuflow.solution import Solution
+from gpuflow.workloads.driven.propagating import Propagating
+
+
+@dataclass(frozen=True)
+class Evolution:
+    """What a solver is built from."""
+
+    measurements: Measurements
+    system: System  # the one that is integrated
+    initial: InitialState
+    schedule: Schedule
+    has_matrix: bool
+    costs: SweepCosts | None
+
+
+class EvolutionSolver:
+    def __init__(self, evolution: Evolution, backend: Backend) -> None:
+        self._evolution, self._backend, measurements = evolution, backend, evolution.measurements
+        self._problem, system, schedule = measurements.problem, evolution.system, evolution.schedule
+        period_map: PeriodMap
+        if evolution.has_matrix:
+            period_map = EvolutionMap(system, self._problem.tolerance, backend, schedule)
+        else:
+            period_map = MatrixFreeMap(
+                system, self._problem.tolerance, backend, int(schedule.periods[-1])
+            )
+        self._propagating, self.methods = (
+            Propagating(period_map, evolution.costs),
+            period_map.methods,
+        )
+        # A measurement without outputs only watches, and does so between the stored times too.
+        self._storing, self._watching = (
+            replace(
+                measurements, members=[x for x in measurements.members if bool(x.outputs()) == has]
+            )
+            for has in (True, False)
+        )
+
+    def compute(self, batch: Batch) -> Solution:
+        found = self._propagating.measured(
+            batch.on(self._problem.grid, self._backend), self._measured
+        )
+        return found.on_host(found.arrays, self._backend)
+
+    def _measured(self, propagation: Propagation) -> Measured:
+        backend, xp, points = self._backend, self._backend.xp, propagation.points
+        initial, schedule, count = self._evolution.initial, self._evolution.schedule, len(points)
+        error, tolerance = xp.full(count, math.inf), self._problem.tolerance
+        watched, stored = Flags(error, tolerance, backend), schedule.periods[schedule.stored]
+        arrays: dict[str, Array] = {}
+        for snapshot in propagation.evolve(initial.states(points), schedule):
+            (time, states, error), periods = snapshot, snapshot.states.periods
+            assert periods is not None
+            self._watching.of(states, watched)
+            places = np.searchsorted(stored, periods)
+            is_stored = stored[np.minimum(places, len(stored) - 1)] == periods
+            if time % schedule.stride or not is_stored.any():
+                continue
+            if not is_stored.all():
+                columns = states.columns[:, :, xp.asarray(np.flatnonzero(is_stored))]
+                states = replace(states, columns=columns, periods=periods[is_stored])
+            own = slice(places[is_stored][0], places[is_stored][-1] + 1)
+            for name, values in self._storing.of(states, watched).items():
+                if name not in arrays:
+                    shape = count, len(stored), schedule.stored_times, *values.shape[2:]
+                    arrays[name] = xp.empty(shape, values.dtype)
+                arrays[name][:, own, time // schedule.stride] = values
+        arrays = {
+            x.name: arrays[x.name].reshape(count, *x.shape)
+            if arrays
+            else xp.full((count, *x.shape), x.fill_value)
+            for x in self._storing.outputs
+        }
+        error = xp.asarray(error)
+        flags = Flags(xp.where(xp.isnan(error), math.inf, error), tolerance, backend)
+        flags.doubts = watched.doubts
+        flags.invalid = {
+            cause: xp.asarray(x) for cause, x in initial.faults(points.to(CPU)).items()
+        }
+        flags.invalid[NOT_MEASURABLE] = self._storing.make_real(arrays, points)
+        return flags.measured(arrays, propagation.fault)
