@@ -10,8 +10,10 @@ from gpuflow.plugin import workload
 
 if TYPE_CHECKING:
     from gpuflow import analysis, linalg
+    from gpuflow.detached.job import Job
 
 __all__ = [
+    "Job",
     "RunError",
     "WorkflowError",
     "__version__",
@@ -28,4 +30,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in ("analysis", "linalg"):  # on first use, so that `gpuflow --help` stays instant
         return import_module(f"gpuflow.{name}")
+    if name == "Job":
+        return import_module("gpuflow.detached.job").Job
     raise AttributeError(f"module 'gpuflow' has no attribute '{name}'")

@@ -1,40 +1,48 @@
 """`gpuflow.sweep`, `submit`, `status` and `plot`"""
 
+import functools
+import inspect
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from gpuflow.errors import Cancelled, RunError
+from gpuflow.options import Options, SweepOptions
 
 if TYPE_CHECKING:
     import xarray
-    from distributed import Client
     from matplotlib.figure import Figure
 
     from gpuflow.detached.job import Job
 
 
-def sweep(
-    workflow: str | os.PathLike[str] | Mapping[str, Any],
-    *,
-    output: str | os.PathLike[str] | None = None,
-    set: Mapping[str, Any] | None = None,  # noqa: A002 (the command's --set)
-    backend: str | None = None,
-    cluster: str | Mapping[str, Any] | None = None,
-    workers: int | None = None,
-    dashboard: str | None = None,
-    client: "Client | None" = None,
-    keep_open: bool = False,
-    report: str | os.PathLike[str] | None = None,
-    reuse: str | os.PathLike[str] | None = None,
-    plugin: str | os.PathLike[str] | None = None,
-    dry_run: bool = False,
-    overwrite: bool = False,
-    quiet: bool = False,
-    verbose: bool = False,
-) -> "xarray.Dataset":
+Workflow = str | os.PathLike[str] | Mapping[str, Any]
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _taking(
+    options: Callable[P, SweepOptions],
+) -> Callable[[Callable[[Workflow, SweepOptions], R]], Callable[Concatenate[Workflow, P], R]]:
+    """Gives a function the options' fields as its keyword arguments, for editors and `help` too."""
+
+    def decorate(function: Callable[[Workflow, SweepOptions], R]) -> Any:
+        @functools.wraps(function)
+        def with_keywords(workflow: Workflow, **keywords: Any) -> R:
+            return function(workflow, SweepOptions(**keywords))
+
+        own = inspect.signature(function)
+        parameters = [own.parameters["workflow"], *inspect.signature(options).parameters.values()]
+        with_keywords.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return with_keywords
+
+    return decorate
+
+
+@_taking(SweepOptions)
+def sweep(workflow: Workflow, options: SweepOptions) -> "xarray.Dataset":
     """Run a workflow, or resume it, and return its result.
 
     Args:
@@ -69,48 +77,36 @@ def sweep(
 
     Warns:
         UserWarning: If points are flagged. The message has a line for each cause.
+
+    Example:
+        >>> qubit = {"workflow": "floquet", "hamiltonian": "sz/2 + A*cos(omega*t)*sx"}
+        >>> qubit |= {"parameters": {"omega": 3}, "sweep": {"A": [0, 0.5]}}
+        >>> gpuflow.sweep(qubit, cluster="direct", quiet=True).quasienergy.sizes
+        Frozen({'A': 2, 'level': 2})
     """
-    options = {name: x for name, x in locals().items() if name not in ("workflow", "set")}
     # Imported here so that `import gpuflow`, and with it `gpuflow --help`, stays instant.
     import xarray
 
     from gpuflow.engine.store.reader import open_result
-    from gpuflow.launch import Options, launch
+    from gpuflow.launch import launch
 
     doubts: list[str] = []
-    chosen = Options(assignments=set or {}, on_warning=doubts.append, **options)
+    chosen = Options(**vars(options), on_warning=doubts.append)
     try:
         url, finished = launch(workflow, chosen)
     except Cancelled:
         raise RunError("the run was cancelled") from None
     for text in doubts:  # only now, so that a warning that is made an error costs no results
-        warnings.warn(text, stacklevel=2)
+        warnings.warn(text, stacklevel=3)
     if finished.in_memory is not None:
         return finished.in_memory.dataset()
-    if url is None or dry_run:
+    if url is None or options.dry_run:
         return xarray.Dataset()
     return open_result(url)
 
 
-def submit(
-    workflow: str | os.PathLike[str] | Mapping[str, Any],
-    *,
-    output: str | os.PathLike[str] | None = None,
-    set: Mapping[str, Any] | None = None,  # noqa: A002 (the command's --set)
-    backend: str | None = None,
-    cluster: str | Mapping[str, Any] | None = None,
-    workers: int | None = None,
-    dashboard: str | None = None,
-    client: "Client | None" = None,
-    keep_open: bool = False,
-    report: str | os.PathLike[str] | None = None,
-    reuse: str | os.PathLike[str] | None = None,
-    plugin: str | os.PathLike[str] | None = None,
-    dry_run: bool = False,
-    overwrite: bool = False,
-    quiet: bool = False,
-    verbose: bool = False,
-) -> "Job":
+@_taking(SweepOptions)
+def submit(workflow: Workflow, options: SweepOptions) -> "Job":
     """Start a workflow in a process of its own, or as a Slurm job, and return without waiting.
 
     The arguments are those of `sweep`. There must be an output, beside which the run writes its
@@ -122,12 +118,10 @@ def submit(
     Raises:
         WorkflowError: For bad input, before anything is submitted.
     """
-    options = {name: x for name, x in locals().items() if name not in ("workflow", "set")}
     from gpuflow.detached import submission
     from gpuflow.detached.job import Job
-    from gpuflow.launch import Options
 
-    return Job(*submission.submit(workflow, Options(assignments=set or {}, **options)))
+    return Job(*submission.submit(workflow, Options(**vars(options))))
 
 
 def status(store: str | os.PathLike[str]) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """From a workflow and options to a finished run: what the command and `gpuflow.sweep` share."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,34 +16,12 @@ from gpuflow.inputs.cluster import Cluster
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.paths import resolve, usable_path
 from gpuflow.inputs.settings import Settings
+from gpuflow.options import Options
 from gpuflow.report.progress import Reporter
 from gpuflow.workloads import registry
 
 if TYPE_CHECKING:
     from distributed import Client
-
-
-@dataclass(frozen=True)
-class Options:
-    output: str | os.PathLike[str] | None = None
-    assignments: Mapping[str, Any] = field(default_factory=dict)
-    backend: str | None = None
-    cluster: str | Mapping[str, Any] | None = None
-    workers: int | None = None
-    dashboard: str | None = None
-    client: "Client | None" = None
-    keep_open: bool = False
-    report: str | os.PathLike[str] | None = None
-    reuse: str | os.PathLike[str] | None = None
-    plugin: str | os.PathLike[str] | None = None
-    dry_run: bool = False
-    overwrite: bool = False
-    quiet: bool = False
-    verbose: bool = False
-    command: str | None = None  # that resumes the run
-    chunks_per_task: int | None = None
-    on_prepared: Callable[[], None] = lambda: None  # called once the output is this run's store
-    on_warning: Callable[[str], None] = lambda text: None
 
 
 def launch(
@@ -92,7 +69,7 @@ def requested(
 
 def _apply(options: Options, document: Document) -> None:
     """Write the options into the workflow, so that both are checked in one place."""
-    for key, value in options.assignments.items():
+    for key, value in (options.set or {}).items():
         document.override(key, value, f"--set {key}")
     written = document.data.get("cluster")
     written_kind = written.get("kind") if isinstance(written, dict) else None

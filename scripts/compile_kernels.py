@@ -11,7 +11,7 @@ from cuda.bindings import nvrtc
 import gpuflow
 from gpuflow.backends.cuda import eigh_kernels
 from gpuflow.backends.kernels import Kernel
-from gpuflow.bench.elementwise import VECTORS
+from gpuflow.bench.overheads.elementwise import VECTORS
 from gpuflow.dynamics.dissipative import runge_kutta
 from gpuflow.dynamics.matrix_free import gate_passes
 from gpuflow.dynamics.splitting.array_stepper import phase_kernel

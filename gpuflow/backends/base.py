@@ -7,8 +7,13 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from gpuflow.backends.kernels import Launcher
+from gpuflow.backends.tuning import Tuning
 
-Array: TypeAlias = Any  # a NumPy or CuPy array, whichever the back end uses
+# On the back end's device. CuPy's arrays have no types of their own, and follow NumPy's.
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+# None unless it was asked for. The caller knows which, so it need not check.
+MaybeArray: TypeAlias = Array | Any
+Rows: TypeAlias = Array | slice  # some of a batch
 ArrayModule: TypeAlias = Any  # numpy or cupy
 
 EPSILON = float(np.finfo(float).eps)
@@ -16,21 +21,22 @@ EPSILON = float(np.finfo(float).eps)
 
 class Eigensystem(NamedTuple):
     values: Array  # (batch, n)
-    left: Array | None  # (batch, n, n): in columns, of unit length
-    right: Array | None
-    conditions: Array | None = None  # (batch, n): 1 / |u†v|, by which a value magnifies a change
+    left: MaybeArray  # (batch, n, n): in columns, of unit length
+    right: MaybeArray
+    conditions: MaybeArray = None  # (batch, n): 1 / |u†v|, by which a value magnifies a change
 
 
 class Factors(NamedTuple):
     values: Array  # (batch, n), falling
-    u: Array = None  # (batch, rows, n)
-    vh: Array = None  # (batch, n, n)
+    u: MaybeArray = None  # (batch, rows, n)
+    vh: MaybeArray = None  # (batch, n, n)
 
 
 class Backend(Protocol):
     name: str
     device: str
     xp: ArrayModule
+    tuning: Tuning
     block_bytes: int  # how much data a loop of array operations should work on at a time
     memory_bytes: int | None  # of the device; None if that is the host
     library: str  # the one that `eig`, `svd` and `gram_values` call
@@ -77,7 +83,7 @@ class Backend(Protocol):
         Both are NaN for a matrix that is not finite or that the solver gave up on.
         """
 
-    def eigh_range(self, matrices: Array, levels: range, vectors: bool) -> tuple[Array, Array]:
+    def eigh_range(self, matrices: Array, levels: range, vectors: bool) -> tuple[Array, MaybeArray]:
         """The same for only some neighbouring levels. The vectors are None unless asked for."""
 
     def svd(self, matrices: Array, vectors: bool) -> Factors:

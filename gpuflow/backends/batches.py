@@ -6,12 +6,14 @@ from typing import TypeVar
 
 from gpuflow.backends.base import Backend
 
+_Part = TypeVar("_Part")
 _Found = TypeVar("_Found")
 # By the names of their classes, so that no library need be imported to ask.
 _ALLOCATION_FAILED = {
     "CUDARuntimeError": 2,
     "CUDADriverError": 2,
     "CUBLASError": 3,
+    "cuBLASError": 3,
     "CUSOLVERError": 2,
     "cuSOLVERError": 2,
     "CuSparseError": 2,
@@ -41,14 +43,18 @@ class Batcher:
         self.size, self._backend = size, backend
 
     def run(
-        self, compute: Callable[[slice], _Found], count: int, points_each: int = 1
+        self,
+        compute: Callable[[_Part], _Found],
+        take: Callable[[slice], _Part],
+        count: int,
+        points_each: int = 1,
     ) -> list[_Found]:
-        """Calls `compute` on consecutive ranges of `count` items."""
+        """Computes what `take` gives for consecutive ranges of `count` items."""
         results, done = [], 0
         while done < count:
             length = even_parts(count - done, max(1, self.size // points_each))[0].stop
             try:
-                results.append(compute(slice(done, done + length)))
+                results.append(compute(take(slice(done, done + length))))
                 done += length
                 continue
             except Exception as error:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.base import Array, ArrayModule, Rows
 
 _TAYLOR = [1 / math.factorial(k) for k in range(13)]
 _TAYLOR_RADIUS = 0.33  # within it, those terms give the exponential to rounding
@@ -25,10 +25,10 @@ class Scaled:
     matrix: Array
     log: Array
 
-    def __getitem__(self, rows: Array) -> "Scaled":
+    def __getitem__(self, rows: Rows) -> "Scaled":
         return Scaled(self.matrix[rows], self.log[rows])
 
-    def __setitem__(self, rows: Array, other: "Scaled") -> None:
+    def __setitem__(self, rows: Rows, other: "Scaled") -> None:
         self.matrix[rows], self.log[rows] = other.matrix, other.log
 
     def __matmul__(self, other: "Scaled") -> "Scaled":

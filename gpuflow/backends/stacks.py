@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.base import Array, ArrayModule, MaybeArray
 
 NEARLY_LARGEST = 0.999  # of the largest squared entry, so that rounding does not choose a phase
 _TINY_SIZE = 4  # up to here, outer products beat cuBLAS, whose tiles would be nearly empty
@@ -71,6 +71,11 @@ def with_fixed_phases(vectors: Array, xp: ArrayModule) -> Array:
     return vectors * (pivots.conj() / abs(pivots))
 
 
+def sum_of(arrays: Iterable[Array]) -> Array:
+    """Of at least one array."""
+    return reduce(operator.add, arrays)
+
+
 def any_of(mask: Array) -> bool:
     """The same as `mask.any()`, for which CuPy would compile kernels for seconds."""
     return bool(mask.view(np.uint8).max())
@@ -98,11 +103,11 @@ def without_bad_matrices(matrices: Array, xp: ArrayModule) -> tuple[Array, Array
     return xp.where(bad[:, None, None], 0, matrices), bad
 
 
-def on_device(arrays: Iterable[Array | None], xp: ArrayModule) -> list[Array]:
+def on_device(arrays: Iterable[Array | None], xp: ArrayModule) -> list[MaybeArray]:
     return [None if x is None else xp.asarray(x) for x in arrays]
 
 
-def replace_rows(arrays: Iterable[Array | None], rows: Array, new: Iterable[Array]) -> None:
+def replace_rows(arrays: Iterable[Array | None], rows: Array, new: Iterable[Array | float]) -> None:
     """Set `array[rows]` in each array that is not None."""
     for array, part in zip(arrays, new, strict=True):
         if array is not None:

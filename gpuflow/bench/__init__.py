@@ -1,14 +1,15 @@
-"""`gpuflow bench`. Each benchmark is a module with `run(table)`."""
+"""`gpuflow bench`. Each benchmark is a module whose `cases(table)` yields what can be measured."""
 
-NAMES = (
-    "graph",
-    "floquet",
-    "manybody",
-    "eig",
-    "eigh",
-    "svd",
-    "matmul",
-    "attention",
-    "launch",
-    "elementwise",
-)
+# Each one's folder.
+NAMES = {
+    "graph": "overheads",
+    "floquet": "dynamics",
+    "manybody": "dynamics",
+    "eig": "linalg",
+    "eigh": "linalg",
+    "svd": "linalg",
+    "matmul": "linalg",
+    "attention": "linalg",
+    "launch": "overheads",
+    "elementwise": "overheads",
+}

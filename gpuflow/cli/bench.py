@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from contextlib import closing
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -15,7 +16,7 @@ from gpuflow.errors import RunError, WorkflowError
 
 
 @click.command()
-@click.argument("name", type=click.Choice(NAMES))
+@click.argument("name", type=click.Choice(list(NAMES)))
 @click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object in place of the table."
 )
@@ -30,15 +31,15 @@ from gpuflow.errors import RunError, WorkflowError
 @click.option("--only", multiple=True, metavar="TEXT", help="The cases with this in their title.")
 def bench(name: str, as_json: bool, plot: str | None, quick: bool, only: tuple[str, ...]) -> None:
     """Compare gpuflow with other ways to do the same, on this machine."""
-    from gpuflow.bench import machine, printing
-    from gpuflow.bench.table import Case, Table
+    from gpuflow.bench.harness import machine, printing
+    from gpuflow.bench.harness.table import Comparison, Table
     from gpuflow.cli.plot import FORMATS
 
     def say(text: str) -> None:
         if not as_json:
             print(text, flush=True)
 
-    def show(case: Case) -> None:
+    def show(case: Comparison) -> None:
         say(f"\n{printing.case_text(case)}")
 
     path = Path(plot or f"bench-{name}.png")
@@ -52,13 +53,12 @@ def bench(name: str, as_json: bool, plot: str | None, quick: bool, only: tuple[s
     hardware, table = machine.hardware(), Table(quick, only, show)
     say(printing.hardware_text(hardware))
     try:
-        import_module(f"gpuflow.bench.{name}").run(table)
+        with closing(import_module(f"gpuflow.bench.{NAMES[name]}.{name}").cases(table)) as cases:
+            table.run(cases)
     except (RunError, WorkflowError) as error:
         leave(Exit.FAILED, f"error: {error}")
     except KeyboardInterrupt:
         leave(Exit.INTERRUPTED, "Interrupted.")
-    finally:
-        table.flush()
     for need, reason in table.left_out.items():
         say(f"\nLeft out: what needs {need}, since {reason}")
     if not table.cases:

@@ -98,10 +98,11 @@ def sweep(file: str, assignments: tuple[str, ...], detach: bool, **options: Any)
         # A plug-in adds to the search path, which the cluster's processes must inherit.
         with head_start() if may_use_gpus and not (options["plugin"] or detach) else nullcontext():
             from gpuflow.inputs.document import parse_assignment
-            from gpuflow.launch import Options, launch
+            from gpuflow.launch import launch
+            from gpuflow.options import Options
 
             chosen = Options(
-                assignments=dict(map(parse_assignment, assignments)),
+                set=dict(map(parse_assignment, assignments)),
                 command=f"cd {shlex.quote(os.getcwd())} && {shlex.join(once_prepared)}",
                 on_prepared=drop_overwrite,
                 **options,

@@ -26,7 +26,7 @@ from gpuflow.engine.run import run
 from gpuflow.engine.store import lease
 from gpuflow.engine.store.chunks import written_chunks
 from gpuflow.engine.store.location import Location
-from gpuflow.engine.store.run_note import RunNote, State, read_note
+from gpuflow.engine.store.run_note import RunNote, RunState, read_note
 from gpuflow.errors import Cancelled, Requeued, RunError, WorkflowError, lines_of
 
 _MOST_DEATHS = 3
@@ -52,7 +52,7 @@ def _own_note(location: Location, name: str) -> RunNote:
         raise RunError("another run has taken the store since this job was submitted")
     if note.state not in ACTIVE:
         raise Cancelled
-    if note.state == State.RUNNING:  # the last start was killed
+    if note.state == RunState.RUNNING:  # the last start was killed
         written = written_chunks(location)
         note.deaths = [x for x in note.deaths if x == written] + [written]
         note.write(location)

@@ -7,7 +7,7 @@ from gpuflow.detached import files
 from gpuflow.engine import last_run
 from gpuflow.engine.request import Detached
 from gpuflow.engine.store.reader import open_record, open_result
-from gpuflow.engine.store.run_note import State, read_note
+from gpuflow.engine.store.run_note import RunState, read_note
 from gpuflow.errors import RunError
 from gpuflow.report.status import reading, status_of, wait_for_the_end
 from gpuflow.text import counted
@@ -30,8 +30,9 @@ def cancel(url: str) -> bool:
 class Job:
     """A submitted run. All that it knows is in the store, so the run does not depend on it."""
 
-    def __init__(self, url: str, name: str | None) -> None:
-        self._url, self._name = url, name
+    def __init__(self, _url: str, _name: str | None) -> None:
+        """Only `gpuflow.submit` makes one."""
+        self._url, self._name = _url, _name
 
     def __repr__(self) -> str:
         return f"<gpuflow job for {self._url}>"
@@ -41,7 +42,7 @@ class Job:
         """The Dask dashboard's URL. None before the run starts, after it, and in a direct loop."""
         with reading(self._url) as location:
             state, note = last_run.last_run(location)
-        return note.dashboard if note and state == State.RUNNING else None
+        return note.dashboard if note and state == RunState.RUNNING else None
 
     def status(self) -> dict[str, Any]:
         """As `gpuflow.status` gives it."""
@@ -66,7 +67,7 @@ class Job:
             return xarray.Dataset()
         wait_for_the_end(self._url)
         status, log = self.status(), files.log_path(self._url)
-        if status["state"] != State.FINISHED:
+        if status["state"] != RunState.FINISHED:
             cause = status["error"] or f"the run did not finish, but is {status['state']}"
             raise RunError(f"{cause}; see {status['log'] or log}")
         if flagged := status["flagged"]:

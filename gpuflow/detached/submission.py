@@ -21,9 +21,10 @@ from gpuflow.engine.executors.slurm import commands
 from gpuflow.engine.heartbeat import first_note
 from gpuflow.engine.request import Detached, Request
 from gpuflow.engine.store import lease
-from gpuflow.engine.store.run_note import State, read_note
+from gpuflow.engine.store.run_note import RunState, read_note
 from gpuflow.errors import RunError, WorkflowError
-from gpuflow.launch import Options, reporter_for, requested
+from gpuflow.launch import reporter_for, requested
+from gpuflow.options import Options
 from gpuflow.report.progress import Reporter
 
 _DRIVER = ("-P", "-u", "-m", f"{__package__}.driver")
@@ -141,7 +142,7 @@ def _submit_job(request: Request, log: Path, reporter: Reporter) -> str:
             script = scripts.driver_script(settings, arguments, str(log))
             with _refusing("the driver's job, which has no GPU and goes to cluster.driver_queue"):
                 job = commands.submit_once(script, commands.driver_name(name), child_environment())
-            note = first_note(request, name, State.QUEUED)
+            note = first_note(request, name, RunState.QUEUED)
             note.job = job
             note.write(held)
         except BaseException as error:

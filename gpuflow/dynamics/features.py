@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuflow.backends.base import EPSILON, Array, ArrayModule
+from gpuflow.backends.stacks import sum_of
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.intervals import Interval, crosses_branch_cut, enclose, magnitude
 from gpuflow.expr.real import Real
@@ -72,14 +73,14 @@ def sampled_suspects(drives: Drives, inputs: Array, time: Interval, xp: ArrayMod
 
 def _sampled_sum(terms: Sequence[Array], time_rounding: Array, xp: ArrayModule) -> Interval:
     """Bounds from evenly spaced samples of smooth terms; 0 if only their rounding is left."""
-    total: Array = sum(terms)
+    total = sum_of(terms)
     noise = sum(_ROUNDING * abs(x).max(axis=0) + time_rounding * xp.ptp(x, axis=0) for x in terms)
     bend = abs(xp.diff(total, 2, axis=0)).max(axis=0)
     is_left = ~(abs(total).max(axis=0) <= noise)
     return is_left * (total.min(axis=0) - bend), is_left * (total.max(axis=0) + bend)
 
 
-def _any(masks: Mapping[Real, Array], like: Array, xp: ArrayModule) -> Array:
+def _any(masks: Mapping[Real, Array | bool], like: Array, xp: ArrayModule) -> Array:
     found = xp.zeros_like(like)
     for mask in masks.values():
         found |= mask
@@ -88,7 +89,7 @@ def _any(masks: Mapping[Real, Array], like: Array, xp: ArrayModule) -> Array:
 
 def _roughness(
     drives: Drives, bounds: Mapping[Real, Interval], xp: ArrayModule
-) -> dict[Real, Array]:
+) -> dict[Real, Array | bool]:
     """For each step, where its own function may do something on a far shorter scale."""
     rough = {}
     growth: dict[Real, Array | None] = {}
@@ -112,12 +113,12 @@ def _growth(
         return None
     match node.op:
         case "multiply" | "abs":
-            return sum(known.values())
+            return sum_of(known.values())
         case "raise" | "sqrt":
             return known[0] * (node.data or 0.5)
         case "add":
             # Only a term that dwarfs the others passes its growth on.
-            sizes, most = [magnitude(arg, xp) for arg in args], 0.0
+            sizes, most = [magnitude(arg, xp) for arg in args], xp.zeros(())
             for k, own in known.items():
                 others = sum(size[1] for j, size in enumerate(sizes) if j != k)
                 most = xp.fmax(most, xp.minimum(own, xp.log(sizes[k][0] / others)))
@@ -127,7 +128,7 @@ def _growth(
 
 def _is_rough(
     node: Real, args: list[Interval], value: Interval, e_folds: list[Array | None], xp: ArrayModule
-) -> Array:
+) -> Array | bool:
     x = args[0]
     match node.op:
         case "sin" | "cos":
@@ -181,7 +182,7 @@ def _is_steep_power(base: Interval, exponent: Array, xp: ArrayModule) -> Array:
     return _outruns(logarithm, change=8, saturates_at=745, xp=xp)
 
 
-def _is_kinked(drives: Drives, node: Real, args: list[Interval], xp: ArrayModule) -> Array:
+def _is_kinked(drives: Drives, node: Real, args: list[Interval], xp: ArrayModule) -> Array | bool:
     match node.op:
         case "waveform" if node not in drives.even_waveforms:
             return node.data.has_knot_between(*args[0], xp)

@@ -113,7 +113,7 @@ class MixedState(InitialState):
 
     def faults(self, points: Points) -> Faults:
         states = self.states(points)
-        is_finite = np.isfinite(states).all(axis=(1, 2))
+        is_finite = np.isfinite(states.sum(axis=(1, 2)))
         states = np.nan_to_num(states * is_finite[:, None, None])
         is_skew = frobenius(states - dagger(states), np) > _ROUNDING
         is_negative = np.linalg.eigvalsh(states)[:, 0] < -_ROUNDING

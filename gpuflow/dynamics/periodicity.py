@@ -112,7 +112,7 @@ class Periodicity:
         """`sketches` (drives, projections, points) stand for the drives' matrices."""
         backend, xp, drives = points.backend, points.backend.xp, self._drives
         period, inputs = points.value(self._period), drives.inputs(points)
-        compare = _Comparison(drives, inputs, sketches, period, horizon, points)
+        compare = _ShiftedDrives(drives, inputs, sketches, period, horizon, points)
         found, is_exact = xp.zeros(len(points)), self._cycle(points, ROUNDING) < math.inf
         first, _ = cut(drives, inputs, 0 * period, period, backend)
         for lag in np.unique(np.geomspace(1, horizon.periods - 1, _LAGS).round()).tolist():
@@ -148,7 +148,7 @@ def is_surely_periodic(drive: Real, period: Real, grid: Grid) -> bool:
         return bool(tones.repeat(Points(grid, np.arange(grid.size), CPU)).all())
 
 
-class _Comparison(NamedTuple):
+class _ShiftedDrives(NamedTuple):
     drives: Drives
     inputs: Array
     sketches: Array

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import NamedTuple
 
-from gpuflow.backends.base import EPSILON, Array
+from gpuflow.backends.base import EPSILON, Array, MaybeArray
 from gpuflow.backends.stacks import dagger, matmul
 from gpuflow.dynamics.dissipative.lindblad import as_real_vectors
 from gpuflow.dynamics.means import operator_sizes
@@ -46,9 +46,9 @@ class Propagation:
     points: Points
     error: Array  # (points,): a bound on ‖δM‖; infinite where the point was given up
     fault: Array  # (points,): a `Fault`
-    matrix: Array = None  # (points, n, n)
+    matrix: MaybeArray = None  # (points, n, n)
     _: KW_ONLY
-    is_symmetric: Array = None  # (points,): the matrix is known to equal its transpose
+    is_symmetric: MaybeArray = None  # (points,): the matrix is known to equal its transpose
     frame: Frame | None = None  # then the matrix is F M F†, and this is the action of F†
     paths: tuple[Path, ...] = ()  # the steps through each segment, along which states can follow
     pieces: Estimate | None = None  # (points, times - 1, n, n): from each time to the next

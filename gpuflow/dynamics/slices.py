@@ -6,11 +6,12 @@ something on a far shorter scale. Kinks are located the same way and become ends
 the knots of a sampled waveform.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.base import Array, ArrayModule, Backend, Rows
+from gpuflow.backends.exponential import Scaled
 from gpuflow.dynamics.features import sampled_suspects, suspects
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.intervals import Interval
@@ -26,6 +27,9 @@ _BYTES_PER_SLICE = 256
 _SAMPLES = np.sqrt([2, 3, 5, 7, 11, 13]) % 1
 
 
+Stack = TypeVar("Stack", Array, Scaled)
+
+
 class Slices(NamedTuple):
     """Sorted by point, then by time."""
 
@@ -33,10 +37,10 @@ class Slices(NamedTuple):
     start: Array
     width: Array
 
-    def take(self, rows: Array | slice) -> "Slices":
+    def take(self, rows: Rows) -> "Slices":
         return Slices(self.point[rows], self.start[rows], self.width[rows])
 
-    def inside(self, fraction: Array, xp: ArrayModule) -> Array:
+    def inside(self, fraction: Array | float, xp: ArrayModule) -> Array:
         """The times at this fraction. A drive may jump, or be 0/0, exactly at a slice's end."""
         margin = xp.minimum(self.width / 4, 1e-12 * self.width + 2e-15 * abs(self.start))
         return self.start + xp.minimum(
@@ -76,7 +80,7 @@ def ranks(point: Array, xp: ArrayModule) -> Array:
     return xp.arange(len(point)) - xp.searchsorted(point, point)
 
 
-def time_ordered_products(point: Array, matrices: Array, xp: ArrayModule) -> tuple[Array, Array]:
+def time_ordered_products(point: Array, matrices: Stack, xp: ArrayModule) -> tuple[Array, Stack]:
     """M_k ... M_2 M_1 over each point's run of matrices (slices, n, n), pair by pair.
 
     Returns the distinct points (count,) and their products (count, n, n).
@@ -90,7 +94,7 @@ def time_ordered_products(point: Array, matrices: Array, xp: ArrayModule) -> tup
         point, matrices = point[~is_second], matrices[~is_second]
 
 
-def _totals(point: Array, values: Array, points: int, xp: ArrayModule) -> Array:
+def _totals(point: Array, values: Array | float, points: int, xp: ArrayModule) -> Array:
     totals = xp.zeros(points)
     xp.add.at(totals, point, values)
     return totals

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 
-from gpuflow.backends.base import Array
+from gpuflow.backends.base import Array, MaybeArray
 from gpuflow.dynamics.dissipative.lindblad import density_matrices, trace_weights
 from gpuflow.dynamics.system import System
 from gpuflow.expr.observables import Expectation, Observable
@@ -21,7 +21,7 @@ class States(ABC):
 
     system: System  # with `collapse`, that of the Hamiltonian alone
     points: Points
-    columns: Array  # (points, n, k), in the basis that is solved in
+    columns: MaybeArray  # (points, n, k), in the basis that is solved in
     _: KW_ONLY
     # In an evolution, column j is the state at t = (periods[j] + fraction) T. Otherwise t = 0.
     periods: np.ndarray | None = None

@@ -2,11 +2,10 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gpuflow.engine.executors.base import Outcome
 from gpuflow.engine.heartbeat import Heartbeat
 from gpuflow.engine.pace import Pacer
 from gpuflow.engine.plan import Layout
@@ -80,23 +79,22 @@ class TaskCollector:
             self._traced.add(frames)
             self._listener.detail(failure.traceback)
 
-    def take(self, outcomes: Iterable[Outcome]) -> None:
-        for task, outcome in outcomes:
-            self._under_way.pop(task.start, None)
-            if not isinstance(outcome, TaskResult):
-                self._add(Failure.of(task, outcome), is_last=is_fatal(outcome))
-                if is_fatal(outcome):
-                    return
-                continue
-            self.seconds = time.perf_counter() - self._started
-            with self._reporting:
-                self.tally.add(outcome.tally)
-            self._report()
-            for failure in outcome.failures:
-                self._add(failure)
-            for number, arrays in outcome.chunks.items():
-                assert self._memory is not None
-                self._memory.write(number, arrays)
+    def take(self, task: range, outcome: TaskResult | BaseException) -> bool:
+        """Returns whether the run can go on."""
+        self._under_way.pop(task.start, None)
+        if not isinstance(outcome, TaskResult):
+            self._add(Failure.of(task, outcome), is_last=is_fatal(outcome))
+            return not is_fatal(outcome)
+        self.seconds = time.perf_counter() - self._started
+        with self._reporting:
+            self.tally.add(outcome.tally)
+        self._report()
+        for failure in outcome.failures:
+            self._add(failure)
+        for number, arrays in outcome.chunks.items():
+            assert self._memory is not None
+            self._memory.write(number, arrays)
+        return True
 
     def added_to(self, attributes: dict[str, Any]) -> dict[str, Any]:
         return record.with_run(attributes, self.tally, self.seconds)

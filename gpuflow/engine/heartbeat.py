@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from gpuflow.engine.pace import Pace
 from gpuflow.engine.request import Listener, Request
 from gpuflow.engine.store import lease, run_note
-from gpuflow.engine.store.run_note import RunNote, State
+from gpuflow.engine.store.run_note import RunNote, RunState
 from gpuflow.errors import Cancelled, Requeued, RunError
 
 _LOOK_SECONDS, _REMOTE_LOOK_SECONDS = 0.5, 5.0  # for a request to cancel
@@ -19,7 +19,7 @@ _WRITE_SECONDS = 2.0
 _GRACE_SECONDS = 10.0  # for a run to end by itself when it is cancelled
 
 
-def first_note(request: Request, name: str, state: State) -> RunNote:
+def first_note(request: Request, name: str, state: RunState) -> RunNote:
     workload, detached = request.workload, request.detached
     return RunNote(
         name,
@@ -38,10 +38,10 @@ def first_note(request: Request, name: str, state: State) -> RunNote:
 def record_the_end(note: RunNote, error: BaseException) -> None:
     note.dashboard = note.rate = note.holdup = None
     if isinstance(error, KeyboardInterrupt):
-        states = {Cancelled: State.CANCELLED, Requeued: State.QUEUED}
-        note.state = states.get(type(error), State.INTERRUPTED)
+        states = {Cancelled: RunState.CANCELLED, Requeued: RunState.QUEUED}
+        note.state = states.get(type(error), RunState.INTERRUPTED)
     else:
-        note.state, note.error = State.FAILED, str(error).partition("\n")[0] or repr(error)
+        note.state, note.error = RunState.FAILED, str(error).partition("\n")[0] or repr(error)
 
 
 def _user() -> str:
@@ -55,7 +55,7 @@ class Heartbeat:
 
     def __init__(self, request: Request, name: str, listener: Listener) -> None:
         self._request, self._listener = request, listener
-        self._note = first_note(request, name, State.RUNNING)
+        self._note = first_note(request, name, RunState.RUNNING)
         self._held: lease.HeldLocation | None = None
         self._thread = threading.current_thread()
         self._why_no_worker: str | None = None

@@ -9,38 +9,38 @@ import psutil
 from gpuflow.engine.executors.slurm import commands
 from gpuflow.engine.store import lease, run_note
 from gpuflow.engine.store.location import Location
-from gpuflow.engine.store.run_note import RunNote, State
+from gpuflow.engine.store.run_note import RunNote, RunState
 from gpuflow.errors import RunError, WorkflowError
 
-ACTIVE = (State.QUEUED, State.RUNNING)
+ACTIVE = (RunState.QUEUED, RunState.RUNNING)
 _FORCE_SECONDS = 20.0  # by then the run has interrupted itself, if it can
 _CANCEL_SECONDS = 90.0  # a lock from another machine expires sooner, if its run has died
 _LOOK_SECONDS = 0.2
 
 
-def last_run(location: Location) -> tuple[State | None, RunNote | None]:
+def last_run(location: Location) -> tuple[RunState | None, RunNote | None]:
     """The state is None if the last run finished, or if a gpuflow without notes made the store."""
     before = run_note.read_note(location)
     is_held = lease.holder(location) is not None
     note = run_note.read_note(location)
     if is_held:
-        return State.RUNNING, note
+        return RunState.RUNNING, note
     if note != before:  # it has just begun or ended
         return last_run(location)
     if note is None:
         return None, None
     if note.state not in ACTIVE:
-        return State(note.state), note
+        return RunState(note.state), note
     if note.job is None:
-        return State.DEAD, note
+        return RunState.DEAD, note
     jobs = commands.queued(commands.driver_name(note.name), note.user)
     if jobs is None:  # this machine cannot ask Slurm
-        return State.QUEUED if note.state == State.QUEUED else State.DEAD, note
+        return RunState.QUEUED if note.state == RunState.QUEUED else RunState.DEAD, note
     if not jobs:
-        return (State.DEAD, note) if run_note.read_note(location) == note else last_run(location)
+        return (RunState.DEAD, note) if run_note.read_note(location) == note else last_run(location)
     if jobs[0].never_starts:
-        return State.FAILED, replace(note, error=jobs[0].holdup)
-    return State.QUEUED, replace(note, holdup=jobs[0].holdup)
+        return RunState.FAILED, replace(note, error=jobs[0].holdup)
+    return RunState.QUEUED, replace(note, holdup=jobs[0].holdup)
 
 
 def require_no_queued_run(location: Location, own_name: str | None) -> None:
@@ -61,8 +61,8 @@ def cancel(location: Location) -> bool:
     while True:
         state, note = last_run(location)
         was_active = was_active or state in ACTIVE
-        is_open = state == State.QUEUED or (was_active and state == State.DEAD)
-        if state != State.RUNNING and (not is_open or _mark_cancelled(location)):
+        is_open = state == RunState.QUEUED or (was_active and state == RunState.DEAD)
+        if state != RunState.RUNNING and (not is_open or _mark_cancelled(location)):
             break
         if note is not None:
             run_note.ask_to_cancel(location, note.name)
@@ -94,7 +94,7 @@ def _mark_cancelled(location: Location) -> bool:
     try:
         with lease.hold(location.url, lease.new_name()) as held:
             if (note := run_note.read_note(held)) is not None:
-                note.state = State.CANCELLED
+                note.state = RunState.CANCELLED
                 note.write(held)
     except WorkflowError:
         return False

@@ -67,11 +67,13 @@ def run(request: Request, listener: Listener) -> Finished:
         while True:
             try:
                 with open_executor(placement, lines, attempts.heartbeat) as executor:
-                    finished = attempts.on(executor)
+                    finished = attempts.compute(executor, *attempts.prepare(executor))
                     if request.keep_open and executor.dashboard:
                         holding.close()
                         listener.hold_open(executor.dashboard)
                     return finished
+            except OSError as error:
+                raise RunError(str(error)) from error
             except ClusterLostError as error:
                 if request.detached is None or location is None or not placement.is_own:
                     raise
@@ -97,17 +99,12 @@ class _Attempts:
         self._held = hold(location, self._run_id, stack)
         stack.enter_context(self.heartbeat.kept_in(self._held))
 
-    def on(self, executor: Executor) -> Finished:
+    def prepare(self, executor: Executor) -> tuple[Planned, float]:
+        """Also the time from which the run's seconds count."""
         if self._request.workload.trial is not None:
             tried = preflight.tried_on_a_worker(self._request, executor)
             self._request, *_ = preflight.checked(tried, self._held)
-        try:
-            started = time.perf_counter()
-            return self._compute(executor, self._prepared(executor), started)
-        except OSError as error:
-            raise RunError(str(error)) from error
-
-    def _prepared(self, executor: Executor) -> Planned:
+        started = time.perf_counter()
         request, held, workload = self._request, self._held, self._request.workload
         inputs = workload.reader.paths if workload.reader else ()
         inputs += (request.source.url,) if request.source else ()
@@ -127,9 +124,9 @@ class _Attempts:
                 raise
         self._request = replace(request, overwrite=False)
         self.heartbeat.prepared(executor.dashboard)
-        return planned
+        return planned, started
 
-    def _compute(self, executor: Executor, planned: Planned, started: float) -> Finished:
+    def compute(self, executor: Executor, planned: Planned, started: float) -> Finished:
         request, held, plan = self._request, self._held, planned.plan
         workload, layout, backend = request.workload, plan.layout, request.placement.backend
         job = RunContext(
@@ -146,7 +143,9 @@ class _Attempts:
                 collector.reporting(),
                 closing(executor.run(job, plan, collector.moved)) as outcomes,
             ):
-                collector.take(outcomes)
+                for task, outcome in outcomes:
+                    if not collector.take(task, outcome):
+                        break
         finally:
             if memory is not None:
                 memory.attributes = collector.added_to(record.first_attributes(workload))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,7 +23,7 @@ class Axis:
     listed: np.ndarray | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, name: str, values: Array) -> "Axis":
+    def of(cls, name: str, values: Array | Sequence[float]) -> "Axis":
         listed = np.array(values, dtype=float)
         return cls(name, len(listed), float(listed[0]), float(listed[-1]), listed=listed)
 

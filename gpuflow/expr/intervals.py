@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
+from gpuflow.backends import special
 from gpuflow.backends.base import Array, ArrayModule
-from gpuflow.expr import special
+from gpuflow.backends.stacks import sum_of
 
 Interval = tuple[Array, Array]
 COMPARISONS = ("less", "less_equal", "equal")
@@ -31,7 +32,7 @@ def _enclose(op: str, data: Any, args: Sequence[Interval], xp: ArrayModule) -> I
     x = args[0]
     match op:
         case "add":
-            return sum(low for low, _ in args), sum(high for _, high in args)
+            return sum_of(low for low, _ in args), sum_of(high for _, high in args)
         case "multiply":
             return reduce(lambda a, b: _multiply(a, b, xp), args)
         case "divide":

@@ -83,7 +83,7 @@ def _combination(backend: Backend, *parts: Array) -> Array:
     total = xp.zeros((len(parts[0]), *matrices[0].shape[-2:]), dtype)
     for coefficient, matrix in zip(parts[::2], matrices, strict=True):
         if sparse.issparse(matrix):
-            entries = matrix.tocoo()
+            entries = sparse.coo_array(matrix)
             rows, columns, values = map(xp.asarray, (entries.row, entries.col, entries.data))
             total[:, rows, columns] += coefficient[:, None] * values
         else:

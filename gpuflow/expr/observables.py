@@ -55,7 +55,7 @@ class Observable:
         xp = points.backend.xp
         total = xp.zeros(len(points))
         for k, (drive, amplitude, matrix) in enumerate(self.terms):
-            size = self._fixed_sizes.get(k)
+            size: Array | float | None = self._fixed_sizes.get(k)
             if size is None:
                 size = frobenius(points.matrix(matrix), xp) / matrix.shape[0] ** 0.5
             size = size * abs(points.value(amplitude))

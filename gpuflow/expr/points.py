@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.base import Array, Backend, Rows
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.expr.grid import Axis, Grid
 from gpuflow.expr.matrices import Matrix, Varying, on_device
@@ -27,7 +27,7 @@ class Points:
         """Points with these values (count,) of each axis, which need not be on the grid."""
         distinct, indices = zip(*(np.unique(x, return_inverse=True) for x in values), strict=True)
         moved = Grid(grid.axes, dict(zip(grid.axes, distinct, strict=True)))
-        return cls(moved, np.ravel_multi_index(indices, moved.shape), backend)
+        return cls(moved, np.asarray(np.ravel_multi_index(indices, moved.shape)), backend)
 
     def to(self, backend: Backend) -> "Points":
         """The same points on another back end."""
@@ -38,10 +38,10 @@ class Points:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def take(self, rows: Array | slice) -> "Points":
+    def take(self, rows: Rows) -> "Points":
         return Points(self.grid, self.numbers[rows], self.backend)
 
-    def distinct(self, axes: Iterable[Axis]) -> tuple["Points", Array | slice]:
+    def distinct(self, axes: Iterable[Axis]) -> tuple["Points", Rows]:
         """The points that differ along these axes, and the index that spreads their values back."""
         xp, grid = self.backend.xp, self.grid.along(axes)
         if grid.size == self.grid.size:

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from gpuflow import limits
+from gpuflow.backends import special
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.errors import WorkflowError
-from gpuflow.expr import special
 from gpuflow.expr.grid import Axis
 from gpuflow.expr.intervals import COMPARISONS, enclose
 from gpuflow.expr.waveforms import Waveforms
@@ -149,12 +149,13 @@ def compute(op: str, data: Any, args: Sequence[Array], xp: ArrayModule) -> Array
 def _operation(op: str, args: Sequence[Real], data: Any = None) -> Real:
     with np.errstate(all="ignore"):
         if all(arg.op == "constant" for arg in args):
-            return constant(compute(op, data, [np.float64(arg.data) for arg in args], np))
+            values: Any = [np.float64(arg.data) for arg in args]  # they act as arrays
+            return constant(float(compute(op, data, values, np)))
         whole = op in _ALWAYS_WHOLE or (op in _KEEP_WHOLE and all(arg.whole for arg in args))
         label = digest(data) if op == "lookup" else repr(data).encode()
         if op == "lookup":
             whole = bool(np.all(data == np.rint(data)))
-        bounds = [(np.float64(arg.low), np.float64(arg.high)) for arg in args]
+        bounds: Any = [(np.float64(arg.low), np.float64(arg.high)) for arg in args]
         low, high = enclose(op, data, bounds, np)
     fields: Any = lineage(op.encode() + label, args) | {"low": float(low), "high": float(high)}
     timed = any(arg.timed for arg in args)

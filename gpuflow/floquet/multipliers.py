@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.base import Array, ArrayModule, Backend, MaybeArray
 from gpuflow.backends.exponential import Scaled
 from gpuflow.backends.stacks import dagger, squared_modulus
 from gpuflow.dynamics.dissipative.monodromy import Monodromy
@@ -23,7 +23,7 @@ class Multipliers(NamedTuple):
 
     multiplier: Array  # (points, n): NaN unless it holds to √tolerance of the largest
     logarithm: Array  # NaN unless it holds to √tolerance, but finite for a multiplier out of range
-    modes: Array | None  # (points, n, n)
+    modes: MaybeArray  # (points, n, n)
     has_mode: Array  # (points, n): it holds to √tolerance
     is_leading_known: Array  # (points,)
     shortfall: Array  # (points,): how many times too large the errors are for the living modes

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from gpuflow import limits
-from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend
+from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend, MaybeArray
 from gpuflow.backends.stacks import any_of, reorthogonalised, with_fixed_phases
 from gpuflow.dynamics.means import mean_hamiltonian
 from gpuflow.dynamics.period_map import PeriodMap
@@ -31,10 +31,10 @@ class Spectrum(Kets):
     propagation: Propagation  # that they came from, without its matrix
     error: Array  # (points,): infinite where the point was given up
     fault: Array  # (points,)
-    quasienergy: Array = None  # (points, levels), ascending in [-ω/2, ω/2)
-    propagator: Array = None  # (points, n, n), in the basis that is solved in
-    is_real: Array = None  # (points,): the modes are real
-    resolution: Array = None  # (points,): eigenphases within twice this are degenerate
+    quasienergy: MaybeArray = None  # (points, levels), ascending in [-ω/2, ω/2)
+    propagator: MaybeArray = None  # (points, n, n), in the basis that is solved in
+    is_real: MaybeArray = None  # (points,): the modes are real
+    resolution: MaybeArray = None  # (points,): eigenphases within twice this are degenerate
 
     @property
     def period(self) -> Array:
@@ -159,7 +159,7 @@ def _diagonalised(
     back = xp.argsort(xp.concatenate([real, rest]))
     parts = solve(matrix[real], symmetric=True), solve(matrix[rest], symmetric=False)
     pairs = zip(*parts, strict=True)
-    return UnitarySpectrum(*(None if a is None else xp.concatenate([a, b])[back] for a, b in pairs))
+    return UnitarySpectrum._make(a if a is None else xp.concatenate([a, b])[back] for a, b in pairs)
 
 
 def zone_gaps(ascending: Array, omega: Array, xp: ArrayModule) -> Array:

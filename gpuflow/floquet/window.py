@@ -15,6 +15,7 @@ import numpy as np
 from gpuflow.backends.base import Array
 from gpuflow.backends.progress import Progress
 from gpuflow.backends.stacks import squared_modulus
+from gpuflow.backends.tuning import OF_A_GPU, Tuning
 from gpuflow.dynamics.matrix_free.layers import LayeredPropagator, MatrixFreeHamiltonian
 from gpuflow.dynamics.matrix_free.series import DRIVE_TERMS
 from gpuflow.floquet.lanczos import BlockLanczos, orthonormal, products, random_rows
@@ -38,9 +39,9 @@ class Window(NamedTuple):
     mixing_error: float
 
 
-def block_size(count: int, size: int, is_gpu: bool) -> int:
-    """A wider block needs more vectors in all, but a GPU needs one that keeps it busy."""
-    return 16 if is_gpu and size * 16 <= 2**20 else 8 if count >= 64 else 4
+def block_size(count: int, size: int, tuning: Tuning) -> int:
+    """A wider block needs more vectors in all, but the device needs one that keeps it busy."""
+    return max(tuning.least_lanczos_block if size <= 2**16 else 0, 8 if count >= 64 else 4)
 
 
 def room_for(count: int, block: int) -> int:
@@ -50,7 +51,7 @@ def room_for(count: int, block: int) -> int:
 
 def working_bytes(count: int, size: int, is_driven: bool) -> int:
     """The Lanczos vectors with those of a restart, or else the copies of the modes."""
-    block = block_size(count, size, is_gpu=True)
+    block = block_size(count, size, OF_A_GPU)
     in_a_step = (DRIVE_TERMS + 8 if is_driven else 6) * block
     return 16 * size * (room_for(count, block) + 2 * count + in_a_step)
 
@@ -84,7 +85,7 @@ class WindowSearch:
         if not self._forward.error[0] < 1:
             return None
         backend, size = self._backend, self._size
-        block = block_size(count, size, backend.launcher is not None)
+        block = block_size(count, size, backend.tuning)
         wanted = 1.05 * count + block
         even = _EDGE * size / (math.pi * wanted)
         work = _USUAL_VECTORS * count / block * even * self._forward.work

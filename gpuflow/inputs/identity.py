@@ -7,6 +7,7 @@ normal form that the solver happens to use.
 
 import hashlib
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -109,7 +110,7 @@ class Fingerprints:
         """A list and a range with the same values are the same axis."""
         summary = f"{axis.size} values from {axis.first:.10g} to {axis.last:.10g}"
         if axis.size <= _LONGEST_SPELLED_OUT:
-            values = axis.at(np.arange(axis.size))
+            values: Iterable[float] = axis.at(np.arange(axis.size))
         elif axis.listed is not None:
             return f"{summary} #{fingerprint(axis.listed)}"
         else:

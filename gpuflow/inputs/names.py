@@ -12,7 +12,7 @@ from gpuflow.expr import real
 from gpuflow.expr.grid import Axis
 from gpuflow.expr.language.interpreter import Factors, interpret
 from gpuflow.expr.language.lattices import maps_of_sites
-from gpuflow.expr.language.syntax import Syntax, parse
+from gpuflow.expr.language.syntax import KEYWORDS, Syntax, parse
 from gpuflow.expr.language.values import Value, as_constant
 from gpuflow.expr.matrix_functions import HALF_THE_DIGITS
 from gpuflow.expr.operators import Operator, subsystems_of
@@ -62,6 +62,8 @@ def written_definitions(settings: SweepSettings) -> dict[str, Definition]:
             key = (section, name)
             if name == "t":
                 raise WorkflowError("t is the time, and cannot be defined", key)
+            if name in KEYWORDS:
+                raise WorkflowError(f"'{name}' is a word of expressions; rename it", key)
             if not name.isidentifier():
                 cause = "a name must be letters, digits and _, and not start with a digit"
                 raise WorkflowError(cause, key)

@@ -92,11 +92,22 @@ def like(a: Any, result: Any, name: str, dims: Sequence[str | int]) -> Any:
         return as_tensor(result)
     if not is_data_array(a):
         return result
-    kept = [*a.dims[:-2], *(a.dims[dim] for dim in dims if isinstance(dim, int))]
-    coordinates = {k: x for k, x in a.coords.items() if set(x.dims) <= set(kept)}
-    taken = {*kept, *coordinates}
+    dropped = set(a.dims[-2:]) - {a.dims[dim] for dim in dims if isinstance(dim, int)}
+    taken = {*a.dims, *(k for k, x in a.coords.items() if dropped.isdisjoint(x.dims))} - dropped
     own = [a.dims[dim] if isinstance(dim, int) else free_name(dim, taken) for dim in dims]
-    return a.__class__(result, coordinates, (*a.dims[:-2], *own), name)
+    return (
+        sys.modules["xarray"]
+        .apply_ufunc(
+            lambda _: result,
+            a,
+            input_core_dims=[a.dims[-2:]],
+            output_core_dims=[own],
+            exclude_dims=dropped,
+            dask="allowed",
+            keep_attrs=False,
+        )
+        .rename(name)
+    )
 
 
 def free_name(name: str, taken: set[Any]) -> str:

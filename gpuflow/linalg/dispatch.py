@@ -1,7 +1,6 @@
 """Running a batched routine on NumPy, CuPy or Dask arrays, and returning the same kind."""
 
 import math
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -11,7 +10,6 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.backends.cpu.cores import blas_threads
 from gpuflow.linalg.containers import (
     is_from,
     plain_array,
@@ -88,7 +86,7 @@ def gpu_backend(device: int) -> Backend:
 class backend_for:  # noqa: N801 (it is used as a function, but a generator would cost more)
     """A context in which to compute with an array, on its own device."""
 
-    def __init__(self, a: Array) -> None:
+    def __init__(self, a: Any) -> None:
         self._device = a.device if is_from("cupy", a) else None
         self._context = np.errstate(all="ignore") if self._device is None else self._device
 
@@ -116,7 +114,7 @@ def _now(routine: Routine, a: Array, origin: Sequence[int] | None = None) -> lis
     with backend_for(a) as backend:
         stack = a if a.ndim == 3 else a.reshape(count, *a.shape[-2:])
         length = max(1, backend.batch_bytes() // max(1, routine.working_bytes))
-        length *= blas_threads() if backend is CPU else 1
+        length *= backend.tuning.threads
         results: Sequence[Array] = ()
         if not a.size or length < count:
             results = [backend.xp.empty((count, *shape), dtype) for shape, dtype in routine.results]
@@ -170,26 +168,29 @@ def matrix_name(place: Sequence[Any], origin: Sequence[int] | None = None) -> st
     return f"the matrix at index {index}" if index else "the matrix"
 
 
-def _solve_block(routine: Routine, block: Array, block_info: Any) -> list[Array]:
-    return _now(routine, block, [first for first, _ in block_info[0]["array-location"]])
+def _solve_block(routine: Routine, block: Array, *indices: np.ndarray) -> Any:
+    found = _now(routine, block, [int(x.flat[0]) if x.size else 0 for x in indices])
+    return tuple(found) if len(found) > 1 else found[0]
 
 
 def _lazily(routine: Routine, a: Any) -> list[Any]:
-    dask_array, leading = sys.modules["dask.array"], tuple(range(a.ndim - 2))
+    dask_array, leading = sys.modules["dask.array"], a.ndim - 2
     if a.numblocks[-2:] != (1, 1):
-        a = a.rechunk((*["auto"] * len(leading), -1, -1))
-    # Each of its blocks is the list of that block's results.
-    solved = a.map_blocks(
+        a = a.rechunk((*["auto"] * leading, -1, -1))
+    # A block learns from these where it lies, so that an error can name its matrix.
+    indices = [
+        dask_array.arange(a.shape[k], chunks=(a.chunks[k],))[(..., *[None] * (leading - 1 - k))]
+        for k in range(leading)
+    ]
+    dims = [{f"r{k}d{j}": n for j, n in enumerate(x.shape)} for k, x in enumerate(routine.results)]
+    signature = "(m,n)" + ",()" * leading + "->" + ",".join(f"({','.join(x)})" for x in dims)
+    metas = tuple(np.empty_like(a._meta, x.dtype, shape=(0,)) for x in routine.results)
+    found = dask_array.apply_gufunc(
         partial(_solve_block, routine),
-        drop_axis=(a.ndim - 2, a.ndim - 1),
-        meta=np.empty((0,) * len(leading), object),
-        token="gpuflow",
+        signature,
+        a,
+        *indices,
+        output_sizes={name: size for x in dims for name, size in x.items()},
+        meta=metas if len(metas) > 1 else metas[0],
     )
-    results = []
-    for number, (shape, dtype) in enumerate(routine.results):
-        new_axes = dict(enumerate(shape, a.ndim))
-        index = (*leading, *new_axes)
-        meta = np.empty_like(a._meta, dtype, shape=(0,) * len(index))
-        arguments = (operator.getitem, index, solved, leading, number, None)
-        results.append(dask_array.blockwise(*arguments, new_axes=new_axes, meta=meta))
-    return results
+    return list(found) if len(metas) > 1 else [found]

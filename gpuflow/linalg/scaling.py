@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.operations import largest_entries, unsigned_bits
 from gpuflow.backends.stacks import all_of
 
 # Powers of two. SciPy 1.17's geev returns values at the wrong scale if it has to rescale.
 _SAFE_DOUBLE, _SAFE_SINGLE = (-200, 400), (-30, 30)
-_LONG = 1024
 _SINGLE = np.finfo(np.float32)
 _LEAST_NORMAL, _LEAST_SUBNORMAL = float(_SINGLE.tiny), float(_SINGLE.smallest_subnormal)
 
@@ -30,20 +30,12 @@ class Rescaled(NamedTuple):
         return _narrowed(_times_power(values, self.power[:, None], xp), dtype, xp)
 
 
-def largest_entries(stack: Array, xp: ArrayModule) -> Array:
-    """max(|Re a|, |Im a|) (batch,) over the entries a of (batch, ...); NaN if there is one."""
-    parts = xp.ascontiguousarray(stack).reshape(len(stack), -1).view(stack.real.dtype)
-    if xp is np and parts.shape[1] >= _LONG and parts.itemsize > 2:
-        return np.maximum(parts.max(axis=1), -parts.min(axis=1)) + 0  # with no copy, and no -0
-    return _unsigned_bits(parts).max(axis=1).view(parts.dtype)
-
-
 def rescaled(matrices: Array, xp: ArrayModule) -> Rescaled:
     """A / 2^p for A (batch, m, n), with the least p that brings A into a safe range."""
     largest = largest_entries(matrices, xp)
     low, high = _SAFE_SINGLE if largest.dtype == np.float32 else _SAFE_DOUBLE
     invalid = ~xp.isfinite(largest)
-    if all_of((largest < 2.0**high) & ((largest >= 2.0**low) | (_unsigned_bits(largest) == 0))):
+    if all_of((largest < 2.0**high) & ((largest >= 2.0**low) | (unsigned_bits(largest) == 0))):
         return Rescaled(matrices, largest, None, invalid)
     largest = xp.where(invalid, 0, _widened(largest, xp))
     exponent = xp.frexp(largest)[1]
@@ -54,12 +46,6 @@ def rescaled(matrices: Array, xp: ArrayModule) -> Rescaled:
     return Rescaled(scaled.astype(matrices.dtype), largest, power, invalid)
 
 
-def _unsigned_bits(parts: Array) -> Array:
-    """These integers are in the order of the moduli, with NaN after Inf."""
-    integer = np.dtype(f"i{parts.dtype.itemsize}")
-    return parts.view(integer) & np.iinfo(integer).max
-
-
 def _times_power(array: Array, power: Array, xp: ArrayModule) -> Array:
     return _widened(array, xp) * xp.ldexp(xp.ones(1), power)
 
@@ -68,7 +54,7 @@ def _widened(array: Array, xp: ArrayModule) -> Array:
     if array.real.dtype != np.float32:
         return array
     parts = xp.ascontiguousarray(array).view(np.float32)
-    exact = _unsigned_bits(parts) * xp.where(parts.view(np.int32) < 0, -1, 1) * _LEAST_SUBNORMAL
+    exact = unsigned_bits(parts) * xp.where(parts.view(np.int32) < 0, -1, 1) * _LEAST_SUBNORMAL
     wide = xp.where(abs(exact) < _LEAST_NORMAL, exact, parts.astype(float))
     return wide.view(np.result_type(array.dtype, float))
 

@@ -3,22 +3,19 @@
 from gpuflow.backends.base import Array
 from gpuflow.dynamics.states import States
 from gpuflow.errors import blame
-from gpuflow.keys import Model, NamedExpressions
+from gpuflow.keys import key_of_expressions
 from gpuflow.linalg.entanglement import Bipartition
 from gpuflow.measure.flags import Flags
 from gpuflow.measure.measurement import Measurement, Picture, Problem, WorkflowValues
 from gpuflow.outputs import Output
 
 
-class EntanglementKeys(Model):
-    entanglement: NamedExpressions
-    """Named lists of tensor factors, whose entropy is to be measured in each state."""
-
-
 class Entanglement(Measurement[States]):
     name = "entanglement"
     is_saved = False
-    Keys = EntanglementKeys
+    Keys = key_of_expressions(
+        name, "Named lists of tensor factors, whose entropy is to be measured."
+    )
     kinds = ("hamiltonian", "evolve", "eig")
     picture = Picture(rank=6)
     fits_a_window = True

@@ -7,7 +7,7 @@ from operator import or_
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.base import Array, Backend, MaybeArray
 from gpuflow.dynamics.survey import Fault
 from gpuflow.solution import Solution, Status, cause_codes, statuses
 
@@ -30,7 +30,9 @@ class Measured:
     arrays: dict[str, Array]  # (points, ...)
     status: np.ndarray
     causes: np.ndarray
-    vectors: Array = None  # (points, n, k), in columns; they are needed only for tracking or labels
+    vectors: MaybeArray = (
+        None  # (points, n, k), in columns; they are needed only for tracking or labels
+    )
     # By cause, masks (points, k) or (points, 1) of levels that no further steps would make right.
     # They give a good point status 2 once it is known that the level is kept.
     doubts: dict[str, Array] = field(default_factory=dict)
@@ -92,7 +94,9 @@ class Flags:
         self.converged = self.converged & holds
         self._failures[cause] = ~holds | self._failures.get(cause, False)
 
-    def measured(self, arrays: dict[str, Array], fault: Array, vectors: Array = None) -> Measured:
+    def measured(
+        self, arrays: dict[str, Array], fault: Array, vectors: MaybeArray = None
+    ) -> Measured:
         """The arrays with `error`, and with statuses from these flags and each point's `Fault`."""
         backend, error = self._backend, self.error
         # A result means nothing where the point itself has failed so badly.

@@ -59,7 +59,8 @@ class Harmonics(Sidebands):
         return found
 
     def _measure(self, found: dict[str, Array], samples: Samples) -> Array:
-        (rows, sampling, elements, phases, noise), is_resolved = samples, True
+        rows, sampling, elements, phases, noise = samples
+        is_resolved = rows >= 0
         for key, name in self._names.items():
             harmonics, is_within = sampling.harmonics(elements[key], phases, self._most, noise[key])
             found[name][rows], is_resolved = harmonics.swapaxes(1, 2), is_resolved & is_within

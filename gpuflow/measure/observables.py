@@ -14,20 +14,10 @@ from gpuflow.expr.observables import Observable
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ZERO
 from gpuflow.expr.sectors import restricted
-from gpuflow.keys import Model, NamedExpressions
+from gpuflow.keys import key_of_expressions
 from gpuflow.measure.flags import Flags
 from gpuflow.measure.measurement import Kind, Measurement, Picture, Problem, WorkflowValues
 from gpuflow.outputs import Output
-
-
-class ExpectKeys(Model):
-    expect: NamedExpressions
-    """Named operators, to be measured in each mode, vector or stored state."""
-
-
-class AverageKeys(Model):
-    average: NamedExpressions
-    """Named operators, to be averaged over a period in each mode. They may use t."""
 
 
 class _NamedOperators(Measurement[States]):
@@ -62,7 +52,7 @@ class Expect(_NamedOperators):
     """⟨x|O(t)|x⟩, or tr(O(t) ρ). A mode and a steady state are those at t = 0."""
 
     name, when = "expect", "at t = 0"
-    Keys = ExpectKeys
+    Keys = key_of_expressions(name, "Named operators, to be measured in each state.")
     kinds = get_args(Kind)
     picture = Picture(rank=4)
 
@@ -80,7 +70,7 @@ class Average(_NamedOperators):
     """(1/T) ∫ ⟨Φ(t)|O(t)|Φ(t)⟩ dt for each mode, or (1/T) ∫ tr(O(t) ρ(t)) dt."""
 
     name, when = "average", "averaged over a period"
-    Keys = AverageKeys
+    Keys = key_of_expressions(name, "Named operators, to be averaged over a period in each state.")
     kinds = ("hamiltonian", "collapse")
     picture = Picture(rank=3)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
-from gpuflow.backends.base import Array
+from gpuflow.backends.base import Array, Rows
 from gpuflow.backends.stacks import any_of, matmul, squared_modulus
 from gpuflow.dynamics.propagation import AVERAGE_FAILED
 from gpuflow.dynamics.readouts import Readout
@@ -84,6 +84,7 @@ class _Transitions:
 
     drives = Drives([])
     is_periodic = True
+    mixes_modes: Array | bool
 
     def __init__(self, spectrum: Spectrum) -> None:
         system, backend = spectrum.system, spectrum.points.backend
@@ -118,7 +119,7 @@ class _Transitions:
         )
         return self._summed((modes.conj() * images).sum(axis=2).real, pairs, slice(None))
 
-    def _summed(self, populations: Array, pairs: Iterable[Array], point: Array) -> Array:
+    def _summed(self, populations: Array, pairs: Iterable[Array], point: Rows) -> Array:
         """From |⟨f|Φ_a⟩|², and ⟨f|Φ_a⟩⟨Φ_(a-shift)|f⟩ for each shift, all (count, f, a)."""
         total = populations @ self._alone[point]
         for (shift, same), products in zip(self._pairs.items(), pairs, strict=True):

@@ -51,7 +51,8 @@ class Exchanges:
     def signs(self, states: Array, xp: ArrayModule) -> Array:
         """For the product states with these numbers."""
         flips, tables, parities = self._tables
-        states, passed, folded = states ^ flips, 0, 0
+        states = states ^ flips
+        passed = folded = 0 * states
         for low, table in tables:
             passed = passed ^ xp.asarray(table)[(states >> low) & (len(table) - 1)]
         for low, _ in tables:

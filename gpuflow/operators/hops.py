@@ -10,7 +10,7 @@ from copy import copy
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy import sparse
@@ -18,9 +18,6 @@ from scipy import sparse
 from gpuflow import limits
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.kernels import WARP, Kernel, Struct
-
-if TYPE_CHECKING:
-    from gpuflow.operators.local_sum import LocalSum
 
 # On a CPU, one sparse product beats several array operations for each hop. Its table must be small.
 _MOST_TABULATED = 2**16
@@ -53,10 +50,21 @@ class Factor(NamedTuple):
     weights: tuple[complex, ...]  # by the row's digit
 
 
+class LocalTerms(Protocol):
+    """Σ c ⊗ A_i, over products of matrices A_i on a few of so many sites."""
+
+    levels: int
+    sites: int
+    terms: dict[Any, complex]  # each product's c
+
+    def factors(self, product: Any, /) -> dict[int, np.ndarray]:
+        """By their sites."""
+
+
 class Hops:
     """Σ_j a_j M_j for some sums M_j on the same sites, with amplitudes a (points or 1, sums)."""
 
-    def __init__(self, sums: Sequence["LocalSum"], backend: Backend) -> None:
+    def __init__(self, sums: Sequence[LocalTerms], backend: Backend) -> None:
         self.backend, self.levels = (
             backend,
             max((x.levels for x in sums if any(x.terms)), default=1),

@@ -6,9 +6,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
 from gpuflow.backends.stacks import matmul
-
-# At these sizes a factor's product takes as long as its trip through memory.
-_LARGEST_ON_A_CPU, _LARGEST_ON_A_GPU = 16, 64
+from gpuflow.backends.tuning import tuning_of
 
 
 def apply_factor(factor: Array, before: int, columns: Array, xp: ArrayModule) -> Array:
@@ -27,8 +25,7 @@ def apply_product(factors: Sequence[np.ndarray], columns: Array, xp: ArrayModule
 
 def merged_for(factors: Sequence[np.ndarray], xp: ArrayModule) -> list[Array]:
     """The same product, on the device, in factors of the size that is fastest there."""
-    largest = _LARGEST_ON_A_CPU if xp is np else _LARGEST_ON_A_GPU
-    return [xp.asarray(factor) for factor in merged(factors, largest)]
+    return [xp.asarray(factor) for factor in merged(factors, tuning_of(xp).largest_factor)]
 
 
 def merged(factors: Sequence[np.ndarray], largest: int) -> list[np.ndarray]:

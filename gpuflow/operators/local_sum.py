@@ -175,8 +175,8 @@ class LocalSum(FixedMatrix):
         return total if total.imag.any() else total.real
 
     def _action(self, backend: Backend) -> Action:
-        """On a GPU, one launch for all the terms is faster than one for each factor."""
-        if backend.xp is np:
+        """One launch of a kernel for all the terms is faster than one for each factor."""
+        if backend.launcher is None:
             return self._apply_terms
         if not self.is_large:
             return super()._action(backend)

@@ -18,8 +18,6 @@ from gpuflow.errors import WorkflowError
 
 Action = Callable[[Array], Array]
 
-# Up to these sizes a dense product is the fastest, however many of its entries are zero.
-_SMALL_ON_A_CPU, _SMALL_ON_A_GPU = 64, 512
 _ROUNDING = 4e-16
 
 
@@ -44,7 +42,7 @@ class FixedMatrix(ABC):
     def apply(self, columns: Array, backend: Backend = CPU) -> Array:
         """M x for columns x (..., n, k). What the back end needs of M is sent to it once."""
         if backend not in self._actions:
-            small = _SMALL_ON_A_CPU if backend.xp is np else _SMALL_ON_A_GPU
+            small = backend.tuning.largest_dense
             action = self._dense_action if max(self.shape) <= small else self._action
             self._actions[backend] = action(backend)
         return self._actions[backend](columns)

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.stacks import sum_of
 from gpuflow.operators.exchanges import Exchanges, Filling
 from gpuflow.operators.local_sum import LocalSum
 from gpuflow.operators.matrix import FixedMatrix, WrittenOut, require_writable
@@ -118,7 +119,7 @@ class Monomial:
 
     def images(self, states: Array, xp: ArrayModule) -> Array:
         """The numbers of the product states to which it takes these."""
-        return sum(xp.asarray(x)[states // stride % len(x)] for stride, x, _ in self._tables)
+        return sum_of(xp.asarray(x)[states // stride % len(x)] for stride, x, _ in self._tables)
 
     def phases_at(self, states: Array, xp: ArrayModule) -> Array:
         found = xp.ones(len(states), complex)

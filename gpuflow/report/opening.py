@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import xarray
 
-from gpuflow.engine.store.reader import open_record
+from gpuflow.engine.store.reader import Stored, open_record
 from gpuflow.errors import WorkflowError, remote_cause
 from gpuflow.inputs.paths import resolve, zarr_store
 from gpuflow.measure import offered
@@ -31,12 +31,11 @@ def opened(result: ResultOrPath) -> Iterator[xarray.Dataset]:
     try:
         yield result
     except ValueError as error:
-        if "checksum" not in str(error):
+        store = result.encoding.get("source")
+        if isinstance(error, WorkflowError) or not store or not Stored(store).results.is_damaged():
             raise
-        store = result.encoding.get("source", "the store")
-        raise WorkflowError(
-            f"{store} has a damaged chunk; run its sweep again to mend it"
-        ) from None
+        cause = f"{store} has a damaged chunk; run its sweep again to mend it"
+        raise WorkflowError(cause) from None
 
 
 def _open_store(url: str) -> xarray.Dataset:

@@ -10,7 +10,7 @@ from typing import Any
 from gpuflow.engine.last_run import ACTIVE, last_run
 from gpuflow.engine.store.location import Location
 from gpuflow.engine.store.reader import Stored
-from gpuflow.engine.store.run_note import RunNote, State
+from gpuflow.engine.store.run_note import RunNote, RunState
 from gpuflow.errors import WorkflowError
 from gpuflow.solution import Status
 from gpuflow.text import duration, rate
@@ -21,8 +21,8 @@ _LOOK_SECONDS, _QUEUED_LOOK_SECONDS = 0.25, 5.0  # a queued run's state is a que
 _LEAST_COUNT_SECONDS = 1.0
 _IDLE_PER_COUNT = 10  # counting a large store must not slow the run that writes it
 _STATES = {
-    State.STOPPED: "stopped; run the sweep again to resume",
-    State.DEAD: "dead: the run ended without a word, as when it is killed",
+    RunState.STOPPED: "stopped; run the sweep again to resume",
+    RunState.DEAD: "dead: the run ended without a word, as when it is killed",
 }
 
 
@@ -40,11 +40,11 @@ def status_of(url: str) -> dict[str, Any]:
         state, note = last_run(location)
         found = _counted(url, note, state in ACTIVE)
     if state is None:
-        state = State.STOPPED if found["missing"] else State.FINISHED
-    elif state == State.DEAD and not found["missing"] and not (note and note.replaces):
-        state = State.FINISHED
+        state = RunState.STOPPED if found["missing"] else RunState.FINISHED
+    elif state == RunState.DEAD and not found["missing"] and not (note and note.replaces):
+        state = RunState.FINISHED
     run = {key: getattr(note, key, None) for key in _FROM_NOTE}
-    if state != State.RUNNING:
+    if state != RunState.RUNNING:
         run |= {"dashboard": None, "rate": None} | ({} if state in ACTIVE else {"holdup": None})
     elif note and note.written and (silence := time.time() - note.written) > _STALE_SECONDS:
         run |= {"rate": None, "holdup": f"the run has not been heard of for {duration(silence)}"}
@@ -86,7 +86,7 @@ def wait_for_the_end(url: str, seconds: float = math.inf) -> None:
     deadline = time.monotonic() + seconds
     with reading(url) as location:
         while time.monotonic() < deadline and (state := last_run(location)[0]) in ACTIVE:
-            is_cheap = location.is_local and state == State.RUNNING
+            is_cheap = location.is_local and state == RunState.RUNNING
             time.sleep(_LOOK_SECONDS if is_cheap else _QUEUED_LOOK_SECONDS)
 
 
@@ -105,7 +105,7 @@ def progress_text(status: dict[str, Any]) -> str:
     text = "{done:,} of {points:,} points".format(**status)
     if status["rate"]:
         text += f", {rate(status['rate'], 1)}, {duration(status['seconds_left'])} left"
-    text += ", queued" if status["state"] == State.QUEUED else ""
+    text += ", queued" if status["state"] == RunState.QUEUED else ""
     return text + (f"; {status['holdup']}" if status["holdup"] else "")
 
 
@@ -119,7 +119,7 @@ def status_lines(status: dict[str, Any]) -> list[str]:
         "Done": f"{status['done']:,} ({1000 * status['done'] // status['points'] / 10:g}%)",
         "Flagged": flagged if status["flagged"] else "0",
         "Missing": f"{status['missing']:,}",
-        "State": _STATES.get(state, state) + (f": {status['error']}" if status["error"] else ""),
+        "RunState": _STATES.get(state, state) + (f": {status['error']}" if status["error"] else ""),
         "Rate": status["rate"]
         and f"{rate(status['rate'], 1)}, {duration(status['seconds_left'])} left",
         "Held up": status["holdup"],
@@ -128,6 +128,6 @@ def status_lines(status: dict[str, Any]) -> list[str]:
         "Log": status["log"],
         "To resume": has_ended_early and (status["command"] or "run the sweep again"),
     }
-    if state == State.STOPPED:
+    if state == RunState.STOPPED:
         del lines["To resume"]
     return [f"{label:<10} {text}" for label, text in lines.items() if text]

@@ -28,7 +28,7 @@ from gpuflow.outputs import Arrays, Output
 from gpuflow.solution import Solution, statuses
 from gpuflow.workloads.common import stacked
 from gpuflow.workloads.common.leading import leading_axes
-from gpuflow.workloads.common.masks import MaskInput, mark, open_mask, refusing
+from gpuflow.workloads.common.masks import MaskInput, mask_digest, open_mask, refusing
 from gpuflow.workloads.common.pairing import Input, require_agreeing_coordinates
 
 # What each stack's rows and columns run along.
@@ -104,7 +104,7 @@ def build(settings: AttentionSettings, document: Document) -> Workload:
         labels = axes.labels + _along(stacks["q"], "row") + _along(stacks["v"], "column")
         coordinates = stacked.coordinates(axes.sizes, labels, [output])
     decisive = {key: stack.identity for key, stack in stacks.items()}
-    decisive |= {"mask": mark(problem.tiles, as_table=False), "scale": repr(scale)}
+    decisive |= {"mask": mask_digest(problem.tiles), "scale": repr(scale)}
     decisive |= {} if slopes is None else {"alibi": str(slopes.tolist())}
     read_paths = tuple(path for stack in stacks.values() for path in stack.paths)
     paths = (*read_paths, *opened.paths, *files.paths, *document.own_path)

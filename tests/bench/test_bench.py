@@ -10,10 +10,11 @@ from reference import distance
 
 import gpuflow
 from gpuflow.backends.choice import missing_for
-from gpuflow.bench import NAMES, floquet_peers
-from gpuflow.bench.floquet import SYSTEMS
-from gpuflow.bench.printing import case_text
-from gpuflow.bench.table import Arm, Table
+from gpuflow.bench import NAMES
+from gpuflow.bench.dynamics import floquet_peers
+from gpuflow.bench.dynamics.floquet import SYSTEMS
+from gpuflow.bench.harness.printing import case_text
+from gpuflow.bench.harness.table import Arm, Case, Table
 
 
 @pytest.mark.slow
@@ -42,8 +43,8 @@ def test_the_table_has_the_hardware_and_only_the_chosen_cases():
 @pytest.mark.parametrize("error", [0.5, np.nan])
 def test_a_wrong_result_gets_no_time(error):
     table = Table(True, (), print)
-    table.begin("case")
-    assert table.time(Arm("arm", lambda x: x, 0.1), lambda: error).seconds is None
+    table.run([Case("case", lambda: table.time(Arm("arm", lambda x: x, 0.1), lambda: error))])
+    assert table.cases[0].rows[0].seconds is None
     assert "wrong" in case_text(table.cases[0])
 
 

@@ -62,7 +62,10 @@ def test_the_schema_accepts_good_files_and_rejects_bad_ones():
 
     schema = json.loads(command("schema").output)
     jsonschema.Draft202012Validator.check_schema(schema)
-    for path in [*bundled_workflows().values(), *ROOT.glob("gpuflow/bench/systems/*.yaml")]:
+    for path in [
+        *bundled_workflows().values(),
+        *ROOT.glob("gpuflow/bench/dynamics/systems/*.yaml"),
+    ]:
         jsonschema.validate(read_yaml(path.read_text())[0], schema)
     for wrong in ("tolerence: 1", "save: mode", "cluster: {workers: 0}", "sweep: {A: {start: 0}}"):
         with pytest.raises(jsonschema.ValidationError):

@@ -9,7 +9,7 @@ from campaign import fine_trial
 from scipy.linalg import expm
 
 import gpuflow
-from gpuflow.dynamics.interpolation.costs import DeviceCosts
+from gpuflow.dynamics.interpolation.costs import NodeStepper
 
 pytestmark = pytest.mark.usefixtures("eager_interpolation")
 
@@ -207,9 +207,7 @@ def test_random_fine_grids_are_within_their_error(seed, backend):
 
 @pytest.mark.parametrize("track", [None, "a", "x"])
 def test_a_grid_whose_nodes_do_not_fit_is_cut_into_patches(solve, monkeypatch, track):
-    monkeypatch.setattr(
-        DeviceCosts, "on", lambda backend: DeviceCosts(0.0, 0.0, 0.0, 2**15, is_gpu=False)
-    )
+    monkeypatch.setattr(NodeStepper, "tuning", NodeStepper.tuning._replace(table_bytes=2**15))
     axes = {"a": PLANE["a"] | {"num": 60}, "k": [0.9, 1, 1.3], "x": PLANE["x"] | {"num": 60}}
     hamiltonian = "k*sz + x*cos(omega*t)*sx"
     assert_same_as_stepped(

@@ -20,17 +20,17 @@ OPTIONS = {"cluster": "direct", "backend": "numpy", "quiet": True}
 
 
 @pytest.fixture(autouse=True)
-def _with_memory_of_its_own(monkeypatch):
-    monkeypatch.setattr(NumpyBackend, "memory_bytes", 2**33)
+def _with_threads_that_write(monkeypatch):
+    monkeypatch.setattr(NumpyBackend, "tuning", NumpyBackend.tuning._replace(writers=4))
 
 
 def fail_writes(monkeypatch, number, times, code):
     write, failures = Results.write, [OSError(code, "a scripted fault")] * times
 
-    def flaky(self, own, arrays):
+    def flaky(self, own, *arrays):
         if own == number and failures:
             raise failures.pop()
-        write(self, own, arrays)
+        write(self, own, *arrays)
 
     monkeypatch.setattr(Results, "write", flaky)
 

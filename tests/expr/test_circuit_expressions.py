@@ -11,6 +11,7 @@ from scipy.interpolate import CubicSpline
 from scipy.linalg import cosm, expm, sinm
 
 import gpuflow
+from gpuflow import WorkflowError
 from gpuflow.errors import suggestion
 
 K = np.arange(-3.0, 5)
@@ -56,12 +57,12 @@ def test_conditions_are_pythons(matrices, text):
     np.testing.assert_allclose(matrices(text), [eval(text, {"k": int(k)}) for k in K], atol=1e-12)
 
 
-def test_keywords_can_be_names(matrices):
-    names = {"if": 2, "else": 3, "and": 5, "or": 7, "not": 11}
-    assert matrices("if*else + and - or + not - 1 + sum(not for not in range(3))", **names)[
-        0
-    ] == pytest.approx(17)
-    assert matrices("if if not > and else else", **names)[0] == pytest.approx(2)
+@pytest.mark.parametrize("word", ["if", "else", "and", "or", "not", "for"])
+def test_a_keyword_is_no_name(solve, word):
+    with pytest.raises(WorkflowError, match=f"'{word}' is a word of expressions; rename it"):
+        solve(parameters={word: 1, "omega": 1}, hamiltonian="sz")
+    with pytest.raises(WorkflowError, match=f"but found '{word}'"):
+        solve(parameters={"omega": 1}, hamiltonian=f"2*{word}*sz")
 
 
 def test_a_choice_between_operators_and_drives(solve):

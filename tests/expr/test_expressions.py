@@ -218,7 +218,7 @@ def test_load_refuses_what_it_cannot_use(tmp_path):
         "objects.npy": "must hold numbers",
         "nan.npy": "NaN",
         "several.npz": "holds a, b; name one",
-        "text.npy": "not a .npy",
+        "text.npy": "text.npy cannot be read",
         "cut.npz": "cannot be read",
         "folder": "folder",
         "huge.npy": "over the limit",

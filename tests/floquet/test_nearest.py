@@ -7,6 +7,7 @@ from reference import distance
 from scipy.linalg import expm
 
 import gpuflow
+from gpuflow.backends.choice import open_backend
 from gpuflow.errors import WorkflowError
 
 ISING = {
@@ -137,7 +138,7 @@ def test_the_results_are_those_of_the_same_levels(solve, keys, period, count):
     assert float(result.gap_ratio) == pytest.approx(ratios.mean(), abs=1e-4)
 
 
-def test_a_large_sector_is_never_written_out_on_the_host(solve, monkeypatch):
+def test_a_large_sector_is_never_written_out_on_the_host(solve, backend, monkeypatch):
     keys = ISING | {"parameters": {"L": 11}, "expect": {"z": "ring(L, sz, sz)"}}
     keys["sector"] = [
         {"operator": "translation(L)", "value": 1},
@@ -145,7 +146,8 @@ def test_a_large_sector_is_never_written_out_on_the_host(solve, monkeypatch):
     ]
     whole = solve(**keys)
     monkeypatch.setattr("gpuflow.limits.MATRIX_SIZE", 64)
-    monkeypatch.setattr("gpuflow.operators.matrix._SMALL_ON_A_GPU", 64)
+    opened = open_backend(backend)
+    monkeypatch.setattr(opened, "tuning", opened.tuning._replace(largest_dense=64))
     result = solve(**keys, nearest={"count": 8})
     kept = whole.isel(level=window_of(whole.quasienergy.values, 1, 8, 0))
     assert distance(result.quasienergy.values, kept.quasienergy.values) < 1e-8

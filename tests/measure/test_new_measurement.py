@@ -6,11 +6,11 @@ import xarray as xr
 
 import gpuflow
 from gpuflow import measure
-from gpuflow.linalg.dispatch import ResultType
+from gpuflow.measure.measurement import Measurement
 from gpuflow.outputs import Output, per_level
 
 
-class Ranks(ResultType):
+class Ranks(Measurement):
     """Each level's place in the spectrum, and the spacings between all pairs of levels."""
 
     name = "ranks"

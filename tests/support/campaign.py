@@ -12,7 +12,8 @@ import numpy as np
 from reference import random_hermitian
 
 import gpuflow
-from gpuflow.dynamics.interpolation.costs import DeviceCosts
+from gpuflow.backends.tuning import OF_A_CPU
+from gpuflow.dynamics.interpolation.costs import NodeStepper
 
 POINTS_PER_SYSTEM = 5
 _STAGES = 10
@@ -159,8 +160,8 @@ def trial(seed, backend, largest=40):
 
 def eager_interpolation():
     """Costs under which even a small grid is interpolated, on any device."""
-    costs = DeviceCosts(0.0, 0.0, 0.0, 2**27, is_gpu=False)
-    return patch.object(DeviceCosts, "on", lambda backend: costs)
+    costs = OF_A_CPU._replace(launch_seconds=0, entry_seconds=0, product_seconds=0)
+    return patch.object(NodeStepper, "tuning", costs)
 
 
 def feature(rng, x):

@@ -330,9 +330,9 @@ def test_progress_moves_within_a_point(monkeypatch, cluster):
     """The point would take hours, so the run is interrupted as soon as it is heard from."""
     heard = []
 
-    def interrupt(self, tally, under_way):
-        if not heard:
-            heard.append((tally.done, under_way))
+    def interrupt(self, done, pace):
+        if done and not heard:
+            heard.append(done)
             os.kill(os.getpid(), signal.SIGINT)
 
     monkeypatch.setattr("gpuflow.report.progress.Reporter.advanced", interrupt)
@@ -346,4 +346,4 @@ def test_progress_moves_within_a_point(monkeypatch, cluster):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # importing dask_jobqueue replaces it
     with pytest.raises(KeyboardInterrupt):
         gpuflow.sweep({"workflow": "evolve", **keys}, cluster=cluster, backend="numpy", quiet=True)
-    assert heard[0][0] == 0 < heard[0][1] < 1
+    assert 0 < heard[0] < 1

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from gpuflow.backends.base import Array, ArrayModule, Eigensystem, Factors
+from gpuflow.backends.base import Array, ArrayModule, Eigensystem, Factors, MaybeArray
 from gpuflow.backends.cpu import geev
 from gpuflow.backends.cpu.cores import blas_threads, on_cores
 from gpuflow.backends.kernels import Launcher
 from gpuflow.backends.stacks import falling_roots, in_double, without_bad_matrices
+from gpuflow.backends.tuning import OF_A_CPU
 
 Routine = Callable[[np.ndarray], Sequence[np.ndarray]]
 _GIL_FREE_VALUES = 500  # NumPy keeps the GIL for a call that returns no more than these
@@ -26,6 +27,7 @@ class NumpyBackend:
     name = "numpy"
     device = f"CPU ({platform.machine()})"
     xp: ArrayModule = np
+    tuning = OF_A_CPU
     library, cores = "LAPACK", 1
     launcher: Launcher | None = None
     dense_launcher: Launcher | None = None
@@ -74,7 +76,7 @@ class NumpyBackend:
             values[bad] = vectors[bad] = np.nan
         return values, vectors
 
-    def eigh_range(self, matrices: Array, levels: range, vectors: bool) -> tuple[Array, Array]:
+    def eigh_range(self, matrices: Array, levels: range, vectors: bool) -> tuple[Array, MaybeArray]:
         matrices, bad = without_bad_matrices(matrices, np)
         size, kept = matrices.shape[1], slice(levels.start, levels.stop)
         if not vectors:

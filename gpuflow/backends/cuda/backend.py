@@ -9,7 +9,7 @@ import cupy
 import cupyx
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Eigensystem, Factors
+from gpuflow.backends.base import Array, ArrayModule, Eigensystem, Factors, MaybeArray
 from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.backends.cuda import cublas, cusolver, eigh_kernels
 from gpuflow.backends.cuda.cupy_launcher import CupyLauncher
@@ -17,6 +17,7 @@ from gpuflow.backends.cuda.devices import OLDEST_FOR_CUDA_13, Gpu, visible_gpus
 from gpuflow.backends.cuda.pycuda_context import current_for_pycuda
 from gpuflow.backends.kernels import Launcher
 from gpuflow.backends.stacks import falling_roots, in_double
+from gpuflow.backends.tuning import OF_A_GPU
 
 _SMALL_BYTES = 2**20
 _LARGEST_SOLVED_WHOLE = 512  # up to here, cuSOLVER solves a batch at once
@@ -33,6 +34,7 @@ class CupyBackend:
 
     name = "cupy"
     xp: ArrayModule = cupy
+    tuning = OF_A_GPU
     block_bytes = 2**31
     library = "cuSOLVER"
 
@@ -97,7 +99,7 @@ class CupyBackend:
             return eigh_kernels.eigh(matrices, self._launcher, cupy)
         return cusolver.batched_eigh(matrices)
 
-    def eigh_range(self, matrices: Array, levels: range, vectors: bool) -> tuple[Array, Array]:
+    def eigh_range(self, matrices: Array, levels: range, vectors: bool) -> tuple[Array, MaybeArray]:
         size, kept = matrices.shape[1], slice(levels.start, levels.stop)
         is_large = self.dense_launcher is not None and size > _LARGEST_SOLVED_WHOLE
         if is_large and vectors and len(levels) <= size // 2:

@@ -1,5 +1,7 @@
 """The cuBLAS product for which CuPy would first copy an operand."""
 
+from typing import Any
+
 import cupy
 import numpy as np
 from nvmath.bindings import cublas
@@ -9,7 +11,7 @@ from gpuflow.backends.base import Array
 _AS_IT_IS, _ADJOINT = 0, 2
 
 
-def gram(matrices: Array) -> Array:
+def gram(matrices: Any) -> Array:
     """A†A of a stack in double precision. To column-major cuBLAS, that is X X† with X = Aᵀ."""
     matrices = cupy.ascontiguousarray(matrices)
     (count, rows, size), dtype = matrices.shape, matrices.dtype

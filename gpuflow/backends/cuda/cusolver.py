@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import cupy
 import numpy as np
@@ -204,5 +205,5 @@ def _type(array: Array) -> int:
     return _TYPES[array.dtype.name]
 
 
-def _typed(array: Array) -> tuple[int, int]:
+def _typed(array: Any) -> tuple[int, int]:
     return _type(array), array.data.ptr

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from gpuflow.backends.base import EPSILON, Array, ArrayModule
+from gpuflow.backends.base import EPSILON, Array, ArrayModule, Rows
 from gpuflow.backends.exponential import Scaled
 from gpuflow.backends.stacks import any_of
 from gpuflow.dynamics.dissipative import runge_kutta, taylor
@@ -163,11 +163,11 @@ class SegmentIntegrator:
         point, start, width = whole = self._slices.take(slices)
         width, latest = width / steps, whole.inside(1.0, xp)
 
-        def samples(rows: Array, factor: Array, fraction: float) -> Array:
+        def samples(rows: Rows, factor: Array | float, fraction: float) -> Array:
             time = xp.minimum(start[rows] + (number[rows] + fraction) * width[rows], latest[rows])
             return self._at(point[rows], time) * (width[rows, None, None] * factor)
 
-        def explicit(rows: Array) -> Scaled:
+        def explicit(rows: Rows) -> Scaled:
             if not self._by_series:
                 return magnus(partial(samples, rows, 1.0), xp)
             own, h = point[rows], width[rows]

@@ -7,7 +7,7 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from gpuflow.backends.base import EPSILON, Array, Backend
+from gpuflow.backends.base import EPSILON, Array, Backend, MaybeArray
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.exponential import norms
 from gpuflow.dynamics.dissipative.balancing import balanced_units, in_units
@@ -40,7 +40,7 @@ class LinearPropagation(Propagation):
     """Its `error` is relative to the map's norm, and with a steady state covers that too."""
 
     monodromy: Monodromy
-    units: Array = None  # (points, n), for a generator: those in which the map is
+    units: MaybeArray = None  # (points, n), for a generator: those in which the map is
     steady: SteadyState | None = None
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuflow.backends.base import EPSILON, Array, ArrayModule
 from gpuflow.backends.exponential import Scaled, norms
+from gpuflow.backends.stacks import sum_of
 from gpuflow.dynamics.dissipative.balancing import in_units
 from gpuflow.dynamics.dissipative.integrator import SegmentIntegrator
 from gpuflow.dynamics.dissipative.steps import ORDER
@@ -53,8 +54,8 @@ def monodromy(
     Two runs over the whole period are compared, so growth and damping of errors both count. Both
     can lose the same mode to rounding before it grows again. The shadow shows that.
     """
-    first_steps: Array = sum(integrator.first_steps for integrator in integrators)
-    radians: Array = sum(integrator.radians for integrator in integrators)
+    first_steps = sum_of(integrator.first_steps for integrator in integrators)
+    radians = sum_of(integrator.radians for integrator in integrators)
     count, todo = len(usable), xp.flatnonzero(usable)
     refinement, error = xp.ones(count), xp.full(count, math.inf)
     rounding, walk = xp.zeros((2, count))

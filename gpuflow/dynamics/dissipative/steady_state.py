@@ -27,7 +27,7 @@ class FixedPoint(NamedTuple):
     x: Array  # (points, n²), as `lindblad` holds a density matrix
     averages: Array  # (points, 2 averages): real and imaginary parts, in units of `scales`
     amplification: Array  # of the map's error: about 1 over that distance
-    row_norm: Array  # of the rows that give the averages
+    row_norm: Array | float  # of the rows that give the averages
 
 
 @dataclass(kw_only=True)
@@ -77,7 +77,7 @@ class SteadyStates:
         row_norm = norms(rows) if rows.size else 0
         return FixedPoint(x, (rows @ x[:, :, None])[:, :, 0], norms(inverse), row_norm)
 
-    def error(self, steady: FixedPoint, of_map: Array, of_rows: Array) -> Array:
+    def error(self, steady: FixedPoint, of_map: Array, of_rows: Array | float) -> Array:
         """The most (points,) that absolute errors in the map, and in the rows below, can do."""
         xp, length = self._xp, norms(steady.x)
         of_state = steady.amplification * of_map * length

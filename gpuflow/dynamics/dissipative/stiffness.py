@@ -126,5 +126,5 @@ class StiffnessSurvey:
         return lasting, shift[:, 0], ~(excess.max(axis=1) > 0)
 
 
-def _is_worth_radau(rates: Stiffness, lasting_radians: Array) -> Array:
+def _is_worth_radau(rates: Stiffness, lasting_radians: Array | float) -> Array:
     return rates.radians > _RADAU_COST * (lasting_radians + rates.for_drives + FEWEST_STEPS)

@@ -87,7 +87,7 @@ class Selection(NamedTuple):
 
     def places(self) -> Array:
         """Each point's row-major number in the box."""
-        places = 0
+        places = 0 * self.rows
         for index, part in zip(self.indices, self.box, strict=True):
             places = places * len(part) + (index - part.start)
         return places

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array
 from gpuflow.dynamics.interpolation.boxes import Box, Selection, halves, volume
-from gpuflow.dynamics.interpolation.costs import DeviceCosts, NodeStepper, SweepCosts
+from gpuflow.dynamics.interpolation.costs import NodeStepper, SweepCosts
 from gpuflow.dynamics.interpolation.patches import Patch, UnfitError
 from gpuflow.dynamics.interpolation.planning import Halves, NodePlan, Planner, Region
 from gpuflow.dynamics.period_map import MAP, PeriodMap
@@ -36,8 +36,8 @@ class InterpolatedMap(PeriodMap):
     def __init__(self, stepped: PeriodMap, costs: SweepCosts) -> None:
         super().__init__(stepped.system, stepped.tolerance, stepped.backend, stepped.readouts)
         self._stepper, (grid, self._order, *_) = NodeStepper(stepped, costs), costs
-        self._grid, backend = grid, self.backend
-        self._whole = Region(tuple(map(range, grid.shape)), DeviceCosts.on(backend).table_bytes, {})
+        self._grid = grid
+        self._whole = Region(tuple(map(range, grid.shape)), self._stepper.tuning.table_bytes, {})
         self._plans: dict[Box, NodePlan | Halves | None] = {}
         self._patches: OrderedDict[Box, Patch] = OrderedDict()  # the most recently used last
         self._lock = threading.Lock()

@@ -17,7 +17,7 @@ from gpuflow.dynamics.interpolation import boxes, node_counts
 from gpuflow.dynamics.interpolation.boxes import Box, volume
 from gpuflow.dynamics.interpolation.chebyshev import Span
 from gpuflow.dynamics.interpolation.coefficients import CoefficientGroup, coefficient_groups
-from gpuflow.dynamics.interpolation.costs import DeviceCosts, NodeStepper
+from gpuflow.dynamics.interpolation.costs import NodeStepper
 from gpuflow.dynamics.interpolation.tables import Nodes, as_rows
 from gpuflow.dynamics.period_map import MAP, typical_allowance
 from gpuflow.expr.grid import Grid
@@ -69,13 +69,13 @@ class Planner:
         backend: Backend,
     ) -> None:
         self._region, self._box, self._stepper, self._grid = region, region.box, stepper, grid
-        self._backend, self._costs = backend, DeviceCosts.on(backend)
+        self._backend, self._costs = backend, stepper.tuning
         self._slowest = next((k for k in order if len(self._box[k]) > 1), 0)
         # A GPU would take longer to launch the work on a few numbers than the host takes to do it.
         self._for_coefficients = backend if stepper.map.dependencies.has_varying_matrices else CPU
         self._stepping_seconds = volume(self._box) * stepper.step_seconds
-        idle_points = stepper.map.least_batch if self._costs.is_gpu else 0
-        self._call_seconds = self._costs.launches + idle_points * stepper.step_seconds
+        idle_points = 0 if self._costs.computes_on_the_host else stepper.map.least_batch
+        self._call_seconds = self._costs.launch_seconds + idle_points * stepper.step_seconds
         self._node_seconds = stepper.map.node_cost * stepper.step_seconds
         self._axes = [k for k in range(len(self._box)) if self._is_long(k)]
         self._margin = _MARGIN * _LEBESGUE ** min(len(self._axes), _MOST_AXES)
@@ -118,7 +118,7 @@ class Planner:
         seconds = np.clip(
             _SHARE_OF_GRID * self._grid.size * step_seconds, _LEAST_SECONDS, _MOST_SECONDS
         )
-        is_slow = not self._costs.is_gpu and count * step_seconds > seconds
+        is_slow = self._costs.computes_on_the_host and count * step_seconds > seconds
         # Halves are worth less than the whole, so a slow patch is halved only while they still pay.
         is_slow = is_slow and self._is_worthwhile(counts, gain=2 * _LEAST_GAIN)
         if is_slow or 8 * count * self._stepper.map.entries > self._region.table_bytes:
@@ -220,9 +220,9 @@ class Planner:
         seconds += (
             points
             * stepper.map.entries
-            * (_PASSES * costs.entry + max(counts.values()) * costs.product)
+            * (_PASSES * costs.entry_seconds + max(counts.values()) * costs.product_seconds)
         )
         if gain * seconds > self._stepping_seconds:  # which spares working out the groups
             return False
         work = sum(x.work * volume(x.part_of(self._box, self._grid)) for x in self._groups)
-        return gain * (seconds + work * costs.entry) <= self._stepping_seconds
+        return gain * (seconds + work * costs.entry_seconds) <= self._stepping_seconds

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.base import Array, ArrayModule, Backend, Rows
 from gpuflow.dynamics.interpolation import chebyshev
 from gpuflow.dynamics.interpolation.boxes import Box, slice_within
 from gpuflow.dynamics.interpolation.chebyshev import Span
@@ -14,7 +14,7 @@ from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
 
 # For each axis: the weights (length, nodes) that interpolate, or else the entries to take.
-Rule = Array | slice
+Rule = Rows
 
 
 def as_rows(values: Array, xp: ArrayModule) -> Array:
@@ -86,7 +86,7 @@ class Nodes(NamedTuple):
 
     def rules(self, box: Box, xp: ArrayModule) -> list[Rule]:
         """How to get from the nodes to a box within theirs."""
-        rules = []
+        rules: list[Rule] = []
         for k, (axis, whole, part) in enumerate(zip(self.grid.axes, self.box, box, strict=True)):
             if k in self.counts:
                 values = axis.at(xp.arange(part.start, part.stop, part.step), xp)

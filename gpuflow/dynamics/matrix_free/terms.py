@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
-from gpuflow.backends.stacks import matmul
+from gpuflow.backends.stacks import matmul, sum_of
 from gpuflow.expr.matrices import Matrix, Varying
 from gpuflow.expr.operators import STATIC, Operator
 from gpuflow.expr.points import Points
@@ -98,10 +98,11 @@ class Combination:
             return hops.apply(coefficients, xp.ones((len(coefficients), 1, terms.size), complex))[
                 :, 0
             ]
-        states, total = terms.basis.representatives(self._backend)[0], 0
-        for hop, coefficient in zip(hops.hops, coefficients.T, strict=True):
-            total = total + coefficient[:, None] * hops.sources(hop, states)[1]
-        return total
+        states, pairs = (
+            terms.basis.representatives(self._backend)[0],
+            zip(hops.hops, coefficients.T, strict=True),
+        )
+        return sum_of(x[:, None] * hops.sources(hop, states)[1] for hop, x in pairs)
 
     @cached_property
     def _coefficients(self) -> Array:

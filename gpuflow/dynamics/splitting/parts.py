@@ -121,7 +121,7 @@ class SharedPart:
         sizes = np.array([length(levels) for levels in self.levels])
         return bool(np.all(self.slack <= _DIAGONAL_WITHIN * sizes))
 
-    def at(self, part: int, points: Points) -> tuple[list[DiagonalTerm], Array, Basis]:
+    def at(self, part: int, points: Points) -> tuple[list[DiagonalTerm], Array | float, Basis]:
         """The rows, the static trace, and the basis."""
         xp = points.backend.xp
         means = np.array([term.mean for term in self.terms])
@@ -173,7 +173,7 @@ class PointPart:
         assert isinstance(matrix, matrices.Varying)
         self._matrix = matrix
 
-    def at(self, part: int, points: Points) -> tuple[list[DiagonalTerm], Array, Basis]:
+    def at(self, part: int, points: Points) -> tuple[list[DiagonalTerm], Array | float, Basis]:
         xp = points.backend.xp
         distinct, spread = points.distinct(self._matrix.axes)
         stack = distinct.value(self._matrix)

@@ -1,7 +1,7 @@
 """Following states through a period, with the step counts that error control has settled."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,7 +73,7 @@ class Path(NamedTuple):
 
     def in_users_basis(self, states: Array, point: Array, xp: ArrayModule) -> Array:
         """States (count, n, k) at these points, from the basis that the stepper works in."""
-        basis: Array = self.split.basis
+        basis: Any = self.split.basis
         return changed_basis(basis[point] if getattr(basis, "ndim", 0) == 3 else basis, states, xp)
 
     def evolved(self, columns: Array | None, time: Array, xp: ArrayModule) -> Array:

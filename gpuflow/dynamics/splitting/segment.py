@@ -102,7 +102,7 @@ class SegmentPropagator:
         survey: Survey,
         split: Split,
         error: Array,
-        tolerance: Array,
+        tolerance: Array | float,
         settle: _Settle,
     ) -> tuple[Array, Array, Array, Path]:
         xp, count, slices = self._backend.xp, len(points), survey.slices

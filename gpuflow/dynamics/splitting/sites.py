@@ -7,6 +7,7 @@ are Kronecker products, which cost the sum of the sites' sizes to apply, and not
 from collections.abc import Sequence
 from functools import reduce
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -44,7 +45,7 @@ def site_parts(terms: Sequence[FixedTerm]) -> list[SharedPart] | None:
         if not all(part.is_diagonal for part in local):
             return None
         levels = reduce(_all_sums, (part.levels for part in local))
-        bases = tuple(np.eye(p.levels.shape[1]) if p.basis is None else p.basis for p in local)
+        bases: Any = tuple(np.eye(p.levels.shape[1]) if p.basis is None else p.basis for p in local)
         parts.append(SharedPart(commuting, levels, bases, np.sum([p.slack for p in local], axis=0)))
     return parts
 

@@ -84,7 +84,7 @@ def _link(old: Basis, new: Basis, size: int, xp: ArrayModule) -> Any:
     if isinstance(new, tuple):
         pairs = zip(old or [None] * len(new), new, strict=True)
         return tuple(_link(a, b, len(b), np) for a, b in pairs)
-    link = xp.eye(size) if old is None else old
+    link: Any = xp.eye(size) if old is None else old
     # Any departure from unitarity is the same at every use, so it would add up.
     return reorthogonalised(link if new is None else dagger(new) @ link, xp)
 

@@ -69,7 +69,7 @@ class StepControl:
         """A bound on the loss of unitarity. Links and phases are rounded alike in every step."""
         return self._flow_rounding * self._flows * steps
 
-    def is_drifting(self, steps: Array, tolerance: Array) -> Array:
+    def is_drifting(self, steps: Array, tolerance: Array | float) -> Array:
         return self.drift(steps) > _NEGLIGIBLE_DRIFT * tolerance
 
     def settle(

@@ -94,7 +94,7 @@ def run_task(chunks: range, plugin: str, search: FaultSearch | None = None) -> T
             worker.log_event(PROGRESS_TOPIC, [plugin, chunks.start, float(points)])
 
     with _replaced_if_lost(worker), listening(report):
-        result = holder.runner().run(chunks, search)
+        result = holder.runner().begin(chunks, search)()
     result.slot = _slot(worker)
     if result.tally.computed and may_use_gpu((backend := open_backend(holder.backend)).name):
         share = Share(result.tally.computed, started, time.time())

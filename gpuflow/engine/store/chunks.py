@@ -205,6 +205,11 @@ class Results:
         """The chunks that have a status. None of their files is verified."""
         return self._status.present()
 
+    def is_damaged(self) -> bool:
+        """Whether any file that is there fails its checksum. This reads them all."""
+        arrays = (self._status, *self._outputs.values())
+        return any(x.read(number) is None for x in arrays for number in self.begun() | x.present())
+
     def status_counts(self) -> Counter[int]:
         """Count the points that are computed. In a large store, results are judged by length."""
         counts: Counter[int] = Counter()

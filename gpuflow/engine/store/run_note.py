@@ -15,7 +15,7 @@ FOLDER = ".run"
 _NOTE, _CANCEL = f"{FOLDER}/note.json", f"{FOLDER}/cancel"
 
 
-class State(StrEnum):
+class RunState(StrEnum):
     QUEUED = "queued"  # its driver is a job that waits in Slurm's queue
     RUNNING = "running"
     FAILED = "failed"
@@ -58,7 +58,7 @@ def read_note(location: Location) -> RunNote | None:
     """None if there is none, or it is garbled. Keys from a later gpuflow are passed over."""
     with suppress(ValueError, TypeError, KeyError):
         found = json.loads(location.read(_NOTE) or b"")
-        State(found["state"])
+        RunState(found["state"])
         return RunNote(**{x.name: found[x.name] for x in fields(RunNote) if x.name in found})
     return None
 

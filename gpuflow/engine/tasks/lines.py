@@ -55,11 +55,11 @@ class Lines:
             yield self._as_chunks(rows, Solution.joined(bands))
 
     def _follow_band(self, band: int, points: np.ndarray, solver: LineSolver) -> Solution:
-        def stretch(columns: slice) -> Solution:
-            found, self._states[band] = solver.follow(points[:, columns], self._states[band])
-            return found.reshaped(points[:, columns].shape)
+        def stretch(some: np.ndarray) -> Solution:
+            found, self._states[band] = solver.follow(some, self._states[band])
+            return found.reshaped(some.shape)
 
-        parts = self._batcher.run(stretch, points.shape[1], points_each=len(points))
+        parts = self._batcher.run(stretch, lambda x: points[:, x], points.shape[1], len(points))
         return Solution.joined(parts, axis=1)
 
     def _as_chunks(self, rows: list[list[int]], solution: Solution) -> dict[int, Solution]:

@@ -29,8 +29,6 @@ from gpuflow.engine.workload import Batch, LineSolver, Workload
 from gpuflow.outputs import Arrays
 from gpuflow.solution import STATUS, Solution, Status
 
-_WRITERS = 4
-
 
 @dataclass(frozen=True)
 class RunContext:
@@ -74,9 +72,8 @@ class Runner:
         self._shared = SharedSolver(job.workload, self._backend)
         self._reuser = Reuser(job.source, job.workload, self._shared) if job.source else None
         self._solver: LineSolver = self._reuser or self._shared
-        # A GPU computes the next batch while the host's cores write this one.
-        has_gpu = self._backend.memory_bytes is not None
-        self._writers = ThreadPoolExecutor(_WRITERS) if has_gpu else None
+        writers = self._backend.tuning.writers
+        self._writers = ThreadPoolExecutor(writers) if writers else None
         self._syncers = ThreadPoolExecutor(SYNCING_THREADS)
         self.activities = self._shared.activities
         self._checksums: dict[
@@ -88,9 +85,6 @@ class Runner:
             self._writers.shutdown()
         self._syncers.shutdown(wait=False)
         self._shared.close()
-
-    def run(self, chunks: range, search: FaultSearch | None = None) -> TaskResult:
-        return self.begin(chunks, search)()
 
     def begin(self, chunks: range, search: FaultSearch | None = None) -> Callable[[], TaskResult]:
         """Compute a task. What this returns waits for its last writes, and gives its result."""
@@ -285,8 +279,9 @@ class Runner:
     def _computed(self, batch: Batch, search: FaultSearch | None = None) -> Solution:
         if search is not None:
             return search.computed(batch, self._computed, self._job.workload.outputs)
-        parts = self._batcher.run(lambda x: self._solver.compute(batch.take(x)), len(batch.points))
-        return Solution.joined(parts)
+        return Solution.joined(
+            self._batcher.run(self._solver.compute, batch.take, len(batch.points))
+        )
 
     def _as_chunks(self, numbers: list[int], solution: Solution) -> dict[int, Solution]:
         chunks, first = {}, 0

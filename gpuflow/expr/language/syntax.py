@@ -57,7 +57,7 @@ def _check_nesting(depth: int) -> None:
         raise WorkflowError(f"the expression is nested deeper than the limit of {limits.NESTING}")
 
 
-_KEYWORDS = ("if", "else", "and", "or", "for")  # of those that can follow a value
+KEYWORDS = ("if", "else", "and", "or", "not", "for")
 
 
 class _Token(NamedTuple):
@@ -83,7 +83,7 @@ def _tokens(text: str) -> Iterator[_Token]:
             stray = next((c for c in word if not f"_{c}".isidentifier()), word[0])
             yield _Token("other", stray, match.start() + word.index(stray))
         else:
-            yield _Token(kind, word, match.start())
+            yield _Token("keyword" if word in KEYWORDS else kind, word, match.start())
     yield _Token("end", "", len(text))
 
 
@@ -92,7 +92,6 @@ class _Parser:
         self._text = text
         self._tokens = _tokens(text)
         self._next = next(self._tokens)
-        self._after_next = next(self._tokens, self._next)
         self._depth = 0
 
     def whole(self) -> Syntax:
@@ -102,8 +101,7 @@ class _Parser:
         return tree
 
     def _advance(self) -> _Token:
-        token, self._next = self._next, self._after_next
-        self._after_next = next(self._tokens, self._next)
+        token, self._next = self._next, next(self._tokens, self._next)
         return token
 
     def _accept(self, *words: str) -> str:
@@ -122,7 +120,6 @@ class _Parser:
         return WorkflowError(f"expected {wanted} {where}, but found '{word[:30]}'")
 
     def _choice(self) -> Syntax:
-        """A keyword counts as one only where no name could stand, so each can be a name too."""
         options, value = [], self._condition()
         while self._accept("if"):
             options.append((self._condition(), value))
@@ -142,8 +139,8 @@ class _Parser:
 
     def _comparison(self) -> Syntax:
         negations = 0
-        while self._next.text == "not" and _starts_operand(self._after_next):
-            negations += bool(self._advance())
+        while self._accept("not"):
+            negations += 1
         symbols, sides = [], [self._sum()]
         while symbol := self._accept("<", "<=", ">", ">=", "==", "!="):
             symbols.append(symbol)
@@ -226,11 +223,6 @@ class _Parser:
 
 def _joined(kind: Kind, operands: list[Syntax]) -> Syntax:
     return Syntax(kind, None, tuple(operands)) if len(operands) > 1 else operands[0]
-
-
-def _starts_operand(token: _Token) -> bool:
-    """Whether it cannot follow a name. A sign or a bracket could, and then `not` is that name."""
-    return token.text == "(" or (token.kind in ("number", "name") and token.text not in _KEYWORDS)
 
 
 def parse(text: str) -> Syntax:

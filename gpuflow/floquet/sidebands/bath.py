@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.base import Array, ArrayModule, MaybeArray
 from gpuflow.errors import WorkflowError
 from gpuflow.expr import real
 from gpuflow.expr.drives import Drives
@@ -79,7 +79,7 @@ class Sums(NamedTuple):
     """Over the sidebands k, each (points, a, b)."""
 
     value: Array  # Σ S |X|²; NaN where S is wrong
-    linear: Array  # Σ S |X|
+    linear: MaybeArray  # Σ S |X|
     weight: Array  # Σ S
 
     @classmethod

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.polynomial import legendre
 
 from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend
-from gpuflow.backends.stacks import all_of, matmul, squared_modulus
+from gpuflow.backends.stacks import all_of, matmul, squared_modulus, sum_of
 from gpuflow.floquet.sidebands.bath import Bath, Rates, Sums
 from gpuflow.floquet.sidebands.sampling import Sampling
 
@@ -174,7 +174,7 @@ def _golden_rule(
 def _fading(ratio: Array, xp: ArrayModule) -> Array:
     """1 up to |ratio| = 1/2 and 0 from 1 on, with five continuous derivatives."""
     x = xp.clip(2 - 2 * abs(ratio), 0.0, 1.0)
-    return sum(math.comb(11, j) * x**j * (1 - x) ** (11 - j) for j in range(6, 12))
+    return sum_of(math.comb(11, j) * x**j * (1 - x) ** (11 - j) for j in range(6, 12))
 
 
 def _near_sums(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array
+from gpuflow.backends.base import Array, MaybeArray
 from gpuflow.linalg.attending import kernel, solving
 from gpuflow.linalg.attending.problem import (
     BFLOAT16,
@@ -165,7 +165,7 @@ def _now(
     q: Array,
     k: Array,
     v: Array,
-    bias: Array = None,
+    bias: MaybeArray = None,
 ) -> Array:
     """With `numbers`, these are blocks of stacks that are broadcast to the result's."""
     problem, bias_leading = call.problem, () if bias is None else bias.shape[:-2]

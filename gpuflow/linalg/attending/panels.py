@@ -5,26 +5,24 @@ from functools import partial
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Backend
-from gpuflow.backends.cpu.cores import blas_threads, on_cores
+from gpuflow.backends.base import Array, ArrayModule, Backend, MaybeArray
+from gpuflow.backends.cpu.cores import on_cores
+from gpuflow.backends.operations import accurate_product, largest_entries
 from gpuflow.linalg.attending.problem import BFLOAT16, AttentionOperands, summed_in
-from gpuflow.linalg.masked.panels import accurate_product, kept_entries
+from gpuflow.linalg.masked.panels import kept_entries
 from gpuflow.linalg.masks.kinds import TILE
 from gpuflow.linalg.masks.tiles import GROUP
-from gpuflow.linalg.scaling import largest_entries
-
-_CPU_BYTES = 2**21  # of scores at a time, to stay in the cache
 
 
 def attend(operands: AttentionOperands, out: Array, backend: Backend) -> np.ndarray:
     """Fill `out`. Returns which matrices met NaN or Inf."""
     xp, problem, variants = backend.xp, operands.problem, operands.picks["variant"]
     order, invalid = np.argsort(variants, kind="stable"), xp.zeros(len(out), bool)
-    room = _CPU_BYTES if xp is np else backend.block_bytes // 4
+    room = backend.tuning.score_bytes
     for numbers in np.split(order, np.flatnonzero(np.diff(variants[order])) + 1):
         run = partial(_run, operands, out, invalid, numbers, room, xp)
         shape = len(numbers), problem.rows, problem.columns
-        on_cores(run, shape, blas_threads() if xp is np else 1)
+        on_cores(run, shape, backend.tuning.threads)
     return backend.to_host(invalid)
 
 
@@ -65,7 +63,7 @@ def _panel(
     picks: np.ndarray,
     rows: slice,
     keys: np.ndarray,
-    kept: Array,
+    kept: MaybeArray,
     xp: ArrayModule,
 ) -> tuple[Array, Array]:
     problem, dtype = operands.problem, summed_in(operands.q.dtype)

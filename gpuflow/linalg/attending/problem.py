@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gpuflow.backends.base import Array
+from gpuflow.backends.base import Array, MaybeArray
 from gpuflow.backends.kernels import Struct
 from gpuflow.linalg.masked.work import broadcast_numbers
 from gpuflow.linalg.masks.keys import Described
@@ -112,7 +112,7 @@ class AttentionOperands(NamedTuple):
     q: Array  # (count of q, rows, key size), contiguous
     k: Array  # of the same type, as v is
     v: Array
-    bias: Array  # (count, rows or 1, columns or 1) of the type that is summed in; or None
+    bias: MaybeArray  # (count, rows or 1, columns or 1) of the type that is summed in; or None
     slopes: np.ndarray | None  # (heads,)
     scale: float
     picks: np.ndarray  # (count,) of PICK

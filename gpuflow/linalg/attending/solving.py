@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.operations import aligned
 from gpuflow.linalg.attending import kernel, panels
 from gpuflow.linalg.attending.problem import AttentionOperands, summed_in
-from gpuflow.linalg.masked.product import aligned
 
 KERNEL, PANELS = "one pass on the tensor cores", "products of gathered tiles"
 
@@ -20,11 +20,11 @@ class Attended(NamedTuple):
 
 def attend(operands: AttentionOperands, backend: Backend) -> Attended:
     """The stacks need not be contiguous yet, nor the bias of its type."""
-    xp, problem, q = backend.xp, operands.problem, aligned(operands.q, backend)
+    xp, problem, q = backend.xp, operands.problem, aligned(operands.q, backend.xp)
     bias = (
         None if operands.bias is None else xp.ascontiguousarray(operands.bias, summed_in(q.dtype))
     )
-    k, v = aligned(operands.k, backend), aligned(operands.v, backend)
+    k, v = aligned(operands.k, backend.xp), aligned(operands.v, backend.xp)
     operands = AttentionOperands(
         problem, q, k, v, bias, operands.slopes, operands.scale, operands.picks
     )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.operations import largest_entries
 from gpuflow.linalg.containers import COLUMNS, ROWS, is_data_array, is_from, like
 from gpuflow.linalg.dense.eig import eigen
 from gpuflow.linalg.dense.hermitian import solving as hermitian
@@ -16,7 +17,6 @@ from gpuflow.linalg.dense.structure import Structure
 from gpuflow.linalg.dense.svd import singular, streaming
 from gpuflow.linalg.dispatch import Errors, ResultType, Routine, apply, as_stack, checked_errors
 from gpuflow.linalg.masked.labelling import require_aligned
-from gpuflow.linalg.scaling import largest_entries
 
 _Faults = dict[str, np.ndarray]
 _FACTORS: dict[str, list[str | int]] = {
@@ -225,7 +225,7 @@ def _solve_hermitian(
     size = stack.shape[1]
     a, metrics = (stack, None) if stack.shape[2] == size else (stack[..., :size], stack[..., size:])
     solved = hermitian.solve(a, metrics, count, vectors, backend)
-    return solved[: 1 + vectors], solved.faults
+    return [solved.values, solved.vectors][: 1 + vectors], solved.faults
 
 
 def _eigensystem(

@@ -10,27 +10,25 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Backend
-from gpuflow.backends.cpu.cores import blas_threads, on_cores
+from gpuflow.backends.base import Array, ArrayModule, Backend, MaybeArray, Rows
+from gpuflow.backends.cpu.cores import on_cores
+from gpuflow.backends.operations import accurate_product, largest_entries
 from gpuflow.linalg.masked.operands import Operands, accumulated_in
 from gpuflow.linalg.masked.storage import Dense, cropped, entry_count
 from gpuflow.linalg.masked.work import Work
 from gpuflow.linalg.masks.tiles import NONE, WHOLE, Tiles
-from gpuflow.linalg.scaling import largest_entries
 
 # "careful" also hides the inputs that reach no kept entry, so that NaN there does no harm.
 Cut = Literal["sparse", "whole", "careful"]
-_CPU_BYTES = 2**20  # of a panel's matrices at a time, to stay in the cache
-_MOST_SINGLE_PRECISION_TERMS = 64
 
 
 class Panel(NamedTuple):
     rows: np.ndarray  # of tiles
     inner: np.ndarray
     columns: np.ndarray
-    kept: Array  # its entries, or None for all
-    a_kept: Array
-    b_kept: Array  # (inner, columns), however b is held
+    kept: MaybeArray  # its entries, or None for all
+    a_kept: MaybeArray
+    b_kept: MaybeArray  # (inner, columns), however b is held
 
 
 def panels_of(work: Work, variant: int, cut: Cut, xp: ArrayModule) -> list[Panel]:
@@ -72,7 +70,11 @@ def kept_entries(
 
 
 def _used(
-    work: Work, rows: np.ndarray, inner: np.ndarray, columns: np.ndarray, masks: tuple[Array, ...]
+    work: Work,
+    rows: np.ndarray,
+    inner: np.ndarray,
+    columns: np.ndarray,
+    masks: tuple[MaybeArray, ...],
 ) -> tuple[np.ndarray, np.ndarray]:
     m, k, n = map(entry_count, (rows, inner, columns), work.sizes)
     kept, a, b = (
@@ -90,10 +92,10 @@ def multiply(operands: Operands, cut: Cut, backend: Backend) -> np.ndarray:
         variant, device = int(variants[numbers[0]]), str(operands.out.device)
         panels = work.derived((variant, cut, device), partial(panels_of, work, variant, cut, xp))
         entries = max((_largest_matrix(work, panel) for panel in panels), default=1)
-        room = _CPU_BYTES if xp is np else backend.block_bytes // 4
+        room = backend.tuning.panel_bytes
         length = max(1, room // (entries * accumulated_in(operands.out.dtype).itemsize))
         run = partial(_run, operands, invalid, panels, numbers, length, xp)
-        on_cores(run, (len(numbers), *work.sizes[::2]), blas_threads() if xp is np else 1)
+        on_cores(run, (len(numbers), *work.sizes[::2]), backend.tuning.threads)
     return backend.to_host(invalid) if operands.is_checked else np.zeros(0, bool)
 
 
@@ -137,7 +139,7 @@ def _run(
             operands.out[index] = out
 
 
-def index_of(numbers: np.ndarray, xp: ArrayModule) -> Array:
+def index_of(numbers: np.ndarray, xp: ArrayModule) -> Rows:
     """A slice where one will do, since that copies nothing."""
     steps = set(np.diff(numbers).tolist()) or {1}
     if len(steps) == 1 and (step := steps.pop()) > 0:
@@ -146,7 +148,7 @@ def index_of(numbers: np.ndarray, xp: ArrayModule) -> Array:
 
 
 def _product(
-    operands: Operands, panel: Panel, a: Array, b: Array, out: Array, xp: ArrayModule
+    operands: Operands, panel: Panel, a: Array, b: Array, out: MaybeArray, xp: ArrayModule
 ) -> Array:
     work, dtype = operands.work, accumulated_in(operands.out.dtype)
     if not len(panel.inner):
@@ -161,16 +163,6 @@ def _product(
         for x, kept in ((a, panel.a_kept), (b, panel.b_kept))
     )
     return accurate_product(a, b, dtype, xp, out)
-
-
-def accurate_product(
-    a: Array, b: Array, dtype: np.dtype, xp: ArrayModule, out: Array = None
-) -> Array:
-    # Some BLAS kernels add a whole row into one number, so the error would grow with its length.
-    is_long = xp is np and a.shape[2] > _MOST_SINGLE_PRECISION_TERMS
-    summed_in = np.result_type(dtype, float) if is_long else dtype
-    found = xp.matmul(a.astype(summed_in, copy=False), b.astype(summed_in, copy=False), out=out)
-    return found.astype(dtype, copy=False)
 
 
 def _finished(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.operations import aligned
 from gpuflow.linalg.masked import panels, patches
 from gpuflow.linalg.masked.operands import Operands, accumulated_in
 from gpuflow.linalg.masked.storage import Blocked
@@ -66,7 +67,7 @@ def multiply(
         assert isinstance(work.given, Blocked)
         a = work.given.expanded(a, xp)
     out = xp.empty((count, *work.out.array_shape), a.dtype)
-    a, b = aligned(a, backend), aligned(b, backend)
+    a, b = aligned(a, backend.xp), aligned(b, backend.xp)
     operands, invalid = (
         Operands(work, a, b, picks, scale, softmax, out, check_finite),
         np.zeros(0, bool),
@@ -93,9 +94,3 @@ def run(operands: Operands, way: str, backend: Backend) -> np.ndarray:
         return patches.multiply(operands, backend.launcher, backend.xp)
     is_dense = way == DENSE and operands.a.size
     return panels.multiply(operands, "whole" if is_dense else "sparse", backend)
-
-
-def aligned(stack: Array, backend: Backend) -> Array:
-    """The kernel loads 16 bytes at a time."""
-    stack = backend.xp.ascontiguousarray(stack)
-    return stack.copy() if backend.xp is not np and stack.data.ptr % 16 else stack

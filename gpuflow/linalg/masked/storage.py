@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.operations import put_rows
 from gpuflow.linalg.masks.kinds import TILE, Scattered, block_counts
 
 
@@ -140,11 +141,7 @@ class Blocked:
         if not (is_held := places[0] >= 0).all():
             tiles = tiles[:, *map(xp.asarray, np.nonzero(is_held))]
             places = [x[is_held] for x in places]
-        held = self._tiles(stack)
-        if xp is np:  # it copies a tile's rows faster if each is one item
-            row = np.dtype((np.void, TILE * stack.itemsize))
-            held, tiles = held.view(row), tiles.astype(stack.dtype, copy=False).view(row)
-        held[:, *map(xp.asarray, places)] = tiles
+        put_rows(self._tiles(stack), (slice(None), *map(xp.asarray, places)), tiles, xp)
 
     def expanded(self, stack: Array, xp: ArrayModule) -> Array:
         """From (..., blocks, block, block) to (..., rows, columns)."""

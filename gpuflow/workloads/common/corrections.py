@@ -24,6 +24,7 @@ LAST_LEVEL = Correction(3, "a state that reached an oscillator's last level was 
 EXCHANGE_SIGNS = Correction(3, "fermions lacked their exchange signs")
 _VALID_RANGE = Correction(3, "entries outside a NetCDF variable's valid range were taken as good")
 CHANGED_FUNCTION = Correction(3, "a changed function could keep the points of the old one")
+MASK_DIGEST = Correction(3, "a product's masks were recorded in another way")
 _CLUSTER = Correction(3, "repeated values could give NaN, or copies of one vector, on the CPU")
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.base import Array, Backend, MaybeArray
 from gpuflow.backends.stacks import squared_modulus
 from gpuflow.engine.workload import Batch
 from gpuflow.errors import WorkflowError, suggestion
@@ -107,7 +107,7 @@ class LevelSolver(ABC):
         others = np.setdiff1d(np.arange(size), self.labels)
         return self.backend.xp.asarray(np.eye(size)[:, [*self.labels, *others]])
 
-    def in_order(self, found: Measured, order: Array, overlap: Array = None) -> Solution:
+    def in_order(self, found: Measured, order: Array, overlap: MaybeArray = None) -> Solution:
         xp = self.backend.xp
         for output in (x for x in self.outputs if x.name in found.arrays):
             for axis in (1 + list(output.sizes).index(dim) for dim in output.level_dims):

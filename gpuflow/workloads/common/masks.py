@@ -22,9 +22,6 @@ from gpuflow.linalg.containers import plain_array
 from gpuflow.linalg.masks.keys import IN_ENTRIES, MOST_CELLS, Described, combined, described
 from gpuflow.linalg.masks.tiles import Tiles
 
-_MOST_TILES_IN_A_TABLE = 2**26
-_TILES_AT_ONCE = 2**20
-
 
 class MaskSettings(Model):
     """Give pattern or path, or for lengths and segments both."""
@@ -85,20 +82,17 @@ class OpenedMask(NamedTuple):
     mask: Described | None
     stacks: list[Stack]  # the Boolean arrays that it was read from
     paths: list[str]  # of all its arrays
-    counts_blocks: bool = True  # it is a single mask, and none of those that count entries
 
 
 def open_mask(key: str, given: Any, shape: tuple[int, int], folder: Path) -> OpenedMask:
     opened = OpenedMask(None, [], [])
     if given is None:
         return opened
-    is_list, members, patterns = isinstance(given, list), [], set()
+    is_list, members = isinstance(given, list), []
     for number, member in enumerate(given if is_list else [given]):
         with refusing(key, *([number] if is_list else [])):
-            members.append(described(keys := _keys(member, folder, opened), shape))
-            patterns.add(keys.get("pattern"))
-    counts_blocks = not is_list and patterns.isdisjoint(IN_ENTRIES)
-    return opened._replace(mask=combined(members), counts_blocks=counts_blocks)
+            members.append(described(_keys(member, folder, opened), shape))
+    return opened._replace(mask=combined(members))
 
 
 def _keys(member: Any, folder: Path, opened: OpenedMask) -> dict[str, Any]:
@@ -128,17 +122,8 @@ def _keys(member: Any, folder: Path, opened: OpenedMask) -> dict[str, Any]:
         return keys | {"array": np.asarray(entries_of(found))}
 
 
-def mark(tiles: Tiles, as_table: bool) -> str:
-    """A fingerprint of what is kept. Stores hold these, so neither recipe may change.
-
-    A masked product's masks that count blocks are marked by the whole table of their tiles.
-    """
-    shape = (*tiles.leading, *tiles.counts)
-    hasher = hashlib.sha256(repr(tuple(map(int, shape))).encode())
-    if as_table and math.prod(shape) <= _MOST_TILES_IN_A_TABLE:
-        lines, step = math.prod(shape[:-1]), max(1, _TILES_AT_ONCE // shape[-1])
-        for first in range(0, lines, step):
-            hasher.update(tiles.lines(first, min(first + step, lines)).tobytes())
-    else:
-        hasher.update(np.array([*tiles.runs, tiles.pattern], "<i8").tobytes())
+def mask_digest(tiles: Tiles) -> str:
+    """Of what is kept. Stores hold these, so the recipe must not change."""
+    hasher = hashlib.sha256(repr(tuple(map(int, (*tiles.leading, *tiles.counts)))).encode())
+    hasher.update(np.array([*tiles.runs, tiles.pattern], "<i8").tobytes())
     return f"#{hasher.hexdigest()[:32]}{fingerprint(tiles.patterns)}"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import EPSILON, Array, Backend
+from gpuflow.backends.base import EPSILON, Array, Backend, MaybeArray
 from gpuflow.backends.stacks import replace_rows, with_fixed_phases
 from gpuflow.dynamics.states import Kets
 from gpuflow.engine.workload import Batch
@@ -57,13 +57,13 @@ class _Levels(NamedTuple):
     right: Array
     comparable: Array  # orthonormal vectors, whose overlaps from point to point have a meaning
     error: Array  # (batch,): of the values, relative to the matrix's norm
-    rounding: Array  # (batch,): the absolute error that mixes orthonormal vectors
+    rounding: MaybeArray  # (batch,): the absolute error that mixes orthonormal vectors
     invalid: dict[str, np.ndarray]  # masks by their cause
     failed: dict[str, np.ndarray]
 
     def lowest(self, count: int) -> "_Levels":
-        by_level = zip(self._fields, self[:4], strict=False)
-        return self._replace(**{k: x[..., :count] for k, x in by_level if x is not None})
+        values, left, right, comparable = (x if x is None else x[..., :count] for x in self[:4])
+        return self._replace(values=values, left=left, right=right, comparable=comparable)
 
 
 class EigSolver(LevelSolver):

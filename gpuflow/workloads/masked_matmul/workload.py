@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,9 +21,9 @@ from gpuflow.linalg.masked.descriptions import MASK_NAMES, mask_shapes
 from gpuflow.linalg.masked.storage import Blocked, Dense
 from gpuflow.linalg.masked.work import Work, product_shape, with_masks
 from gpuflow.outputs import Arrays, Coordinate, Output
-from gpuflow.workloads.common import stacked
+from gpuflow.workloads.common import corrections, stacked
 from gpuflow.workloads.common.leading import leading_axes
-from gpuflow.workloads.common.masks import mark, open_mask, refusing
+from gpuflow.workloads.common.masks import mask_digest, open_mask, refusing
 from gpuflow.workloads.common.pairing import Input, require_agreeing_coordinates
 from gpuflow.workloads.masked_matmul.operands import Operand, open_operand
 from gpuflow.workloads.masked_matmul.settings import MaskedMatmulSettings
@@ -69,21 +70,19 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         if clash := {x.name for x in added} & {*axes.sizes, *(x.name for x in coordinates)}:
             raise WorkflowError(f"the result has its own '{clash.pop()}'; rename the input's")
     (m, k, n), read_bytes = work.sizes, a.bytes_each + b.bytes_each
-    marked = zip(MASK_NAMES, (work.kept, work.a_kept, work.b_kept), masks, strict=True)
+    kept = zip(MASK_NAMES, (work.kept, work.a_kept, work.b_kept), strict=True)
     decisive = {
         "a": a.stack.identity,
         "b": b.stack.identity,
-        **{name: mark(tiles, opened.counts_blocks) for name, tiles, opened in marked},
+        **{name: mask_digest(tiles) for name, tiles in kept},
         "transpose_b": str(transposed).lower(),
         "scale": repr(float(scale)),
         "softmax": str(settings.softmax).lower(),
         "layout": f"blocks of {work.block}" if isinstance(work.result, Blocked) else "dense",
     }
     paths = [*a.stack.paths, *b.stack.paths, *(x for m in masks for x in m.paths)]
-    paths += [
-        *files.paths,
-        *document.own_path,
-    ]
+    paths += [*files.paths, *document.own_path]
+    provenance = stacked.provenance(settings, decisive, {"a": a.stack, "b": b.stack}, paths)
     seconds = 1e-6 + 5e-11 * m * k * n * work.kept_share + 1e-9 * output.bytes_per_point
     return Workload(
         name=settings.workflow,
@@ -93,7 +92,9 @@ def build(settings: MaskedMatmulSettings, document: Document) -> Workload:
         coordinates=coordinates + added,
         solver=partial(ProductSolver, work, leading, output, scale, settings.softmax),
         cost=Cost(seconds, product.working_bytes(work, dtype) + read_bytes),
-        provenance=stacked.provenance(settings, decisive, {"a": a.stack, "b": b.stack}, paths),
+        provenance=replace(
+            provenance, corrections=(*provenance.corrections, corrections.MASK_DIGEST)
+        ),
         reader=Reader(
             partial(_read, a, b),
             read_bytes,

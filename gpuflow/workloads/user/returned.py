@@ -83,7 +83,7 @@ def _numbers(name: str, value: Any, backend: Backend) -> np.ndarray:
     """A copy, since the function may use its own array again."""
     array: Array = value.full() if is_from("qutip", value) else unwrapped(value)
     try:
-        if is_from("cupy", array) and backend.xp is not np:
+        if is_from("cupy", array) and isinstance(array, backend.xp.ndarray):
             array = backend.to_host(array)
         else:
             array = np.array(

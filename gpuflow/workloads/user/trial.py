@@ -69,7 +69,7 @@ def measure(call: Call, workload: Workload, backend: Backend, attempt: int = 0) 
                             k: x.astype(np.result_type(x, more[k])) for k, x in arrays.items()
                         }
             outputs = outputs_of(arrays, call.declared)
-            return TrialResult(outputs, *cost, backend.xp is not np, files)
+            return TrialResult(outputs, *cost, not backend.tuning.computes_on_the_host, files)
     others = f", and at each of {len(tried) - 1} more that were tried" if len(tried) > 1 else ""
     where = workload.describe(0) or "the only point"
     failure = RaisedInTrialError(f"{call.name} failed at {where}{others}:", ("workflow",))

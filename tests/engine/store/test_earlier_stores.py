@@ -20,7 +20,9 @@ def load(store="case.zarr"):
 
 def test_a_finished_store_in_format_1_opens_whole(stores):
     text, before = Path("format-1-finished.yaml").read_text(), files_of("format-1-finished.zarr")
-    assert "nothing left to compute" in sweep(text, "-o", "format-1-finished.zarr").output
+    assert (
+        "masks were recorded in another way" in sweep(text, "-o", "format-1-finished.zarr").output
+    )
     assert status_of("format-1-finished.zarr")["good"] == 3
     assert files_of("format-1-finished.zarr") == before
     sweep(text)

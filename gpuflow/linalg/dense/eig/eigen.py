@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Backend, Eigensystem
+from gpuflow.backends.base import Array, ArrayModule, Backend, Eigensystem, MaybeArray
+from gpuflow.backends.operations import largest_entries
 from gpuflow.backends.stacks import (
     any_of,
     dagger,
@@ -20,7 +21,7 @@ from gpuflow.linalg.dense.eig.perturbation import Accuracy, eigenvalue_errors
 from gpuflow.linalg.dense.eig.unitary import eig_unitary
 from gpuflow.linalg.dense.structure import Structure, departure, rounding_of
 from gpuflow.linalg.ordering import order_with_ties, reordered
-from gpuflow.linalg.scaling import Rescaled, largest_entries, rescaled
+from gpuflow.linalg.scaling import Rescaled, rescaled
 
 # By the real type's name: real parts this close, relative to the largest eigenvalue, are equal.
 _TIES = {"float32": 1e-6, "float64": 1e-13}
@@ -30,11 +31,11 @@ _SUSPECT, _WRONG = 8, 64
 
 class Eigenpairs(NamedTuple):
     values: Array  # (batch, n), by real part and then by imaginary part
-    left: Array  # None unless asked for
-    right: Array
+    left: MaybeArray  # None unless asked for
+    right: MaybeArray
     invalid: Array  # (batch,): not finite, or without the structure; the results are NaN
     failed: Array  # (batch,): not converged
-    errors: Array  # (batch, n): of the values, relative to the matrix's norm; None unless asked for
+    errors: MaybeArray  # (batch, n): of the values, relative to the matrix's norm
 
 
 def result_types(dtype: np.dtype, structure: Structure) -> tuple[np.dtype, np.dtype]:
@@ -90,7 +91,8 @@ def solve(
     values = stack.restored(values, value_type, xp)
     vectors = [None if x is None else x.astype(vector_type, copy=False) for x in vectors]
     invalid |= ~failed & ~xp.isfinite(largest_entries(values, xp))  # too large for the type
-    errors = accuracy and reordered(errors, order, xp) + float(np.finfo(value_type).eps)
+    rounding = float(np.finfo(value_type).eps)
+    errors = None if accuracy is None or errors is None else reordered(errors, order, xp) + rounding
     if any_of(invalid):
         for array in (x for x in (values, *vectors, errors) if x is not None):
             array[invalid] = math.nan

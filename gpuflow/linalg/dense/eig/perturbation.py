@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Backend, Eigensystem
+from gpuflow.backends.base import Array, ArrayModule, Backend, Eigensystem, Rows
 from gpuflow.backends.stacks import frobenius, in_double, squared_modulus
 from gpuflow.linalg.assignment import best_matches
 from gpuflow.linalg.dense.eig import routes
@@ -53,7 +53,7 @@ def eigenvalue_errors(
     own = length * (0.0 if accuracy.uncertainty is None else accuracy.uncertainty)
     rounding = (4 + math.sqrt(size)) * float(np.finfo(found.values.dtype).eps) * length
 
-    def first_order(rows: Array | slice, own: Array) -> Array:
+    def first_order(rows: Rows, own: Array) -> Array:
         errors = conditions[rows] * rounding[rows, None] + _effect(conditions[rows], own[rows], xp)
         return xp.where(xp.isnan(errors), math.inf, _MARGIN * errors)
 

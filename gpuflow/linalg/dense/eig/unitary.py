@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.base import Array, Backend, MaybeArray
 from gpuflow.backends.cuda import eigh_kernels
 from gpuflow.backends.kernels import WARP, Kernel, team_kernel
 from gpuflow.backends.stacks import dagger, matmul, squared_modulus
@@ -27,7 +27,7 @@ _TINY = 1e-300
 class UnitarySpectrum(NamedTuple):
     values: Array  # (batch, n), in no order
     error: Array  # (batch,): a bound on the error of the values, and on the vectors' residuals
-    vectors: Array | None  # (batch, n, n), in columns
+    vectors: MaybeArray  # (batch, n, n), in columns
 
 
 def eig_unitary(

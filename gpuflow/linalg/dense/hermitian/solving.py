@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.base import Array, Backend, MaybeArray
 from gpuflow.backends.cuda import eigh_kernels
+from gpuflow.backends.operations import largest_entries
 from gpuflow.backends.stacks import dagger, in_double, replace_rows, with_fixed_phases
 from gpuflow.linalg.dense.hermitian import levels
 from gpuflow.linalg.dense.hermitian.levels import Wanted
 from gpuflow.linalg.dense.structure import DEPARTURES, departure
-from gpuflow.linalg.scaling import Rescaled, largest_entries, rescaled
+from gpuflow.linalg.scaling import Rescaled, rescaled
 
 # Errors grow with the metric's condition number, so here half of the digits are left.
 WORST_CONDITION = 1e8
@@ -28,7 +29,7 @@ class HermitianEigenpairs(NamedTuple):
     values: Array  # (batch, k), rising
     vectors: Array  # (batch, n, k) with v† M v = 1, or None
     faults: dict[str, np.ndarray]  # on the host, a mask (batch,) for each that occurs
-    orthonormal: Array = None  # with a metric, √M v; they can be compared from point to point
+    orthonormal: MaybeArray = None  # with a metric, √M v; they can be compared from point to point
     condition: Array | float = 1.0  # (batch or 1,): the metric's, which multiplies the rounding
 
 
@@ -55,7 +56,7 @@ def _takes_one_kernel(
 
 
 def solve(
-    matrices: Array, metrics: Array, count: int, vectors: bool, backend: Backend
+    matrices: Array, metrics: Array | None, count: int, vectors: bool, backend: Backend
 ) -> HermitianEigenpairs:
     """The lowest so many levels of A (batch, n, n), of any of the four types, which they keep.
 
@@ -104,12 +105,12 @@ def _inverse_roots(metrics: Array, backend: Backend) -> tuple[Array, Array, Arra
 
 
 def _in_steps(
-    matrices: Array, metrics: Array, count: int, vectors: bool, backend: Backend
+    matrices: Array, metrics: Array | None, count: int, vectors: bool, backend: Backend
 ) -> HermitianEigenpairs:
     xp, dtype, stack = backend.xp, matrices.dtype, rescaled(matrices, backend.xp)
     doubles, is_far = _hermitian_part(stack, backend)
     faults, orthonormal = {NOT_FINITE: stack.invalid, NOT_HERMITIAN: is_far}, None
-    condition: Array = 1.0
+    condition: Array | float = 1.0
     if metrics is not None:
         roots, power, is_bad, condition = _inverse_roots(metrics, backend)
         of_metric = {BAD_METRIC: is_bad, ILL_CONDITIONED: condition > WORST_CONDITION}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.base import Array, ArrayModule, MaybeArray
 from gpuflow.backends.kernels import WARP, Kernel, Launcher, team_kernel
 
 LARGEST = 2048  # above it, each team would spend too long adding up the others' parts
@@ -78,7 +78,7 @@ def reduced(
 
 def levels(
     matrices: Array, wanted: range, gap: float | None, launcher: Launcher, xp: ArrayModule
-) -> tuple[Array, Array]:
+) -> tuple[Array, MaybeArray]:
     """The values (batch, k), and with a `gap` the vectors (batch, n, k). A failed value is NaN.
 
     Vectors whose values are closer than the gap, relative to the largest, are made orthogonal.

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuflow.backends.base import EPSILON, Array, Backend, Factors
 from gpuflow.backends.cpu.backend import lapack_svd
+from gpuflow.backends.operations import largest_entries
 from gpuflow.backends.stacks import (
     any_of,
     dagger,
@@ -22,7 +23,7 @@ from gpuflow.backends.stacks import (
 )
 from gpuflow.linalg.dense.hermitian import levels, tridiagonal
 from gpuflow.linalg.dense.svd import gram_kernels, svd_kernel
-from gpuflow.linalg.scaling import largest_entries, rescaled
+from gpuflow.linalg.scaling import rescaled
 
 # A single-precision matrix whose norm is outside these is solved again, scaled.
 _LEAST_NORM, _LARGEST_NORM = 2.0**-80, float(np.finfo(np.float32).max)

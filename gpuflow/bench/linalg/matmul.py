@@ -1,10 +1,10 @@
 """Attention's masked products against dense products and masking."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray
@@ -13,8 +13,8 @@ from zarr.codecs import Crc32cCodec
 
 import gpuflow
 from gpuflow.backends.cpu.cores import cpu_cores
-from gpuflow.bench.machine import on_host, synchronise, warm_cluster
-from gpuflow.bench.table import Arm, Table
+from gpuflow.bench.harness.machine import copy_bandwidth, on_host, synchronise, warm_cluster
+from gpuflow.bench.harness.table import Arm, Case, Table
 from gpuflow.engine.executors.tuning import GPU_THREADS
 from gpuflow.linalg import Blocks, masked_matmul, to_dense
 
@@ -25,18 +25,23 @@ _BLOCK = np.arange(_LENGTH) // 16
 _KEPT = (_BLOCK[:, None] // 4 == _BLOCK // 4) | (_BLOCK % 4 == 3)
 
 
-def run(table: Table) -> None:
+def cases(table: Table) -> Iterator[Case]:
     count, generator = 8 if table.quick else 1024, np.random.default_rng(0)
     shapes = ((_LENGTH, _WIDTH), (_WIDTH, _LENGTH))
     q, k = (generator.standard_normal((count, *x), "f") for x in shapes)
     shape = f"{count} x ({_LENGTH} x {_WIDTH} x {_LENGTH})"
-    if table.begin(f"On the CPU: Q K, {shape}"):
-        _on_the_cpu(table, q, k)
-    if table.has("cupy"):
-        _on_the_device(table, q, k, shape)
+    yield Case(f"On the CPU: Q K, {shape}", partial(_on_the_cpu, table, q, k))
+    for title, products in {
+        f"Q K, {shape}": _scores,
+        "P V with that mask on P": _weighted_values,
+        "Q K with a full mask": _all_scores,
+    }.items():
+        yield Case(
+            f"On the device: {title}", partial(_on_the_device, table, q, k, products), ("cupy",)
+        )
     for layout in ("blocks", "dense"):
-        if table.begin(f"From zarr to zarr on one worker: {layout}"):
-            _between_stores(table, q, k, layout)
+        between_stores = partial(_between_stores, table, q, k, layout)
+        yield Case(f"From zarr to zarr on one worker: {layout}", between_stores)
 
 
 def _checker(a: Any, b: Any, kept: Any) -> Callable[[Any], float]:
@@ -72,68 +77,65 @@ def _on_the_cpu(table: Table, q: np.ndarray, k: np.ndarray) -> None:
     )
 
 
-def _on_the_device(table: Table, q: Any, k: Any, shape: str) -> None:
+class _Products(NamedTuple):
+    a: Any
+    b: Any
+    is_masked: bool
+    own: dict[
+        str, tuple[Callable[..., Any], float]
+    ]  # each with the share of 512 x 512 that it moves
+
+
+def _scores(q: Any, k: Any) -> _Products:
+    call = partial(masked_matmul, q, k, _FIXED)
+    return _Products(
+        q, k, True, {"blocks": (partial(call, layout="blocks"), _KEPT.mean()), "dense": (call, 1)}
+    )
+
+
+def _weighted_values(q: Any, k: Any) -> _Products:
+    p, held = (masked_matmul(q, k, _FIXED, layout=layout) for layout in ("dense", "blocks"))
+    v = k.swapaxes(1, 2).copy(order="C")
+    own = {
+        "dense P": (partial(masked_matmul, p, v, a_mask=_FIXED), _KEPT.mean()),
+        "P in blocks": (partial(masked_matmul, held, v), _KEPT.mean()),
+    }
+    return _Products(p, v, False, dict(own))
+
+
+def _all_scores(q: Any, k: Any) -> _Products:
+    return _Products(q, k, False, {"dense": (partial(masked_matmul, q, k, {"pattern": "full"}), 1)})
+
+
+def _on_the_device(table: Table, q: Any, k: Any, products: Callable[[Any, Any], _Products]) -> None:
     import cupy
 
-    q, k, kept = cupy.asarray(q), cupy.asarray(k), cupy.asarray(_KEPT)
-    v, p, bandwidth = cupy.ascontiguousarray(k.swapaxes(1, 2)), q @ k * kept, 0.0
-    if table.begin("On the device: a copy, which sets the memory floor"):
-        copy = Arm("CuPy", lambda x: float(abs(x[0] - p[0]).max()), 0, wait=synchronise)
-        copy = replace(copy, figures=lambda seconds: {"GB/s": 2e-9 * p.nbytes / seconds})
-        bandwidth = (
-            1e9
-            * table.time(copy, partial(_copied, p, cupy.zeros_like(p)), _TOGETHER).figures["GB/s"]
+    (a, b, is_masked, own), kept = products(cupy.asarray(q), cupy.asarray(k)), cupy.asarray(_KEPT)
+    arm = Arm("", _checker(a, b, _KEPT if is_masked else True), _ALLOWED, wait=synchronise)
+    bandwidth, suffix = copy_bandwidth(), " and masking" if is_masked else ""
+    table.conclude(f"A copy, which sets the memory floor, moves {bandwidth / 1e9:,.0f} GB/s.")
+    for name, (call, share) in own.items():
+        moved = q.nbytes + k.nbytes + share * q.itemsize * len(q) * _KEPT.size
+        each = replace(
+            arm, figures=partial(_over, {"% of the floor's speed": 100 * moved / bandwidth})
         )
-    dense, blocks = q.nbytes + k.nbytes + p.nbytes, q.nbytes + k.nbytes + p.nbytes * _KEPT.mean()
-
-    def compare(a: Any, b: Any, masked: Any, own: dict[str, tuple[Any, float]]) -> None:
-        arm = Arm("", _checker(a, b, masked), _ALLOWED, wait=synchronise)
-        for name, (call, moved) in own.items():
-            floor = {"% of the floor's speed": 100 * moved / bandwidth} if bandwidth else {}
-            each = replace(arm, figures=partial(_over, floor))
-            unchecked = partial(call, check_finite=False)
-            table.time(replace(each, name=f"gpuflow, {name}"), unchecked, _TOGETHER)
-            table.time(replace(each, name=f"gpuflow, {name}, checked"), call, _TOGETHER)
-        finish = (lambda x: x) if masked is True else partial(_masked, kept=kept)
-        if masked is not True:
-            whole = partial(masked_matmul, a, b, check_finite=False)
-            table.time(
-                replace(arm, name="gpuflow, not split, and masking"),
-                lambda: finish(whole()),
-                _TOGETHER,
-            )
-        suffix = "" if masked is True else " and masking"
-        table.time(replace(arm, name=f"CuPy matmul{suffix}"), lambda: finish(a @ b), _TOGETHER)
-        if table.has("torch"):
-            import torch
-
-            x, y, hidden = map(torch.from_dlpack, (a, b, ~kept))
-            fill = (lambda z: z) if masked is True else lambda z: z.masked_fill_(hidden, 0)
-            pytorch = replace(arm, name=f"PyTorch bmm{suffix}")
-            table.time(pytorch, lambda: fill(torch.bmm(x, y)), _TOGETHER)
-
-    if table.begin(f"On the device: Q K, {shape}"):
-        scores = partial(masked_matmul, q, k, _FIXED)
-        compare(
-            q,
-            k,
-            _KEPT,
-            {"blocks": (partial(scores, layout="blocks"), blocks), "dense": (scores, dense)},
+        table.time(
+            replace(each, name=f"gpuflow, {name}"), partial(call, check_finite=False), _TOGETHER
         )
-    if table.begin("On the device: P V with that mask on P"):
-        held = masked_matmul(q, k, _FIXED, layout="blocks")
-        own = {
-            "dense P": partial(masked_matmul, p, v, a_mask=_FIXED),
-            "P in blocks": partial(masked_matmul, held, v),
-        }
-        compare(p, v, True, {name: (call, blocks) for name, call in own.items()})
-    if table.begin("On the device: Q K with a full mask"):
-        compare(q, k, True, {"dense": (partial(masked_matmul, q, k, {"pattern": "full"}), dense)})
+        table.time(replace(each, name=f"gpuflow, {name}, checked"), call, _TOGETHER)
+    peers = {f"CuPy matmul{suffix}": lambda: _masked(a @ b, kept) if is_masked else a @ b}
+    if is_masked:
+        whole = partial(masked_matmul, a, b, check_finite=False)
+        peers["gpuflow, not split, and masking"] = lambda: _masked(whole(), kept)
+    if table.has("torch"):
+        import torch
 
-
-def _copied(source: Any, target: Any) -> Any:
-    target.data.copy_from_device_async(source.data, source.nbytes)
-    return target
+        x, y, hidden = map(torch.from_dlpack, (a, b, ~kept))
+        peers[f"PyTorch bmm{suffix}"] = lambda: (
+            (x @ y).masked_fill_(hidden, 0) if is_masked else x @ y
+        )
+    for name, peer in peers.items():
+        table.time(replace(arm, name=name), peer, _TOGETHER)
 
 
 def _over(numerators: dict[str, float], seconds: float) -> dict[str, float]:

@@ -1,10 +1,20 @@
-"""The functions of expressions that NumPy and CuPy do not have in common."""
+"""The special functions of expressions, which NumPy and CuPy do not have in common."""
 
 import math
 
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
+
+
+def ohmic(frequency: Array, temperature: Array, xp: ArrayModule) -> Array:
+    """ν / (1 - exp(-ν / T)), which tends to T at ν = 0 and to max(ν, 0) at T = 0."""
+    temperature = xp.asarray(temperature)
+    ratio = xp.where(frequency == 0 * temperature, 0.0, frequency / abs(temperature))
+    value = xp.where(
+        ratio == 0, temperature, frequency / -xp.expm1(-xp.where(ratio == 0, 1.0, ratio))
+    )
+    return xp.where(temperature < 0, math.nan, value)
 
 
 def erf(x: Array, xp: ArrayModule) -> Array:
@@ -21,13 +31,3 @@ def besselj(order: Array, x: Array, xp: ArrayModule) -> Array:
     from scipy.special import jv
 
     return jv(order, x) if xp is np else xp.asarray(jv(xp.asnumpy(order), xp.asnumpy(x)))
-
-
-def ohmic(frequency: Array, temperature: Array, xp: ArrayModule) -> Array:
-    """ν / (1 - exp(-ν / T)), which tends to T at ν = 0 and to max(ν, 0) at T = 0."""
-    temperature = xp.asarray(temperature)
-    ratio = xp.where(frequency == 0 * temperature, 0.0, frequency / abs(temperature))
-    value = xp.where(
-        ratio == 0, temperature, frequency / -xp.expm1(-xp.where(ratio == 0, 1.0, ratio))
-    )
-    return xp.where(temperature < 0, math.nan, value)

@@ -1,6 +1,6 @@
 """Hermitian eigenproblems with vectors, against NumPy, CuPy, PyTorch and cuSOLVER's own call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,8 +9,8 @@ import numpy as np
 
 from gpuflow import linalg
 from gpuflow.backends.cpu.cores import cpu_cores
-from gpuflow.bench.machine import on_host, synchronise
-from gpuflow.bench.table import Arm, Table
+from gpuflow.bench.harness.machine import on_host, synchronise
+from gpuflow.bench.harness.table import Arm, Case, Table
 
 # How many matrices, their size, and how many of the lowest levels are wanted.
 _CASES = [(2**15, 8, 8), (2**15, 16, 16), (2**14, 32, 32), (4096, 64, 64), (256, 256, 10)]
@@ -18,17 +18,14 @@ _QUICK_CASES = [(64, 8, 8), (4, 64, 3)]
 _ALLOWED = {"float32": 1e-4, "float64": 1e-13, "complex128": 1e-13}
 
 
-def run(table: Table) -> None:
+def cases(table: Table) -> Iterator[Case]:
     for dtype in _ALLOWED:
         for count, size, lowest in _QUICK_CASES if table.quick else _CASES:
-            case = f"{dtype}, {count} x {size} x {size}" + f", the lowest {lowest}" * (
-                lowest < size
-            )
-            if table.begin(f"On the CPU: {case}"):
-                _on_the_cpu(table, _stack(count, size, dtype), lowest)
-            if table.wants(title := f"On the device: {case}") and table.has("cupy"):
-                table.begin(title)
-                _on_the_device(table, _stack(count, size, dtype), lowest)
+            title = f"{dtype}, {count} x {size} x {size}"
+            title += f", the lowest {lowest}" if lowest < size else ""
+            given = table, partial(_stack, count, size, dtype), lowest
+            yield Case(f"On the CPU: {title}", partial(_on_the_cpu, *given))
+            yield Case(f"On the device: {title}", partial(_on_the_device, *given), ("cupy",))
 
 
 def _stack(count: int, size: int, dtype: str) -> np.ndarray:
@@ -51,16 +48,17 @@ def _error(a: np.ndarray, lowest: int, found: Any) -> float:
     return float(max(overlaps, *(abs(x).max() / abs(expected).max() for x in misses)))
 
 
-def _on_the_cpu(table: Table, a: np.ndarray, lowest: int) -> None:
+def _on_the_cpu(table: Table, stack: Callable[[], np.ndarray], lowest: int) -> None:
+    a = stack()
     arm = Arm("gpuflow", partial(_error, a, lowest), _ALLOWED[a.dtype.name], cpu_cores())
     table.time_stack(arm, lambda n: linalg.eigh(a[:n], lowest=lowest), len(a), 4 * cpu_cores())
     table.time_stack(replace(arm, name="NumPy"), lambda n: np.linalg.eigh(a[:n]), len(a))
 
 
-def _on_the_device(table: Table, a: np.ndarray, lowest: int) -> None:
+def _on_the_device(table: Table, stack: Callable[[], np.ndarray], lowest: int) -> None:
     import cupy
 
-    given = cupy.asarray(a)
+    given = cupy.asarray(a := stack())
     arm = Arm("gpuflow", partial(_error, a, lowest), _ALLOWED[a.dtype.name], wait=synchronise)
     table.time(arm, partial(linalg.eigh, given, lowest=lowest))
     table.time(replace(arm, name="XsyevBatched"), partial(_by_cusolver, given))

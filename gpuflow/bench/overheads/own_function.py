@@ -5,7 +5,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,8 @@ from gpuflow import limits
 from gpuflow.api import sweep
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.choice import open_backend
-from gpuflow.bench.commands import watched
-from gpuflow.bench.table import Arm, Table
+from gpuflow.bench.harness.commands import watched
+from gpuflow.bench.harness.table import Arm, Case, Table
 from gpuflow.plugin import workload
 
 _JOB_SECONDS, _QUICK_SECONDS = 10.0, 0.1
@@ -90,54 +90,53 @@ def _timed(job: Callable[[str], None]) -> tuple[float, np.ndarray]:
         return seconds, np.asarray(zarr.open_array(folder, path="gap")[:])
 
 
-def against_a_loop(table: Table, backend_name: str) -> None:
-    wanted = _QUICK_SECONDS if table.quick else _JOB_SECONDS
+def cases(table: Table, backend: str, kind: str) -> Iterator[Case]:
     for size in (32,) if table.quick else (8, 32):
-        if not table.begin(
-            f"A user's function against a hand-written loop: {size} x {size} spectra"
-        ):
-            continue
-        backend, count = open_backend(backend_name), 256
-        _timed(partial(_by_gpuflow, size, count, backend))
-        while (taken := _timed(partial(_by_hand, size, count, backend))[0]) < wanted / 5:
-            count *= 4
-        count = min(limits.AXIS_LENGTH, math.ceil(count * wanted / taken))
-        # They take turns, so that a change in the machine's speed falls on both.
-        arms = {"hand-written loop": _by_hand, "gpuflow, direct loop": _by_gpuflow}
-        rounds = [
-            [_timed(partial(arm, size, count, backend)) for arm in arms.values()]
-            for _ in range(1 if table.quick else 3)
-        ]
-        error, medians = partial(_distance, rounds[0][0][1]), []
-        for name, runs in zip(arms, zip(*rounds, strict=True), strict=True):
-            samples = [seconds for seconds, _ in runs]
-            table.add(Arm(name, error, 1e-10), samples, runs[-1][1])
-            medians.append(statistics.median(samples))
-        table.conclude(
-            f"For {count:,} points, gpuflow takes {medians[1] / medians[0]:.2f} times as long."
+        title = f"A user's function against a hand-written loop: {size} x {size} spectra"
+        yield Case(title, partial(_against_a_loop, table, size, backend))
+    if not table.quick:
+        yield Case(
+            "A lazy input ten times as large, as whole programs", partial(_lazy_input, table, kind)
         )
+
+
+def _against_a_loop(table: Table, size: int, backend_name: str) -> None:
+    wanted = _QUICK_SECONDS if table.quick else _JOB_SECONDS
+    backend, count = open_backend(backend_name), 256
+    _timed(partial(_by_gpuflow, size, count, backend))
+    while (taken := _timed(partial(_by_hand, size, count, backend))[0]) < wanted / 5:
+        count *= 4
+    count = min(limits.AXIS_LENGTH, math.ceil(count * wanted / taken))
+    # They take turns, so that a change in the machine's speed falls on both.
+    arms = {"hand-written loop": _by_hand, "gpuflow, direct loop": _by_gpuflow}
+    rounds = [
+        [_timed(partial(arm, size, count, backend)) for arm in arms.values()]
+        for _ in range(1 if table.quick else 3)
+    ]
+    error, medians = partial(_distance, rounds[0][0][1]), []
+    for name, runs in zip(arms, zip(*rounds, strict=True), strict=True):
+        samples = [seconds for seconds, _ in runs]
+        table.add(Arm(name, error, 1e-10), samples, runs[-1][1])
+        medians.append(statistics.median(samples))
+    table.conclude(
+        f"For {count:,} points, gpuflow takes {medians[1] / medians[0]:.2f} times as long."
+    )
 
 
 def _distance(expected: np.ndarray, found: np.ndarray) -> float:
     return float(abs(found - expected).max())
 
 
-def lazy_input(table: Table, kind: str) -> None:
-    if table.quick or not table.begin("A lazy input ten times as large, as whole programs"):
-        return
+def _lazy_input(table: Table, kind: str) -> None:
     for count in (20_000, 200_000):
         with tempfile.TemporaryDirectory() as folder:
             output = f"{folder}/out"
             found = watched([sys.executable, "-c", _LAZY_SVD, str(count), output, kind], output, {})
             status = xarray.open_zarr(output).status.values
         name = f"{count * 512 * 16 * 8 / 1e9:.1f} GB"
-        arm = Arm(name, _any_flagged, 0, figures=partial(_figures, found.megabytes))
+        arm = Arm(name, _any_flagged, 0, figures=found.megabytes)
         table.add(arm, [found.seconds], status)
 
 
 def _any_flagged(status: np.ndarray) -> float:
     return float((status != 1).any())
-
-
-def _figures(figures: dict[str, float], seconds: float) -> dict[str, float]:
-    return figures

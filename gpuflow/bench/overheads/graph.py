@@ -5,7 +5,7 @@ import math
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,11 @@ from threadpoolctl import threadpool_limits
 
 from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.backends.cuda.devices import visible_gpus
-from gpuflow.bench import own_function
-from gpuflow.bench.commands import watched_sweep
-from gpuflow.bench.machine import one_thread_each, sweeps, warm_cluster
-from gpuflow.bench.printing import number_text, seconds_text
-from gpuflow.bench.table import Arm, Table
+from gpuflow.bench.harness.commands import watched_sweep
+from gpuflow.bench.harness.machine import one_thread_each, sweeps, warm_cluster
+from gpuflow.bench.harness.printing import number_text, seconds_text
+from gpuflow.bench.harness.table import Arm, Case, Table
+from gpuflow.bench.overheads import own_function
 from gpuflow.engine.executors.connection import connect
 from gpuflow.engine.executors.tuning import GPU_THREADS
 from gpuflow.text import counted
@@ -73,27 +73,33 @@ def _difference(expected: xarray.Dataset, found: xarray.Dataset) -> float:
     return max(float(abs(found[x] - expected[x]).max() / abs(expected[x]).max()) for x in names)
 
 
-def run(table: Table) -> None:
+def cases(table: Table) -> Iterator[Case]:
     kind = table.cluster_kind()
     backend, most = ("cupy", len(visible_gpus())) if kind == "cuda" else ("numpy", cpu_cores())
     seconds = _QUICK_SECONDS if table.quick else _JOB_SECONDS
-    cases = {f"{name}, a short job": (name, seconds) for name in _jobs(1)}
+    jobs = {f"{name}, a short job": (name, seconds) for name in _jobs(1)}
     if not table.quick:
-        cases["floquet, a long job"] = "floquet", _LONG_JOB_SECONDS
+        jobs["floquet, a long job"] = "floquet", _LONG_JOB_SECONDS
     with ExitStack() as stack, one_thread_each(), threadpool_limits(1):
         clusters = {}
-        for workers in sorted({1, min(2, most), most}) if any(map(table.wants, cases)) else ():
+        for workers in sorted({1, min(2, most), most}) if any(map(table.wants, jobs)) else ():
             started = time.perf_counter()
             address = stack.enter_context(warm_cluster(kind, workers))
             with connect(address) as client:
                 client.submit(abs, 0).result()
             clusters[workers] = address, time.perf_counter() - started
-        for title, (name, seconds) in cases.items():
-            if table.begin(title):
-                _compare(table, name, seconds, backend, clusters)
-    own_function.against_a_loop(table, backend)
-    own_function.lazy_input(table, kind)
-    _scaling(table, kind)
+        for title, (name, seconds) in jobs.items():
+            yield Case(title, partial(_compare, table, name, seconds, backend, clusters))
+    yield from own_function.cases(table, backend, kind)
+    for name, count in {"floquet": 1_000_000 if kind == "cuda" else 40_000, "svd": 20_000}.items():
+        if not table.quick:
+            title = f"Ten times the points, as whole commands: {name}"
+            yield Case(title, partial(_ten_times, table, name, count, kind))
+    count = 200 if table.quick else 100_000
+    yield Case(
+        f"{count:,} tasks of one point, as a whole command",
+        partial(_many_tasks, table, count, kind),
+    )
 
 
 def _sized(name: str, seconds: float, backend: str) -> int:
@@ -119,7 +125,7 @@ def _compare(
         samples, result, tasks = measure(cluster="direct")
         error, direct = error or partial(_difference, result), statistics.median(samples)
         table.add(
-            Arm("direct", error, 1e-6, figures=_constant(Tasks=tasks, Points=count)),
+            Arm("direct", error, 1e-6, figures={"Tasks": tasks, "Points": count}),
             samples,
             result,
         )
@@ -130,7 +136,7 @@ def _compare(
             if wanted and workers == 1:
                 figures["Extra ms a task"] = 1000 * (graph - direct) / tasks
             title = f"graph, {counted(workers, 'worker')}"
-            arm = Arm(title, error, 1e-6, threads * workers, figures=_constant(**figures))
+            arm = Arm(title, error, 1e-6, threads * workers, figures=figures)
             table.add(arm, samples, result)
             if not wanted:
                 wins = (
@@ -141,31 +147,22 @@ def _compare(
                 table.conclude(f"With its start of {seconds_text(start)}, the {arm.name}, {wins}.")
 
 
-def _constant(**figures: float) -> Callable[[float], dict[str, float]]:
-    return lambda _: figures
+def _ten_times(table: Table, name: str, count: int, kind: str) -> None:
+    for points in (count, 10 * count):
+        job = {key: x for key, x in _jobs(points)[name].items() if key != "interpolate"}
+        _watch(table, f"{points:,} points", job, kind, lambda x: float((x.status != 1).any()))
 
 
-def _scaling(table: Table, kind: str) -> None:
-    def any_flagged(result: xarray.Dataset) -> float:
-        return float((result.status != 1).any())
-
+def _many_tasks(table: Table, count: int, kind: str) -> None:
     def error(result: xarray.Dataset) -> float:
         return float(abs(result.singular_value[:, 0] - result.batch).max())
 
-    size = 100 if table.quick else 1_000_000 if kind == "cuda" else 40_000
-    for name, count in (("floquet", size), ("svd", 20_000)):
-        if not table.quick and table.begin(f"Ten times the points, as whole commands: {name}"):
-            for points in (count, 10 * count):
-                job = {key: x for key, x in _jobs(points)[name].items() if key != "interpolate"}
-                _watch(table, f"{points:,} points", job, kind, any_flagged)
-    count = 200 if table.quick else 100_000
-    if table.begin(f"{count:,} tasks of one point, as a whole command"):
-        job = {"workflow": "svd", "sweep": _axis(count), "matrix": "batch", "chunks": {"batch": 1}}
-        busiest = _watch(table, "gpuflow", job, kind, error, one_chunk_each=True)
-        table.conclude(
-            f"The busier of driver and scheduler spends {seconds_text(busiest / count)} on a task, "
-            f"which is enough for {number_text(count / busiest)} workers with tasks of a second."
-        )
+    job = {"workflow": "svd", "sweep": _axis(count), "matrix": "batch", "chunks": {"batch": 1}}
+    busiest = _watch(table, "gpuflow", job, kind, error, one_chunk_each=True)
+    table.conclude(
+        f"The busier of driver and scheduler spends {seconds_text(busiest / count)} on a task, "
+        f"which is enough for {number_text(count / busiest)} workers with tasks of a second."
+    )
 
 
 def _watch(
@@ -183,6 +180,6 @@ def _watch(
         result = xarray.open_zarr(f"{folder}/out", chunks=None).load()
     threads = GPU_THREADS * len(visible_gpus()) if kind == "cuda" else cpu_cores()
     figures = {"First chunk, s": found.first_chunk} | found.megabytes
-    arm = Arm(name, error, 1e-12, threads, figures=_constant(**figures))
+    arm = Arm(name, error, 1e-12, threads, figures=figures)
     table.add(arm, [found.seconds], result)
     return max(found.driver_cpu_seconds, found.scheduler_cpu_seconds)

@@ -1,7 +1,7 @@
 """General complex128 eigenproblems with right vectors, against LAPACK, CuPy and MAGMA."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from multiprocessing.pool import Pool
@@ -12,9 +12,9 @@ import scipy.linalg
 
 from gpuflow.backends.choice import open_backend
 from gpuflow.backends.cpu.cores import cpu_cores
-from gpuflow.bench.machine import on_host, process_pool, synchronise
-from gpuflow.bench.queued import a_process_for_each
-from gpuflow.bench.table import Arm, Table
+from gpuflow.bench.harness.machine import on_host, process_pool, synchronise
+from gpuflow.bench.harness.queued import a_process_for_each
+from gpuflow.bench.harness.table import Arm, Case, Table
 from gpuflow.linalg.dense.eig import eigen
 
 # For each size: the matrices in the stack, and those that each core takes of it.
@@ -73,11 +73,12 @@ def _on_every_core(
     table.add(arm, samples, found[0][1], f"scaled from {each * cores:,}")
 
 
-def run(table: Table) -> None:
+def cases(table: Table) -> Iterator[Case]:
     with process_pool(cpu_cores()) as pool:
         for size, (total, each) in (_QUICK_COUNTS if table.quick else _COUNTS).items():
-            if table.begin(f"n = {size}, {total:,} matrices"):
-                _compare(table, pool, size, total, each)
+            yield Case(
+                f"n = {size}, {total:,} matrices", partial(_compare, table, pool, size, total, each)
+            )
 
 
 def _compare(table: Table, pool: Pool, size: int, total: int, each: int) -> None:

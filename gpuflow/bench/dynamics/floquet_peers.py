@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 from scipy.integrate import solve_ivp
 
-from gpuflow.bench.floquet_models import (
+from gpuflow.bench.dynamics.floquet_models import (
     BATH_STRENGTH,
     BATH_TEMPERATURE,
     DRIVEN,

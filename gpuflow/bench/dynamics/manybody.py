@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 import timeit
+from collections.abc import Iterator
 from functools import partial, reduce
 from typing import Any
 from unittest.mock import Mock
@@ -15,8 +16,8 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 from threadpoolctl import threadpool_limits
 
 from gpuflow.backends.cpu.cores import cpu_cores
-from gpuflow.bench.machine import copy_bandwidth, process_pool, sweeps
-from gpuflow.bench.table import Arm, Table
+from gpuflow.bench.harness.machine import copy_bandwidth, process_pool, sweeps
+from gpuflow.bench.harness.table import Arm, Case, Table
 
 _X, _Z = np.array([[0.0, 1], [1, 0]]), np.diag([1.0, -1])
 _TARGET, _PERIODS, _CHEVRON_PERIODS, _AMPLITUDE = 1.0, 1000, 100, 0.05
@@ -204,17 +205,16 @@ def _chevron(table: Table, side: int, options: dict[str, Any]) -> None:
         )
 
 
-def run(table: Table) -> None:
+def cases(table: Table) -> Iterator[Case]:
     has_gpu = table.has("cupy")
     options = {"cluster": "direct", "backend": "cupy" if has_gpu else "numpy"}
     is_full = has_gpu and not table.quick
     count, lengths = (20, [10]) if table.quick else (200, [16, 18, 20] if has_gpu else [13])
     for spins in lengths:
-        if table.begin(f"{count} levels of {spins} spins"):
-            _levels(table, spins, count, options, with_peer=spins == lengths[0])
+        levels = partial(_levels, table, spins, count, options, with_peer=spins == lengths[0])
+        yield Case(f"{count} levels of {spins} spins", levels)
     spins = 24 if is_full else 12 if table.quick else 16
-    if table.begin(f"{_PERIODS:,} periods of {spins} spins"):
-        _evolution(table, spins, options)
+    yield Case(f"{_PERIODS:,} periods of {spins} spins", partial(_evolution, table, spins, options))
     side = 500 if is_full else 10 if table.quick else 200
-    if table.begin(f"A Rabi chevron of {side} x {side} points and {_CHEVRON_PERIODS} periods"):
-        _chevron(table, side, options)
+    title = f"A Rabi chevron of {side} x {side} points and {_CHEVRON_PERIODS} periods"
+    yield Case(title, partial(_chevron, table, side, options))

@@ -1,7 +1,8 @@
 """a + b in float32, from 2¹⁰ elements up to what fits. The data is where the sum is computed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import psutil
 
 from gpuflow.backends.choice import open_backend
 from gpuflow.backends.kernels import Kernel
-from gpuflow.bench.table import Arm, Table
+from gpuflow.bench.harness.table import Arm, Case, Table
 
 _BYTES_EACH = 12  # two reads and a write
 _MOST_ON_THE_HOST, _MOST_IF_QUICK, _AT_ONCE = 2**28, 2**18, 2**26
@@ -18,9 +19,9 @@ _RUNS = 9
 VECTORS = Kernel(Path(__file__).with_name("vectors.cu"), {}, block=256, entry_point="add")
 
 
-def run(table: Table) -> None:
+def cases(table: Table) -> Iterator[Case]:
     on_host = min(_MOST_ON_THE_HOST, psutil.virtual_memory().available // (2 * _BYTES_EACH))
-    on_device, peak, wins_from = 0, 0.0, None
+    on_device, peak = 0, 0.0
     if table.has("cupy"):
         import cupy
 
@@ -29,9 +30,9 @@ def run(table: Table) -> None:
         kilohertz = device.attributes["MemoryClockRate"]
         peak = 250.0 * kilohertz * device.attributes["GlobalMemoryBusWidth"]
     largest = (_MOST_IF_QUICK if table.quick else max(on_host, on_device)).bit_length() - 1
-    for power in sorted({*range(10, largest, 2), largest}):
-        if not table.begin(f"2^{power} elements"):
-            continue
+    gpu_wins: dict[int, bool] = {}
+
+    def compare(power: int) -> None:
         count, on_cpu = 2**power, None
         if count <= on_host:
             a, b, out = _vectors(count, np)
@@ -39,10 +40,12 @@ def run(table: Table) -> None:
             on_cpu = table.time(arm, partial(np.add, a, b, out), max(1, 2**20 // count)).seconds
         if count <= on_device:
             fastest = _on_the_device(table, count, partial(_figures, count, peak, on_cpu))
-            if on_cpu is not None:
-                wins_from = (wins_from or power) if fastest < on_cpu else None
-    if wins_from:
-        table.conclude(f"The GPU wins from 2^{wins_from} elements on.")
+            gpu_wins[power] = on_cpu is None or fastest < on_cpu
+        if power == largest and (wins := list(takewhile(gpu_wins.get, reversed(gpu_wins)))):
+            table.conclude(f"The GPU wins from 2^{wins[-1]} elements on.")
+
+    for power in sorted({*range(10, largest, 2), largest}):
+        yield Case(f"2^{power} elements", partial(compare, power))
 
 
 def _vectors(count: int, xp: Any) -> list[Any]:

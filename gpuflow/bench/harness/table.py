@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
@@ -34,8 +34,18 @@ class Row:
     remark: str
 
 
+class Case(NamedTuple):
+    """One comparison that a benchmark offers."""
+
+    title: str
+    measure: Callable[[], object]  # adds its rows to the table
+    needs: tuple[str, ...] = ()  # the back ends and packages without which it is left out
+
+
 @dataclass
-class Case:
+class Comparison:
+    """What a case has found."""
+
     title: str
     rows: list[Row] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
@@ -48,32 +58,31 @@ class Arm:
     allowed: float
     threads: int = 1
     wait: Callable[[], Any] = lambda: None  # for a device
-    figures: Figures = lambda _: {}
+    figures: Figures | Mapping[str, float] = field(default_factory=dict)
     remark: str = ""
 
 
 class Table:
-    def __init__(self, quick: bool, only: Sequence[str], show: Callable[[Case], None]) -> None:
+    def __init__(
+        self, quick: bool, only: Sequence[str], show: Callable[[Comparison], None]
+    ) -> None:
         self.quick, self._only, self._show = quick, only, show
-        self.cases: list[Case] = []
+        self.cases: list[Comparison] = []
         self.left_out: dict[str, str] = {}
-        self._shown = 0
         blas_threads()  # loads the libraries whose threads are to be set
 
     def wants(self, title: str) -> bool:
         return not self._only or any(part.lower() in title.lower() for part in self._only)
 
-    def begin(self, title: str) -> bool:
-        """Start a case, if it is wanted."""
-        self.flush()
-        if self.wants(title):
-            self.cases.append(Case(title))
-        return self.wants(title)
-
-    def flush(self) -> None:
-        for case in self.cases[self._shown :]:
-            self._show(case)
-        self._shown = len(self.cases)
+    def run(self, cases: Iterable[Case]) -> None:
+        """Measure those that are wanted and can run here. Each is shown, even if cut short."""
+        for title, measure, needs in cases:
+            if self.wants(title) and self.has(*needs):
+                self.cases.append(Comparison(title))
+                try:
+                    measure()
+                finally:
+                    self._show(self.cases[-1])
 
     def has(self, *needs: str) -> bool:
         """Whether these back ends and packages are here. Those that are not are noted."""
@@ -100,6 +109,8 @@ class Table:
             times = statistics.median(samples), min(samples), max(samples)
         else:
             remarks.append(f"its error is over {arm.allowed:.0e}")
+        figures = arm.figures if is_right else {}
+        figures = figures(times[0]) if callable(figures) else figures
         row = Row(
             arm.name,
             arm.threads,
@@ -108,7 +119,7 @@ class Table:
             times[1],
             times[2],
             error if math.isfinite(error) else None,
-            {name: float(x) for name, x in arm.figures(times[0]).items()} if is_right else {},
+            {name: float(x) for name, x in figures.items()},
             "; ".join(filter(None, remarks)),
         )
         self.cases[-1].rows.append(row)

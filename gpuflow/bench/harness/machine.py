@@ -24,7 +24,8 @@ from gpuflow.engine.executors.own_cluster import own_cluster
 from gpuflow.engine.executors.placement import place
 from gpuflow.engine.executors.tuning import THREAD_VARIABLES
 from gpuflow.inputs.cluster import Cluster
-from gpuflow.launch import Options, launch
+from gpuflow.launch import launch
+from gpuflow.options import Options
 
 _PACKAGES = ("numpy", "scipy", "distributed", "cupy", "pycuda", "torch", "qutip", "dynamiqs")
 
@@ -94,7 +95,7 @@ def sweeps(
     for run in range(1 + runs):
         with tempfile.TemporaryDirectory() as folder:
             started = time.perf_counter()
-            _, finished = launch(workflow, Options(folder, quiet=True, **options))
+            _, finished = launch(workflow, Options(output=folder, quiet=True, **options))
             result = xarray.open_zarr(folder, chunks=None)
             samples.append(time.perf_counter() - started if whole_call else result.attrs["seconds"])
             if run == runs:

@@ -16,13 +16,14 @@ from gpuflow.errors import RunError
 # The command has no option for this.
 _ONE_CHUNK_EACH = """
 import sys
-from gpuflow.launch import Options, launch
-launch(sys.argv[1], Options(sys.argv[2], quiet=True, chunks_per_task=1))
+from gpuflow.launch import launch
+from gpuflow.options import Options
+launch(sys.argv[1], Options(output=sys.argv[2], quiet=True, chunks_per_task=1))
 """
 
 
 @dataclass
-class Watched:
+class ProcessUsage:
     seconds: float = 0.0
     first_chunk: float = 0.0  # seconds until it was written
     driver_bytes: int = 0  # these three are peaks of resident memory
@@ -40,16 +41,16 @@ class Watched:
 
 def watched_sweep(
     workflow: Path, output: str, environment: Mapping[str, str], one_chunk_each: bool = False
-) -> Watched:
+) -> ProcessUsage:
     command = [sys.executable, "-m", "gpuflow", "sweep", str(workflow), "-q", "-o", output]
     if one_chunk_each:
         command = [sys.executable, "-c", _ONE_CHUNK_EACH, str(workflow), output]
     return watched(command, output, environment)
 
 
-def watched(command: Sequence[str], output: str, environment: Mapping[str, str]) -> Watched:
+def watched(command: Sequence[str], output: str, environment: Mapping[str, str]) -> ProcessUsage:
     """Of any program that runs a sweep into that output."""
-    found, started = Watched(), time.perf_counter()
+    found, started = ProcessUsage(), time.perf_counter()
     with psutil.Popen(command, env={**os.environ, **environment}) as driver:
         while found.seconds == 0:
             with suppress(psutil.Error):
@@ -63,7 +64,7 @@ def watched(command: Sequence[str], output: str, environment: Mapping[str, str])
     return found
 
 
-def _look(driver: psutil.Process, found: Watched) -> None:
+def _look(driver: psutil.Process, found: ProcessUsage) -> None:
     found.driver_bytes = max(found.driver_bytes, driver.memory_info().rss)
     found.driver_cpu_seconds = sum(driver.cpu_times()[:2])
     for scheduler in driver.children():

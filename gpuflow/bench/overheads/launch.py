@@ -1,14 +1,14 @@
 """The cost of one small call: two vectors of 10,000 floats are multiplied, from host to host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpuflow.bench.elementwise import VECTORS
-from gpuflow.bench.machine import warm_cluster
-from gpuflow.bench.table import Arm, Table
+from gpuflow.bench.harness.machine import warm_cluster
+from gpuflow.bench.harness.table import Arm, Case, Table
+from gpuflow.bench.overheads.elementwise import VECTORS
 from gpuflow.engine.executors.connection import connect
 
 Ways = dict[str, Callable[[], np.ndarray]]
@@ -17,9 +17,11 @@ _GRID = -(-_COUNT // _BLOCK)
 _TOGETHER = 20
 
 
-def run(table: Table) -> None:
-    if not table.begin(f"Multiplying {_COUNT:,} pairs of floats"):
-        return
+def cases(table: Table) -> Iterator[Case]:
+    yield Case(f"Multiplying {_COUNT:,} pairs of floats", partial(_compare, table))
+
+
+def _compare(table: Table) -> None:
     a, b = np.random.default_rng(0).standard_normal((2, _COUNT), "f")
 
     def time(ways: Ways) -> None:

@@ -2,8 +2,7 @@
 
 import itertools
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,8 +13,8 @@ from dask.delayed import delayed
 
 from gpuflow import linalg
 from gpuflow.backends.cpu.cores import cpu_cores
-from gpuflow.bench.machine import on_host, sweeps, synchronise, warm_cluster
-from gpuflow.bench.table import Arm, Table
+from gpuflow.bench.harness.machine import on_host, sweeps, synchronise, warm_cluster
+from gpuflow.bench.harness.table import Arm, Case, Table
 from gpuflow.engine.executors.tuning import GPU_THREADS
 
 Shape = tuple[int, int, int]
@@ -35,32 +34,24 @@ _CHECKED = 2  # matrices
 _RANK = 10
 
 
-def run(table: Table) -> None:
-    shapes = _QUICK_SHAPES if table.quick else _SHAPES
-    for dtype, vectors in _VARIANTS:
-        for shape in shapes:
-            case = (
-                f"{dtype} {'with vectors' if vectors else 'values'}, {' x '.join(map(str, shape))}"
-            )
-            if table.begin(f"On the CPU: {case}"):
-                _on_the_cpu(table, shape, dtype, vectors)
-            if table.wants(title := f"On the device: {case}") and table.has("cupy"):
-                table.begin(title)
-                _on_the_device(table, _stack(shape, dtype), vectors)
-    for dtype, shape in itertools.product(("float32", "float64"), shapes[:2]):
-        title = f"On the device: {dtype} with rank={_RANK}, {' x '.join(map(str, shape))}"
-        if shape[2] > _RANK and table.wants(title) and table.has("cupy"):
-            table.begin(title)
-            _on_the_device(table, _stack(shape, dtype), vectors=True, rank=_RANK)
-    with ExitStack() as stack:
-        address, kind = "", table.cluster_kind()
-        for shape in shapes[: 1 if table.quick else 3]:
-            if table.begin(
-                f"From the host and back: float32 values, {' x '.join(map(str, shape))}"
-            ):
-                workers = 1 if kind == "cuda" else cpu_cores()
-                address = address or stack.enter_context(warm_cluster(kind, workers))
-                _from_the_host(table, _stack(shape, "float32"), address, kind)
+def cases(table: Table) -> Iterator[Case]:
+    shapes = {" x ".join(map(str, x)): x for x in (_QUICK_SHAPES if table.quick else _SHAPES)}
+    for (dtype, vectors), (text, shape) in itertools.product(_VARIANTS, shapes.items()):
+        title, given = (
+            f"{dtype} {'with vectors' if vectors else 'values'}, {text}",
+            (table, shape, dtype, vectors),
+        )
+        yield Case(f"On the CPU: {title}", partial(_on_the_cpu, *given))
+        yield Case(f"On the device: {title}", partial(_on_the_device, *given), ("cupy",))
+    for dtype, text in itertools.product(("float32", "float64"), list(shapes)[:2]):
+        if shapes[text][2] > _RANK:
+            truncated = partial(_on_the_device, table, shapes[text], dtype, True, _RANK)
+            yield Case(f"On the device: {dtype} with rank={_RANK}, {text}", truncated, ("cupy",))
+    for text in list(shapes)[: 1 if table.quick else 3]:
+        yield Case(
+            f"From the host and back: float32 values, {text}",
+            partial(_from_the_host, table, shapes[text]),
+        )
 
 
 def _stack(shape: Shape, dtype: str) -> np.ndarray:
@@ -115,14 +106,16 @@ def _on_the_cpu(table: Table, shape: Shape, dtype: str, vectors: bool) -> None:
     table.time(replace(arm, name="NumPy"), partial(_routine(np.linalg, vectors), a))
 
 
-def _on_the_device(table: Table, a: np.ndarray, vectors: bool, rank: int | None = None) -> None:
+def _on_the_device(
+    table: Table, shape: Shape, dtype: str, vectors: bool, rank: int | None = None
+) -> None:
     """The peers have no way to ask for a few exact components, so they compute all."""
     import cupy
 
     def unchanged(stack: Any) -> Any:
         return stack
 
-    own = partial(linalg.svd if vectors else linalg.svdvals, rank=rank)
+    a, own = _stack(shape, dtype), partial(linalg.svd if vectors else linalg.svdvals, rank=rank)
     routines: dict[str, tuple[Any, Any]] = {
         "gpuflow": (own, unchanged),
         "CuPy": (_routine(cupy.linalg, vectors), unchanged),
@@ -162,7 +155,8 @@ def _in_parts(routine: Callable[[Any], Any], a: Any) -> Any:
     return found[0]
 
 
-def _from_the_host(table: Table, a: np.ndarray, address: str, kind: str) -> None:
+def _from_the_host(table: Table, shape: Shape) -> None:
+    a, kind = _stack(shape, "float32"), table.cluster_kind()
     arm, has_gpu = Arm("", _checker(a), _ALLOWED["float32"]), table.has("cupy")
     on_cores = replace(arm, threads=cpu_cores())
     if has_gpu:
@@ -170,7 +164,8 @@ def _from_the_host(table: Table, a: np.ndarray, address: str, kind: str) -> None
 
         in_memory = replace(arm, name="gpuflow.linalg")
         table.time(in_memory, lambda: linalg.svdvals(cupy.asarray(a)).get())
-    with tempfile.TemporaryDirectory() as folder:
+    graph = warm_cluster(kind, 1 if kind == "cuda" else cpu_cores())
+    with tempfile.TemporaryDirectory() as folder, graph as address:
         np.save(path := f"{folder}/stack.npy", a)
         for name, cluster in (("direct", "direct"), ("as a graph", address)):
             samples, result, _ = sweeps({"workflow": "svd", "input": path}, 3, cluster=cluster)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gpuflow.bench.table import Case, Row
+from gpuflow.bench.harness.table import Comparison, Row
 
 _UNITS = ((1, "s"), (1e-3, "ms"), (1e-6, "µs"))
 
@@ -37,7 +37,7 @@ def _cells(row: Row, first: float | None) -> dict[str, str]:
     return cells | {name: number_text(value) for name, value in row.figures.items()}
 
 
-def case_text(case: Case) -> str:
+def case_text(case: Comparison) -> str:
     table = [_cells(row, case.rows[0].seconds) for row in case.rows]
     names = [*dict.fromkeys(name for cells in table for name in cells), "Error"]
     for cells, row in zip(table, case.rows, strict=True):
@@ -53,7 +53,7 @@ def case_text(case: Case) -> str:
     return "\n  ".join([case.title, *(texts if table else []), *case.findings])
 
 
-def save_picture(cases: list[Case], title: str, path: Path) -> None:
+def save_picture(cases: list[Comparison], title: str, path: Path) -> None:
     """Curves if the cases differ only in a number of elements, and else bars for each case."""
     from matplotlib.figure import Figure
 

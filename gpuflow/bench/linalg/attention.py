@@ -1,6 +1,6 @@
 """Attention in one pass against PyTorch's fused kernels, and against NumPy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuflow.backends.cpu.cores import cpu_cores
-from gpuflow.bench.machine import on_host, synchronise
-from gpuflow.bench.table import Arm, Table
+from gpuflow.bench.harness.machine import on_host, synchronise
+from gpuflow.bench.harness.table import Arm, Case, Table
 from gpuflow.linalg import attention
 
 # The weights are rounded to the type before the second product, by every arm.
@@ -54,17 +54,14 @@ _SETTINGS = (
 )
 
 
-def run(table: Table) -> None:
+def cases(table: Table) -> Iterator[Case]:
     for setting in _SETTINGS:
         if table.quick:
             setting = setting._replace(shape=(1, 2, 320, 64))
-        if table.begin(f"On the CPU: float32, {setting.title}"):
-            _on_the_cpu(table, setting)
+        yield Case(f"On the CPU: float32, {setting.title}", partial(_on_the_cpu, table, setting))
         for dtype in _ALLOWED:
-            title = f"On the device: {dtype}, {setting.title}"
-            if table.wants(title) and table.has("cupy", "torch"):
-                table.begin(title)
-                _on_the_device(table, setting, dtype)
+            on_the_device = partial(_on_the_device, table, setting, dtype)
+            yield Case(f"On the device: {dtype}, {setting.title}", on_the_device, ("cupy", "torch"))
 
 
 def _by_numpy(q: np.ndarray, k: np.ndarray, v: np.ndarray, kept: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from multiprocessing import get_all_start_methods, get_context
 from typing import Any
 
 from gpuflow.backends.cpu.cores import cpu_cores
-from gpuflow.bench.machine import one_thread_each
+from gpuflow.bench.harness.machine import one_thread_each
 
 
 def a_process_for_each(
@@ -17,7 +17,7 @@ def a_process_for_each(
     Processes are forked from one that has done the imports, which is the cheapest way.
     """
     context = get_context("forkserver" if "forkserver" in get_all_start_methods() else "spawn")
-    context.set_forkserver_preload(["gpuflow.bench.eig", "gpuflow.bench.floquet"])
+    context.set_forkserver_preload(["gpuflow.bench.linalg.eig", "gpuflow.bench.dynamics.floquet"])
     samples = []
     with one_thread_each():
         for _ in range(1 + runs):

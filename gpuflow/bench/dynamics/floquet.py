@@ -3,8 +3,7 @@
 import math
 import statistics
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from multiprocessing.pool import Pool
@@ -17,12 +16,12 @@ from scipy.optimize import linear_sum_assignment
 from threadpoolctl import threadpool_limits
 
 from gpuflow.backends.cpu.cores import cpu_cores
-from gpuflow.bench import floquet_peers as peers
-from gpuflow.bench.commands import watched_sweep
-from gpuflow.bench.floquet_models import Point
-from gpuflow.bench.machine import process_pool, sweeps, warm_cluster
-from gpuflow.bench.queued import a_process_for_each
-from gpuflow.bench.table import Arm, Table
+from gpuflow.bench.dynamics import floquet_peers as peers
+from gpuflow.bench.dynamics.floquet_models import Point
+from gpuflow.bench.harness.commands import watched_sweep
+from gpuflow.bench.harness.machine import process_pool, sweeps, warm_cluster
+from gpuflow.bench.harness.queued import a_process_for_each
+from gpuflow.bench.harness.table import Arm, Case, Table
 from gpuflow.engine.executors.tuning import GPU_THREADS
 from gpuflow.inputs.document import Document
 
@@ -50,7 +49,7 @@ _CORE_SECONDS_ON_A_GPU = 5000  # the most work that a GPU is given to step point
 
 
 @dataclass
-class _System:
+class _BenchSystem:
     name: str
     table: Table
     pool: Pool
@@ -99,7 +98,7 @@ class _System:
         self, name: str, threads: int, most: int | None = None, **options: Any
     ) -> xarray.Dataset:
         """With `most`, every point is stepped, on a coarser grid if the whole has more."""
-        lengths, changes = self.axes, options.pop("assignments", {})
+        lengths, changes = self.axes, options.pop("set", {})
         if most is not None:
             changes |= {"interpolate": False}
             if most < self.points:
@@ -109,7 +108,7 @@ class _System:
             is_direct = options["cluster"] == "direct"
             runs = 1 if self.table.quick else 3
             samples, result, _ = sweeps(
-                self.path, runs, whole_call=is_direct, assignments=changes, **options
+                self.path, runs, whole_call=is_direct, set=changes, **options
             )
         samples = [x * self.points / result.status.size for x in samples]
         remarks = [x.partition(": ")[2] for x in result.attrs["solvers"] if "interpolation" in x]
@@ -154,42 +153,53 @@ def _random_points(grid: xarray.Dataset, count: int) -> list[Point]:
     return [{axis: float(values[k]) for axis, values in drawn.items()} for k in range(count)]
 
 
-def run(table: Table) -> None:
+def cases(table: Table) -> Iterator[Case]:
     has_gpu = table.cluster_kind() == "cuda"
-    with ExitStack() as stack:
-        pool = stack.enter_context(process_pool(cpu_cores()))
-        address = stack.enter_context(
-            warm_cluster(*(("cuda", 1) if has_gpu else ("cpu", cpu_cores())))
-        )
+    cluster = warm_cluster(*(("cuda", 1) if has_gpu else ("cpu", cpu_cores())))
+    with process_pool(cpu_cores()) as pool, cluster as address:
         backend, threads = ("cupy", GPU_THREADS) if has_gpu else ("numpy", cpu_cores())
+        warm = {"threads": threads, "cluster": address, "backend": backend}
+        fastest = warm | {"cluster": "direct"} if has_gpu else warm
         for name in ["transmon"] if table.quick else _ON_THE_CPU:
             lengths, few = (_QUICK_LENGTHS, 90) if table.quick else _ON_THE_CPU[name]
-            small = _System(name, table, pool, lengths)
-            system = _System(name, table, pool) if has_gpu and not table.quick else small
+            small = _BenchSystem(name, table, pool, lengths)
+            system = _BenchSystem(name, table, pool) if has_gpu and not table.quick else small
             most = (
                 min(system.points, few * _CORE_SECONDS_ON_A_GPU) if has_gpu else few * cpu_cores()
             )
-            own = partial(system.time_own, threads=threads, cluster=address, backend=backend)
-            if table.begin(f"Against every core: {name}, {system.points:,} points"):
-                cluster = "direct" if has_gpu else address
-                grid = system.time_both_ways(threads, most, cluster=cluster, backend=backend)
-                system.time_main_peer(grid, pool, cpu_cores())
-            if table.begin(f"One core each: {name}, {small.points:,} points"):
-                grid = small.time_both_ways(1, few, cluster="direct", backend="numpy")
-                with process_pool(1) as alone:
-                    small.time_main_peer(grid, alone, 1)
-            if name in ("transmon", "qubit") and table.begin(f"Other ways: {name}"):
-                _other_ways(system, own(f"gpuflow, {backend}, on a warm cluster"), most)
-            if name == "transmon" and table.begin("Observables: transmon"):
-                for label, key in _OBSERVABLES.items():
-                    changes = {"track": "amp", f"{key}.excitation": "number(20)"} if key else {}
-                    own(f"gpuflow, {label}", assignments=changes)
-        system = _System("transmon", table, pool)
-        if has_gpu and table.begin("The whole command, with its cluster's start: transmon"):
-            _whole_command(system)
+            title = f"Against every core: {name}, {system.points:,} points"
+            yield Case(title, partial(_against_every_core, system, most, fastest))
+            yield Case(
+                f"One core each: {name}, {small.points:,} points", partial(_one_core, small, few)
+            )
+            if name in ("transmon", "qubit"):
+                yield Case(f"Other ways: {name}", partial(_other_ways, system, most, warm))
+            if name == "transmon":
+                yield Case("Observables: transmon", partial(_observables, system, warm))
+        whole = partial(_whole_command, _BenchSystem("transmon", table, pool))
+        yield Case(
+            "The whole command, with its cluster's start: transmon", whole, ("cupy", "dask_cuda")
+        )
 
 
-def _other_ways(system: _System, grid: xarray.Dataset, most: int) -> None:
+def _against_every_core(system: _BenchSystem, most: int, options: dict[str, Any]) -> None:
+    system.time_main_peer(system.time_both_ways(most=most, **options), system.pool, cpu_cores())
+
+
+def _one_core(system: _BenchSystem, most: int) -> None:
+    grid = system.time_both_ways(1, most, cluster="direct", backend="numpy")
+    with process_pool(1) as alone:
+        system.time_main_peer(grid, alone, 1)
+
+
+def _observables(system: _BenchSystem, options: dict[str, Any]) -> None:
+    for label, key in _OBSERVABLES.items():
+        changes = {"track": "amp", f"{key}.excitation": "number(20)"} if key else {}
+        system.time_own(f"gpuflow, {label}", set=changes, **options)
+
+
+def _other_ways(system: _BenchSystem, most: int, options: dict[str, Any]) -> None:
+    grid = system.time_own(f"gpuflow, {options['backend']}, on a warm cluster", **options)
     table, name, runs = system.table, system.name, 1 if system.table.quick else 3
     for backend, count in (("pycuda", None), ("magma", min(most, 400))):
         if table.has(backend):
@@ -220,7 +230,7 @@ def _other_ways(system: _System, grid: xarray.Dataset, most: int) -> None:
             add("dynamiqs at 1e-10", 1, points, by_dynamiqs)
 
 
-def _whole_command(system: _System) -> None:
+def _whole_command(system: _BenchSystem) -> None:
     for label, runs in (("gpuflow", 3), ("gpuflow, the first time on a machine", 1)):
         with tempfile.TemporaryDirectory() as folder:
             # The CUDA driver deletes what it does not know in its cache's folder.

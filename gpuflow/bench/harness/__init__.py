@@ -1,0 +1,1 @@
+"""Timing, checking and showing: what all the benchmarks share."""

@@ -1,0 +1,1 @@
+"""Benchmarks of what launches, tasks and clusters cost."""
