@@ -117,6 +117,12 @@ def submit(workflow: Workflow, options: SweepOptions) -> "Job":
 
     Raises:
         WorkflowError: For bad input, before anything is submitted.
+
+    Example:
+        >>> stack = {"workflow": "svd", "input": {"random": [5, 4, 4]}}
+        >>> job = gpuflow.submit(stack, output="later.zarr", cluster="direct", quiet=True)
+        >>> job.result().singular_value.shape
+        (5, 4)
     """
     from gpuflow.detached import submission
     from gpuflow.detached.job import Job
@@ -129,6 +135,12 @@ def status(store: str | os.PathLike[str]) -> dict[str, Any]:
 
     Raises:
         WorkflowError: If there is no gpuflow store at that path or URL.
+
+    Example:
+        >>> stack = {"workflow": "svd", "input": {"random": [5, 4, 4]}}
+        >>> _ = gpuflow.sweep(stack, output="stack.zarr", cluster="direct", quiet=True)
+        >>> gpuflow.status("stack.zarr")["good"]
+        5
     """
     from gpuflow.inputs.paths import resolve
     from gpuflow.report.status import status_of
@@ -156,6 +168,11 @@ def plot(
 
     Raises:
         WorkflowError: If the result has no such variable, coordinate or level.
+
+    Example:
+        >>> levels = {"workflow": "eig", "matrix": "sx + g*sz", "sweep": {"g": [-1, 0, 1]}}
+        >>> result = gpuflow.sweep(levels, cluster="direct", quiet=True)
+        >>> gpuflow.plot(result).savefig("levels.png")
     """
     from gpuflow.report.plot import draw
 

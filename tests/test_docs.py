@@ -1,5 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import doctest
+import inspect
 import re
 import shlex
 import shutil
@@ -50,6 +52,23 @@ def test_program(code):
     assert {"result", "w", "s", "attention"} & set(names)
 
 
+PUBLIC_FUNCTIONS = [
+    getattr(module, name)
+    for module in (gpuflow, gpuflow.analysis, gpuflow.linalg)
+    for name in module.__all__
+    if inspect.isfunction(getattr(module, name))
+]
+
+
+@pytest.mark.parametrize("function", PUBLIC_FUNCTIONS, ids=lambda function: function.__name__)
+def test_a_public_function_has_an_example_that_holds(function):
+    names = {"gpuflow": gpuflow, "numpy": np}
+    example = doctest.DocTestParser().get_doctest(function.__doc__, names, "example", None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted > 0
+    assert failed == 0
+
+
 def test_the_tutorial(capsys):
     Path("qubit.yaml").write_text(*blocks(TUTORIAL, "yaml"))
     for line in "".join(blocks(TUTORIAL, "sh")[1:]).splitlines():
@@ -69,7 +88,8 @@ def test_the_recipes_for_extending_the_package():
     for code in blocks(DEVELOPMENT, "python"):
         Path(code.splitlines()[0].removeprefix("# ")).write_text(code)
     for table, start, line in (
-        ("floquet/results/__init__.py", "_TABLE = (", '"participation:Participation",'),
+        ("dynamics/methods.py", "_TABLE = (", '"static_map:StaticMap",'),
+        ("measure/__init__.py", "_TABLE = (", '"participation:Participation",'),
         ("expr/language/library.py", "Value]] = {", '"parity": parity,'),
         (
             "expr/language/library.py",
@@ -81,13 +101,30 @@ def test_the_recipes_for_extending_the_package():
         path = Path("gpuflow", table)
         path.write_text(path.read_text().replace(start, start + line))
     program = """
+from numpy import cos, sin
+from numpy.testing import assert_allclose
 import gpuflow
-def run(**keys):
+
+def run(workflow, **keys):
+    keys |= {"workflow": workflow}
     return gpuflow.sweep(keys, cluster="direct", backend="numpy", quiet=True)
-print(run(workflow="trace", matrix="parity(5)").trace.item())
-print(*run(workflow="floquet", steps=[{"kick": "sx"}], save="participation").participation.values.round(9))
+
+assert run("trace", matrix="parity(5)").trace == 1
+
+system = {"parameters": {"T": 1}, "sweep": {"g": [0.2, 0.3]}, "hamiltonian": "g*sx"}
+modes = run("floquet", **system, save="participation")
+assert_allclose(modes.quasienergy, [[-0.2, 0.2], [-0.3, 0.3]])
+assert_allclose(modes.participation, 2)
+
+states = run("evolve", **system, initial="ket(2, 0)", periods=5, save="participation")
+angle = states.g * states.period
+assert_allclose(states.participation, 1 / (cos(angle) ** 4 + sin(angle) ** 4))
+assert all("scaling and squaring" in x.solvers for x in (modes, states))
+
+vectors = run("eig", matrix="sx", structure="hermitian", save="participation")
+assert_allclose(vectors.participation, 2)
 """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1.0\n2.0 2.0\n"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_every_command_and_option_is_in_the_reference():
@@ -106,8 +143,13 @@ def test_every_public_name_and_argument_is_in_the_reference():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https:)([\w./-]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https:)([\w./-]*)#?([\w-]*)\)", page.read_text())
+    for name, anchor in links:
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings}
 
 
 def test_every_built_in_is_documented():

@@ -31,6 +31,14 @@ def chern_number(
         Whole numbers over the other axes, and over ``level`` unless a group is given. They are NaN
         where a point is flagged, where the gap to another level closes, where a level leaves the
         zone, and where the grid is too coarse to be sure.
+
+    Example:
+        >>> k = {"start": 0, "stop": "2*pi", "num": 16, "endpoint": False}
+        >>> band = {"workflow": "floquet", "parameters": {"T": 0.5}, "sweep": {"k1": k, "k2": k}}
+        >>> band["hamiltonian"] = "sin(k1)*sx + sin(k2)*sy + (1 + cos(k1) + cos(k2))*sz"
+        >>> result = gpuflow.sweep(band | {"save": "modes"}, cluster="direct", quiet=True)
+        >>> abs(gpuflow.analysis.chern_number(result, over=("k1", "k2"))).values
+        array([1., 1.])
     """
     with opened(result) as whole:
         data = planes.needed(whole, "modes", over, all_levels=False)

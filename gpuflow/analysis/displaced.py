@@ -41,6 +41,15 @@ def displaced_state_overlap(
         The overlap over all the axes and ``level``, which runs over the basis. It is NaN at a
         flagged point. A level is NaN throughout if the two weakest drives do not leave it nearly
         bare, and all are if there are fewer than 8 amplitudes.
+
+    Example:
+        >>> axes = {"omega": [3, 3.1, 3.2, 3.3], "A": {"start": 0, "stop": 0.5, "num": 10}}
+        >>> qubit = {"workflow": "floquet", "sweep": axes, "save": "modes"}
+        >>> qubit["hamiltonian"] = "sz/2 + A*cos(omega*t)*sx"
+        >>> result = gpuflow.sweep(qubit, cluster="direct", quiet=True)
+        >>> overlap = gpuflow.analysis.displaced_state_overlap(result, "omega", "A")
+        >>> round(overlap.min().item(), 2)  # there is no resonance here
+        1.0
     """
     with opened(result) as whole:
         over = frequency, amplitude

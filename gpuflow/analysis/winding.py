@@ -33,6 +33,14 @@ def winding_number(result: ResultOrPath, over: Sequence[str], gap: float) -> xar
         Whole numbers over the other axes. They are NaN where a point is flagged, where the gap
         closes, and where the grid or the ``times`` are too coarse to be sure, as they always are
         for a strong kick.
+
+    Example:
+        >>> k = {"start": 0, "stop": "2*pi", "num": 24, "endpoint": False}
+        >>> band = {"workflow": "floquet", "parameters": {"T": 0.5}, "sweep": {"k1": k, "k2": k}}
+        >>> band["hamiltonian"] = "sin(k1)*sx + sin(k2)*sy + (1 + cos(k1) + cos(k2))*sz"
+        >>> result = gpuflow.sweep(band | {"save": "micromotion"}, cluster="direct", quiet=True)
+        >>> abs(gpuflow.analysis.winding_number(result, ("k1", "k2"), gap=0)).item()
+        1.0
     """
     if not isinstance(gap, Real) or not math.isfinite(gap):
         raise WorkflowError(f"gap must be an eigenphase, such as 0 or pi, but is {gap!r}")

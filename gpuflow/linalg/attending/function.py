@@ -87,6 +87,12 @@ def attention(
     Raises:
         numpy.linalg.LinAlgError: With the index of a matrix in which NaN or Inf reaches a kept
             entry.
+
+    Example:
+        >>> q = k = numpy.ones((3, 8))  # all scores are equal, so each row is a running mean
+        >>> v = numpy.array([[2.0], [4], [6]])
+        >>> gpuflow.linalg.attention(q, k, v, {"pattern": "band", "after": 0}).ravel()
+        array([2., 3., 4.])
     """
     refuse_gradients(q=q, k=k, v=v, scale=scale, bias=bias, alibi=alibi)
     if scale is not None and not math.isfinite(scale):

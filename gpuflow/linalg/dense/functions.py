@@ -43,13 +43,23 @@ def eig(a: Any, *, left: bool = False, right: bool = True, errors: Errors = "rai
     Raises:
         numpy.linalg.LinAlgError: With the index of a matrix that holds NaN or Inf, or that does
             not converge.
+
+    Example:
+        >>> w, v = gpuflow.linalg.eig(numpy.array([[[1.0, 2], [0, 3]]]))
+        >>> w.real, v.shape
+        (array([[1., 3.]]), (1, 2, 2))
     """
     found = _eigensystem(a, "a", "general", bool(left), bool(right), errors)
     return tuple(found) if left or right else found[0]
 
 
 def eigvals(a: Any, *, errors: Errors = "raise") -> Any:
-    """The values (..., n) that `eig` gives, without any vectors."""
+    """The w (..., n) with det(A - w) = 0 for a stack (..., n, n): `eig` without any vectors.
+
+    Example:
+        >>> gpuflow.linalg.eigvals(numpy.array([[0.0, 1], [-1, 0]])).imag
+        array([-1.,  1.])
+    """
     return eig(a, right=False, errors=errors)
 
 
@@ -73,13 +83,23 @@ def eigh(
         numpy.linalg.LinAlgError: With the index of a matrix that holds NaN or Inf, is not
             Hermitian or does not converge, or whose B is not positive definite or has a
             condition number over 1e8.
+
+    Example:
+        >>> w, v = gpuflow.linalg.eigh(numpy.array([[2.0, 1], [1, 2]]), b=2 * numpy.eye(2))
+        >>> w, abs(v[0])
+        (array([0.5, 1.5]), array([0.5, 0.5]))
     """
     values, vectors = _hermitian(a, b, lowest, True, errors)
     return values, vectors
 
 
 def eigvalsh(a: Any, b: Any = None, lowest: int | None = None, *, errors: Errors = "raise") -> Any:
-    """The values (..., lowest) that `eigh` gives, without any vectors."""
+    """The w (..., lowest) with det(A - w B) = 0 for stacks (..., n, n): `eigh` without vectors.
+
+    Example:
+        >>> gpuflow.linalg.eigvalsh(numpy.diag([3.0, 1, 2]), lowest=2)
+        array([1., 2.])
+    """
     return _hermitian(a, b, lowest, False, errors)[0]
 
 
@@ -97,13 +117,18 @@ def eig_unitary(u: Any, *, errors: Errors = "raise") -> tuple[Any, Any]:
     Raises:
         numpy.linalg.LinAlgError: With the index of a matrix that holds NaN or Inf, is not
             unitary, or does not converge.
+
+    Example:
+        >>> w, v = gpuflow.linalg.eig_unitary(numpy.array([[0.0, 1], [1, 0]]))
+        >>> w.real, abs(v[0]) ** 2
+        (array([-1.,  1.]), array([0.5, 0.5]))
     """
     values, vectors = _eigensystem(u, "u", "unitary", left=False, right=True, errors=errors)
     return values, vectors
 
 
 def svdvals(a: Any, *, rank: int | None = None, errors: Errors = "raise") -> Any:
-    """The singular values of each matrix of a stack.
+    """The singular values s of each matrix of a stack, with A = U diag(s) Vh.
 
     Args:
         a: An array, DataArray or tensor of shape (..., m, n). A Dask array stays lazy, and a
@@ -118,6 +143,10 @@ def svdvals(a: Any, *, rank: int | None = None, errors: Errors = "raise") -> Any
     Raises:
         numpy.linalg.LinAlgError: With the index of a matrix that holds NaN or Inf, or that does
             not converge.
+
+    Example:
+        >>> gpuflow.linalg.svdvals(numpy.array([[3.0, 0], [4, 0], [0, 2]]))
+        array([5., 2.])
     """
     return _factors(a, rank, vectors=False, errors=errors)[0]
 
@@ -137,6 +166,11 @@ def svd(a: Any, *, rank: int | None = None, errors: Errors = "raise") -> tuple[A
 
     Raises:
         numpy.linalg.LinAlgError: As `svdvals`.
+
+    Example:
+        >>> u, s, vh = gpuflow.linalg.svd(numpy.ones((10, 5, 4)), rank=1)
+        >>> u.shape, s.shape, vh.shape
+        ((10, 5, 1), (10, 1), (10, 1, 4))
     """
     values, u, vh = _factors(a, rank, vectors=True, errors=errors)
     return u, values, vh

@@ -93,6 +93,12 @@ def masked_matmul(
 
     Raises:
         numpy.linalg.LinAlgError: With the index of a matrix in which a kept entry is NaN or Inf.
+
+    Example:
+        >>> a = numpy.ones((2, 3))
+        >>> gpuflow.linalg.masked_matmul(a, a.T, numpy.tri(2, dtype=bool))
+        array([[3., 0.],
+               [3., 3.]])
     """
     given = a.blocks if isinstance(a, Blocks) else a, b
     refuse_gradients(a=given[0], b=b, scale=scale)
@@ -167,13 +173,27 @@ def work_list(
     transpose_b: bool = False,
     layout: Layout = "dense",
 ) -> WorkList:
-    """Split the masks as `masked_matmul` would. It may be given to that as `mask`, many times."""
+    """Split the masks as `masked_matmul` would. It may be given to that as `mask`, many times.
+
+    Example:
+        >>> a = numpy.ones((64, 64))
+        >>> work = gpuflow.linalg.work_list(a, a, {"pattern": "window", "width": 0})
+        >>> work.blocks_kept, work.blocks_total
+        (4, 16)
+    """
     work = _work(*_operands(a, b), (mask, a_mask, b_mask), transpose_b, layout)
     return WorkList(work.block, work.blocks_kept, work.blocks_total, 1 - work.kept_share, work)
 
 
 def to_dense(blocks: Any) -> Any:
-    """Expand `Blocks` to an array (..., m, n), or a sweep's result in blocks to a DataArray."""
+    """Expand `Blocks` to an array (..., m, n), or a sweep's result in blocks to a DataArray.
+
+    Example:
+        >>> a, diagonal = numpy.ones((32, 32)), {"pattern": "window", "width": 0}
+        >>> blocks = gpuflow.linalg.masked_matmul(a, a, diagonal, layout="blocks")
+        >>> blocks.blocks.shape, gpuflow.linalg.to_dense(blocks).shape
+        ((2, 16, 16), (32, 32))
+    """
     if is_from("xarray", blocks):
         array = blocks["blocks"] if hasattr(blocks, "data_vars") else blocks
         shape = array.attrs["rows"], array.attrs["columns"]
