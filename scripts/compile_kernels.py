@@ -24,8 +24,7 @@ from gpuflow.expr.language.values import as_real, as_scalar
 from gpuflow.expr.observables import COLUMN_PRODUCTS
 from gpuflow.expr.scalar import Scalar
 from gpuflow.floquet.sidebands import even
-from gpuflow.floquet.sidebands.bath import NU
-from gpuflow.floquet.spectrum import spectrum_of
+from gpuflow.floquet.sidebands.bath import NU, spectral_density
 from gpuflow.linalg import assignment
 from gpuflow.linalg.attending import kernel as attention
 from gpuflow.linalg.dense.eig import eig_kernel, unitary
@@ -85,7 +84,7 @@ def variants(architecture: int) -> Iterator[Kernel]:
     nu = {NU.name: Scalar(real.along(NU))}
     for text in ("1", "ohmic(nu, 2)*floor(nu)^0.5 if nu == 1 or 2 < nu <= 3 else 0"):
         spectrum = as_real(interpret(parse(text), nu, load=Path), "the spectrum")
-        yield from (even.kernel_for(spectrum_of(spectrum), x) for x in (False, True))
+        yield from (even.kernel_for(spectral_density(spectrum), x) for x in (False, True))
     yield runge_kutta.kernel_for(4, simple, (1, 1, 0), ())
     yield runge_kutta.kernel_for(144, every, (2, 2, 2, 0, 0, 1, 1), (2, 0))
     one, two, three = [(0, 0)], [(0, -1), (1, 0)], [(0, -1), (1, 0), (2, 1)]
