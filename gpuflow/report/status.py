@@ -119,7 +119,7 @@ def status_lines(status: dict[str, Any]) -> list[str]:
         "Done": f"{status['done']:,} ({1000 * status['done'] // status['points'] / 10:g}%)",
         "Flagged": flagged if status["flagged"] else "0",
         "Missing": f"{status['missing']:,}",
-        "RunState": _STATES.get(state, state) + (f": {status['error']}" if status["error"] else ""),
+        "State": _STATES.get(state, state) + (f": {status['error']}" if status["error"] else ""),
         "Rate": status["rate"]
         and f"{rate(status['rate'], 1)}, {duration(status['seconds_left'])} left",
         "Held up": status["holdup"],
