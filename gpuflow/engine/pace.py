@@ -9,6 +9,7 @@ from gpuflow.engine.workload import Workload
 from gpuflow.text import duration
 
 _LEAST_SILENCE_SECONDS, _LEAST_SLOW_SECONDS = 5.0, 10.0
+_LEAST_TIMED_SECONDS = 2.0
 _SLOW = 10  # times what as many points usually take
 
 
@@ -22,13 +23,19 @@ class Pacer:
         self._workload, self._threads = workload, threads
         self._started = self._last_advance = time.monotonic()
         self._computed = self._done = self._longest_silence = 0.0
+        # A thread's first piece of work includes compiling and planning, so the rate is counted
+        # from when there have been as many pieces as threads.
+        self._pieces, self._warm_since, self._computed_cold = 0, self._started, 0.0
 
     def advanced(self, computed: float, done: float) -> None:
         """So many points in all. Those that are done include the kept and the reused."""
         if done != self._done:
             now = time.monotonic()
             self._longest_silence = max(self._longest_silence, now - self._last_advance)
+            self._pieces += computed > self._computed
             self._computed, self._done, self._last_advance = computed, done, now
+            if self._pieces <= self._threads:
+                self._warm_since, self._computed_cold = now, computed
 
     def pace(self, activities: Iterable[Activity]) -> Pace:
         now = time.monotonic()
@@ -42,7 +49,10 @@ class Pacer:
         silence = now - self._last_advance
         if silence > max(_LEAST_SILENCE_SECONDS, 2 * self._longest_silence):
             return Pace(None, f"nothing has finished for {duration(silence)}")
-        return Pace(self._computed / max(now - self._started, 1e-9), None)
+        seconds, computed = now - self._warm_since, self._computed - self._computed_cold
+        if self._pieces < 2 * self._threads or seconds < _LEAST_TIMED_SECONDS or computed <= 0:
+            return Pace(None, None)
+        return Pace(computed / seconds, None)
 
     def _slow_seconds(self, points: int) -> float:
         if not self._computed:

@@ -142,11 +142,27 @@ def test_a_scheduler_that_keeps_them_waiting_ends_the_run(client, monkeypatch):
         gpuflow.sweep(write(QUBIT), client=client, backend="numpy")
 
 
-def test_no_time_left_is_given_once_nothing_moves(monkeypatch):
+def pacer_on_a_clock(monkeypatch, threads):
     clock = [0.0]
     monkeypatch.setattr(pace.time, "monotonic", lambda: clock[0])
     document = Document.read(write(LONG))
-    pacer = Pacer(registry.build(registry.settings_of(document), document), threads=2)
+    return Pacer(registry.build(registry.settings_of(document), document), threads), clock
+
+
+@pytest.mark.parametrize("threads", [1, 8])
+def test_the_time_left_is_not_judged_by_a_slow_start(monkeypatch, threads):
+    """Each thread needs 30 s for its first 100 points, and 1 s for each further 100."""
+    (pacer, clock), computed, rates = pacer_on_a_clock(monkeypatch, threads), 0, []
+    for clock[0] in (second + k / 100 for second in range(30, 40) for k in range(threads)):
+        pacer.advanced(computed := computed + 100, computed)
+        rates.append(pacer.pace([]).rate)
+    assert not any(rates[: 2 * threads])
+    assert rates[-1] == pytest.approx(100 * threads)
+    assert all(x > 60 * threads for x in filter(None, rates))
+
+
+def test_no_time_left_is_given_once_nothing_moves(monkeypatch):
+    pacer, clock = pacer_on_a_clock(monkeypatch, threads=2)
     for clock[0] in (1, 2, 3, 4):
         pacer.advanced(10 * clock[0], 10 * clock[0])
     assert pacer.pace([Activity(5, 1, 3)]) == (10, None)
