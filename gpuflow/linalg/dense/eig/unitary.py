@@ -15,7 +15,7 @@ from typing import NamedTuple
 from gpuflow.backends.base import Array, Backend, MaybeArray
 from gpuflow.backends.cuda import eigh_kernels
 from gpuflow.backends.kernels import WARP, Kernel, team_kernel
-from gpuflow.backends.stacks import dagger, matmul, squared_modulus
+from gpuflow.backends.stacks import dagger, squared_modulus
 
 # No simple fraction of π, since symmetric spectra would collide there.
 _ANGLES = (0.8471, 2.0113, 1.3309, 2.7137, 0.3559)
@@ -69,13 +69,7 @@ def _attempt(
     u: Array, angle: float, backend: Backend, vectors: bool, symmetric: bool
 ) -> UnitarySpectrum:
     xp = backend.xp
-    if symmetric:
-        hermitian = u.real * math.cos(angle) - u.imag * math.sin(angle)
-    else:
-        hermitian = u * cmath.exp(1j * angle)
-        hermitian += dagger(hermitian)
-    _, v = backend.eigh(hermitian)
-    del hermitian
+    cosines, v = backend.eigh(_hermitian_part(u, angle, symmetric))
     if backend.launcher and u.shape[-1] <= WARP:
         values, error = xp.empty(u.shape[:2], complex), xp.empty(len(u))
         unmixed = xp.empty(u.shape if vectors else 1, complex)
@@ -83,20 +77,35 @@ def _attempt(
         kernel = kernel_for(u.shape[-1], v.dtype.kind == "c", vectors)
         backend.launcher.run(kernel, len(u), *given, values, error, unmixed)
         return UnitarySpectrum(values, error, unmixed if vectors else None)
-    # Both products have V on the left, where a real V costs half as much.
-    left = dagger(v)
-    mixing = matmul(v.swapaxes(1, 2), matmul(left, u, xp).swapaxes(1, 2), xp).swapaxes(1, 2)
-    values = mixing.diagonal(0, 1, 2).copy()
+    # exp(iθ) V†UV = diag(cosines) + i mixing, where the mixing is real if U is symmetric.
+    mixing = dagger(v) @ (_hermitian_part(u, angle - math.pi / 2, symmetric) @ v)
+    sines = mixing.diagonal(0, 1, 2).real.copy()
     mixing *= 1 - xp.eye(u.shape[-1])
-    gaps = values[:, None, :] - values[:, :, None]
-    size, apart = squared_modulus(mixing), squared_modulus(gaps)
+    values = (cosines + 1j * sines) * cmath.exp(-1j * angle)
+    size, apart = squared_modulus(mixing), _gaps(cosines) ** 2
+    apart += _gaps(sines) ** 2
     # A coupling c across a gap g moves an eigenvalue by at most c²/g, and never by more than c.
-    shifts = size / xp.sqrt(xp.maximum(size, apart) + _TINY)
+    shifts = (size / xp.sqrt(xp.maximum(size, apart) + _TINY)).sum(axis=2)
     if not vectors:
-        return UnitarySpectrum(values, shifts.sum(axis=2).max(axis=1), None)
+        return UnitarySpectrum(values, shifts.max(axis=1), None)
     slight = size < _SLIGHT_MIXING**2 * apart
     slight = slight & slight.swapaxes(1, 2)
-    rotation = xp.where(slight, mixing / xp.where(slight, gaps, 1), 0)
+    rotation = mixing * xp.where(slight, _gaps(sines) / (apart + _TINY), 0)
     residuals = xp.sqrt(xp.where(slight, 0, size).sum(axis=2))
-    error = xp.maximum(shifts.sum(axis=2), residuals).max(axis=1)
-    return UnitarySpectrum(values, error, v + matmul(v, (rotation - dagger(rotation)) / 2, xp))
+    unmixed = v + v @ ((rotation - dagger(rotation)) / 2)
+    error = xp.maximum(shifts, residuals).max(axis=1)
+    return UnitarySpectrum(values, error, unmixed.astype(complex, copy=False))
+
+
+def _hermitian_part(u: Array, angle: float, symmetric: bool) -> Array:
+    """Of exp(iθ) U."""
+    if symmetric:
+        return u.real * math.cos(angle) - u.imag * math.sin(angle)
+    half = u * (cmath.exp(1j * angle) / 2)
+    half += dagger(half)
+    return half
+
+
+def _gaps(levels: Array) -> Array:
+    """(batch, n, n): the column's level minus the row's."""
+    return levels[:, None, :] - levels[:, :, None]
