@@ -13,6 +13,7 @@ class Tuning(NamedTuple):
     least_lanczos_block: int  # that keeps it busy, for states that are not large
     panel_bytes: int  # of a masked product's matrices at a time
     score_bytes: int  # of attention's scores at a time
+    phase_bytes: int  # of the phases of the splitting steps that are computed at a time
     writers: int  # the host's threads that write one batch while the device computes the next
     computes_on_the_host: bool  # then a batch is shared among the cores
     # For planning, in seconds on one core, or in what a GPU does meanwhile.
@@ -31,8 +32,9 @@ OF_A_CPU = Tuning(
     largest_dense=64,
     largest_factor=16,
     least_lanczos_block=4,
-    panel_bytes=2**20,  # these two stay in a core's cache
+    panel_bytes=2**20,  # these three stay in a core's cache
     score_bytes=2**21,
+    phase_bytes=2**17,
     writers=0,
     computes_on_the_host=True,
     launch_seconds=0.015,
@@ -46,6 +48,7 @@ OF_A_GPU = Tuning(
     least_lanczos_block=16,
     panel_bytes=2**29,
     score_bytes=2**29,
+    phase_bytes=2**25,
     writers=4,
     computes_on_the_host=False,
     launch_seconds=20.0,

@@ -78,16 +78,16 @@ def combination(terms: Sequence[tuple[Real, Matrix]]) -> Matrix:
 
 
 def _combination(backend: Backend, *parts: Array) -> Array:
-    xp, matrices = backend.xp, [x.entries if isinstance(x, FixedMatrix) else x for x in parts[1::2]]
-    dtype = np.result_type(*{matrix.dtype for matrix in matrices})
-    total = xp.zeros((len(parts[0]), *matrices[0].shape[-2:]), dtype)
+    xp, matrices = backend.xp, parts[1::2]
+    dtypes = {(x.entries if isinstance(x, FixedMatrix) else x).dtype for x in matrices}
+    total = xp.zeros((len(parts[0]), *matrices[0].shape[-2:]), np.result_type(*dtypes))
     for coefficient, matrix in zip(parts[::2], matrices, strict=True):
-        if sparse.issparse(matrix):
-            entries = sparse.coo_array(matrix)
+        if isinstance(matrix, FixedMatrix) and matrix.is_sparse:
+            entries = sparse.coo_array(matrix.entries)
             rows, columns, values = map(xp.asarray, (entries.row, entries.col, entries.data))
             total[:, rows, columns] += coefficient[:, None] * values
         else:
-            total += coefficient[:, None, None] * xp.asarray(matrix)
+            total += coefficient[:, None, None] * on_device(matrix, backend)
     return total
 
 

@@ -17,6 +17,7 @@ from gpuflow.operators.matrix import (
     Action,
     FixedMatrix,
     WrittenOut,
+    band,
     length,
     require_finite,
     require_writable,
@@ -194,6 +195,8 @@ class LocalSum(FixedMatrix):
     @cached_property
     def entries(self) -> Any:
         require_writable(self.shape[0])
+        if not any(self.terms):
+            return band(np.full(self.shape[0], self.terms.get((), 0))).entries
         total = sparse.csr_array(self.shape)
         for product, coefficient in self.terms.items():
             factors, done = [], 0

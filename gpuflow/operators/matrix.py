@@ -19,6 +19,7 @@ from gpuflow.errors import WorkflowError
 Action = Callable[[Array], Array]
 
 _ROUNDING = 4e-16
+_ALWAYS_DENSE = 64**2  # entries: NumPy is through so many before SciPy has checked its indices
 
 
 class FixedMatrix(ABC):
@@ -75,6 +76,11 @@ class FixedMatrix(ABC):
         return bool(np.count_nonzero(stored_values(self.entries)) == on_diagonal)
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether it is at most a quarter full, however it is stored."""
+        return bool(np.count_nonzero(stored_values(self.entries)) <= math.prod(self.shape) / 4)
+
+    @property
     def largest_entry(self) -> float:
         return float(abs(stored_values(self.entries)).max(initial=0))
 
@@ -106,7 +112,7 @@ class FixedMatrix(ABC):
 
     def separates_after(self, size: int) -> bool:
         """Whether M, off its diagonal, is A ⊗ 1 + 1 ⊗ B with an A of this size."""
-        if np.count_nonzero(stored_values(self.entries)) > self.shape[0] ** 2 / 4:
+        if not self.is_sparse:
             return False
         whole, rest = self._off_diagonal, self.shape[0] // size
         remainder = sparse.kronsum(whole[:rest, :rest], whole[::rest, ::rest]) - whole
@@ -119,13 +125,13 @@ class FixedMatrix(ABC):
 
 
 class WrittenOut(FixedMatrix):
-    """A dense or sparse matrix. A sparse one that is over a quarter full is made dense."""
+    """A dense or sparse matrix. A sparse one is made dense if small, or over a quarter full."""
 
     def __init__(self, entries: Any) -> None:
         super().__init__(entries.shape)
         if sparse.issparse(entries):
-            entries = sparse.csr_array(entries)
-            if entries.nnz > math.prod(entries.shape) / 4:
+            entries, count = sparse.csr_array(entries), math.prod(entries.shape)
+            if count <= _ALWAYS_DENSE or entries.nnz > count / 4:
                 entries = entries.toarray()
         require_finite(values := stored_values(entries))
         if np.iscomplexobj(values) and values.imag.any():
@@ -136,6 +142,14 @@ class WrittenOut(FixedMatrix):
     @property
     def entries(self) -> Any:
         return self._entries
+
+
+def band(values: np.ndarray, offset: int = 0) -> WrittenOut:
+    """The square matrix with these values on one diagonal."""
+    size = len(values) + abs(offset)
+    if size**2 <= _ALWAYS_DENSE:
+        return WrittenOut(np.diag(values, offset))
+    return WrittenOut(sparse.diags_array(values, offsets=offset, shape=(size, size), dtype=None))
 
 
 def stored_values(entries: Any) -> np.ndarray:

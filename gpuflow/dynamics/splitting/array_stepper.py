@@ -1,16 +1,21 @@
 """Splitting steps as array operations: on the CPU, and on the GPU above the fused kernels' sizes.
 
 The columns of many slices lie side by side, so a link that all points share is one wide product.
+Phases do not depend on the columns, so those of many flows are computed at once. A flow then costs
+only two calls, which matters for a single point.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.kernels import Kernel
-from gpuflow.backends.stacks import dagger
+from gpuflow.backends.stacks import dagger, sum_of
 from gpuflow.dynamics.slices import Slices
 from gpuflow.dynamics.splitting import scheme
 from gpuflow.dynamics.splitting.splitter import Split
@@ -20,6 +25,8 @@ from gpuflow.operators.kronecker import merged_for
 
 # Orders in memory of (slice, level, column).
 _STACKED, _WIDE, _INTERLEAVED = (0, 1, 2), (1, 0, 2), (1, 2, 0)
+# A block goes on with its finished slices until only this share is left, since a new one is dear.
+_LEAST_ACTIVE = 0.85
 
 
 def phase_kernel(columns: int) -> Kernel:
@@ -29,7 +36,8 @@ def phase_kernel(columns: int) -> Kernel:
 class ArrayStepper:
     def __init__(self, split: Split, drives: Drives, inputs: Array, backend: Backend) -> None:
         self.split, self.drives, self.inputs, self.backend = split, drives, inputs, backend
-        self.flows = scheme.flows(len(split.links) + 1)
+        self.parts, weights = scheme.flows(len(split.links) + 1)
+        self.weights = [backend.xp.asarray(x) for x in weights]
         self.links = {}  # each as its Kronecker factors, of which most have one
         for part, link in enumerate(split.links):
             factors = merged_for(link, backend.xp) if split.is_factored else [link]
@@ -38,10 +46,11 @@ class ArrayStepper:
 
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
         """U x (slices, n, k) for columns x (n, k) or (slices, n, k), in `steps` (slices,)."""
-        xp = self.backend.xp
-        result = xp.empty((len(steps), *columns.shape[-2:]), complex)
+        xp, (size, width) = self.backend.xp, columns.shape[-2:]
+        result = xp.empty((len(steps), size, width), complex)
         order = xp.argsort(-steps)
-        length = max(1, self.backend.block_bytes // result[0].nbytes)
+        # A step's phases take the room of about half as many columns as it has flows.
+        length = max(1, self.backend.block_bytes // (16 * size * max(width, len(self.parts) // 2)))
         for first in range(0, len(order), length):
             rows = order[first : first + length]
             own = columns[rows] if columns.ndim == 3 else columns
@@ -54,95 +63,107 @@ class ArrayStepper:
         """The slices come by falling step count, so those that finish leave from the end."""
         counts, finishing = np.unique(self.backend.to_host(steps), return_counts=True)
         state = self.backend.xp.broadcast_to(columns, (len(steps), *columns.shape[-2:]))
-        done, active = 0, len(steps)
+        block, done, active = _Block(self, slices, steps, state), 0, len(steps)
         for count, leaving in zip(counts.tolist(), finishing.tolist(), strict=True):
-            block = _Block(self, slices.take(slice(active)), steps[:active], state[:active])
-            for step in range(done, count):
-                block.step(step)
-            state, done = block.columns(), count
-            result[rows[active - leaving : active]] = state[active - leaving :]
-            active -= leaving
+            if active < _LEAST_ACTIVE * len(block.columns):
+                some = slice(active)
+                block = _Block(self, slices.take(some), steps[some], block.columns[some])
+            block.advance(range(done, count))
+            finished = slice(active - leaving, active)
+            result[rows[finished]] = block.columns[finished]
+            done, active = count, active - leaving
 
 
 class _Block:
-    """Slices that advance together."""
+    """Slices that advance together. `columns` (slices, n, k) is their state between steps."""
 
     def __init__(self, stepper: ArrayStepper, slices: Slices, steps: Array, state: Array) -> None:
         xp = self._xp = stepper.backend.xp
-        self._stepper = stepper
-        launcher = self._launcher = stepper.backend.launcher
-        width = state.shape[2]
-        self._phase_kernel = phase_kernel(width)
+        self._stepper, self._launcher = stepper, stepper.backend.launcher
         if any(factors[0].ndim == 3 for factors in stepper.links.values()):
             self._order = _STACKED
         else:  # NumPy's loops are slow over a short last dimension
-            self._order = _INTERLEAVED if launcher is None and width < len(steps) else _WIDE
-        self._state = state.transpose(self._order).copy(order="C")
-        self._spare = xp.empty_like(self._state)
-        self._links = {
-            hop: [x[slices.point] if x.ndim == 3 else x for x in factors]
-            for hop, factors in stepper.links.items()
-        }
-        self._start, self._h = slices.start, slices.width / steps
+            is_narrow = self._launcher is None and state.shape[2] < len(steps)
+            self._order = _INTERLEAVED if is_narrow else _WIDE
+        own = state.transpose(self._order).copy(order="C")
+        self.columns = own.transpose(np.argsort(self._order).tolist())
+        self._flows = self._bound_flows(own, slices.point)
+        self._start, self._h, self._last_step = slices.start, slices.width / steps, steps - 1
         self._nodes = xp.asarray(scheme.NODES)[:, None]
         self._inputs = stepper.inputs[:, slices.point]
         self._rows = defaultdict(list)
         for row in stepper.split.rows:
             angles = xp.ascontiguousarray(row.levels[slices.point].T) * self._h
             self._rows[row.part].append((row.drive, angles))
-        self._static_phases: dict[int, Array] = {}
+        self._static_phases = {
+            part: self._phases(part, [])[0]
+            for part, rows in self._rows.items()
+            if all(drive == STATIC for drive, _ in rows)
+        }
+        step_bytes = 8 * len(self._flows) * state.shape[1] * len(steps)
+        self._steps_at_once = max(1, stepper.backend.tuning.phase_bytes // step_bytes)
 
-    def columns(self) -> Array:
-        return self._state.transpose(np.argsort(self._order).tolist())
+    def _bound_flows(
+        self, state: Array, point: Array
+    ) -> list[tuple[list[Callable[[], Array]], Array, int, int]]:
+        """For each flow: the products that lead to its basis, the buffer that they leave the state
+        in, its part, and its number in that. A step ends in the buffer in which it began."""
+        parts, spare, flows = self._stepper.parts, self._xp.empty_like(state), []
+        links = {
+            hop: [x[point] if x.ndim == 3 else x for x in factors]
+            for hop, factors in self._stepper.links.items()
+        }
+        for number, hop in enumerate(pairwise([parts[0], *parts])):
+            outer, products = len(state) if self._order == _STACKED else 1, []
+            for factor in links.get(hop, ()):
+                size = factor.shape[-1]
+                shape = (size, -1) if outer == 1 and factor.ndim == 2 else (outer, size, -1)
+                old, new = (x.reshape(shape).view(factor.dtype) for x in (state, spare))
+                products.append(partial(self._xp.matmul, factor, old, out=new))
+                state, spare, outer = spare, state, outer * size
+            flows.append((products, state, hop[1], parts[:number].count(hop[1])))
+        return flows
 
-    def step(self, step: int) -> None:
-        flows = self._stepper.flows
-        times = self._start + (step + self._nodes) * self._h
-        f = self._stepper.drives.values(self._inputs, times, self._xp)
-        for number, flow in enumerate(flows):
-            if number:
-                self._change_basis(self._links[flows[number - 1].part, flow.part])
-            phases = self._static_phases.get(number)
-            if phases is None:
-                phases = self._phases(self._angles(flow, f))
-                if all(drive == STATIC for drive, _ in self._rows[flow.part]):
-                    self._static_phases[number] = phases
-            self._apply_phases(phases)
+    def advance(self, steps: range) -> None:
+        xp, kernel = self._xp, phase_kernel(self.columns.shape[2])
+        for first in steps[:: self._steps_at_once]:
+            numbers = xp.arange(first, min(first + self._steps_at_once, steps.stop))
+            # A finished slice repeats its last step, since its drives may not exist beyond that.
+            numbers = xp.minimum(numbers[:, None, None], self._last_step)
+            times = self._start + (numbers + self._nodes) * self._h
+            f = self._stepper.drives.values(self._inputs, times, xp)
+            driven = {x: self._phases(x, f) for x in self._rows if x not in self._static_phases}
+            for step in range(len(numbers)):
+                phases = self._static_phases | {part: x[step] for part, x in driven.items()}
+                for products, state, part, number in self._flows:
+                    for product in products:
+                        product()
+                    if self._launcher:
+                        self._launcher.run(kernel, state.size, state, phases[part][number])
+                    else:
+                        state *= phases[part][number]
 
-    def _angles(self, flow: scheme.Flow, f: list[Array]) -> Array:
-        """(n, slices)"""
-        terms = []
-        for drive, angles in self._rows[flow.part]:
-            weights = [w if drive == STATIC else w * f[drive][stage] for stage, w in flow.weights]
-            terms.append(angles * sum(weights[1:], start=weights[0]))
-        return sum(terms[1:], start=terms[0])
-
-    def _phases(self, angles: Array) -> Array:
-        """What `_apply_phases` needs to multiply by exp(-i angles)."""
+    def _phases(self, part: int, f: list[Array]) -> Array:
+        """(steps, flows, ...), for drives f (steps, stages, slices). A kernel takes the angles."""
+        weights = self._stepper.weights[part]
+        whole_stages = weights.sum(axis=1)[None, :, None]
+        angles = sum_of(
+            (whole_stages if drive == STATIC else weights @ f[drive])[:, :, None] * by_level
+            for drive, by_level in self._rows[part]
+        )
         if self._launcher:
-            return self._xp.ascontiguousarray(angles.T if self._order == _STACKED else angles)
-        # One tangent costs less than half as much as a sine and a cosine.
-        tangent = np.tan(-0.5 * angles)
-        scale = 2 / (1 + tangent * tangent)
-        phases = np.empty(angles.shape, complex)
-        np.subtract(scale, 1, out=phases.real)
-        np.multiply(scale, tangent, out=phases.imag)
-        return phases.T[:, :, None].transpose(self._order)
+            is_stacked = self._order == _STACKED
+            return self._xp.ascontiguousarray(angles.swapaxes(2, 3) if is_stacked else angles)
+        by_slice = _phase_factors(angles).swapaxes(2, 3)[..., None]
+        return by_slice.transpose(0, 1, *(2 + x for x in self._order))
 
-    def _apply_phases(self, phases: Array) -> None:
-        if self._launcher:
-            self._launcher.run(self._phase_kernel, self._state.size, self._state, phases)
-        else:
-            self._state *= phases
 
-    def _change_basis(self, factors: list[Array]) -> None:
-        outer = len(self._state) if self._order == _STACKED else 1
-        for factor in factors:
-            size = factor.shape[-1]
-            shape = (size, -1) if outer == 1 and factor.ndim == 2 else (outer, size, -1)
-            old, new = self._state.reshape(shape), self._spare.reshape(shape)
-            if factor.dtype.kind == "f":
-                old, new = old.view(float), new.view(float)
-            self._xp.matmul(factor, old, out=new)
-            self._state, self._spare = self._spare, self._state
-            outer *= size
+def _phase_factors(angles: np.ndarray) -> np.ndarray:
+    """exp(-i angles), which it overwrites. A tangent costs under half of a sine and a cosine."""
+    tangent = np.tan(np.multiply(angles, -0.5, out=angles), out=angles)
+    scale = tangent * tangent
+    np.divide(2, np.add(scale, 1, out=scale), out=scale)
+    phases = np.empty(angles.shape, complex)
+    np.subtract(scale, 1, out=phases.real)
+    np.multiply(scale, tangent, out=phases.imag)
+    return phases

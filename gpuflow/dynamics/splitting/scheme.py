@@ -4,8 +4,11 @@ For more than two parts it is written as a composition. A step has ten stages. E
 at its node, applies the parts in order with one weight, and then in reverse order with another.
 """
 
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
+
+import numpy as np
 
 ORDER = 6
 STAGES = 10
@@ -26,20 +29,22 @@ OUTWARD = [node - sum(_B[:stage]) for stage, node in enumerate(NODES)]
 INWARD = [b - outward for b, outward in zip(_B, OUTWARD, strict=True)]
 
 
-class Flow(NamedTuple):
-    """The exponential of one part, at a weighted sum of stages."""
+class Flows(NamedTuple):
+    """One step. A flow is the exponential of one part, at a weighted sum of the stages."""
 
-    part: int
-    weights: tuple[tuple[int, float], ...]
+    parts: tuple[int, ...]  # of each flow, in time order. Neighbouring flows are of neighbours
+    weights: tuple[np.ndarray, ...]  # for each part: (its flows, stages)
 
 
-def flows(parts: int) -> list[Flow]:
-    """One step, in time order. Neighbouring flows are of neighbouring parts."""
-    merged: list[Flow] = []
+@cache
+def flows(part_count: int) -> Flows:
+    parts: list[int] = []
+    weights: list[list[np.ndarray]] = [[] for _ in range(part_count)]
     for stage in range(STAGES):
-        for order, weight in ((range(parts), OUTWARD), (reversed(range(parts)), INWARD)):
+        for order, weight in ((range(part_count), OUTWARD), (range(part_count)[::-1], INWARD)):
             for part in order:
-                earlier = dict(merged.pop().weights) if merged and merged[-1].part == part else {}
-                earlier[stage] = earlier.get(stage, 0.0) + weight[stage]
-                merged.append(Flow(part, tuple(earlier.items())))
-    return merged
+                if parts[-1:] != [part]:
+                    parts.append(part)
+                    weights[part].append(np.zeros(STAGES))
+                weights[part][-1][stage] += weight[stage]
+    return Flows(tuple(parts), tuple(map(np.array, weights)))

@@ -52,7 +52,7 @@ class StepRequirements(NamedTuple):
 
 class StepControl:
     def __init__(self, size: int, parts: int, backend: Backend) -> None:
-        self._xp, self._flows = backend.xp, len(flows(parts))
+        self._xp, self._flows = backend.xp, len(flows(parts).parts)
         self._flow_rounding = EPSILON * (0.6 + 0.3 * math.sqrt(size))
         self._size = size
         self._probes_all = size <= PROBES

@@ -5,6 +5,7 @@ xarray replaces the root's attributes when it adds a variable, and a crash can e
 
 import json
 from collections.abc import Callable, Mapping
+from functools import cache
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -142,11 +143,17 @@ def recorded(**record: Any) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "gpuflow": json.dumps(record)}
 
 
+@cache
+def _zarr_version() -> str:
+    """Finding it takes a tenth of a small call."""
+    return version("zarr")
+
+
 def first_attributes(workload: Workload) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "workflow": workload.provenance.resolved,
-        "versions": json.dumps({"gpuflow": __version__, "zarr": version("zarr")}),
+        "versions": json.dumps({"gpuflow": __version__, "zarr": _zarr_version()}),
         "devices": [],
         "solvers": [],
         "seconds": 0.0,

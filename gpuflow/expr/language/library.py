@@ -28,11 +28,11 @@ from gpuflow.expr.language.values import (
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.scalar import Scalar
 from gpuflow.expr.subsystems import Subsystem
+from gpuflow.operators.matrix import band
 
 
 def _band(values: np.ndarray, offset: int = 0) -> Operator:
-    size = len(values) + abs(offset)
-    return Operator.of(sparse.diags_array(values, offsets=offset, shape=(size, size), dtype=None))
+    return Operator.of(band(values, offset))
 
 
 def _destroy(n: Value) -> Operator:
