@@ -6,10 +6,11 @@ only two calls, which matters for a single point.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -74,6 +75,13 @@ class ArrayStepper:
             done, active = count, active - leaving
 
 
+class _BoundFlow(NamedTuple):
+    products: Sequence[Callable[[], Array]]  # that lead to its part's basis
+    state: Array  # the buffer in which they leave the columns
+    part: int
+    number: int  # among that part's flows
+
+
 class _Block:
     """Slices that advance together. `columns` (slices, n, k) is their state between steps."""
 
@@ -103,11 +111,8 @@ class _Block:
         step_bytes = 8 * len(self._flows) * state.shape[1] * len(steps)
         self._steps_at_once = max(1, stepper.backend.tuning.phase_bytes // step_bytes)
 
-    def _bound_flows(
-        self, state: Array, point: Array
-    ) -> list[tuple[list[Callable[[], Array]], Array, int, int]]:
-        """For each flow: the products that lead to its basis, the buffer that they leave the state
-        in, its part, and its number in that. A step ends in the buffer in which it began."""
+    def _bound_flows(self, state: Array, point: Array) -> list[_BoundFlow]:
+        """Products go from one buffer to the other. A step ends in the one in which it began."""
         parts, spare, flows = self._stepper.parts, self._xp.empty_like(state), []
         links = {
             hop: [x[point] if x.ndim == 3 else x for x in factors]
@@ -121,7 +126,7 @@ class _Block:
                 old, new = (x.reshape(shape).view(factor.dtype) for x in (state, spare))
                 products.append(partial(self._xp.matmul, factor, old, out=new))
                 state, spare, outer = spare, state, outer * size
-            flows.append((products, state, hop[1], parts[:number].count(hop[1])))
+            flows.append(_BoundFlow(products, state, hop[1], parts[:number].count(hop[1])))
         return flows
 
     def advance(self, steps: range) -> None:
