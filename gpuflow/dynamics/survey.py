@@ -23,6 +23,8 @@ from gpuflow.expr.real import ONE
 from gpuflow.expr.sketches import HERMITIAN_WITHIN, Sketches
 
 _ROUNDING, _MIRROR_ROUNDING = 1e-14, 2e-15
+_USUAL_STEPS = 15  # in a slice
+_STEPS_PER_BEAT = 2  # for each radian of a typical level
 
 
 class Fault(IntEnum):
@@ -108,16 +110,21 @@ class Surveyor:
         return Survey(fault, neglected, mirrored, inputs, slices, peaks)
 
     def rough_steps(self, points: Points, survey: Survey) -> Array:
-        """A guess at each point's step count from its drives alone, good enough for planning."""
+        """A guess at each point's step count, good enough for planning."""
         xp, drives, slices = points.backend.xp, self._segment.drives, survey.slices
         if not len(drives):
             return xp.zeros(len(points))
-        sizes = squared_modulus(self._sketches.at(points)[0, :STATIC]).sum(axis=1)
+        sketches = self._sketches.at(points)[0]
+        sketches[STATIC] = self._sketches.without_identity(sketches[STATIC], xp)
+        sizes = squared_modulus(sketches).sum(axis=1)[:, slices.point]
         typical_levels = xp.sqrt(sizes / self._segment.hamiltonian.size)
-        rate = (survey.peaks * typical_levels[:, slices.point]).sum(axis=0)
+        rate = (survey.peaks * typical_levels[:STATIC]).sum(axis=0)
         if drives.bandwidth is not None:
             rate += points.value(drives.bandwidth)[slices.point]
-        return slices.total(xp.minimum(15 + rate * slices.width, 1e6), len(points), xp)
+        # Splitting steps follow the static levels' beats too. Other steps may be implicit.
+        beats = _STEPS_PER_BEAT * self._segment.is_hermitian * typical_levels[STATIC] * slices.width
+        steps = xp.maximum(_USUAL_STEPS, beats) + rate * slices.width
+        return slices.total(xp.minimum(steps, 1e6), len(points), xp)
 
 
 class SystemSurveyor:

@@ -32,10 +32,12 @@ class Sketches:
         local = [x for x in wholes if isinstance(x, LocalSum) and x.is_large]
         if len(local) == len(matrices):
             self._fixed = {k: _local_sketch(x)[:, :, None] for k, x in enumerate(local)}
+            self._of_identity = np.ones(_PROJECTIONS)
         else:
             require_writable(operator.size)
             fixed = ((k, x) for k, x in enumerate(matrices) if isinstance(x, FixedMatrix))
             self._fixed = {k: _sketch(x.apply, self._vectors, np)[:, :, None] for k, x in fixed}
+            self._of_identity = self._vectors.prod(axis=0).sum(axis=0)
         self.is_surely_hermitian = len(self._fixed) == len(operator.terms) and all(
             abs(skew).max() <= _ROUNDING * abs(hermitian).max()
             for hermitian, skew in self._fixed.values()
@@ -58,6 +60,11 @@ class Sketches:
                 sketch = _sketch(apply, xp.asarray(self._vectors), xp).swapaxes(1, 2)
             sketches[:, term.drive] += sketch * points.value(term.amplitude)
         return sketches
+
+    def without_identity(self, sketches: Array, xp: ArrayModule) -> Array:
+        """Of sketches (..., projections, points), what no multiple of 1 accounts for."""
+        unit = xp.asarray(self._of_identity / length(self._of_identity))[:, None]
+        return sketches - unit * (unit * sketches).sum(axis=-2, keepdims=True)
 
 
 def is_hermitian(operator: Operator, grid: Grid, within: float = HERMITIAN_WITHIN) -> bool:
