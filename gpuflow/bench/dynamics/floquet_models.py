@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import eigh_tridiagonal, expm
+from scipy.linalg import cosm, eigh_tridiagonal, expm
 
 Point = dict[str, float]
 Coefficient = Callable[[float], complex]
@@ -39,13 +39,21 @@ def _lowering(levels: int) -> np.ndarray:
     return np.diag(np.sqrt(np.arange(1, levels)), 1)
 
 
+def _spin(j: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    m = j - np.arange(2 * j + 1.0)
+    up = np.diag(np.sqrt(j * (j + 1) - m[1:] * (m[1:] + 1)), 1)
+    return (up + up.T) / 2, (up - up.T) / 2j, np.diag(m)
+
+
 @cache
-def _transmon_levels(ec: float, ng: float, levels: int) -> tuple[np.ndarray, np.ndarray]:
-    """Its energies and its charge, for EJ = 20."""
+def _transmon_levels(ej: float, ec: float, ng: float, levels: int) -> tuple[np.ndarray, np.ndarray]:
+    """Its energies and its charge, which is positive between neighbouring levels."""
     charges = np.arange(-60, 61)
-    energies, states = eigh_tridiagonal(4 * ec * (charges - ng) ** 2, np.full(120, -10.0))
+    energies, states = eigh_tridiagonal(4 * ec * (charges - ng) ** 2, np.full(120, -ej / 2))
     kept = states[:, :levels]
-    return np.diag(energies[:levels] - energies[0]), kept.T * charges @ kept
+    charge = kept.T * charges @ kept
+    signs = np.cumprod([1, *np.copysign(1, charge.diagonal(1))])
+    return np.diag(energies[:levels] - energies[0]), signs[:, None] * charge * signs
 
 
 @cache
@@ -63,12 +71,12 @@ def _ising(length: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _transmon(f: float, amp: float, ng: float = 0.25) -> Driven:
-    energies, charge = _transmon_levels(0.2, ng, 20)
+    energies, charge = _transmon_levels(20, 0.2, ng, 20)
     return _one_tone(math.tau * energies, charge, math.tau * amp, math.tau * f)
 
 
 def _readout(f: float, amp: float) -> Driven:
-    energies, charge = (np.kron(x, np.eye(10)) for x in _transmon_levels(0.22, 0.2, 12))
+    energies, charge = (np.kron(x, np.eye(10)) for x in _transmon_levels(20, 0.22, 0.2, 12))
     a = np.kron(np.eye(12), _lowering(10))
     static = energies + 7.2 * a.T @ a + 0.1 * charge @ (a + a.T)
     return _one_tone(math.tau * static, a + a.T, math.tau * amp, math.tau * f)
@@ -87,12 +95,25 @@ def _coupler(f: float, delta: float) -> Driven:
     return Driven(1 / f, math.tau * static, [(math.tau * n[1], tuned)])
 
 
+def _fluxonium(flux: float, amp: float) -> Driven:
+    ej, ec, el, a = 4, 0.5, 1.3, _lowering(60)
+    phi = (2 * ec / el) ** 0.25 * (a + a.T)
+    junction = cosm(phi - math.tau * flux * np.eye(60))
+    static = math.sqrt(8 * ec * el) * a.T @ a - ej * junction
+    return _one_tone(math.tau * static, phi, math.tau**2 * el * amp, math.tau * 0.6)
+
+
+def _nv(p: Point) -> Driven:
+    (x, y, z), one = _spin(1), np.eye(3)
+    static = np.kron(2870 * z @ z + 2.8 * p["B"] * z, one) - 4.95 * np.kron(one, z @ z)
+    static -= 2.16 * np.kron(z, z) + 2.7 * (np.kron(x, x) + np.kron(y, y).real)
+    return _one_tone(math.tau * static, np.kron(x, one), math.tau * p["A"], math.tau * 200)
+
+
 def _general(p: Point) -> Driven:
-    m = 7.5 - np.arange(16)
-    up = np.diag(np.sqrt(7.5 * 8.5 - m[1:] * (m[1:] + 1)), 1)
-    x, y = (up + up.T) / 2, (up - up.T) / 2j
+    x, y, z = _spin(7.5)
     drives = [(x, _cosine(p["A"], 3)), (y, _cosine(p["A"] / 2, 6, p["phase"] - math.pi / 2))]
-    return Driven(math.tau / 3, np.diag(m) + p["twist"] * x @ x, drives)
+    return Driven(math.tau / 3, z + p["twist"] * x @ x, drives)
 
 
 def _graphene(p: Point) -> Driven:
@@ -120,6 +141,12 @@ def _open_kerr(p: Point) -> Driven:
     return closed._replace(collapse=[math.sqrt(0.02) * a])
 
 
+def _damped_transmon(amp: float, omega: float) -> Driven:
+    (energies, charge), a = _transmon_levels(15, 0.25, 0, 6), _lowering(6)
+    closed = _one_tone(math.tau * energies, charge, math.tau * amp, omega)
+    return closed._replace(collapse=[math.sqrt(0.002) * a, math.sqrt(0.001) * a.T @ a])
+
+
 DRIVEN: dict[str, Callable[[Point], Driven]] = {
     "transmon": lambda p: _transmon(**p),
     "transmon-bath": lambda p: _transmon(**p)._replace(has_bath=True),
@@ -127,9 +154,12 @@ DRIVEN: dict[str, Callable[[Point], Driven]] = {
     "readout": lambda p: _readout(**p),
     "coupler": lambda p: _coupler(**p),
     "charge": lambda p: _transmon(**p),
+    "fluxonium": lambda p: _fluxonium(**p),
+    "nv": _nv,
     "general": _general,
     "open-qubit": _open_qubit,
     "open-kerr": _open_kerr,
+    "damped-transmon": lambda p: _damped_transmon(**p),
     "chain": _chain,
     "graphene": _graphene,
 }
