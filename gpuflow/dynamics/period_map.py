@@ -31,6 +31,12 @@ class NodeValues(NamedTuple):
     allowed: np.ndarray  # (points,): the error at which the results would just meet the tolerance
     sensitivity: np.ndarray  # (points,): how far ∫‖δH‖dt = 1 can move it
     is_symmetric: bool = False  # it equals its transpose at all the points
+    rounding: float = 0.0  # the most at any of them, if `error` leaves that out
+
+    def interpolation_error(self, lebesgue_constant: float) -> float:
+        """What the nodes' errors leave in an interpolant. Roundings add up as a random walk."""
+        worst = float(self.error.max())
+        return lebesgue_constant * worst + math.sqrt(lebesgue_constant) * self.rounding
 
 
 class Dependencies(NamedTuple):
@@ -80,7 +86,9 @@ class PeriodMap(ABC):
 
     # Interpolation needs the rest. As it stands it serves any matrix with an absolute error.
 
-    node_cost = 1.7  # in points, since a node has a tighter tolerance
+    def node_cost(self, tolerance: float) -> float:
+        """In stepped points, for a node with this tolerance and steps of sixth order."""
+        return float((self.tolerance / tolerance) ** (1 / 6))
 
     @property
     def entries(self) -> int:

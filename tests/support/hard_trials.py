@@ -146,6 +146,52 @@ def slow_decay(seed, backend):
     return outcomes
 
 
+def ladder_steady_state(hamiltonian, jumps):
+    """Of a constant Lindblad equation, refined in extended precision."""
+    one = np.eye(len(hamiltonian), dtype=np.clongdouble)
+    lossy = hamiltonian - 0.5j * sum(c.T @ c for c in jumps)
+    system = -1j * (np.kron(lossy, one) - np.kron(one, lossy.conj()))
+    system += sum(np.kron(c, c) for c in jumps)
+    system[0] = one.ravel()
+    state, wanted = np.zeros_like(system[0]), np.eye(len(system))[0]
+    for _ in range(5):
+        state += np.linalg.solve(system.astype(complex), (wanted - system @ state).astype(complex))
+    return state.reshape(one.shape)
+
+
+def interpolated_slow_decay(seed, backend):
+    """A Kerr oscillator under a rotating drive, so weakly damped that its nodes meet rounding."""
+    rng = np.random.default_rng([seed, 7])
+    size, kerr, width = int(rng.integers(2, 5)), rng.uniform(0, 0.1), 10 ** rng.uniform(-3, -1)
+    tolerance, margin, drive, dephasing = 10 ** rng.uniform([-10, -1, -3, -1], [-6, 1.5, -1, 1])
+    rate = min(0.1, margin * 1e-13 / tolerance)
+    axes = {"omega": 1 + width * np.linspace(-1, 1, 41), "g": drive * np.linspace(0, 1, 30)}
+    with eager_interpolation():
+        result = _swept(
+            backend,
+            workflow="floquet",
+            operators={"a": f"destroy({size})", "N": f"number({size})"},
+            sweep=axes,
+            hamiltonian=f"N - {kerr}*N*(N - 1) + g*(exp(1j*omega*t)*a + exp(-1j*omega*t)*dag(a))",
+            collapse=[f"{rate**0.5}*a", f"{dephasing * rate**0.5 / 3}*N"],
+            tolerance=tolerance,
+        )
+    levels = np.arange(size, dtype=np.longdouble)
+    a, outcomes = np.diag(np.sqrt(levels[1:]), 1), []
+    jumps = rate**0.5 * a, dephasing * rate**0.5 / 3 * np.diag(levels)
+    how = "interpolated" if any("Chebyshev" in x for x in result.solvers) else "stepped"
+    for i, j in [(20, 1), *rng.integers([41, 30], size=(POINTS_PER_SYSTEM - 1, 2))]:
+        static = np.diag((1 - axes["omega"][i]) * levels - kerr * levels * (levels - 1))
+        exact, point = (
+            ladder_steady_state(static + axes["g"][j] * (a + a.T), jumps),
+            result.isel(omega=i, g=j),
+        )
+        off = float(np.linalg.norm(point.steady_state.values - exact))
+        description = f"{how} seed {seed}, n = {size}, rate {rate:.1e}, point {i}, {j}"
+        outcomes.append(Outcome(description, tolerance, point.status == 1, float(point.error), off))
+    return outcomes
+
+
 def aperiodic_drive(seed, backend):
     """What does not repeat must be refused, unless it is too weak or too late to matter."""
     rng, outcomes = np.random.default_rng([seed, 6]), []
@@ -190,5 +236,6 @@ HARD_TRIALS = {
     "non-normal-matrices": non_normal_matrix,
     "close-levels": close_levels,
     "slow-decay": slow_decay,
+    "fine-slow-decay": interpolated_slow_decay,
     "aperiodic": aperiodic_drive,
 }

@@ -62,18 +62,19 @@ class LinearMap(PeriodMap):
         rows: Mapping[Real, Array] | None = None,
         units: Array | None = None,
         more: MoreDifference | None = None,
-        by_series: bool = False,
+        to_rounding: bool = False,
     ) -> Monodromy:
+        """`to_rounding` is for a tolerance near that, which then does not count in the error."""
         usable = fault == Fault.NONE.value
         integrators, start = integrators_of(
             self.system, rows, units, self._sparsities, usable, points
         )
         for integrator in integrators:
             usable = usable & ~integrator.unresolved
-            if by_series:
+            if to_rounding and self.backend.launcher is None:
                 integrator.use_series()
         size, xp = self.system.size, self.backend.xp
-        found = monodromy(integrators, start, size, usable, tolerance, more, xp)
+        found = monodromy(integrators, start, size, usable, tolerance, more, xp, not to_rounding)
         self.methods.update(*(x.methods() for x in integrators))
         return found
 
@@ -97,8 +98,6 @@ class LindbladMap(LinearMap):
 
 class GeneratorMap(LinearMap):
     """Of any A(t), in balanced units, and accurate relative to its own norm."""
-
-    node_cost = 2.0
 
     def __init__(
         self, system: System, tolerance: float, backend: Backend, grid: Grid, is_saved: bool
@@ -173,8 +172,6 @@ class GeneratorMap(LinearMap):
 class SteadyStateMap(LinearMap):
     """Of a Lindblad equation, refined until its steady state and the averages in that converge."""
 
-    node_cost = 2.0
-
     @cached_property
     def _averaged(self) -> dict[str, Observable]:
         return {k: x for named in averaged(self.system, self.readouts) for k, x in named.items()}
@@ -205,6 +202,10 @@ class SteadyStateMap(LinearMap):
     def entries(self) -> int:
         return self.system.size * (self.system.size + 2 * len(self._averaged))
 
+    def node_cost(self, tolerance: float) -> float:
+        """Taylor steps reach rounding in the time that Magnus steps take for a usual tolerance."""
+        return 1.0 if self.backend.launcher is None else super().node_cost(tolerance)
+
     def node_tolerance(self, typical: Points) -> float:
         """Slow relaxation asks more of the nodes."""
         nodes = self.at_nodes(typical, _ROUGH_TOLERANCE)[MAP]
@@ -214,14 +215,17 @@ class SteadyStateMap(LinearMap):
     def at_nodes(self, points: Points, tolerance: float) -> dict[str, NodeValues]:
         xp, to_host, size = self.backend.xp, self.backend.to_host, self.system.size
         steady, more = self._steady_states(points), difference_with_rows(xp)
-        fault, by_series = self._faults(steady, points), self.backend.launcher is None
-        found = self._monodromy(points, fault, tolerance, steady.rows, None, more, by_series)
+        fault = self._faults(steady, points)
+        found = self._monodromy(points, fault, tolerance, steady.rows, more=more, to_rounding=True)
         whole, error = found.maps.unscaled(xp)[:, :, :size], to_host(found.error)
         effect = to_host(steady.error(steady.of(found.maps), xp.ones(len(whole)), 0))
         # No error grows under a Lindblad map.
         matrix, growth = whole[:, :size], np.full(len(points), size**0.5)
         allowed = 0.9 * self.tolerance / effect
-        arrays = {MAP: NodeValues(matrix, error * to_host(norms(matrix)), allowed, growth)}
+        # As at a stepped point, what counts is the rounding of one state, not of all the map.
+        absolute, rounding = error * to_host(norms(matrix)), float(found.walk.max())
+        arrays = {MAP: NodeValues(matrix, absolute, allowed, growth, rounding=rounding)}
+        error = error + to_host(found.rounding)
         for k, name in enumerate(self._averaged):
             rows, scale = whole[:, size + 2 * k :][:, :2], steady.scales[:, k]
             largest, allowed = (

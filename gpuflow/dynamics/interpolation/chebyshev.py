@@ -14,6 +14,8 @@ from gpuflow.expr.grid import Axis
 
 TAIL = 2  # the last coefficients, which stand for all beyond. A symmetry can make every other 0
 _ON_A_NODE = 1e-150
+_STEEP_FALL, _STEEPEST_FALL = 2.0, 5.0  # from one coefficient to the next; more is rare
+_FORESIGHT = 1.3  # times the nodes that were tried
 
 
 class Span(NamedTuple):
@@ -72,6 +74,23 @@ def transform(count: int) -> np.ndarray:
 
 
 def nodes_needed(sizes: np.ndarray) -> int | None:
-    """How many nodes leave a tail below 1, for coefficients of these sizes; None if they do not."""
+    """How many nodes leave a tail below 1, for coefficients of these sizes; None if unknown.
+
+    Once the coefficients of an analytic function fall steeply they go on so, and a few more nodes
+    can be foreseen.
+    """
     count = int(np.flatnonzero(~(sizes <= 1)).max(initial=0)) + 1 + TAIL
-    return count if count <= len(sizes) else None
+    if count <= len(sizes):
+        return count
+    if len(sizes) < 6 * TAIL or not np.isfinite(sizes).all():
+        return None
+    fall = (sizes[-3 * TAIL : -2 * TAIL].max() / sizes[-TAIL:].max()) ** (1 / (2 * TAIL))
+    if fall < _STEEP_FALL:
+        return None
+    count = fewest_nodes(sizes, fall)
+    return count if count <= _FORESIGHT * len(sizes) else None
+
+
+def fewest_nodes(sizes: np.ndarray, fall: float = _STEEPEST_FALL) -> int:
+    """That leave a tail below 1, if each further coefficient is smaller by this factor."""
+    return len(sizes) + 1 + math.floor(math.log(max(1.0, sizes[-TAIL:].max()), fall))

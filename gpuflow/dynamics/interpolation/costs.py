@@ -46,8 +46,10 @@ class NodeStepper:
         )
         self.count += len(points)
         for name in parts[0]:
-            values, *on_host, is_symmetric = zip(*(part[name] for part in parts), strict=True)
+            values, *on_host, symmetric, rounding = zip(*(x[name] for x in parts), strict=True)
             error, allowed, sensitivity = map(np.concatenate, on_host)
             whole = backend.xp.concatenate(values)
-            joined[name] = NodeValues(whole, error, allowed, sensitivity, all(is_symmetric))
+            joined[name] = NodeValues(
+                whole, error, allowed, sensitivity, all(symmetric), max(rounding)
+            )
         return joined

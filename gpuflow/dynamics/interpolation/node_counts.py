@@ -1,6 +1,5 @@
 """Finding how many nodes each axis of a box needs, from lines along its edges and its middle."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
@@ -35,35 +34,40 @@ def nodes_needed(
 ) -> dict[int, int]:
     """For those of the axes in `first` along which `most` nodes resolve the function.
 
-    The nodes of all lines are one batch. Their number starts at `first` and is doubled, while
-    `is_worthwhile` says so of the fewest that could still be enough.
+    The nodes of all lines are one batch. Their number starts at `first`. A new one then goes
+    between each two, while `is_worthwhile` says so of the fewest that could still be enough.
     """
-    found, trying = {}, dict(first)
-    while trying:
-        lines = {axis: _lines(grid, box, axis, count) for axis, count in trying.items()}
+    found: dict[int, int] = {}
+    tables: dict[tuple[int, int], Array] = {}  # (lines, nodes, entries), by axis and array
+    counts, new = dict(first), slice(None)
+    while counts:
+        lines = {axis: _lines(grid, box, axis, count)[:, :, new] for axis, count in counts.items()}
         values = np.concatenate([x.reshape(len(box), -1) for x in lines.values()], axis=1)
         arrays, end = list(function(Points.listed(grid, list(values), backend))), 0
+        fewest = {}
         for axis, own in lines.items():
-            count, rows = trying.pop(axis), slice(end, end := end + own[0].size)
+            count, rows = counts[axis], slice(end, end := end + own[0].size)
             sizes = np.zeros(count)
-            for array, negligible in arrays:
+            for number, (array, negligible) in enumerate(arrays):
                 table = array[rows].reshape(*own.shape[1:], -1)
+                if (earlier := tables.pop((axis, number), None)) is not None:
+                    table = _interleaved(earlier, table, backend)
+                tables[axis, number] = table
                 sizes = np.maximum(sizes, coefficient_sizes(table, 1, count, backend) / negligible)
             if (needed := chebyshev.nodes_needed(sizes)) is not None:
-                found[axis] = needed
-            elif np.isfinite(sizes).all() and _fewest_possible(sizes) <= most[axis]:
-                trying[axis] = _fewest_possible(sizes)
-        if trying and not is_worthwhile(found | trying):
+                found |= {axis: needed} if needed <= most[axis] else {}
+            elif np.isfinite(sizes).all() and chebyshev.fewest_nodes(sizes) <= most[axis]:
+                fewest[axis] = chebyshev.fewest_nodes(sizes)
+        if fewest and not is_worthwhile(found | fewest):
             break
-        for axis, fewest in trying.items():
-            trying[axis] = min(most[axis], max(2 * lines[axis].shape[2], fewest))
+        counts, new = {axis: 2 * counts[axis] - 1 for axis in fewest}, slice(1, None, 2)
     return found
 
 
-def _fewest_possible(sizes: np.ndarray) -> int:
-    """The coefficients will hardly fall by more than 5 times for each further degree."""
-    tail = max(1.0, sizes[-chebyshev.TAIL :].max())
-    return len(sizes) + 1 + math.floor(math.log(tail, 5))
+def _interleaved(old: Array, new: Array, backend: Backend) -> Array:
+    both = backend.xp.empty((len(old), old.shape[1] + new.shape[1], old.shape[2]))
+    both[:, ::2], both[:, 1::2] = old, new
+    return both
 
 
 def _lines(grid: Grid, box: Box, axis: int, count: int) -> np.ndarray:

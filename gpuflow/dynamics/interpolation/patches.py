@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.base import EPSILON, Array, Backend
 from gpuflow.dynamics.interpolation import boxes
 from gpuflow.dynamics.interpolation.boxes import Box
 from gpuflow.dynamics.interpolation.coefficients import CoefficientGroup
@@ -17,6 +17,7 @@ from gpuflow.dynamics.propagation import Estimate
 from gpuflow.expr.points import Points
 
 _CHECKED_POINTS = 9
+_ROUNDING = 2 * EPSILON
 _COMPARED_AT_ONCE = 2**16  # numbers of H: so few take no longer for a whole patch than for a batch
 _SHARE = 0.8  # of what is allowed; the rest is for H's own deviation and for the eigensolver
 
@@ -38,6 +39,12 @@ class _NodeTable(NamedTuple):
     most_allowed: float
 
 
+class _CoefficientTable(NamedTuple):
+    group: CoefficientGroup
+    rows: Array  # (nodes along each axis..., entries)
+    rounding: float  # of the comparison with it. The nodes' errors already allow for so much in H
+
+
 class Patch:
     def __init__(self, design: NodePlan, stepper: NodeStepper, backend: Backend) -> None:
         """Steps the nodes. Raises `UnfitError` if they cannot meet the tolerance."""
@@ -57,8 +64,9 @@ class Patch:
 
     @property
     def nbytes(self) -> int:
-        arrays = [x.rows for x in self._tables.values()] + [x for _, x in self._coefficients]
-        return sum(array.nbytes for array in arrays)
+        return sum(x.rows.nbytes for x in self._tables.values()) + sum(
+            x.rows.nbytes for x in self._coefficients
+        )
 
     @property
     def most_allowed(self) -> float:
@@ -67,7 +75,8 @@ class Patch:
 
     def work(self, box: Box) -> int:
         """About how many numbers it takes to compare H with its interpolant on a box."""
-        return sum(x.work * boxes.volume(x.part_of(box, self._grid)) for x, _ in self._coefficients)
+        groups = (table.group for table in self._coefficients)
+        return sum(x.work * boxes.volume(x.part_of(box, self._grid)) for x in groups)
 
     def on(self, box: Box) -> dict[str, Estimate]:
         """Each array at all points of a box within the patch, in row-major order."""
@@ -82,53 +91,56 @@ class Patch:
 
     def _coefficient_tables(
         self, groups: list[CoefficientGroup], tolerance: float
-    ) -> list[tuple[CoefficientGroup, Array]]:
+    ) -> list[_CoefficientTable]:
         nodes, tables = self._nodes, []
         for group in groups:
             if any(self._grid.axes[k] in group.axes for k in nodes.counts):
                 shape = list(map(len, group.part_of(tuple(map(range, nodes.shape)), self._grid)))
                 rows = group.values(nodes.points(shape, self._backend)).reshape(*shape, -1)
                 _require_within(nodes.truncation_errors(rows, self._backend), tolerance)
-                tables.append((group, rows))
+                size = float(row_norms(rows, self._backend.xp).max())
+                tables.append(_CoefficientTable(group, rows, _ROUNDING * size))
         return tables
 
     def _deviation(self, box: Box, rules: list[Rule]) -> Array:
         """A bound (volume,) on ∫‖H - H̃‖dt. Each factor is compared only along its own axes."""
         xp, whole = self._backend.xp, self._nodes.box
         total = xp.zeros(tuple(map(len, box)))
-        for number, (group, table) in enumerate(self._coefficients):
+        for number, table in enumerate(self._coefficients):
+            group = table.group
             if group.work * boxes.volume(group.part_of(whole, self._grid)) > _COMPARED_AT_ONCE:
-                total += self._compared(group, table, box, rules)
+                total += self._compared(table, box, rules)
                 continue
             if number not in self._deviations:
                 self._deviations[number] = self._compared(
-                    group, table, whole, self._nodes.rules(whole, xp)
+                    table, whole, self._nodes.rules(whole, xp)
                 )
             within = list(map(boxes.slice_within, box, whole))
             total += evaluated(self._deviations[number], within)
         return total.ravel()
 
-    def _compared(
-        self, group: CoefficientGroup, table: Array, box: Box, rules: list[Rule]
-    ) -> Array:
+    def _compared(self, table: _CoefficientTable, box: Box, rules: list[Rule]) -> Array:
+        group = table.group
         numbers = boxes.numbers_in(self._grid, group.part_of(box, self._grid), self._backend.xp)
-        interpolant = evaluated(table, rules)
+        interpolant = evaluated(table.rows, rules)
         exact = group.values(Points(self._grid, numbers, self._backend))
-        return row_norms(exact.reshape(interpolant.shape) - interpolant, self._backend.xp)
+        distance = row_norms(exact.reshape(interpolant.shape) - interpolant, self._backend.xp)
+        return self._backend.xp.maximum(distance - table.rounding, 0.0)
 
     def _table(self, name: str, stepped: NodeValues) -> _NodeTable:
         nodes, values = self._nodes, stepped.values
-        count, allowed = (
-            math.prod(nodes.shape),
-            _SHARE * typical_allowance(stepped.allowed, name != MAP),
-        )
+        count = math.prod(nodes.shape)
+        allowed = _SHARE * typical_allowance(stepped.allowed, name != MAP)
         if not np.isfinite(stepped.error[:count]).all():
             raise UnfitError([])
-        error = nodes.lebesgue_constant * float(stepped.error[:count].max())
+        of_nodes = stepped._replace(error=stepped.error[:count])
+        error = of_nodes.interpolation_error(nodes.lebesgue_constant)
         if not error < allowed:
             raise UnfitError([], is_local=False)
         rows = as_rows(values[:count], self._backend.xp).reshape(*nodes.shape, -1)
-        error += _require_within(nodes.truncation_errors(rows, self._backend), allowed - error)
+        # Where the nodes' own errors take most of the room, the last coefficients are their noise.
+        truncation = nodes.truncation_errors(rows, self._backend)
+        error += _require_within(truncation, allowed - error, is_local=error < allowed / 2)
         sensitivity, most_allowed = stepped.sensitivity[:count].max(), np.nanmax(stepped.allowed)
         return _NodeTable(
             rows, values.shape[1:], values.dtype, error, sensitivity, 2 * most_allowed
@@ -139,12 +151,14 @@ class Patch:
         rows = slice(-boxes.volume(checked), None)
         for name, (values, error) in self.on(checked).items():
             distance = abs(values - stepped[name].values[rows]).reshape(len(values), -1).max(axis=1)
-            if (self._backend.to_host(distance - error) > stepped[name].error[rows]).any():
+            own_error = stepped[name].error[rows] + stepped[name].rounding
+            if (self._backend.to_host(distance - error) > own_error).any():
                 raise UnfitError(list(self._nodes.counts))
 
 
-def _require_within(errors: dict[int, float], allowed: float) -> float:
+def _require_within(errors: dict[int, float], allowed: float, is_local: bool = True) -> float:
     """The sum of the axes' truncation errors."""
     if not (total := sum(errors.values())) <= allowed:
-        raise UnfitError([axis for axis, x in errors.items() if x > allowed / len(errors)])
+        axes = [axis for axis, x in errors.items() if x > allowed / len(errors)]
+        raise UnfitError(axes, is_local)
     return total

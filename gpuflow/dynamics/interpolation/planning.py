@@ -15,7 +15,7 @@ from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.dynamics.interpolation import boxes, node_counts
 from gpuflow.dynamics.interpolation.boxes import Box, volume
-from gpuflow.dynamics.interpolation.chebyshev import Span
+from gpuflow.dynamics.interpolation.chebyshev import Span, lebesgue_constant
 from gpuflow.dynamics.interpolation.coefficients import CoefficientGroup, coefficient_groups
 from gpuflow.dynamics.interpolation.costs import NodeStepper
 from gpuflow.dynamics.interpolation.tables import Nodes, as_rows
@@ -35,7 +35,6 @@ _LEAST_GAIN, _LEAST_SURE_GAIN = 2.0, 1.3  # over stepping, before and after the 
 _PASSES = 6  # over an interpolated array
 # A node's share of the tolerance is 1 / (_MARGIN * _LEBESGUE^axes).
 _MARGIN, _LEBESGUE, _MOST_AXES = 3.0, 3.5, 4
-_TIGHTEST_TOLERANCE = 1e-13
 # Each worker steps the nodes of a patch that it meets, so they may cost about as much as a chunk.
 _SHARE_OF_GRID, _LEAST_SECONDS, _MOST_SECONDS = 1 / 8, 0.5, 60.0
 
@@ -76,18 +75,16 @@ class Planner:
         self._stepping_seconds = volume(self._box) * stepper.step_seconds
         idle_points = 0 if self._costs.computes_on_the_host else stepper.map.least_batch
         self._call_seconds = self._costs.launch_seconds + idle_points * stepper.step_seconds
-        self._node_seconds = stepper.map.node_cost * stepper.step_seconds
         self._axes = [k for k in range(len(self._box)) if self._is_long(k)]
         self._margin = _MARGIN * _LEBESGUE ** min(len(self._axes), _MOST_AXES)
+        self._node_seconds = self._seconds_at(stepper.map.tolerance / self._margin)  # at least
         self._known_counts = {k: x for k, x in region.known.items() if x and k in self._axes}
-        self._nodes_converge = True
+        self._nodes_error = 0.0  # in an interpolant, as a share of what is allowed
 
     def plan(self) -> NodePlan | Halves | None:
         """None says to step all of its points."""
         region = self._region
         if not self._axes or self._stepping_seconds < _LEAST_GAIN * _CALLS * self._call_seconds:
-            return None
-        if self._stepper.map.tolerance / self._margin < _TIGHTEST_TOLERANCE:
             return None
         usual = {k: min(_USUAL_NODES, len(self._box[k]) // 3) for k in self._axes}
         if not self._is_worthwhile(usual | self._known_counts, _CALLS):
@@ -98,14 +95,17 @@ class Planner:
             if self._is_smooth_in_places(axis) and (parts := self.halved(axis)):
                 return parts
         counts = self._known_counts.copy()
-        if (
-            not self._is_worthwhile(counts | least, _CALLS)
-            or not self._tolerance >= _TIGHTEST_TOLERANCE
-        ):
+        if not (self._is_worthwhile(counts | least, _CALLS) and self._tolerance > 0):
+            return None
+        self._node_seconds = self._seconds_at(self._tolerance)
+        likely = {k: max(least[k], usual[k]) for k in least}
+        if not self._is_worthwhile(counts | likely, _CALLS, _LEAST_SURE_GAIN):
             return None
         counts |= self._for_smooth_maps(least, counts)
+        if self._is_out_of_reach:
+            return None
         too_long = [k for k in least if k not in counts and len(self._box[k]) > 4 * self._most(k)]
-        if too_long and self._nodes_converge:
+        if too_long and self._nodes_error <= 1 / _MARGIN:
             return self.halved(too_long[0])
         return self.with_nodes(counts)
 
@@ -134,6 +134,9 @@ class Planner:
         return Halves(
             axis, tuple(Region(x, each, known or {}) for x in boxes.halves(self._box, axis))
         )
+
+    def _seconds_at(self, tolerance: float) -> float:
+        return self._stepper.map.node_cost(tolerance) * self._stepper.step_seconds
 
     def _is_long(self, axis: int) -> bool:
         span = Span.of(self._grid.axes[axis], self._box[axis])
@@ -186,14 +189,15 @@ class Planner:
                 return True
         return False
 
-    def _for_smooth_maps(self, least: Mapping[int, int], known: dict[int, int]) -> dict[int, int]:
+    def _for_smooth_maps(self, least: dict[int, int], known: dict[int, int]) -> dict[int, int]:
         def maps(points: Points) -> Iterator[tuple[Array, float]]:
             for name, stepped in self._stepper.step(points, self._tolerance).items():
-                if name == MAP and not (stepped.error <= stepped.allowed / _MARGIN).all():
-                    self._nodes_converge = False
-                negligible = typical_allowance(stepped.allowed, name != MAP) / self._margin / 2
-                yield as_rows(stepped.values, self._backend.xp), negligible
+                allowed = typical_allowance(stepped.allowed, name != MAP)
+                if name == MAP:
+                    self._nodes_error = stepped.interpolation_error(lebesgue) / allowed
+                yield as_rows(stepped.values, self._backend.xp), allowed / self._margin / 2
 
+        lebesgue = lebesgue_constant(_FIRST_NODES) ** len(least | known)
         # Nodes that cost less than a call are better stepped now than in a second one.
         lines = max(1, sum(node_counts.line_starts(self._box, k).shape[1] for k in least))
         free = int(self._call_seconds / (lines * self._node_seconds))
@@ -206,7 +210,12 @@ class Planner:
         return {k: max(count + count // _SPARE_NODE_EVERY, least[k]) for k, count in found.items()}
 
     def _could_be_worthwhile(self, known: dict[int, int], least: dict[int, int]) -> bool:
-        return self._is_worthwhile(known | least, 2, _LEAST_SURE_GAIN)
+        return not self._is_out_of_reach and self._is_worthwhile(known | least, 2, _LEAST_SURE_GAIN)
+
+    @property
+    def _is_out_of_reach(self) -> bool:
+        """Rounding keeps the nodes from the tolerance. A node that failed may be a local fault."""
+        return 1 < self._nodes_error < math.inf
 
     def _is_worthwhile(
         self, counts: Mapping[int, int], calls: int = 1, gain: float = _LEAST_GAIN

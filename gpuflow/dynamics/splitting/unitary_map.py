@@ -39,7 +39,6 @@ class UnitaryMap(PeriodMap):
         ]
         self._guards = [Surveyor(guard, share) for guard in system.guards if guard is not None]
         self.has_steps = not all(segment.is_exact for segment in self._segments)
-        self.node_cost = 2.0 if readouts else 1.7
 
     @classmethod
     def takes(cls, system: System, readouts: Sequence[Readout]) -> bool:
