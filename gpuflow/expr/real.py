@@ -10,7 +10,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,11 @@ def _leaf(op: str, data: Any, low: float, high: float, whole: bool, **fields: An
 
 
 def constant(value: float) -> Real:
-    value = float(value) + 0.0  # no negative zero
+    return _constant(float(value) + 0.0)  # no negative zero
+
+
+@lru_cache(maxsize=256)
+def _constant(value: float) -> Real:
     if not math.isfinite(value):
         raise WorkflowError(f"a constant part of the expression is {value}, not a finite number")
     fields = lineage(value.hex().encode(), ())
