@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from campaign import eager_interpolation
 from scipy.special import jv
 from test_interpolation import counts
 
@@ -10,6 +11,7 @@ from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.tuning import OF_A_GPU
 from gpuflow.dynamics.interpolation import chebyshev, node_counts
 from gpuflow.dynamics.interpolation.costs import NodeStepper
+from gpuflow.dynamics.interpolation.tables import Nodes
 from gpuflow.expr import real
 from gpuflow.inputs.document import Document
 from gpuflow.workloads import registry
@@ -49,6 +51,23 @@ def test_at_the_costs_of_a_gpu_a_wide_spectrum_is_interpolated(monkeypatch):
     assert counts(result)[1] == result.status.size
 
 
+@pytest.mark.parametrize("scale", ["linear", "log"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_frequency_is_interpolated_in_the_period(sign, scale):
+    """In the frequency itself, phases of up to 60 radians would take over 150 nodes."""
+    with eager_interpolation():
+        result = on_the_cpu(
+            parameters={"omega": f"{sign}*2*pi*f"},
+            sweep={"f": axis(sign * 0.1, sign * 2, 400) | {"scale": scale}},
+            hamiltonian="6*sz + cos(omega*t)*sz",
+            save="propagator",
+        )
+    assert (abs(result.propagator[:, 0, 0] - np.exp(-6j / abs(result.f))) <= result.error).all()
+    stepped, interpolated = counts(result)
+    assert interpolated == 400
+    assert stepped < 150
+
+
 def weakly_damped(rate):
     return on_the_cpu(
         sweep={"omega": axis(0.99, 1.01, 60), "g": axis(1e-4, 1e-2, 60)},
@@ -81,7 +100,7 @@ def test_no_node_of_a_line_is_computed_twice_and_the_count_is_enough(rate):
         seen.extend(x)
         return [(np.stack([np.cos(rate * x), np.sin(rate * x)], axis=1), 1e-10)]
 
-    found = node_counts.nodes_needed(wave, grid, (range(500),), {0: 17}, {0: 257}, CPU)
+    found = node_counts.nodes_needed(wave, Nodes(grid, (range(500),), {0: 17}), {0: 257}, CPU)
     # The Chebyshev coefficients of exp(i rate x) have the sizes 2 |J_k(rate)|.
     fewest = np.flatnonzero(2 * abs(jv(np.arange(200), rate)) > 1e-10).max() + 1 + chebyshev.TAIL
     assert fewest - 1 <= found[0] <= fewest + 3

@@ -5,7 +5,7 @@ The formulas are those of Trefethen, Approximation Theory and Approximation Prac
 
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -23,21 +23,25 @@ class Span(NamedTuple):
 
     low: float
     high: float
-    log: bool  # the polynomials are in log |x|
+    variable: Literal["x", "log |x|", "1/x"]  # of the polynomials
 
     @classmethod
-    def of(cls, axis: Axis, indices: range) -> "Span":
+    def of(cls, axis: Axis, indices: range, is_frequency: bool = False) -> "Span":
+        """Phases are linear in the period, so a frequency needs fewer nodes in its reciprocal."""
         if axis.listed is None:
             values = axis.at(np.array([indices[0], indices[-1]]))
         else:
             values = axis.listed[indices.start : indices.stop]
-        return cls(float(values.min()), float(values.max()), axis.log)
+        low, high = float(values.min()), float(values.max())
+        return cls(low, high, "1/x" if is_frequency else "log |x|" if axis.log else "x")
 
     def nodes(self, count: int) -> np.ndarray:
         """Values (count,) of the axis, rising from one end to the other."""
         fraction = np.sin(np.linspace(0, math.pi / 2, count)) ** 2
-        if self.log:
+        if self.variable == "log |x|":
             values = self.low * (self.high / self.low) ** fraction
+        elif self.variable == "1/x":
+            values = self.low / (1 - fraction + self.low / self.high * fraction)
         else:
             values = self.low * (1 - fraction) + self.high * fraction
         return np.asarray(np.clip(values, self.low, self.high))
@@ -52,9 +56,10 @@ class Span(NamedTuple):
         return terms / (terms @ xp.ones((count, 1)))
 
     def _fraction(self, values: Array, xp: ArrayModule) -> Array:
-        if self.log:
+        if self.variable == "log |x|":
             return xp.log(values / self.low) / math.log(self.high / self.low)
-        return (values - self.low) / (self.high - self.low)
+        fraction = (values - self.low) / (self.high - self.low)
+        return fraction * (self.high / values) if self.variable == "1/x" else fraction
 
 
 def lebesgue_constant(count: int) -> float:

@@ -7,9 +7,7 @@ import numpy as np
 from gpuflow.backends.base import Array, Backend
 from gpuflow.dynamics.interpolation import boxes, chebyshev
 from gpuflow.dynamics.interpolation.boxes import Box
-from gpuflow.dynamics.interpolation.chebyshev import Span
-from gpuflow.dynamics.interpolation.tables import coefficient_sizes
-from gpuflow.expr.grid import Grid
+from gpuflow.dynamics.interpolation.tables import Nodes, coefficient_sizes
 from gpuflow.expr.points import Points
 
 # Real rows (points, entries), each array with the size below which a coefficient is negligible.
@@ -25,27 +23,25 @@ def line_starts(box: Box, axis: int) -> np.ndarray:
 
 def nodes_needed(
     function: Function,
-    grid: Grid,
-    box: Box,
-    first: Mapping[int, int],
+    first: Nodes,
     most: Mapping[int, int],
     backend: Backend,
     is_worthwhile: Callable[[dict[int, int]], bool] = lambda least: True,
 ) -> dict[int, int]:
-    """For those of the axes in `first` along which `most` nodes resolve the function.
+    """For those of the interpolated axes along which `most` nodes resolve the function.
 
     The nodes of all lines are one batch. Their number starts at `first`. A new one then goes
     between each two, while `is_worthwhile` says so of the fewest that could still be enough.
     """
     found: dict[int, int] = {}
     tables: dict[tuple[int, int], Array] = {}  # (lines, nodes, entries), by axis and array
-    counts, new = dict(first), slice(None)
+    counts, new = dict(first.counts), slice(None)
     while counts:
-        lines = {axis: _lines(grid, box, axis, count)[:, :, new] for axis, count in counts.items()}
-        values = np.concatenate([x.reshape(len(box), -1) for x in lines.values()], axis=1)
-        arrays, end = list(function(Points.listed(grid, list(values), backend))), 0
+        wanted = {axis: lines(first, axis, count)[:, :, new] for axis, count in counts.items()}
+        values = np.concatenate([x.reshape(len(x), -1) for x in wanted.values()], axis=1)
+        arrays, end = list(function(Points.listed(first.grid, list(values), backend))), 0
         fewest = {}
-        for axis, own in lines.items():
+        for axis, own in wanted.items():
             count, rows = counts[axis], slice(end, end := end + own[0].size)
             sizes = np.zeros(count)
             for number, (array, negligible) in enumerate(arrays):
@@ -70,9 +66,9 @@ def _interleaved(old: Array, new: Array, backend: Backend) -> Array:
     return both
 
 
-def _lines(grid: Grid, box: Box, axis: int, count: int) -> np.ndarray:
+def lines(nodes: Nodes, axis: int, count: int) -> np.ndarray:
     """The axes' values (axes, lines, count)."""
-    starts = np.array(boxes.values_at(grid, line_starts(box, axis)))
+    starts = np.array(boxes.values_at(nodes.grid, line_starts(nodes.box, axis)))
     values = np.repeat(starts[:, :, None], count, axis=2)
-    values[axis] = Span.of(grid.axes[axis], box[axis]).nodes(count)
+    values[axis] = nodes.span(axis).nodes(count)
     return values

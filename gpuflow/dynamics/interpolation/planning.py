@@ -113,7 +113,7 @@ class Planner:
         counts = {k: x for k, x in sorted(counts.items()) if x <= _MOST_SHARE * len(self._box[k])}
         if not self._is_worthwhile(counts, gain=_LEAST_SURE_GAIN):
             return None
-        nodes = Nodes(self._grid, self._box, counts)
+        nodes = self._nodes(self._box, counts)
         count, step_seconds = math.prod(nodes.shape), self._stepper.step_seconds
         seconds = np.clip(
             _SHARE_OF_GRID * self._grid.size * step_seconds, _LEAST_SECONDS, _MOST_SECONDS
@@ -134,6 +134,20 @@ class Planner:
         return Halves(
             axis, tuple(Region(x, each, known or {}) for x in boxes.halves(self._box, axis))
         )
+
+    def _nodes(self, box: Box, counts: Mapping[int, int]) -> Nodes:
+        return Nodes(self._grid, box, counts, self._frequencies)
+
+    @cached_property
+    def _frequencies(self) -> list[int]:
+        """The axes along which x T is the same at both ends and in the middle of the box."""
+        period, found = self._stepper.map.system.period, []
+        for axis in (k for k in self._axes if self._grid.axes[k] in period.axes):
+            values = node_counts.lines(Nodes(self._grid, self._box, {}), axis, 3)[:, 0]
+            turns = values[axis] * Points.listed(self._grid, list(values), CPU).value(period)
+            if values[axis, 0] * values[axis, -1] > 0 and np.ptp(turns) < 1e-9 * abs(turns[0]):
+                found.append(axis)
+        return found
 
     def _seconds_at(self, tolerance: float) -> float:
         return self._stepper.map.node_cost(tolerance) * self._stepper.step_seconds
@@ -175,9 +189,8 @@ class Planner:
 
         most = {k: min(self._most(k), 2 * len(box[k]) // 3) for k in axes}
         first = {k: min(2 * _FIRST_NODES, most[k]) for k in axes}
-        return node_counts.nodes_needed(
-            coefficients, self._grid, box, first, most, self._for_coefficients
-        )
+        nodes = self._nodes(box, first)
+        return node_counts.nodes_needed(coefficients, nodes, most, self._for_coefficients)
 
     def _is_smooth_in_places(self, axis: int) -> bool:
         box, length = self._box, len(self._box[axis])
@@ -205,7 +218,7 @@ class Planner:
         first = {k: min(max(least[k], _FIRST_NODES, free), most[k]) for k in least}
         is_worthwhile = partial(self._could_be_worthwhile, known)
         found = node_counts.nodes_needed(
-            maps, self._grid, self._box, first, most, self._backend, is_worthwhile
+            maps, self._nodes(self._box, first), most, self._backend, is_worthwhile
         )
         return {k: max(count + count // _SPARE_NODE_EVERY, least[k]) for k, count in found.items()}
 

@@ -1,7 +1,7 @@
 """Arrays at a tensor grid of nodes, and the polynomial through them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +64,7 @@ class Nodes(NamedTuple):
     grid: Grid
     box: Box
     counts: Mapping[int, int]  # by the number of each interpolated axis
+    frequencies: Collection[int] = ()  # the axes to which the period is inversely proportional
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,10 +74,13 @@ class Nodes(NamedTuple):
     def lebesgue_constant(self) -> float:
         return math.prod(map(chebyshev.lebesgue_constant, self.counts.values()))
 
+    def span(self, axis: int) -> Span:
+        return Span.of(self.grid.axes[axis], self.box[axis], axis in self.frequencies)
+
     def values(self, axis: int) -> np.ndarray:
         own, part = self.grid.axes[axis], self.box[axis]
         if axis in self.counts:
-            return Span.of(own, part).nodes(self.counts[axis])
+            return self.span(axis).nodes(self.counts[axis])
         return np.asarray(own.at(np.arange(part.start, part.stop)))
 
     def points(self, shape: Sequence[int], backend: Backend) -> Points:
@@ -90,7 +94,7 @@ class Nodes(NamedTuple):
         for k, (axis, whole, part) in enumerate(zip(self.grid.axes, self.box, box, strict=True)):
             if k in self.counts:
                 values = axis.at(xp.arange(part.start, part.stop, part.step), xp)
-                rules.append(Span.of(axis, whole).weights(self.counts[k], values, xp))
+                rules.append(self.span(k).weights(self.counts[k], values, xp))
             else:
                 rules.append(slice_within(part, whole))
         return rules
