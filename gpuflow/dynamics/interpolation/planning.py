@@ -35,8 +35,7 @@ _LEAST_GAIN, _LEAST_SURE_GAIN = 2.0, 1.3  # over stepping, before and after the 
 _PASSES = 6  # over an interpolated array
 # A node's share of the tolerance is 1 / (_MARGIN * _LEBESGUE^axes).
 _MARGIN, _LEBESGUE, _MOST_AXES = 3.0, 3.5, 4
-# Each worker steps the nodes of a patch that it meets, so they may cost about as much as a chunk.
-_SHARE_OF_GRID, _LEAST_SECONDS, _MOST_SECONDS = 1 / 8, 0.5, 60.0
+_MOST_SECONDS = 60.0  # for a patch's nodes on one core, since a kill loses them
 
 
 class Region(NamedTuple):
@@ -73,11 +72,10 @@ class Planner:
         # A GPU would take longer to launch the work on a few numbers than the host takes to do it.
         self._for_coefficients = backend if stepper.map.dependencies.has_varying_matrices else CPU
         self._stepping_seconds = volume(self._box) * stepper.step_seconds
-        idle_points = 0 if self._costs.computes_on_the_host else stepper.map.least_batch
-        self._call_seconds = self._costs.launch_seconds + idle_points * stepper.step_seconds
+        self._call_seconds = stepper.call_seconds
         self._axes = [k for k in range(len(self._box)) if self._is_long(k)]
         self._margin = _MARGIN * _LEBESGUE ** min(len(self._axes), _MOST_AXES)
-        self._node_seconds = self._seconds_at(stepper.map.tolerance / self._margin)  # at least
+        self._node_seconds = stepper.node_seconds(stepper.map.tolerance / self._margin)  # at least
         self._known_counts = {k: x for k, x in region.known.items() if x and k in self._axes}
         self._nodes_error = 0.0  # in an interpolant, as a share of what is allowed
 
@@ -97,7 +95,7 @@ class Planner:
         counts = self._known_counts.copy()
         if not (self._is_worthwhile(counts | least, _CALLS) and self._tolerance > 0):
             return None
-        self._node_seconds = self._seconds_at(self._tolerance)
+        self._node_seconds = self._stepper.node_seconds(self._tolerance)
         likely = {k: max(least[k], usual[k]) for k in least}
         if not self._is_worthwhile(counts | likely, _CALLS, _LEAST_SURE_GAIN):
             return None
@@ -114,11 +112,9 @@ class Planner:
         if not self._is_worthwhile(counts, gain=_LEAST_SURE_GAIN):
             return None
         nodes = self._nodes(self._box, counts)
-        count, step_seconds = math.prod(nodes.shape), self._stepper.step_seconds
-        seconds = np.clip(
-            _SHARE_OF_GRID * self._grid.size * step_seconds, _LEAST_SECONDS, _MOST_SECONDS
-        )
-        is_slow = self._costs.computes_on_the_host and count * step_seconds > seconds
+        count = math.prod(nodes.shape)
+        seconds = count * self._stepper.step_seconds
+        is_slow = self._costs.computes_on_the_host and seconds > _MOST_SECONDS
         # Halves are worth less than the whole, so a slow patch is halved only while they still pay.
         is_slow = is_slow and self._is_worthwhile(counts, gain=2 * _LEAST_GAIN)
         if is_slow or 8 * count * self._stepper.map.entries > self._region.table_bytes:
@@ -148,9 +144,6 @@ class Planner:
             if values[axis, 0] * values[axis, -1] > 0 and np.ptp(turns) < 1e-9 * abs(turns[0]):
                 found.append(axis)
         return found
-
-    def _seconds_at(self, tolerance: float) -> float:
-        return self._stepper.map.node_cost(tolerance) * self._stepper.step_seconds
 
     def _is_long(self, axis: int) -> bool:
         span = Span.of(self._grid.axes[axis], self._box[axis])

@@ -22,6 +22,7 @@ from gpuflow.engine.executors.placement import Placement
 from gpuflow.engine.executors.recovery import Attempt, Recovery
 from gpuflow.engine.executors.roster import Roster
 from gpuflow.engine.executors.slurm.node import are_all_here
+from gpuflow.engine.executors.team import Dealer
 from gpuflow.engine.executors.watchdog import Watchdog
 from gpuflow.engine.plan import Plan, Worker
 from gpuflow.engine.tasks.activity import Activity
@@ -159,6 +160,7 @@ class DaskGraph:
             for orphan in client.run_on_scheduler(_orphans):
                 with suppress(ValueError, KeyError):  # another run has just done so
                     client.unregister_worker_plugin(orphan)
+            client.register_plugin(dealer := Dealer(job.run, client.id))
             workers.register(client, worker_side.JobPlugin(job, self._placement.is_own), plugin)
             display = WholeSweep(job.workload.name, window.group, plan.task_count, client.id)
             client.register_plugin(display)
@@ -172,6 +174,7 @@ class DaskGraph:
                             client.cancel(list(window.running))
                         client.unregister_worker_plugin(plugin)
                         client.run_on_scheduler(end_display, window.group)
+                        client.unregister_scheduler_plugin(dealer.name)
 
     @property
     def _threads(self) -> int:

@@ -17,9 +17,11 @@ from tornado.ioloop import PeriodicCallback
 
 from gpuflow.backends.choice import may_use_gpu, open_backend
 from gpuflow.backends.progress import listening
+from gpuflow.backends.teamwork import working_in
 from gpuflow.engine.code import CODE
 from gpuflow.engine.executors import workers
 from gpuflow.engine.executors.slurm.node import GPU_VARIABLE
+from gpuflow.engine.executors.team import Teammate, answer_teammates
 from gpuflow.engine.executors.tuning import tune_running_worker
 from gpuflow.engine.tally import Share
 from gpuflow.engine.tasks.device_faults import DeviceLostError
@@ -38,7 +40,7 @@ class JobPlugin(WorkerPlugin):
         # As bytes, so that the scheduler need not rebuild the operators.
         self._pickled, self._code = cloudpickle.dumps(job), CODE
         self._is_tuned, self.backend = is_tuned, job.backend
-        self._run = job.run
+        self.run = job.run
 
     def setup(self, worker: Any) -> None:
         self._lock, self._address = threading.Lock(), worker.address
@@ -49,11 +51,13 @@ class JobPlugin(WorkerPlugin):
             partial(self._tell_activities, worker), 1000 * HERALD_SECONDS
         )
         self._herald.start()
+        self.teammate = Teammate(worker, self.run, partial(_require_wanted, worker, self.run))
+        answer_teammates(worker, partial(_teammate, worker))
 
     def _tell_activities(self, worker: Any) -> None:
         found = [] if self._runner is None else self._runner.activities.now()
         if long := [list(x) for x in found if x.seconds > HERALD_SECONDS]:
-            worker.log_event(ACTIVITY_TOPIC, [self._run, worker.address, long])
+            worker.log_event(ACTIVITY_TOPIC, [self.run, worker.address, long])
 
     def runner(self) -> Runner:
         if self._code != CODE:
@@ -74,6 +78,17 @@ class JobPlugin(WorkerPlugin):
             self._runner.close()
 
 
+def _teammate(worker: Any, run: str) -> Teammate | None:
+    plugins = worker.plugins.copy().values()
+    return next((x.teammate for x in plugins if isinstance(x, JobPlugin) and x.run == run), None)
+
+
+def _require_wanted(worker: Any, run: str) -> None:
+    """Dask cannot stop a task that it has begun."""
+    if _teammate(worker, run) is None:
+        raise RunError("the run was cancelled")
+
+
 def _require_backend(name: str) -> None:
     """The first workers could open it, so where that fails now, the GPU is to blame."""
     try:
@@ -88,12 +103,11 @@ def run_task(chunks: range, plugin: str, search: FaultSearch | None = None) -> T
     assert isinstance(holder, JobPlugin)
 
     def report(points: float) -> None:
-        if plugin not in worker.plugins:  # Dask cannot stop a task that it has begun
-            raise RunError("the run was cancelled")
+        _require_wanted(worker, holder.run)
         if points:
             worker.log_event(PROGRESS_TOPIC, [plugin, chunks.start, float(points)])
 
-    with _replaced_if_lost(worker), listening(report):
+    with _replaced_if_lost(worker), listening(report), working_in(holder.teammate):
         result = holder.runner().begin(chunks, search)()
     result.slot = _slot(worker)
     if result.tally.computed and may_use_gpu((backend := open_backend(holder.backend)).name):
