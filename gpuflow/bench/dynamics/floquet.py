@@ -15,6 +15,7 @@ import xarray
 from scipy.optimize import linear_sum_assignment
 from threadpoolctl import threadpool_limits
 
+from gpuflow.api import sweep
 from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.bench.dynamics import floquet_peers as peers
 from gpuflow.bench.dynamics.floquet_models import Point
@@ -47,6 +48,7 @@ _ON_THE_CPU = {
 _QUICK_LENGTHS = (10, 10)
 _OBSERVABLES = {"no observable": None, "track and expect": "expect", "track and average": "average"}
 _OURS, _THEIRS = 1e-8, 1e-2  # QuTiP's defaults reach 1e-3
+_MANY_STEPS, _TIGHT = {"nsteps": 1e7}, {"atol": 1e-10, "rtol": 1e-10}
 _PEER_SECONDS = 1.0
 _CORE_SECONDS_ON_A_GPU = 5000  # the most work that a GPU is given to step point by point
 
@@ -177,6 +179,8 @@ def cases(table: Table) -> Iterator[Case]:
             )
             if name in ("transmon", "qubit"):
                 yield Case(f"Other ways: {name}", partial(_other_ways, system, most, warm))
+            if name in ("transmon", "qubit", "nv", "fluxonium"):
+                yield Case(f"One point: {name}", partial(_one_point, system))
             if name == "transmon":
                 yield Case("Observables: transmon", partial(_observables, system, warm))
         whole = partial(_whole_command, _BenchSystem("transmon", table, pool))
@@ -193,6 +197,23 @@ def _one_core(system: _BenchSystem, most: int) -> None:
     grid = system.time_both_ways(1, most, cluster="direct", backend="numpy")
     with process_pool(1) as alone:
         system.time_main_peer(grid, alone, 1)
+
+
+def _one_point(system: _BenchSystem) -> None:
+    """The grid's last, in memory on one core. gpuflow's time includes reading the workflow."""
+    workflow = Document.read(system.path).data
+    point = {axis: float(x["stop"]) for axis, x in workflow["sweep"].items()}
+    workflow = {**workflow, "sweep": {axis: [x] for axis, x in point.items()}}
+    solve = partial(sweep, workflow, cluster="direct", backend="numpy", quiet=True)
+    system.table.time(Arm("gpuflow, numpy", system.own_error, _OURS), solve)
+    if system.table.has("qutip"):
+        for label, options in (("QuTiP", _MANY_STEPS), ("QuTiP at 1e-10", _MANY_STEPS | _TIGHT)):
+            with threadpool_limits(1):
+                times, found = zip(
+                    *(peers.by_qutip(system.name, point, options) for _ in range(6)), strict=True
+                )
+            arm = Arm(label, partial(system.error, [point]), _THEIRS)
+            system.table.add(arm, times[1:], found)
 
 
 def _observables(system: _BenchSystem, options: dict[str, Any]) -> None:

@@ -76,8 +76,8 @@ def reference(name: str, point: Point) -> np.ndarray:
     return (by_eigvals(name, point) if name == "kicked" else by_scipy(name, point, 1e-13))[1]
 
 
-def by_qutip(name: str, point: Point) -> Solved:
-    """At its defaults, with each operator sparse if most of it is 0."""
+def by_qutip(name: str, point: Point, options: dict[str, float] | None = None) -> Solved:
+    """Each operator is sparse if most of it is 0. A closed system can have a solver's `options`."""
     import qutip
 
     def operator(matrix: np.ndarray) -> Any:
@@ -88,7 +88,7 @@ def by_qutip(name: str, point: Point) -> Solved:
     couplings = [operator(drives[0][0])]
 
     def closed() -> Any:
-        basis = qutip.FloquetBasis(hamiltonian, period)
+        basis = qutip.FloquetBasis(hamiltonian, period, options=options)
         if has_bath:
             spectra = [lambda nu: BATH_STRENGTH * nu * (nu > 0)]
             qutip.floquet_tensor(basis, couplings, spectra, w_th=BATH_TEMPERATURE)
