@@ -14,6 +14,7 @@ class Tuning(NamedTuple):
     panel_bytes: int  # of a masked product's matrices at a time
     score_bytes: int  # of attention's scores at a time
     phase_bytes: int  # of the phases of the splitting steps that are computed at a time
+    entries_of_a_call: int  # up to so many, a splitting flow costs little more than its calls
     writers: int  # the host's threads that write one batch while the device computes the next
     computes_on_the_host: bool  # then a batch is shared among the cores
     # For planning, in seconds on one core, or in what a GPU does meanwhile.
@@ -35,6 +36,7 @@ OF_A_CPU = Tuning(
     panel_bytes=2**20,  # these three stay in a core's cache
     score_bytes=2**21,
     phase_bytes=2**17,
+    entries_of_a_call=2**12,
     writers=0,
     computes_on_the_host=True,
     launch_seconds=0.015,
@@ -49,6 +51,7 @@ OF_A_GPU = Tuning(
     panel_bytes=2**29,
     score_bytes=2**29,
     phase_bytes=2**25,
+    entries_of_a_call=0,  # small systems have a kernel
     writers=4,
     computes_on_the_host=False,
     launch_seconds=20.0,

@@ -1,5 +1,7 @@
 """The fused splitting kernels take the steps that the array operations take."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from matrices import normal
@@ -75,3 +77,20 @@ def test_fused_kernel(with_kernels, monkeypatch, name, capability, width, text):
 def test_the_phase_kernel_of_the_array_stepper(with_kernels):
     text = "jz(2) + g*cos(t)*jx(2)"
     assert_steps_alike(lambda *given: ArrayStepper(*given, with_kernels), with_kernels, text, 3)
+
+
+@pytest.mark.parametrize("text", [text for *_, text in CASES[:6]])
+def test_few_slices_cut_into_pieces_take_the_steps_of_many(text):
+    segment = Segment(
+        interpret(parse(text), {"g": Scalar(real.along(AXIS))}, None), real.ZERO, real.ONE
+    )
+    points, size = Points(Grid((AXIS,)), np.arange(2), CPU), segment.hamiltonian.size
+    split, inputs = Splitter(segment, CPU).split(points), segment.drives.inputs(points)
+    stepper, steps = ArrayStepper(split, segment.drives, inputs, CPU), np.array([3, 101, 37])
+    # These steps are so long that any other grid of them would give another matrix.
+    slices = Slices(np.array([0, 1, 1]), np.array([0, 0.1, 70]), np.array([3.0, 69.9, 20]))
+    columns = normal((3, size, size), "complex128")
+    with patch.object(CPU, "tuning", CPU.tuning._replace(entries_of_a_call=0)):
+        expected = stepper.advance(slices, steps, columns)
+    within = 101 * 40 * size * np.finfo(float).eps * abs(columns).max()
+    np.testing.assert_allclose(stepper.advance(slices, steps, columns), expected, atol=within)

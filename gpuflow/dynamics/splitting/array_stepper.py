@@ -5,6 +5,7 @@ Phases do not depend on the columns, so those of many flows are computed at once
 only two calls, which matters for a single point.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +18,7 @@ import numpy as np
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.kernels import Kernel
 from gpuflow.backends.stacks import dagger, sum_of
-from gpuflow.dynamics.slices import Slices
+from gpuflow.dynamics.slices import Slices, ranks, time_ordered_products
 from gpuflow.dynamics.splitting import scheme
 from gpuflow.dynamics.splitting.splitter import Split
 from gpuflow.expr.drives import Drives
@@ -28,6 +29,7 @@ from gpuflow.operators.kronecker import merged_for
 _STACKED, _WIDE, _INTERLEAVED = (0, 1, 2), (1, 0, 2), (1, 2, 0)
 # A block goes on with its finished slices until only this share is left, since a new one is dear.
 _LEAST_ACTIVE = 0.85
+_FEWEST_STEPS_TO_CUT = 8
 
 
 def phase_kernel(columns: int) -> Kernel:
@@ -47,6 +49,24 @@ class ArrayStepper:
 
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
         """U x (slices, n, k) for columns x (n, k) or (slices, n, k), in `steps` (slices,)."""
+        size, width = columns.shape[-2:]
+        pieces = self.backend.tuning.entries_of_a_call // max(1, len(steps) * size**2)
+        # A piece must carry all n columns.
+        if pieces * width >= 2 * size and steps.max(initial=0) >= _FEWEST_STEPS_TO_CUT:
+            return self._in_pieces(slices, steps, math.ceil(steps.max() / pieces)) @ columns
+        return self._in_blocks(slices, steps, columns)
+
+    def _in_pieces(self, slices: Slices, steps: Array, each: int) -> Array:
+        """U (slices, n, n). Few slices would leave the calls nearly empty, so the same steps are
+        taken in pieces of so many, side by side."""
+        xp, (cut, parent) = self.backend.xp, slices.subdivided(-(-steps // each), self.backend)
+        before, h = each * ranks(parent, xp), (slices.width / steps)[parent]
+        own = xp.minimum(steps[parent] - before, each)
+        cut = Slices(cut.point, slices.start[parent] + before * h, own * h)
+        matrices = self._in_blocks(cut, own, xp.eye(self.split.size, dtype=complex))
+        return time_ordered_products(parent, matrices, xp)[1]
+
+    def _in_blocks(self, slices: Slices, steps: Array, columns: Array) -> Array:
         xp, (size, width) = self.backend.xp, columns.shape[-2:]
         result = xp.empty((len(steps), size, width), complex)
         order = xp.argsort(-steps)
