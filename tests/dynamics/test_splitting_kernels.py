@@ -1,7 +1,5 @@
 """The fused splitting kernels take the steps that the array operations take."""
 
-from unittest.mock import patch
-
 import numpy as np
 import pytest
 from matrices import normal
@@ -86,11 +84,10 @@ def test_few_slices_cut_into_pieces_take_the_steps_of_many(text):
     )
     points, size = Points(Grid((AXIS,)), np.arange(2), CPU), segment.hamiltonian.size
     split, inputs = Splitter(segment, CPU).split(points), segment.drives.inputs(points)
-    stepper, steps = ArrayStepper(split, segment.drives, inputs, CPU), np.array([3, 101, 37])
+    stepper, steps = ArrayStepper(split, segment.drives, inputs, CPU, 2), np.array([3, 101, 37])
     # These steps are so long that any other grid of them would give another matrix.
     slices = Slices(np.array([0, 1, 1]), np.array([0, 0.1, 70]), np.array([3.0, 69.9, 20]))
     columns = normal((3, size, size), "complex128")
-    with patch.object(CPU, "tuning", CPU.tuning._replace(entries_of_a_call=0)):
-        expected = stepper.advance(slices, steps, columns)
+    expected = ArrayStepper(split, segment.drives, inputs, CPU).advance(slices, steps, columns)
     within = 101 * 40 * size * np.finfo(float).eps * abs(columns).max()
     np.testing.assert_allclose(stepper.advance(slices, steps, columns), expected, atol=within)

@@ -5,7 +5,7 @@ Phases do not depend on the columns, so those of many flows are computed at once
 only two calls, which matters for a single point.
 """
 
-import math
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +17,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.kernels import Kernel
-from gpuflow.backends.stacks import dagger, sum_of
+from gpuflow.backends.stacks import dagger, on_device, sum_of
 from gpuflow.dynamics.slices import Slices, ranks, time_ordered_products
 from gpuflow.dynamics.splitting import scheme
 from gpuflow.dynamics.splitting.splitter import Split
@@ -29,7 +29,7 @@ from gpuflow.operators.kronecker import merged_for
 _STACKED, _WIDE, _INTERLEAVED = (0, 1, 2), (1, 0, 2), (1, 2, 0)
 # A block goes on with its finished slices until only this share is left, since a new one is dear.
 _LEAST_ACTIVE = 0.85
-_FEWEST_STEPS_TO_CUT = 8
+_FEWEST_STEPS_IN_A_PIECE = 3
 
 
 def phase_kernel(columns: int) -> Kernel:
@@ -37,10 +37,19 @@ def phase_kernel(columns: int) -> Kernel:
 
 
 class ArrayStepper:
-    def __init__(self, split: Split, drives: Drives, inputs: Array, backend: Backend) -> None:
+    def __init__(
+        self,
+        split: Split,
+        drives: Drives,
+        inputs: Array,
+        backend: Backend,
+        points: int = sys.maxsize,
+    ) -> None:
+        """`points` are those of the whole sweep, so that no batch changes a point's rounding."""
         self.split, self.drives, self.inputs, self.backend = split, drives, inputs, backend
-        self.parts, weights = scheme.flows(len(split.links) + 1)
-        self.weights = [backend.xp.asarray(x) for x in weights]
+        self._pieces = backend.tuning.entries_of_a_call // (points * split.size**2)
+        self.parts, *sums = scheme.flows(len(split.links) + 1)
+        self.stages, self.weights = (on_device(x, backend.xp) for x in sums)
         self.links = {}  # each as its Kronecker factors, of which most have one
         for part, link in enumerate(split.links):
             factors = merged_for(link, backend.xp) if split.is_factored else [link]
@@ -50,18 +59,18 @@ class ArrayStepper:
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
         """U x (slices, n, k) for columns x (n, k) or (slices, n, k), in `steps` (slices,)."""
         size, width = columns.shape[-2:]
-        pieces = self.backend.tuning.entries_of_a_call // max(1, len(steps) * size**2)
-        # A piece must carry all n columns.
-        if pieces * width >= 2 * size and steps.max(initial=0) >= _FEWEST_STEPS_TO_CUT:
-            return self._in_pieces(slices, steps, math.ceil(steps.max() / pieces)) @ columns
+        if len(steps) and self._pieces * width >= 2 * size:  # a piece must carry all n columns
+            return self._in_pieces(slices, steps) @ columns
         return self._in_blocks(slices, steps, columns)
 
-    def _in_pieces(self, slices: Slices, steps: Array, each: int) -> Array:
-        """U (slices, n, n). Few slices would leave the calls nearly empty, so the same steps are
-        taken in pieces of so many, side by side."""
-        xp, (cut, parent) = self.backend.xp, slices.subdivided(-(-steps // each), self.backend)
-        before, h = each * ranks(parent, xp), (slices.width / steps)[parent]
-        own = xp.minimum(steps[parent] - before, each)
+    def _in_pieces(self, slices: Slices, steps: Array) -> Array:
+        """U (slices, n, n). A few points would leave the calls nearly empty, so the same steps
+        are taken in pieces, side by side."""
+        xp = self.backend.xp
+        each = xp.maximum(-(-steps // self._pieces), _FEWEST_STEPS_IN_A_PIECE)
+        cut, parent = slices.subdivided(-(-steps // each), self.backend)
+        before, h = each[parent] * ranks(parent, xp), (slices.width / steps)[parent]
+        own = xp.minimum(steps[parent] - before, each[parent])
         cut = Slices(cut.point, slices.start[parent] + before * h, own * h)
         matrices = self._in_blocks(cut, own, xp.eye(self.split.size, dtype=complex))
         return time_ordered_products(parent, matrices, xp)[1]
@@ -170,12 +179,14 @@ class _Block:
 
     def _phases(self, part: int, f: list[Array]) -> Array:
         """(steps, flows, ...), for drives f (steps, stages, slices). A kernel takes the angles."""
-        weights = self._stepper.weights[part]
-        whole_stages = weights.sum(axis=1)[None, :, None]
-        angles = sum_of(
-            (whole_stages if drive == STATIC else weights @ f[drive])[:, :, None] * by_level
-            for drive, by_level in self._rows[part]
-        )
+        stages, weights = self._stepper.stages[part], self._stepper.weights[part][:, :, None]
+
+        def weighted(drive: int) -> Array:
+            if drive == STATIC:
+                return weights.sum(axis=0)[None]
+            return sum_of(w * f[drive][:, own] for own, w in zip(stages, weights, strict=True))
+
+        angles = sum_of(weighted(drive)[:, :, None] * levels for drive, levels in self._rows[part])
         if self._launcher:
             is_stacked = self._order == _STACKED
             return self._xp.ascontiguousarray(angles.swapaxes(2, 3) if is_stacked else angles)

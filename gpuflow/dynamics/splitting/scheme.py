@@ -4,8 +4,9 @@ For more than two parts it is written as a composition. A step has ten stages. E
 at its node, applies the parts in order with one weight, and then in reverse order with another.
 """
 
+from collections import defaultdict
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -30,21 +31,24 @@ INWARD = [b - outward for b, outward in zip(_B, OUTWARD, strict=True)]
 
 
 class Flows(NamedTuple):
-    """One step. A flow is the exponential of one part, at a weighted sum of the stages."""
+    """One step. A flow is the exponential of one part, at a weighted sum of stages."""
 
     parts: tuple[int, ...]  # of each flow, in time order. Neighbouring flows are of neighbours
-    weights: tuple[np.ndarray, ...]  # for each part: (its flows, stages)
+    stages: tuple[np.ndarray, ...]  # for each part: (terms of the sum, its flows)
+    weights: tuple[np.ndarray, ...]  # the same; 0 where a flow has fewer terms
 
 
 @cache
 def flows(part_count: int) -> Flows:
     parts: list[int] = []
-    weights: list[list[np.ndarray]] = [[] for _ in range(part_count)]
+    sums: list[list[dict[int, float]]] = [[] for _ in range(part_count)]
     for stage in range(STAGES):
         for order, weight in ((range(part_count), OUTWARD), (range(part_count)[::-1], INWARD)):
             for part in order:
                 if parts[-1:] != [part]:
                     parts.append(part)
-                    weights[part].append(np.zeros(STAGES))
-                weights[part][-1][stage] += weight[stage]
-    return Flows(tuple(parts), tuple(map(np.array, weights)))
+                    sums[part].append(defaultdict(float))
+                sums[part][-1][stage] += weight[stage]
+    stages = (np.array(list(zip_longest(*own, fillvalue=0))) for own in sums)
+    weights = (np.array(list(zip_longest(*map(dict.values, own), fillvalue=0))) for own in sums)
+    return Flows(tuple(parts), tuple(stages), tuple(weights))

@@ -75,7 +75,7 @@ class SegmentPropagator:
             error += (4 * EPSILON * abs(row.levels).max(axis=1) + row.slack) * duration
             radians = xp.ptp(row.levels, axis=1)[survey.slices.point] * survey.slices.width
             steps = xp.ceil(xp.fmin(radians, MOST_STEPS)).astype(np.int64) + 1
-            path = self._path(split, survey, survey.slices, steps)
+            path = self._path(points, split, survey, survey.slices, steps)
             factors = split.basis if isinstance(split.basis, tuple) else [split.basis]
             symmetric = xp.full(len(points), all(x is None or x.dtype.kind == "f" for x in factors))
             matrix, fault = path.evolved(earlier, duration, xp), survey.fault
@@ -92,8 +92,10 @@ class SegmentPropagator:
             self._system, points, error, fault, matrix, is_symmetric=symmetric, paths=(path,)
         )
 
-    def _path(self, split: Split, survey: Survey, slices: Slices, steps: Array) -> Path:
-        stepping = survey.inputs, self._stepper(split, survey), self._control
+    def _path(
+        self, points: Points, split: Split, survey: Survey, slices: Slices, steps: Array
+    ) -> Path:
+        stepping = survey.inputs, self._stepper(points, split, survey), self._control
         return Path(self._segment, split, *stepping, slices, steps, survey.mirrored)
 
     def _integrate(
@@ -118,11 +120,11 @@ class SegmentPropagator:
             coupling, rounding = coupling[kept], rounding[kept]
         if not len(steps):
             nothing = xp.full((count, self._size, self._size), math.nan, complex)
-            return nothing, error, fault, self._path(split, survey, slices, slices.point)
+            return nothing, error, fault, self._path(points, split, survey, slices, slices.point)
 
         budget = xp.maximum(tolerance - error, 0.1 * tolerance) / halves
         slices, required = self._requirements(slices, steps, coupling, rounding, budget)
-        path = self._path(split, survey, slices, required.first_steps)
+        path = self._path(points, split, survey, slices, required.first_steps)
         if len(slices.point) == count and all_of(slices.point == xp.arange(count)):
             matrix, step_error, steps = settle(path.stepper, slices, required)
         else:
@@ -167,7 +169,7 @@ class SegmentPropagator:
         share = budget[slices.point] / siblings
         return slices, StepRequirements(steps.astype(np.int64), most, share, coupling, rounding)
 
-    def _stepper(self, split: Split, survey: Survey) -> Stepper:
+    def _stepper(self, points: Points, split: Split, survey: Survey) -> Stepper:
         backend, drives = self._backend, self._segment.drives
         if self.is_exact:
             return ArrayStepper(split, drives, survey.inputs, backend)
@@ -178,7 +180,7 @@ class SegmentPropagator:
             launcher.compile_ahead([structure.kernel(self._size, launcher.capability)])
             return FusedStepper(structure, split, survey.inputs, backend, launcher)
         self._methods.add(f"sixth-order splitting by {backend.name} matrix products")
-        return ArrayStepper(split, drives, survey.inputs, backend)
+        return ArrayStepper(split, drives, survey.inputs, backend, points.grid.size)
 
     def _chain(
         self,
