@@ -58,16 +58,25 @@ class ArrayStepper:
 
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
         """U x (slices, n, k) for columns x (n, k) or (slices, n, k), in `steps` (slices,)."""
-        size, width = columns.shape[-2:]
-        if len(steps) and self._pieces * width >= 2 * size:  # a piece must carry all n columns
-            return self._in_pieces(slices, steps) @ columns
-        return self._in_blocks(slices, steps, columns)
+        xp, (size, width) = self.backend.xp, columns.shape[-2:]
+        fewest_pieces = 2 * size / width  # that pay, since a piece must carry all n columns
+        if self._pieces < fewest_pieces or not len(steps):
+            return self._in_blocks(slices, steps, columns)
+        pieces = self._pieces // xp.bincount(slices.point)[slices.point]
+        is_cut, result = pieces >= fewest_pieces, xp.empty((len(steps), size, width), complex)
+        columns = xp.broadcast_to(columns, result.shape)
+        if len(rows := xp.flatnonzero(is_cut)):
+            matrices = self._in_pieces(slices.take(rows), steps[rows], pieces[rows])
+            result[rows] = matrices @ columns[rows]
+        if len(rows := xp.flatnonzero(~is_cut)):
+            result[rows] = self._in_blocks(slices.take(rows), steps[rows], columns[rows])
+        return result
 
-    def _in_pieces(self, slices: Slices, steps: Array) -> Array:
-        """U (slices, n, n). A few points would leave the calls nearly empty, so the same steps
-        are taken in pieces, side by side."""
+    def _in_pieces(self, slices: Slices, steps: Array, pieces: Array) -> Array:
+        """U (slices, n, n). A few slices would leave the calls nearly empty, so the same steps
+        are taken in up to so many pieces, side by side."""
         xp = self.backend.xp
-        each = xp.maximum(-(-steps // self._pieces), _FEWEST_STEPS_IN_A_PIECE)
+        each = xp.maximum(-(-steps // pieces), _FEWEST_STEPS_IN_A_PIECE)
         cut, parent = slices.subdivided(-(-steps // each), self.backend)
         before, h = each[parent] * ranks(parent, xp), (slices.width / steps)[parent]
         own = xp.minimum(steps[parent] - before, each[parent])
