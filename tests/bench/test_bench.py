@@ -57,7 +57,7 @@ def test_a_wrong_result_gets_no_time(error):
         ("readout", {"f": 7.2, "amp": 0.04}),
         ("coupler", {"f": 0.85, "delta": 0.1}),
         ("charge", {"ng": 0.1, "f": 8.0, "amp": 0.5}),
-        pytest.param("fluxonium", {"flux": 0.47, "amp": 0.04}, marks=pytest.mark.slow),
+        ("fluxonium", {"flux": 0.47, "amp": 0.04}),
         ("nv", {"B": 950.0, "A": 50.0}),
         ("damped-transmon", {"amp": 0.09, "omega": 33.0}),
         ("graphene", {"A": 1.5, "k1": 1.0, "k2": 2.5}),

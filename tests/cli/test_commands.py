@@ -110,10 +110,10 @@ def test_a_quiet_run_says_only_what_is_flagged():
 def test_progress_has_a_rate_and_the_time_left_once_the_start_is_over(monkeypatch):
     monkeypatch.setattr("gpuflow.report.progress._SECONDS_BETWEEN_LINES", 0)
     monkeypatch.setattr("gpuflow.engine.pace._LEAST_TIMED_SECONDS", 0)
-    first, second, *_ = (x for x in sweep(QUBIT).output.splitlines() if x.startswith("Progress"))
+    first, *_, last = (x for x in sweep(QUBIT).output.splitlines() if x.startswith("Progress"))
     assert first.endswith(" of 35 points")
-    assert "points/s" in second
-    assert second.endswith(" left")
+    assert "points/s" in last
+    assert last.endswith(" left")
 
 
 def test_a_result_in_memory_is_the_stored_one():

@@ -65,10 +65,10 @@ def test_a_detached_run_outlives_its_shell_is_cancelled_and_resumes():
     ) as shell:
         said = "".join(iter(shell.stdout.readline, "status 0\n"))
         os.killpg(shell.pid, signal.SIGHUP)
-    wait_until(lambda: Path("stalled").exists() and status_of()["rate"])
+    wait_until(lambda: Path("stalled").exists() and status_of()["done"])
     status = status_of()
     assert (status["state"], status["log"]) == ("running", str(Path("case.zarr.log").resolve()))
-    assert status["seconds_left"] == status["missing"] / status["rate"]
+    assert (status["rate"], status["seconds_left"]) == (None, None)
     assert f"Dashboard  {status['dashboard']}" in said
     assert f"Log        {status['log']}" in said
     assert "another run is writing" in sweep(LONG, "--detach").output

@@ -110,6 +110,7 @@ def test_transition_probability_under_a_commuting_drive(solve):
         sweep={"A": amplitudes},
         hamiltonian="A*cos(t)*sx",
         save="transition_probability",
+        interpolate=False,
     )
     assert (result.status == 1).all()
     expected = (1 - j0(2 * amplitudes)) / 2

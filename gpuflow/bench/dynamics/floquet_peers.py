@@ -57,7 +57,9 @@ def _generators(system: Driven) -> list[Any]:
 
 def by_scipy(name: str, point: Point, tolerance: float = 1e-9) -> Solved:
     system = DRIVEN[name](point)
-    static, *driven = _generators(system)
+    static, *driven = (
+        x.toarray() if x.nnz > math.prod(x.shape) / 2 else x for x in _generators(system)
+    )
 
     def slope(t: float, y: np.ndarray) -> Any:
         x = y.reshape(static.shape)

@@ -259,6 +259,7 @@ def write_job_of_two_tasks():
     return values.tolist()
 
 
+@pytest.mark.slow
 def test_workers_may_join_late_and_work_in_another_folder():
     values = write_job_of_two_tasks()
     with (
@@ -288,6 +289,7 @@ def test_an_unfit_worker_is_refused_before_anything_is_written(fault, cause):
     assert (result.exit_code, Path("case.zarr").exists()) == (2, False)
 
 
+@pytest.mark.slow
 def test_an_unfit_worker_that_joins_late_stops_the_run():
     write_job_of_two_tasks()
     with dask_cluster() as (address, add_worker):

@@ -32,6 +32,7 @@ from gpuflow.engine.executors import watchdog
 from gpuflow.engine.pace import Pacer
 from gpuflow.engine.tasks.activity import Activity
 from gpuflow.inputs.document import Document
+from gpuflow.report.progress import Reporter
 from gpuflow.workloads import registry
 
 PLUGIN = """
@@ -159,6 +160,24 @@ def test_the_time_left_is_not_judged_by_a_slow_start(monkeypatch, threads):
     assert not any(rates[: 2 * threads])
     assert rates[-1] == pytest.approx(100 * threads)
     assert all(x > 60 * threads for x in filter(None, rates))
+
+
+def test_the_status_has_the_time_left_once_the_start_is_over(monkeypatch):
+    monkeypatch.setattr(pace, "_LEAST_TIMED_SECONDS", 0)
+    monkeypatch.setattr(pace, "_LEAST_SILENCE_SECONDS", 600)
+    monkeypatch.setattr(pace, "_LEAST_SLOW_SECONDS", 600)
+    monkeypatch.setattr("gpuflow.engine.plan._TASK_CHUNKS", 1)
+    seen, advanced = [], Reporter.advanced
+
+    def look(listener, done, found):
+        if found.rate and done < 35 and not seen:
+            wait_until(lambda: status_of()["rate"])
+            seen.append(status_of())
+        advanced(listener, done, found)
+
+    monkeypatch.setattr(Reporter, "advanced", look)
+    gpuflow.sweep(write(QUBIT), cluster="direct", backend="numpy")
+    assert seen[0]["seconds_left"] == seen[0]["missing"] / seen[0]["rate"]
 
 
 def test_no_time_left_is_given_once_nothing_moves(monkeypatch):

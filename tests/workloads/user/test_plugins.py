@@ -87,6 +87,7 @@ def install(folder, factor):
     return {"PYTHONPATH": os.path.abspath(folder)}
 
 
+@pytest.mark.slow
 def test_an_installed_function_runs_only_on_workers_with_the_same_version():
     ours, theirs = install("ours", 1), install("theirs", 2)
 
@@ -128,6 +129,7 @@ def square(x):
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_and_an_exception_is_shown_once():
     arguments = "sweep", write(FILE), "--plugin", write(STALLING, "mine.py"), "--backend", "numpy"
     arguments += ("--workers", "2", *ANY_PORT)
