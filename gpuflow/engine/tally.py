@@ -89,7 +89,8 @@ class Tally:
     def of(cls, points: np.ndarray, chunk: Solution, outputs: Sequence[Output]) -> "Tally":
         """Count one chunk, whose points have these numbers."""
         tally, status = cls(), chunk.status
-        tally.statuses = +Counter(dict(enumerate(np.bincount(status.ravel()).tolist()[1:], 1)))
+        counts = {x.value: int(np.count_nonzero(status == x.value)) for x in Status if x}
+        tally.statuses = +Counter(counts)
         if chunk.origin.any():
             _, tally.kept, tally.reused, tally.changed = np.bincount(
                 chunk.origin.ravel(), minlength=4

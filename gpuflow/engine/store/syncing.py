@@ -19,13 +19,12 @@ class Syncing:
     def add(self, files: Collection[str]) -> None:
         """They may have been written by a run that was killed. Any that is absent is left out."""
         if self._location.is_local:
-            self._pending.append(self._threads.submit(self._sync, files))
+            self._pending += [self._threads.submit(self._sync, file) for file in files]
             self._folders |= {str(x) for file in files for x in PurePosixPath(file).parents}
 
-    def _sync(self, files: Collection[str]) -> None:
-        for file in files:
-            with suppress(FileNotFoundError):
-                self._location.sync(file)
+    def _sync(self, file: str) -> None:
+        with suppress(FileNotFoundError):
+            self._location.sync(file)
 
     def wait(self) -> None:
         """Raises OSError if the disk cannot take them."""

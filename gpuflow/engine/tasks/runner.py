@@ -138,16 +138,15 @@ class Runner:
 
         def keep(number: int, chunk: Solution, store: Results | None) -> None:
             count = partial(self._count, result, number, self._tally(number, chunk))
-            checksum = self._checksums.pop(number, None)
+            write = partial(self._write, result, number, chunk, self._checksums.pop(number, None))
             if store is None:
                 result.chunks[number] = chunk.arrays
                 count()
             elif self._writers is None:
-                store.write(number, chunk.arrays, checksum)
+                write()
                 count()
             else:
-                write = self._writers.submit(store.write, number, chunk.arrays, checksum)
-                writing.append((write, count))
+                writing.append((self._writers.submit(write), count))
 
         try:
             with settling() as settle:
@@ -166,6 +165,21 @@ class Runner:
             failed(error)
         return finish
 
+    def _write(
+        self, result: TaskResult, number: int, chunk: Solution, checksum: np.ndarray | None
+    ) -> None:
+        self._results.write(number, chunk.arrays, checksum)
+        self._sync(result, number)
+
+    def _sync(self, result: TaskResult, number: int) -> None:
+        if result.syncing is not None:
+            result.syncing.add(self._results.files(number))
+
+    def _count_kept(self, result: TaskResult, number: int, tally: Tally) -> None:
+        """The run that wrote the chunk may have been killed before it reached the disk."""
+        self._sync(result, number)
+        self._count(result, number, tally)
+
     def _tally(self, number: int, chunk: Solution) -> Tally:
         tally = Tally.of(self._job.layout.points(number), chunk, self._job.workload.outputs)
         if not self._job.resuming:  # then this run computed them, on a worker that was lost
@@ -176,8 +190,6 @@ class Runner:
         if number in result.done:
             return
         result.done.add(number)
-        if result.syncing is not None:
-            result.syncing.add(self._results.files(number))
         result.tally.add(tally)
         if tally.reused and self._reuser is not None:
             result.tally.add(Tally(devices=self._reuser.devices, solvers=self._reuser.methods))
@@ -213,7 +225,7 @@ class Runner:
             elif (chunk := self._kept(row[0], store, result)) is None:
                 rows.append(row)
             elif chunk.status.all():
-                self._count(result, row[0], self._tally(row[0], chunk))
+                self._count_kept(result, row[0], self._tally(row[0], chunk))
             else:  # a function or the GPU failed at some of its points
                 is_missing, chunk = chunk.status == Status.NOT_COMPUTED, chunk.map(np.array)
                 batch = self._batch(row).take(is_missing.ravel())
@@ -256,7 +268,7 @@ class Runner:
             if not begun.pick_up(row[len(kept) - 1], last, self._solver):
                 kept, begun = [], None
         for number, tally in zip(row, kept, strict=False):
-            self._count(result, number, tally)
+            self._count_kept(result, number, tally)
         for number in row[len(kept) :]:
             store.discard(number)
         return len(kept), begun

@@ -44,9 +44,21 @@ class Call(NamedTuple):
         given = given | {XP: backend.xp} if self.arguments.takes_xp else given
         return self.pickled.function()(**given)
 
-    def results(self, given: dict[str, Any], count: int | None, backend: Backend) -> Arrays:
-        """For a batch of that count, or for one point if that is None."""
-        return on_host(self.returned(given, backend), self.declared, count, backend)
+    def returned_for(self, batch: Batch, backend: Backend) -> tuple[Any, Backend]:
+        """What a batched function returns, and the back end whose arrays it took.
+
+        NumPy and SciPy refuse a GPU's arrays with a TypeError. A function that was written for
+        them, without `xp`, then gets the host's, so that it runs on every machine.
+        """
+        try:
+            return self.returned(self.arguments.at(batch, backend), backend), backend
+        except TypeError:
+            if self.arguments.takes_xp or backend.tuning.computes_on_the_host:
+                raise
+            return self.returned(self.arguments.at(batch, CPU), CPU), CPU
+
+    def results_at_one(self, given: dict[str, Any], backend: Backend) -> Arrays:
+        return on_host(self.returned(given, backend), self.declared, None, backend)
 
 
 class FunctionSolver:
@@ -70,7 +82,7 @@ class FunctionSolver:
         for row, given in enumerate(self._call.arguments.one_by_one(batch)):
             narrow_to(int(batch.points[row]))
             try:
-                found.put(slice(row, row + 1), self._call.results(given, None, self._backend))
+                found.put(slice(row, row + 1), self._call.results_at_one(given, self._backend))
             except (Exception, SystemExit) as error:
                 require_working_device(self._backend, error)
                 found.put_error(row, error, self._has_nan(batch.take(slice(row, row + 1))))
@@ -78,9 +90,10 @@ class FunctionSolver:
 
     def _bisect(self, batch: Batch, rows: slice, found: "_Collected") -> None:
         part, count = batch.take(rows), rows.stop - rows.start
-        given = self._call.arguments.at(part, self._backend)
         try:
-            returned = self._call.returned(given, self._backend)
+            returned, used = self._call.returned_for(part, self._backend)
+            if used is not self._backend:
+                self.methods.add(f"{self._call.name} on the host, since it refuses a GPU's arrays")
             found.put(rows, on_host(returned, self._call.declared, count, self._backend))
             if count == len(batch.points):
                 found.surely_finite = finite_on_the_gpu(returned)
@@ -92,7 +105,7 @@ class FunctionSolver:
             if count == 1:
                 found.put_error(rows.start, error, self._has_nan(part))
                 return
-        given, returned = {}, None  # the halves need their memory
+        returned = None  # the halves need its memory
         middle = rows.start + count // 2
         self._bisect(batch, slice(rows.start, middle), found)
         self._bisect(batch, slice(middle, rows.stop), found)

@@ -16,7 +16,7 @@ from gpuflow.errors import WorkflowError, blame
 from gpuflow.inputs.arrays.formats import reading
 from gpuflow.outputs import Arrays, Output
 from gpuflow.workloads.user.own_files import recording_reads
-from gpuflow.workloads.user.returned import WrongResultError, conformed, outputs_of
+from gpuflow.workloads.user.returned import WrongResultError, conformed, on_host, outputs_of
 from gpuflow.workloads.user.solver import Call
 from gpuflow.workloads.user.tracebacks import traceback_text
 
@@ -91,9 +91,9 @@ def _point(workload: Workload, number: int) -> Batch:
 def _results(call: Call, point: Batch, count: int, backend: Backend) -> Arrays:
     """For a batch that holds the point so many times."""
     if not call.is_batched:
-        return call.results(next(call.arguments.one_by_one(point)), None, backend)
-    batch = point.take(np.zeros(count, int))
-    return call.results(call.arguments.at(batch, backend), count, backend)
+        return call.results_at_one(next(call.arguments.one_by_one(point)), backend)
+    returned, _ = call.returned_for(point.take(np.zeros(count, int)), backend)
+    return on_host(returned, call.declared, count, backend)
 
 
 def _cost(

@@ -84,7 +84,7 @@ def install(folder, factor):
         SQUARE.replace("x * x", "times(x)") + f"def times(x):\n    return {factor} * x * x\n",
         f"{folder}/squares.py",
     )
-    return {"PYTHONPATH": os.path.abspath(folder)}
+    return {"PYTHONPATH": os.pathsep.join([os.path.abspath(folder), *sys.path])}
 
 
 @pytest.mark.slow

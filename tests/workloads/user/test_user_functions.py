@@ -36,6 +36,16 @@ def test_a_batched_function(any_backend, output):
     assert two_levels(np.diag([1.0, 4.0])[None], np)["gap"] == [3]
 
 
+def test_a_function_written_for_numpy_runs_on_every_back_end(any_backend):
+    @workload(outputs={"y": []})
+    def scaled(x):
+        return {"y": np.array(2.0) * np.asarray(x)}
+
+    result = run(scaled, backend=any_backend)
+    np.testing.assert_array_equal(result.y, 2 * X)
+    assert any("on the host" in x for x in result.solvers) == (any_backend != "numpy")
+
+
 KINDS = {
     "sweep": {"x": [0.5, 1.5], "n": {"start": 2, "stop": 4, "step": 1}},
     "parameters": {"size": 3, "one": 1.0, "twice": "2*n", "z": "x*1j", "v": [1, 2], "w": "[x, 2]"},
