@@ -14,8 +14,9 @@ from gpuflow.backends.kernels import Kernel
 from gpuflow.bench.overheads.elementwise import VECTORS
 from gpuflow.dynamics.dissipative import runge_kutta
 from gpuflow.dynamics.matrix_free import gate_passes
-from gpuflow.dynamics.splitting.array_stepper import phase_kernel
+from gpuflow.dynamics.splitting.array_stepper import PHASE_KERNEL
 from gpuflow.dynamics.splitting.fused_stepper import Structure
+from gpuflow.dynamics.splitting.schemes import SIXTH_ORDER, TENTH_ORDER
 from gpuflow.expr import real
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.language.interpreter import interpret
@@ -66,7 +67,7 @@ def dense_kernels() -> Iterator[Kernel]:
 
 
 def variants(architecture: int) -> Iterator[Kernel]:
-    yield from (VECTORS, phase_kernel(100), COLUMN_PRODUCTS, *dense_kernels())
+    yield from (VECTORS, PHASE_KERNEL, COLUMN_PRODUCTS, *dense_kernels())
     if architecture >= patches.LEAST_CAPABILITY:
         for code, on in (("e", True), ("f", False), ("f", True), ("d", False)):
             switches = dict.fromkeys(("TRANSPOSED", "A_IS_MASKED", "B_IS_MASKED", "ALIGNED"), on)
@@ -89,14 +90,15 @@ def variants(architecture: int) -> Iterator[Kernel]:
     yield runge_kutta.kernel_for(144, every, (2, 2, 2, 0, 0, 1, 1), (2, 0))
     one, two, three = [(0, 0)], [(0, -1), (1, 0)], [(0, -1), (1, 0), (2, 1)]
     for structure in (
-        Structure(1, one, drives_of("t"), False),
-        Structure(2, two, simple, False),
-        Structure(4, three, every, True),
-        Structure(5, one, simple, False),
-        Structure(20, three, every, True),
-        Structure(64, two, simple, False),
-        Structure(81, three, every, True, (3, 3, 3, 3)),
-        Structure(2048, two, simple, False, (4, 4, 4, 4, 4, 2)),
+        Structure(SIXTH_ORDER, 1, one, drives_of("t"), False),
+        Structure(SIXTH_ORDER, 2, two, simple, False),
+        Structure(SIXTH_ORDER, 4, three, every, True),
+        Structure(SIXTH_ORDER, 5, one, simple, False),
+        Structure(TENTH_ORDER, 20, three, every, True),
+        Structure(TENTH_ORDER, 32, two, simple, False),
+        Structure(SIXTH_ORDER, 70, two, simple, False),
+        Structure(TENTH_ORDER, 81, three, every, True, (3, 3, 3, 3)),
+        Structure(SIXTH_ORDER, 2048, two, simple, False, (4, 4, 4, 4, 4, 2)),
     ):
         if structure.has_kernel(architecture):
             yield structure.kernel(structure.size, architecture)

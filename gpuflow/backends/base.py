@@ -45,6 +45,9 @@ class Backend(Protocol):
     # The same, unless the user chose this back end to have its library solve the dense problems.
     dense_launcher: Launcher | None
 
+    def warm_up(self) -> None:
+        """Begin to get the array operations of a driven system ready, if that takes time."""
+
     def batch_bytes(self) -> int:
         """The memory that one batch may use."""
 

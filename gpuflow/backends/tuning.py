@@ -13,7 +13,7 @@ class Tuning(NamedTuple):
     least_lanczos_block: int  # that keeps it busy, for states that are not large
     panel_bytes: int  # of a masked product's matrices at a time
     score_bytes: int  # of attention's scores at a time
-    phase_bytes: int  # of the phases of the splitting steps that are computed at a time
+    stacked_bytes: int  # of the phases or states of many times that are worked on together
     entries_of_a_call: int  # up to so many, a splitting flow costs little more than its calls
     writers: int  # the host's threads that write one batch while the device computes the next
     computes_on_the_host: bool  # then a batch is shared among the cores
@@ -35,7 +35,7 @@ OF_A_CPU = Tuning(
     least_lanczos_block=4,
     panel_bytes=2**20,  # these three stay in a core's cache
     score_bytes=2**21,
-    phase_bytes=2**17,
+    stacked_bytes=2**17,
     entries_of_a_call=2**12,
     writers=0,
     computes_on_the_host=True,
@@ -50,7 +50,7 @@ OF_A_GPU = Tuning(
     least_lanczos_block=16,
     panel_bytes=2**29,
     score_bytes=2**29,
-    phase_bytes=2**25,
+    stacked_bytes=2**25,
     entries_of_a_call=0,  # small systems have a kernel
     writers=4,
     computes_on_the_host=False,

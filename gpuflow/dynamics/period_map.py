@@ -67,6 +67,7 @@ class PeriodMap(ABC):
         self.system, self.tolerance, self.backend = system, tolerance, backend
         self.readouts = readouts
         self.methods: set[str] = set()  # in words: what has been used so far
+        backend.warm_up()
 
     @classmethod
     def takes(cls, system: System, readouts: Sequence[Readout]) -> bool:

@@ -18,7 +18,8 @@ def kernel_for(size: int) -> Kernel:
 def best_matches(weights: Array, backend: Backend) -> Array:
     """Each row's column (count, n) in the match with the largest total weight (count, n, n)."""
     xp, (count, size, _) = backend.xp, weights.shape
-    matches = weights.argmax(axis=2)
+    # Along a long last axis, CuPy would compile a kernel for seconds.
+    matches = weights.swapaxes(1, 2).argmax(axis=1)
     taken = xp.zeros((count, size))
     taken[xp.arange(count)[:, None], matches] = 1
     # Where every row's favourite is a different column, nothing can do better.

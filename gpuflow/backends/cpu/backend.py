@@ -34,6 +34,9 @@ class NumpyBackend:
     block_bytes = 2**18  # two such buffers stay in a core's L2 cache
     memory_bytes: int | None = None
 
+    def warm_up(self) -> None:
+        """NumPy's operations come compiled."""
+
     def batch_bytes(self) -> int:
         return 24 * 2**20
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Eigensystem, Factors, MaybeArray
 from gpuflow.backends.cpu.cores import cpu_cores
-from gpuflow.backends.cuda import cublas, cusolver, eigh_kernels
+from gpuflow.backends.cuda import array_operations, cublas, cusolver, eigh_kernels
 from gpuflow.backends.cuda.cupy_launcher import CupyLauncher
 from gpuflow.backends.cuda.devices import OLDEST_FOR_CUDA_13, Gpu, visible_gpus
 from gpuflow.backends.cuda.pycuda_context import current_for_pycuda
@@ -47,11 +47,16 @@ class CupyBackend:
         self.device = self._gpu.name
         self.memory_bytes: int | None = self._gpu.memory_bytes
         self._lock = threading.Lock()
-        self._largest_pinned = 0
+        self._largest_pinned, self._is_warm = 0, False
         # A broken installation fails here, not in a task.
         _require_toolkit_for(self._gpu)
         cupy.cuda.device.get_cusolver_handle()
         cusolver.require_batched_solvers()
+
+    def warm_up(self) -> None:
+        was_warm, self._is_warm = self._is_warm, True
+        if not was_warm and self.cores > 2:  # one more thread could not get ahead of the sweep
+            array_operations.compile_side_by_side(self.cores - 1)
 
     def batch_bytes(self) -> int:
         return self._gpu.batch_bytes()

@@ -11,7 +11,7 @@ from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.backends.cuda.gpu_launcher import GpuLauncher
 from gpuflow.backends.kernels import MEMORY_NEEDS, Compiled, Kernel
 
-_COMPILERS = 4
+_COMPILERS = 8
 
 
 class CupyLauncher(GpuLauncher):
@@ -25,7 +25,7 @@ class CupyLauncher(GpuLauncher):
     def compile_ahead(self, kernels: Iterable[Kernel]) -> None:
         for kernel in kernels:
             is_new = kernel.key not in self._compiled and kernel.key not in self._ahead
-            if is_new and cpu_cores() > _COMPILERS:
+            if is_new and cpu_cores() > 2:  # some will not be needed, and must not delay the rest
                 self._ahead[kernel.key] = self._compilers.submit(super()._build, kernel)
 
     def _build(self, kernel: Kernel) -> Compiled:

@@ -5,7 +5,6 @@ Phases do not depend on the columns, so those of many flows are computed at once
 only two calls, which matters for a single point.
 """
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,7 +18,7 @@ from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.kernels import Kernel
 from gpuflow.backends.stacks import dagger, on_device, sum_of
 from gpuflow.dynamics.slices import Slices, ranks, time_ordered_products
-from gpuflow.dynamics.splitting import scheme
+from gpuflow.dynamics.splitting.schemes import Scheme, flows
 from gpuflow.dynamics.splitting.splitter import Split
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.operators import STATIC
@@ -32,24 +31,26 @@ _LEAST_ACTIVE = 0.85
 _FEWEST_STEPS_IN_A_PIECE = 3
 
 
-def phase_kernel(columns: int) -> Kernel:
-    return Kernel(Path(__file__).with_name("apply_phases.cu"), {"COLUMNS": columns})
+PHASE_KERNEL = Kernel(Path(__file__).with_name("apply_phases.cu"), {})
 
 
 class ArrayStepper:
     def __init__(
         self,
+        scheme: Scheme,
         split: Split,
         drives: Drives,
         inputs: Array,
         backend: Backend,
-        points: int = sys.maxsize,
+        points: int | None = None,
     ) -> None:
-        """`points` are those of the whole sweep, so that no batch changes a point's rounding."""
+        """With few `points`, slices are taken in pieces. They are those of the whole sweep, so
+        that no batch changes a point's rounding."""
         self.split, self.drives, self.inputs, self.backend = split, drives, inputs, backend
-        self._pieces = backend.tuning.entries_of_a_call // (points * split.size**2)
-        self.parts, *sums = scheme.flows(len(split.links) + 1)
+        self._pieces = backend.tuning.entries_of_a_call // (points * split.size**2) if points else 0
+        self.parts, *sums = flows(scheme, len(split.links) + 1)
         self.stages, self.weights = (on_device(x, backend.xp) for x in sums)
+        self.nodes = backend.xp.asarray(scheme.nodes)[:, None]
         self.links = {}  # each as its Kronecker factors, of which most have one
         for part, link in enumerate(split.links):
             factors = merged_for(link, backend.xp) if split.is_factored else [link]
@@ -135,7 +136,6 @@ class _Block:
         self.columns = own.transpose(np.argsort(self._order).tolist())
         self._flows = self._bound_flows(own, slices.point)
         self._start, self._h, self._last_step = slices.start, slices.width / steps, steps - 1
-        self._nodes = xp.asarray(scheme.NODES)[:, None]
         self._inputs = stepper.inputs[:, slices.point]
         self._rows = defaultdict(list)
         for row in stepper.split.rows:
@@ -147,13 +147,14 @@ class _Block:
             if all(drive == STATIC for drive, _ in rows)
         }
         step_bytes = 8 * len(self._flows) * state.shape[1] * len(steps)
-        self._steps_at_once = max(1, stepper.backend.tuning.phase_bytes // step_bytes)
+        self._steps_at_once = max(1, stepper.backend.tuning.stacked_bytes // step_bytes)
 
     def _bound_flows(self, state: Array, point: Array) -> list[_BoundFlow]:
         """Products go from one buffer to the other. A step ends in the one in which it began."""
-        parts, spare, flows = self._stepper.parts, self._xp.empty_like(state), []
+        parts, spare, bound = self._stepper.parts, self._xp.empty_like(state), []
+        rows = self._stepper.split.link_rows
         links = {
-            hop: [x[point] if x.ndim == 3 else x for x in factors]
+            hop: [x[rows[point]] if x.ndim == 3 else x for x in factors]
             for hop, factors in self._stepper.links.items()
         }
         for number, hop in enumerate(pairwise([parts[0], *parts])):
@@ -164,16 +165,16 @@ class _Block:
                 old, new = (x.reshape(shape).view(factor.dtype) for x in (state, spare))
                 products.append(partial(self._xp.matmul, factor, old, out=new))
                 state, spare, outer = spare, state, outer * size
-            flows.append(_BoundFlow(products, state, hop[1], parts[:number].count(hop[1])))
-        return flows
+            bound.append(_BoundFlow(products, state, hop[1], parts[:number].count(hop[1])))
+        return bound
 
     def advance(self, steps: range) -> None:
-        xp, kernel = self._xp, phase_kernel(self.columns.shape[2])
+        xp, width = self._xp, np.int32(self.columns.shape[2])
         for first in steps[:: self._steps_at_once]:
             numbers = xp.arange(first, min(first + self._steps_at_once, steps.stop))
             # A finished slice repeats its last step, since its drives may not exist beyond that.
             numbers = xp.minimum(numbers[:, None, None], self._last_step)
-            times = self._start + (numbers + self._nodes) * self._h
+            times = self._start + (numbers + self._stepper.nodes) * self._h
             f = self._stepper.drives.values(self._inputs, times, xp)
             driven = {x: self._phases(x, f) for x in self._rows if x not in self._static_phases}
             for step in range(len(numbers)):
@@ -182,7 +183,9 @@ class _Block:
                     for product in products:
                         product()
                     if self._launcher:
-                        self._launcher.run(kernel, state.size, state, phases[part][number])
+                        self._launcher.run(
+                            PHASE_KERNEL, state.size, state, phases[part][number], width
+                        )
                     else:
                         state *= phases[part][number]
 

@@ -7,13 +7,14 @@ they leave unresolved must be small too.
 """
 
 from functools import cache, partial
-from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.batches import even_parts
 from gpuflow.backends.stacks import dagger, matmul
+from gpuflow.backends.tuning import tuning_of
 from gpuflow.dynamics.means import mean_size
 from gpuflow.dynamics.slices import Slices, cut, ranks
 from gpuflow.dynamics.splitting.paths import Path
@@ -283,25 +284,33 @@ def _integrate(
     stretch: _PreparedSegment, rule: Rule, rows: Array, states: Array, xp: ArrayModule
 ) -> tuple[Array, dict[str, Array]]:
     """The states at the ends of some slices, and each quantity's sums with the three weights."""
-    path = stretch.path
+    path, count = stretch.path, len(rows)
     sums: dict[str, Array] = {}
     slices, steps = path.slices.take(rows), path.steps[rows]
     weights = xp.asarray(np.stack([rule.weights, rule.excess, rule.null], axis=1))
-    times = slices.inside(xp.asarray(rule.nodes)[:, None], xp)
-    for k, (before, node) in enumerate(pairwise([0.0, *rule.nodes.tolist()])):
-        if k:
-            start = slices.start + before * slices.width
-            part = Slices(slices.point, start, (node - before) * slices.width)
-            some_steps = xp.ceil(steps * (node - before)).astype(np.int64)
-            states = path.advance(part, some_steps, states, xp)
-        seen = path.in_users_basis(states, slices.point, xp)
-        for name, quantity in stretch.quantities.items():
-            values = quantity(seen, times[k], slices.point)
-            terms = _spread(weights[k], values[None]) * values
+    nodes = xp.asarray(rule.nodes)[:, None]
+    times, lengths = slices.inside(nodes, xp), nodes[1:] - nodes[:-1]
+    starts, widths = slices.start + nodes * slices.width, lengths * slices.width
+    some_steps = xp.ceil(steps * lengths).astype(np.int64)
+    # A few states take no longer to measure at many nodes at once.
+    for group in even_parts(len(rule.nodes), max(1, tuning_of(xp).stacked_bytes // states.nbytes)):
+        passed = []
+        for k in range(group.start, group.stop):
             if k:
-                sums[name] += terms
-            else:
-                sums[name] = terms
+                part = Slices(slices.point, starts[k - 1], widths[k - 1])
+                states = path.advance(part, some_steps[k - 1], states, xp)
+            passed.append(states)
+        point = xp.tile(slices.point, len(passed))
+        seen = path.in_users_basis(xp.concatenate(passed) if passed[1:] else states, point, xp)
+        for name, quantity in stretch.quantities.items():
+            values = quantity(seen, times[group].ravel(), point)
+            values = values.reshape(len(passed), 1, count, *values.shape[1:])
+            # The terms are added one by one, so that no grouping changes their rounding.
+            for terms in weights[group].reshape(-1, 3, *[1] * (values.ndim - 2)) * values:
+                if name in sums:
+                    sums[name] += terms
+                else:
+                    sums[name] = terms
     return states, sums
 
 

@@ -13,7 +13,7 @@ from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.backends.kernels import BLOCK_THREADS, WARP, Kernel, Launcher, Struct
 from gpuflow.backends.stacks import dagger
 from gpuflow.dynamics.slices import Slices
-from gpuflow.dynamics.splitting import scheme
+from gpuflow.dynamics.splitting.schemes import Scheme
 from gpuflow.dynamics.splitting.splitter import Split
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.operators import STATIC
@@ -22,7 +22,7 @@ from gpuflow.operators.kronecker import merged
 _MOST_ROWS = 48  # their drives' values must fit in shared memory
 _LARGEST_FOR_A_THREAD = 4
 
-_LARGEST_FOR_A_WARP = 64
+_LARGEST_FOR_A_WARP = 128
 _TILE = 8  # columns, and levels, in a tensor-core tile
 _TILES_IN_REGISTERS = 9
 
@@ -36,8 +36,9 @@ _ARGUMENTS = Struct(
     steps="const long long*",
     inputs="const double*",  # (points, INPUTS)
     levels="const double*",  # (points, ROWS, N)
-    links="const Number*",  # (points, hops, ...)
-    link_stride="long long",  # between points; 0 if all share their links
+    links="const Number*",  # (distinct, hops, ...)
+    link_rows="const long long*",  # (points,): each one's place among those
+    link_stride="long long",  # between those; 0 if all share their links, and have no link_rows
     initial="const Complex*",  # (slices, N, COLUMNS)
     initial_stride="long long",  # between slices; 0 if all share their columns
     results="Complex*",  # (slices, N, COLUMNS)
@@ -48,6 +49,7 @@ _ARGUMENTS = Struct(
 class Structure:
     """What a kernel is compiled for."""
 
+    scheme: Scheme
     size: int
     rows: Sequence[tuple[int, int]]  # (part, drive)
     drives: Drives
@@ -55,13 +57,14 @@ class Structure:
     factor_sizes: Sequence[int] = ()
 
     @classmethod
-    def of(cls, split: Split, drives: Drives) -> "Structure":
+    def of(cls, scheme: Scheme, split: Split, drives: Drives) -> "Structure":
         rows = [(row.part, row.drive) for row in split.rows]
         if not split.is_factored:
-            return cls(split.size, rows, drives, any(x.dtype.kind == "c" for x in split.links))
+            is_complex = any(x.dtype.kind == "c" for x in split.links)
+            return cls(scheme, split.size, rows, drives, is_complex)
         is_complex = any(np.iscomplexobj(factor) for link in split.links for factor in link)
         sizes = [len(factor) for factor in merged(split.links[0], _MERGED_FACTOR)]
-        return cls(split.size, rows, drives, is_complex, sizes)
+        return cls(scheme, split.size, rows, drives, is_complex, sizes)
 
     def has_kernel(self, capability: int) -> bool:
         if len(self.rows) > _MOST_ROWS:
@@ -84,10 +87,9 @@ class Structure:
             "STATIC": STATIC,
             "COMPLEX": self.complex_links,
             **self.drives.cuda_macros(),
-            "STAGES": scheme.STAGES,
-            "STAGE_NODES": tuple(scheme.NODES),
-            "STAGE_OUTWARD": tuple(scheme.OUTWARD),
-            "STAGE_INWARD": tuple(scheme.INWARD),
+            "STAGES": self.scheme.stages,
+            "STAGE_NODES": self.scheme.nodes,
+            "STAGE_OUTWARD": self.scheme.outward,
         }
         folder = Path(__file__).parent
         if self.factor_sizes:
@@ -124,6 +126,7 @@ class FusedStepper:
         self._inputs = structure.drives.cuda_inputs(inputs, xp)
         self._links = _packed_links(split, complex if structure.complex_links else float, xp)
         self._link_stride = self._links[0].size if len(self._links) > 1 else 0
+        self._link_rows = split.link_rows if self._link_stride else 0
 
     def advance(self, slices: Slices, steps: Array, columns: Array) -> Array:
         """U x (slices, n, k) for columns x (n, k) or (slices, n, k), in `steps` (slices,)."""
@@ -139,6 +142,7 @@ class FusedStepper:
             inputs=self._inputs,
             levels=self._levels,
             links=self._links,
+            link_rows=self._link_rows,
             link_stride=self._link_stride,
             initial=xp.ascontiguousarray(columns),
             initial_stride=result[0].size if columns.ndim == 3 else 0,
@@ -148,7 +152,7 @@ class FusedStepper:
 
 
 def _packed_links(split: Split, dtype: type, xp: ArrayModule) -> Array:
-    """(points or 1, hops, ...), in the order in which a stage crosses them."""
+    """(distinct or 1, hops, ...), in the order in which a stage crosses them."""
     if split.is_factored:
         outward = [merged(link, _MERGED_FACTOR) for link in split.links]
         inward = [[dagger(factor) for factor in link] for link in reversed(outward)]

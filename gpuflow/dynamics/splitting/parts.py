@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.stacks import dagger, frobenius, matmul, reorthogonalised, squared_modulus
 from gpuflow.expr import matrices
 from gpuflow.expr.operators import STATIC, Term
@@ -20,6 +21,7 @@ Basis: TypeAlias = Array | tuple[np.ndarray, ...] | None
 
 _COMMUTE_WITHIN = 1e-13
 _DIAGONAL_WITHIN = 1e-13  # of a term's Frobenius norm
+_LARGEST_FOR_THE_HOST = 128  # one such matrix is not worth a GPU's kernel, which must be compiled
 
 
 class DiagonalTerm(NamedTuple):
@@ -106,8 +108,8 @@ class SharedPart:
             levels = np.array([term.matrix.diagonal().real for term in terms])
             return cls(terms, levels, None, np.zeros(len(terms)))
         if len(terms) == 1:
-            levels, bases = backend.eigh(matrices.on_device(terms[0].matrix, backend)[None])
-            return cls(terms, backend.to_host(levels), bases[0], np.zeros(1))
+            levels, basis = _eigensystem(terms[0].matrix, backend)
+            return cls(terms, levels[None], basis, np.zeros(1))
         basis, found, slack = _joint_basis(terms, backend), [], []
         for term in terms:
             levels, rest = _seen_from(basis, term, backend)
@@ -142,6 +144,13 @@ class SharedPart:
         return rows, offset, self.basis
 
 
+def _eigensystem(matrix: FixedMatrix, backend: Backend) -> tuple[np.ndarray, Array]:
+    """The levels (n,) on the host, and the basis (n, n) on the device."""
+    solver = CPU if matrix.shape[0] <= _LARGEST_FOR_THE_HOST else backend
+    levels, bases = solver.eigh(matrices.on_device(matrix, solver)[None])
+    return solver.to_host(levels)[0], backend.xp.asarray(bases[0])
+
+
 def _seen_from(basis: Array, term: FixedTerm, backend: Backend) -> tuple[Array, Array]:
     """A term's diagonal in this basis, and the rest of it."""
     matrix = dagger(basis) @ matrices.on_device(term.matrix, backend) @ basis
@@ -151,7 +160,7 @@ def _seen_from(basis: Array, term: FixedTerm, backend: Backend) -> tuple[Array, 
 
 def _joint_basis(terms: list[FixedTerm], backend: Backend) -> Array:
     xp = backend.xp
-    basis = backend.eigh(matrices.on_device(mixture(terms), backend)[None])[1][0]
+    _, basis = _eigensystem(mixture(terms), backend)
     # Levels that happen to be close in the mixture come out slightly mixed. The terms one by one
     # tell them apart: rotate by the angles that fit them all best.
     couplings, spacings = xp.zeros(basis.shape), xp.zeros(basis.shape)
@@ -171,11 +180,11 @@ class PointPart:
         self._drive = terms[0].drive
         matrix = matrices.combination([(term.amplitude, term.matrix) for term in terms])
         assert isinstance(matrix, matrices.Varying)
-        self._matrix = matrix
+        self._matrix, self.axes = matrix, matrix.axes
 
     def at(self, part: int, points: Points) -> tuple[list[DiagonalTerm], Array | float, Basis]:
         xp = points.backend.xp
-        distinct, spread = points.distinct(self._matrix.axes)
+        distinct, spread = points.distinct(self.axes)
         stack = distinct.value(self._matrix)
         mean = stack.diagonal(0, 1, 2).real.mean(axis=1)
         traceless = (stack + dagger(stack)) / 2 - mean[:, None, None] * xp.eye(stack.shape[-1])

@@ -1,6 +1,7 @@
 """Following states through a period, with the step counts that error control has settled."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,9 +126,9 @@ class Path(NamedTuple):
     def rounds(self, xp: ArrayModule) -> Iterator[Array]:
         """Every point's first slice, then every second slice, and so on."""
         if len(earlier := ranks(self.slices.point, xp)):
-            order, first = xp.argsort(earlier, kind="stable"), 0
-            for count in xp.bincount(earlier).tolist():
-                yield order[first : (first := first + count)]
+            order = xp.argsort(earlier, kind="stable")
+            firsts = xp.searchsorted(earlier[order], xp.arange(int(earlier.max()) + 2))
+            yield from (order[first:end] for first, end in pairwise(firsts.tolist()))
 
     def follow(
         self, states: Array, points: Points, visit: Callable[[Array, Array], Array] | None = None

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -13,19 +15,22 @@ from gpuflow.dynamics.splitting.array_stepper import ArrayStepper
 from gpuflow.dynamics.splitting.fused_stepper import FusedStepper, Structure
 from gpuflow.dynamics.splitting.parts import Basis, changed_basis
 from gpuflow.dynamics.splitting.paths import Path
+from gpuflow.dynamics.splitting.schemes import SIXTH_ORDER, TENTH_ORDER, Scheme
 from gpuflow.dynamics.splitting.splitter import Split, Splitter
-from gpuflow.dynamics.splitting.step_control import StepControl, Stepper, StepRequirements
+from gpuflow.dynamics.splitting.step_control import PROBES, StepControl, Stepper, StepRequirements
 from gpuflow.dynamics.survey import Fault, Survey, Surveyor
 from gpuflow.dynamics.system import Segment, System
 from gpuflow.expr.operators import STATIC
 from gpuflow.expr.points import Points
 
-MOST_STEPS = 2**22  # for one point in one segment
-# Of the fastest phase. A step aliases what turns by 2π in it, and below that its error falls
+_TIGHT_TOLERANCE = 1e-9  # from here down, tenth order takes fewer stages than sixth
+_MOST_EXACT_STEPS = 2**22
+_MOST_STAGES = 10 * 2**22  # for one point in one segment
+# Of the fastest phase. Ten stages alias what turns by 2π in them, and below that their error falls
 # steadily. The steps that are kept are at least twice as many as the first.
-_RADIANS_PER_FIRST_STEP = 8
-_FEWEST_STEPS = 3
-_FIRST_STEPS_PER_SLICE = 64  # a longer stretch is cut up, and its pieces run side by side
+_RADIANS_PER_FIRST_STAGE = 0.8
+_FEWEST_STAGES = 30
+_FIRST_STAGES_PER_SLICE = 640  # a longer stretch is cut up, and its pieces run side by side
 _MOST_PIECES = 1024
 _MOST_GROWTH = 64  # from the first step count; a slice that needs more is not converging
 _COPIES = 6  # of a slice's matrix that exist at once
@@ -34,7 +39,10 @@ _Settle = Callable[[Stepper, Slices, StepRequirements], tuple[Array, Array, Arra
 
 
 class SegmentPropagator:
-    """Built once on each worker. `tolerance` is this segment's share. It adds to `methods`."""
+    """Built once on each worker. `tolerance` is this segment's share. It adds to `methods`.
+
+    A path that `is_followed` is taken in many short stretches, which only short steps suit.
+    """
 
     def __init__(
         self,
@@ -43,13 +51,19 @@ class SegmentPropagator:
         tolerance: float,
         backend: Backend,
         methods: set[str],
+        is_followed: bool = False,
     ) -> None:
         self._system, self._methods = system, methods
         self._segment, self._tolerance, self._backend = segment, tolerance, backend
         self._size = segment.hamiltonian.size
         self._surveyor = Surveyor(segment, tolerance)
         self._splitter = Splitter(segment, backend)
-        self._control = StepControl(self._size, self._splitter.part_count, backend)
+        self._controls = {
+            x: StepControl(x, self._size, self._splitter.part_count, backend)
+            for x in (SIXTH_ORDER, TENTH_ORDER)
+        }
+        # Without probes the finer run is kept, and trusting that takes the steadier method.
+        self._may_take_long_steps = self._size > PROBES and not is_followed
         self.is_exact = not len(segment.drives)
         methods |= {"exact exponentials"} if self.is_exact else set()
 
@@ -65,7 +79,7 @@ class SegmentPropagator:
         `tightening` (points,) is a factor on the tolerance. None asks for rough steps, whose error
         is not counted. A segment without a drive may be cut short to a fraction of its duration.
         """
-        xp, is_rough = self._backend.xp, tightening is None
+        xp, scheme, is_rough = self._backend.xp, self.scheme_for(tightening), tightening is None
         tightening = 0.0 if tightening is None else tightening
         survey, split = self._surveyor.survey(points, tightening), self._splitter.split(points)
         duration = fraction * points.value(self._segment.duration)
@@ -74,15 +88,15 @@ class SegmentPropagator:
             (row,) = split.rows
             error += (4 * EPSILON * abs(row.levels).max(axis=1) + row.slack) * duration
             radians = xp.ptp(row.levels, axis=1)[survey.slices.point] * survey.slices.width
-            steps = xp.ceil(xp.fmin(radians, MOST_STEPS)).astype(np.int64) + 1
-            path = self._path(points, split, survey, survey.slices, steps)
+            steps = xp.ceil(xp.fmin(radians, _MOST_EXACT_STEPS)).astype(np.int64) + 1
+            path = self._path(SIXTH_ORDER, points, split, survey, survey.slices, steps)
             factors = split.basis if isinstance(split.basis, tuple) else [split.basis]
             symmetric = xp.full(len(points), all(x is None or x.dtype.kind == "f" for x in factors))
             matrix, fault = path.evolved(earlier, duration, xp), survey.fault
         else:
-            settle = self._control.rough if is_rough else self._control.settle
+            settle = self._controls[scheme].rough if is_rough else self._controls[scheme].settle
             matrix, error, fault, path = self._integrate(
-                points, survey, split, error, tightening * self._tolerance, settle
+                scheme, points, survey, split, error, tightening * self._tolerance, settle
             )
             # The slices have run side by side, and a mirrored segment is only half done.
             matrix = _unfolded(_in_users_basis(matrix, split.basis, xp), survey.mirrored, xp)
@@ -92,14 +106,32 @@ class SegmentPropagator:
             self._system, points, error, fault, matrix, is_symmetric=symmetric, paths=(path,)
         )
 
+    def scheme_for(self, tightening: Array | float | None) -> Scheme:
+        """It never depends on what single points ask for, and so not on their batch."""
+        if tightening is None or not self._may_take_long_steps:
+            return SIXTH_ORDER
+        tolerance = self._tolerance * (tightening if isinstance(tightening, float) else 1)
+        return TENTH_ORDER if tolerance <= _TIGHT_TOLERANCE else SIXTH_ORDER
+
     def _path(
-        self, points: Points, split: Split, survey: Survey, slices: Slices, steps: Array
+        self,
+        scheme: Scheme,
+        points: Points,
+        split: Split,
+        survey: Survey,
+        slices: Slices,
+        steps: Array,
     ) -> Path:
-        stepping = survey.inputs, self._stepper(points, split, survey), self._control
+        stepping = (
+            survey.inputs,
+            self._stepper(scheme, points, split, survey),
+            self._controls[scheme],
+        )
         return Path(self._segment, split, *stepping, slices, steps, survey.mirrored)
 
     def _integrate(
         self,
+        scheme: Scheme,
         points: Points,
         survey: Survey,
         split: Split,
@@ -111,8 +143,8 @@ class SegmentPropagator:
         radians, coupling, rounding, slack = self._rates(points, survey, split)
         halves = xp.where(survey.mirrored, 2.0, 1.0)
         error = error + halves * slices.total(rounding + slack, count, xp)
-        steps = radians / _RADIANS_PER_FIRST_STEP
-        hopeless = ~(slices.total(steps, count, xp) <= MOST_STEPS / 8)
+        steps = radians / (_RADIANS_PER_FIRST_STAGE * scheme.stages)
+        hopeless = ~(slices.total(steps, count, xp) <= _MOST_STAGES / scheme.stages / 8)
         fault = xp.maximum(survey.fault, xp.where(hopeless, Fault.UNRESOLVED.value, 0))
         if any_of(hopeless):
             kept = xp.flatnonzero(~hopeless[slices.point])
@@ -120,11 +152,12 @@ class SegmentPropagator:
             coupling, rounding = coupling[kept], rounding[kept]
         if not len(steps):
             nothing = xp.full((count, self._size, self._size), math.nan, complex)
-            return nothing, error, fault, self._path(points, split, survey, slices, slices.point)
+            path = self._path(scheme, points, split, survey, slices, slices.point)
+            return nothing, error, fault, path
 
         budget = xp.maximum(tolerance - error, 0.1 * tolerance) / halves
-        slices, required = self._requirements(slices, steps, coupling, rounding, budget)
-        path = self._path(points, split, survey, slices, required.first_steps)
+        slices, required = self._requirements(scheme, slices, steps, coupling, rounding, budget)
+        path = self._path(scheme, points, split, survey, slices, required.first_steps)
         if len(slices.point) == count and all_of(slices.point == xp.arange(count)):
             matrix, step_error, steps = settle(path.stepper, slices, required)
         else:
@@ -155,32 +188,42 @@ class SegmentPropagator:
         return reach * slices.width, coupling, rounding, slack * slices.width
 
     def _requirements(
-        self, slices: Slices, steps: Array, coupling: Array, rounding: Array, budget: Array
+        self,
+        scheme: Scheme,
+        slices: Slices,
+        steps: Array,
+        coupling: Array,
+        rounding: Array,
+        budget: Array,
     ) -> tuple[Slices, StepRequirements]:
-        xp = self._backend.xp
-        if steps.max() > _FIRST_STEPS_PER_SLICE:
-            pieces = xp.clip(xp.ceil(steps / _FIRST_STEPS_PER_SLICE), 1, _MOST_PIECES)
+        xp, stages = self._backend.xp, scheme.stages
+        if steps.max() > (longest := _FIRST_STAGES_PER_SLICE / stages):
+            pieces = xp.clip(xp.ceil(steps / longest), 1, _MOST_PIECES)
             slices, parent = slices.subdivided(pieces.astype(np.int64), self._backend)
             steps, coupling, rounding = ((x / pieces)[parent] for x in (steps, coupling, rounding))
-        steps = xp.maximum(xp.ceil(steps), _FEWEST_STEPS)
+        steps = xp.maximum(xp.ceil(steps), math.ceil(_FEWEST_STAGES / stages))
         siblings = slices.counts(len(budget), xp)[slices.point]
-        most = xp.minimum(_MOST_GROWTH * xp.maximum(steps, 16), xp.floor(MOST_STEPS / siblings))
+        room = xp.floor(_MOST_STAGES / stages / siblings)
+        most = xp.minimum(_MOST_GROWTH * xp.maximum(steps, 16), room)
         most = xp.maximum(most, 8 * steps)
         share = budget[slices.point] / siblings
         return slices, StepRequirements(steps.astype(np.int64), most, share, coupling, rounding)
 
-    def _stepper(self, points: Points, split: Split, survey: Survey) -> Stepper:
+    def _stepper(self, scheme: Scheme, points: Points, split: Split, survey: Survey) -> Stepper:
         backend, drives = self._backend, self._segment.drives
+        by_arrays = partial(ArrayStepper, scheme, split, drives, survey.inputs, backend)
         if self.is_exact:
-            return ArrayStepper(split, drives, survey.inputs, backend)
-        structure, launcher = Structure.of(split, drives), backend.launcher
+            return by_arrays()
+        structure, launcher = Structure.of(scheme, split, drives), backend.launcher
         if launcher is not None and structure.has_kernel(launcher.capability):
-            self._methods.add("sixth-order splitting in a fused CUDA kernel")
-            # The probes come first, and have a kernel of their own.
-            launcher.compile_ahead([structure.kernel(self._size, launcher.capability)])
+            self._methods.add(f"{scheme.name} splitting in a fused CUDA kernel")
+            # The probes have a kernel of their own, and so have any rough steps afterwards.
+            wanted = [(structure, x) for x in (min(PROBES, self._size), self._size)]
+            wanted.append((replace(structure, scheme=SIXTH_ORDER), self._size))
+            launcher.compile_ahead(x.kernel(columns, launcher.capability) for x, columns in wanted)
             return FusedStepper(structure, split, survey.inputs, backend, launcher)
-        self._methods.add(f"sixth-order splitting by {backend.name} matrix products")
-        return ArrayStepper(split, drives, survey.inputs, backend, points.grid.size)
+        self._methods.add(f"{scheme.name} splitting by {backend.name} matrix products")
+        return by_arrays(points.grid.size)
 
     def _chain(
         self,

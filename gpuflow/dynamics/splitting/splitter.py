@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import Array, ArrayModule, Backend
+from gpuflow.backends.base import Array, ArrayModule, Backend, MaybeArray
 from gpuflow.backends.stacks import dagger, reorthogonalised
 from gpuflow.dynamics.splitting.coupled_gaps import widest_coupled_gaps
 from gpuflow.dynamics.splitting.parts import (
@@ -38,6 +38,7 @@ class Split(NamedTuple):
     offset: Array  # (points,): the static trace, kept apart so that it costs no digits
     basis: Basis  # of part 0
     links: list[Any]  # to each next part's basis: all arrays, or all tuples of Kronecker factors
+    link_rows: MaybeArray = None  # (points,): each one's place in a link that is a stack
 
     @property
     def size(self) -> int:
@@ -73,11 +74,22 @@ class Splitter:
         if not rows:
             nothing = self._xp.zeros((len(points), self._size))
             return Split([DiagonalTerm(0, STATIC, nothing, offset, offset)], offset, None, [])
+        return Split(rows, offset, bases[0], *self._links(bases, points))
+
+    def _links(self, bases: list[Any], points: Points) -> tuple[list[Any], MaybeArray]:
+        """Points with the same bases share their links, which then stay in a GPU's cache."""
+        if len(self._shared_links) == len(bases) - 1:
+            return list(self._shared_links.values()), None
+        xp, own = self._xp, [x for x in self._parts if isinstance(x, PointPart)]
+        distinct, spread = points.distinct({axis for part in own for axis in part.axes})
+        examples = xp.empty(len(distinct), np.int64)
+        examples[spread] = xp.arange(len(points))
+        bases = [x[examples] if getattr(x, "ndim", 0) == 3 else x for x in bases]
         links = [
-            self._shared_links[k] if k in self._shared_links else _link(*pair, self._size, self._xp)
+            self._shared_links[k] if k in self._shared_links else _link(*pair, self._size, xp)
             for k, pair in enumerate(pairwise(bases))
         ]
-        return Split(rows, offset, bases[0], links)
+        return links, xp.arange(len(distinct))[spread]
 
 
 def _link(old: Basis, new: Basis, size: int, xp: ArrayModule) -> Any:

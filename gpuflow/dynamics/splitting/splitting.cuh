@@ -2,13 +2,13 @@
 //
 // A kernel applies each slice's propagator to an N x COLUMNS matrix, in the basis of part 0.
 // H is a sum of PARTS parts, each diagonal in its own basis. A row is one drive's eigenvalues in
-// one part; a link changes basis between neighbouring parts. See splitting.py and scheme.py.
+// one part; a link changes basis between neighbouring parts. See splitter.py and schemes.py.
 //
 // Macros, from fused_stepper.py:
 //   N, COLUMNS                               sizes
 //   PARTS, ROWS, ROW_PARTS, ROW_DRIVES       the rows; the drive STATIC is the constant 1
 //   COMPLEX                                  whether the links are
-//   STAGES, STAGE_NODES, STAGE_OUTWARD, STAGE_INWARD   the scheme's coefficients
+//   STAGES, STAGE_NODES, STAGE_OUTWARD       the scheme's coefficients
 
 #include "complex.cuh"
 #include "drives.cuh"
@@ -22,7 +22,6 @@ constexpr double INVERSE_PI = 0.318309886183790671538;
 
 __constant__ double NODE[STAGES] = {STAGE_NODES};
 __constant__ double OUTWARD[STAGES] = {STAGE_OUTWARD};
-__constant__ double INWARD[STAGES] = {STAGE_INWARD};
 
 // What the threads that own a slice need to know about it.
 struct Slice {
@@ -37,7 +36,7 @@ struct Slice {
     const long long point = all.points[index];
     steps = all.steps[index], start = all.starts[index], h = all.widths[index] / steps;
     inputs = all.inputs + point * INPUTS, levels = all.levels + point * ROWS * N;
-    links = all.links + point * all.link_stride;
+    links = all.links + (all.link_stride ? all.link_rows[point] * all.link_stride : 0);
     initial = all.initial + index * all.initial_stride, result = all.results + index * N * COLUMNS;
   }
 };
@@ -73,7 +72,7 @@ __device__ inline Complex phase_of(double half_turns) {
 template <class Columns>
 __device__ inline void run_stage(Columns& columns, int stage, double h, const double* f) {
   const double outward = OUTWARD[stage] * (h * INVERSE_PI);
-  const double inward = INWARD[stage] * (h * INVERSE_PI);
+  const double inward = OUTWARD[STAGES - 1 - stage] * (h * INVERSE_PI);
   columns.add_angles(0, PARTS == 1 ? outward + inward : outward, f);
   constexpr int UNROLLED_HOPS = HOPS == 2 && N <= 32 ? 2 : 1;
 #pragma unroll UNROLLED_HOPS

@@ -1,4 +1,4 @@
-// Splitting steps for 4 < N <= 64, on the FP64 tensor cores.
+// Splitting steps for 4 < N <= 128, on the FP64 tensor cores.
 //
 // One warp owns COLUMN_TILES tiles of 8 columns of one slice, in registers, from the first step to
 // the last. Lane 4g + t owns, of column g in each tile, the levels t, t + 4, t + 8, ...: its slots.
@@ -28,11 +28,20 @@ __device__ constexpr bool has_drives(int part) {
   return false;
 }
 
-// Without drives, part 0 has the same phases in every step. Where they fit, they are kept in a table:
-// a row for the start of each stage, and two for the slice's own ends, which join no other stage.
-constexpr bool KEEPS_PHASES = PARTS > 1 && N <= WARP && !has_drives(0);
-constexpr int OPENING = STAGES, CLOSING = STAGES + 1, KEPT_ROWS = KEEPS_PHASES ? STAGES + 2 : 1;
+constexpr int STAGES_AT_ONCE = STAGES < 12 ? STAGES : 12;  // whose drives are evaluated together
+using Drives = double[STAGES_AT_ONCE][DRIVES];
+using Fresh = Complex[LEVELS_PER_LANE * WARP];
+
+// Without drives, part 0 has the same phases in every step. Where they fit, they are kept in a table.
+// It has a row for the start of each stage in the first half of a step, which the second half
+// mirrors, and one for the slice's own ends, which join no other stage.
 using Phases = Complex[4 * SLOTS];
+constexpr int AT_AN_END = STAGES / 2 + 1;
+constexpr int STATIC_SHARED_BYTES = 48 * 1024;
+constexpr bool KEEPS_PHASES =
+    PARTS > 1 && N <= WARP && !has_drives(0) &&
+    THREADS / WARP * ((AT_AN_END + 1) * sizeof(Phases) + sizeof(Drives) + sizeof(Fresh)) <= STATIC_SHARED_BYTES;
+constexpr int KEPT_ROWS = KEEPS_PHASES ? AT_AN_END + 1 : 1;
 
 // Adds (8 complex rows x 4) times (4 x 8 real) to two neighbouring slots.
 __device__ inline void multiply_add(Complex& even, Complex& odd, Complex a, double b) {
@@ -54,7 +63,7 @@ struct WarpColumns {
   double pending[LEVELS_PER_LANE];  // angles not yet applied, in half turns
   const double* levels;
   const Number* links;
-  Complex* fresh;  // shared, [LEVELS_PER_LANE * WARP]
+  Complex* fresh;  // shared
   int lane;
   const Complex* kept;  // the row of the table for this stage
   bool is_kept;         // whether the next phases are that row
@@ -120,17 +129,15 @@ __device__ inline void keep_phases(Phases* table, const double* levels, double h
   if (lane >= 4 * SLOTS) return;
   const double half_turns = h * INVERSE_PI * part_level(0, min(lane, N - 1), levels, nullptr);
   for (int row = 0; row < KEPT_ROWS; ++row) {
-    const int ending = row == CLOSING || row == 0 ? STAGES - 1 : row - 1;
-    const double before = row == OPENING ? 0 : INWARD[ending];
-    const double after = row == CLOSING ? 0 : OUTWARD[row % STAGES];
-    table[row][lane] = phase_of((before + after) * half_turns);
+    const double weight = row == AT_AN_END ? OUTWARD[0] : OUTWARD[row] + OUTWARD[(STAGES - row) % STAGES];
+    table[row][lane] = phase_of(weight * half_turns);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) splitting_warp(long long count, Arguments all) {
-  __shared__ Complex fresh[THREADS / WARP][LEVELS_PER_LANE * WARP];
+  __shared__ Fresh fresh[THREADS / WARP];
   __shared__ Phases kept[THREADS / WARP][KEPT_ROWS];
-  __shared__ double drives[THREADS / WARP][STAGES][DRIVES];
+  __shared__ Drives drives[THREADS / WARP];
 
   const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
   const long long index = blockIdx.x * (long long)(THREADS / WARP) + warp;
@@ -142,17 +149,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) splitting_warp(long long c
   if (KEEPS_PHASES) keep_phases(kept[warp], slice.levels, slice.h, lane);
   columns.for_each_entry(first_column, [&](Complex& z, int k) { z = slice.initial[k]; });
 
-  for (int step = 0; step < slice.steps; ++step) {
-    __syncwarp();
-    if (lane < STAGES) evaluate_drives(slice, step, lane, drives[warp][lane]);
-    __syncwarp();
+  for (int step = 0; step < slice.steps; ++step)
 #pragma unroll 1
-    for (int stage = 0; stage < STAGES; ++stage) {
-      if (KEEPS_PHASES) columns.kept = kept[warp][step || stage ? stage : OPENING];
-      run_stage(columns, stage, slice.h, drives[warp][stage]);
+    for (int first = 0; first < STAGES; first += STAGES_AT_ONCE) {
+      const int end = min(first + STAGES_AT_ONCE, STAGES);
+      __syncwarp();
+      if (first + lane < end) evaluate_drives(slice, step, first + lane, drives[warp][lane]);
+      __syncwarp();
+#pragma unroll 1
+      for (int stage = first; stage < end; ++stage) {
+        if (KEEPS_PHASES) columns.kept = kept[warp][step || stage ? min(stage, STAGES - stage) : AT_AN_END];
+        run_stage(columns, stage, slice.h, drives[warp][stage - first]);
+      }
     }
-  }
-  if (KEEPS_PHASES) columns.kept = kept[warp][CLOSING];
+  if (KEEPS_PHASES) columns.kept = kept[warp][AT_AN_END];
   columns.apply_phases();
 
   columns.for_each_entry(first_column, [&](Complex& z, int k) { slice.result[k] = z; });

@@ -16,13 +16,13 @@ import numpy as np
 from gpuflow.backends.base import EPSILON, Array, ArrayModule, Backend
 from gpuflow.backends.stacks import dagger, frobenius, matmul, reorthogonalised
 from gpuflow.dynamics.slices import Slices
-from gpuflow.dynamics.splitting.scheme import ORDER, flows
+from gpuflow.dynamics.splitting.schemes import Scheme, flows
 
 PROBES = 8
 
 _FINER = 1.5
 # Eight probes see less than a third of an error that is all in one direction once in 250,000 draws.
-_PROBED_ERROR = 3 / (1 - _FINER**-ORDER)
+_MISSED_BY_PROBES = 3
 # With every column probed, the finer run is kept. The gap bounds its error if it is twice as
 # accurate as the other, and sixth order makes it eleven times as accurate.
 _FINER_ERROR = 1.0
@@ -51,12 +51,14 @@ class StepRequirements(NamedTuple):
 
 
 class StepControl:
-    def __init__(self, size: int, parts: int, backend: Backend) -> None:
-        self._xp, self._flows = backend.xp, len(flows(parts).parts)
+    def __init__(self, scheme: Scheme, size: int, parts: int, backend: Backend) -> None:
+        self._xp, self._flows = backend.xp, len(flows(scheme, parts).parts)
+        self._order = scheme.order
         self._flow_rounding = EPSILON * (0.6 + 0.3 * math.sqrt(size))
         self._size = size
         self._probes_all = size <= PROBES
-        self._error_per_gap = _FINER_ERROR if self._probes_all else _PROBED_ERROR
+        probed_error = _MISSED_BY_PROBES / (1 - _FINER**-scheme.order)
+        self._error_per_gap = _FINER_ERROR if self._probes_all else probed_error
 
     @cached_property
     def _probes(self) -> Array:
@@ -84,7 +86,7 @@ class StepControl:
         # At least doubling makes the check an independent witness.
         steps = self._enough_steps(first_steps, first_error, required, least_growth=2)
         result, error = self._checked(stepper, slices, steps, required.tolerance)
-        error = xp.maximum(error, first_error * (first_steps / steps) ** ORDER)
+        error = xp.maximum(error, first_error * (first_steps / steps) ** self._order)
         least_growth = 1.1
         while True:
             missed = error > self._target(required, steps)
@@ -93,7 +95,7 @@ class StepControl:
                 error += self._rounding(steps, required.tolerance)
                 return result, error, self._kept_steps(steps)
             more = self._enough_steps(steps, error, required, least_growth)[todo]
-            predicted = error[todo] * (steps[todo] / more) ** ORDER
+            predicted = error[todo] * (steps[todo] / more) ** self._order
             tolerance = required.tolerance[todo]
             result[todo], measured = self._checked(stepper, slices.take(todo), more, tolerance)
             steps[todo], error[todo] = more, xp.maximum(measured, predicted)
@@ -119,13 +121,13 @@ class StepControl:
             coarse = _ceil(fraction * steps, xp)
             gap = self._gap(stepper, slices._replace(width=fraction * slices.width), coarse)
             excess = gap / xp.maximum(tolerance, self.drift(steps))
-            needed = xp.fmax(needed, coarse / fraction * (3 * excess) ** (1 / ORDER))
+            needed = xp.fmax(needed, coarse / fraction * (3 * excess) ** (1 / self._order))
         return _ceil(xp.clip(needed, steps, _MOST_INNER_GROWTH * steps), xp)
 
     def _pilot(
         self, stepper: Stepper, slices: Slices, required: StepRequirements
     ) -> tuple[Array, Array]:
-        """The first step counts at which the error falls with the sixth power, and that error."""
+        """The first step counts at which the error falls as the order says, and that error."""
         xp = self._xp
         steps = required.first_steps.copy()
         resolved = _RESOLVED_GAP * xp.minimum(required.coupling, 1.0)
@@ -192,7 +194,7 @@ class StepControl:
     def _enough_steps(
         self, steps: Array, error: Array, required: StepRequirements, least_growth: float
     ) -> Array:
-        growth = (error / (_AIM * self._target(required, steps))) ** (1 / ORDER)
+        growth = (error / (_AIM * self._target(required, steps))) ** (1 / self._order)
         wanted = steps * self._xp.fmax(growth, least_growth)
         return _ceil(self._xp.minimum(wanted, required.most_steps), self._xp)
 

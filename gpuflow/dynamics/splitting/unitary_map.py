@@ -35,7 +35,8 @@ class UnitaryMap(PeriodMap):
         super().__init__(system, tolerance, backend, readouts)
         share = segment_tolerance(system, tolerance)
         self._segments = [
-            SegmentPropagator(system, x, share, backend, self.methods) for x in system.segments
+            SegmentPropagator(system, x, share, backend, self.methods, bool(readouts))
+            for x in system.segments
         ]
         self._guards = [Surveyor(guard, share) for guard in system.guards if guard is not None]
         self.has_steps = not all(segment.is_exact for segment in self._segments)
@@ -80,6 +81,10 @@ class UnitaryMap(PeriodMap):
             )
             whole.frame = partial(first_path.evolved, time=-time, xp=xp)
         return whole
+
+    def node_cost(self, tolerance: float) -> float:
+        schemes = {x.scheme_for(tolerance / self.tolerance) for x in self._segments}
+        return float((self.tolerance / tolerance) ** (1 / min(x.order for x in schemes)))
 
     @property
     def entries(self) -> int:

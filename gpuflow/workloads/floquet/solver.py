@@ -170,6 +170,8 @@ class LinearSolver:
             (problem := measurements.problem),
             backend,
         )
+        needs_modes = system.closed is None and measurements.needs(Needs.MODES)
+        eigen.compile_ahead(system.size, needs_modes, backend)
         self._map: PeriodMap
         if system.closed is None:
             is_saved = measurements.needs(Needs.PROPAGATOR)

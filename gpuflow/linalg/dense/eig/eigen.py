@@ -15,7 +15,7 @@ from gpuflow.backends.stacks import (
     replace_rows,
     with_fixed_phases,
 )
-from gpuflow.linalg.dense.eig import routes
+from gpuflow.linalg.dense.eig import eig_kernel, routes
 from gpuflow.linalg.dense.eig.eig_kernel import EigRequest
 from gpuflow.linalg.dense.eig.perturbation import Accuracy, eigenvalue_errors
 from gpuflow.linalg.dense.eig.unitary import eig_unitary
@@ -55,6 +55,13 @@ def method(count: int, size: int, structure: Structure, left: bool, backend: Bac
     if structure == "general":
         return f"general eigenproblems by {routes.solver_for(count, size, left, backend)}"
     return f"Hermitian eigenproblems by {backend.eigensolver(size)}"
+
+
+def compile_ahead(size: int, vectors: bool, backend: Backend) -> None:
+    """The kernels for real matrices with an uncertainty, and for the coarser ones beside them."""
+    if (launcher := backend.dense_launcher) is not None and size <= eig_kernel.LARGEST:
+        jobs = EigRequest(False, vectors, conditions=True, balances=False), EigRequest(False, False)
+        launcher.compile_ahead(eig_kernel.kernel_for(size, False, job) for job in jobs)
 
 
 def solve(

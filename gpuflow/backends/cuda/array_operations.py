@@ -1,0 +1,96 @@
+"""Filling an empty kernel cache with the array operations of a sweep, on all cores at once.
+
+CuPy compiles an operation when it first meets it, once for each combination of types and layouts.
+A sweep meets some hundreds, one after another. They are nearly the same for every system, so a
+table lists them, and each is tried on tiny arrays while the sweep starts. An operation that the
+table lacks is only compiled later. `scripts/list_array_operations.py` writes the table.
+
+A line has a name and its operands, of which the result is last. An operand is a Python type, or
+an array's type and number of dimensions, such as `float64:2`. A final `s` says that it is strided.
+"""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import cupy
+
+TABLE = Path(__file__).with_suffix(".txt")
+_SCALARS = {"bool": True, "int": 1, "float": 1.0, "complex": 1j}
+
+# How to reach the kernels that are not plain ufuncs, by CuPy's names for them.
+_CALLS: dict[str, Any] = {
+    "arange": lambda *given: cupy.arange(2, dtype=given[-1].dtype),
+    "argmax": lambda x, _: x.argmax(axis=0),
+    "clip": lambda x, low, high, _: x.clip(low, high),
+    "copy": lambda *given: _copy(*given),
+    "fill": lambda result: result.fill(1),
+    "getitem_mask": lambda x, *_: x[cupy.ones(len(x), bool)],
+    "inclusive_batch_scan_kernel": lambda x, _: x.cumsum(axis=1),
+    "mat_ptrs": lambda _: cupy.linalg.solve(*[cupy.eye(2)[None].repeat(2, axis=0)] * 2),
+    "max": lambda x, _: x.max(axis=_first_axis(x)),
+    "mean": lambda x, _: x.mean(axis=_first_axis(x)),
+    "min": lambda x, _: x.min(axis=_first_axis(x)),
+    "nonzero_kernel": lambda x, *_: cupy.nonzero(cupy.ones((2**10,) * x.ndim, bool)),
+    "nonzero_kernel_incomplete_scan": lambda x, *_: cupy.nonzero(~x),
+    "prepare_array_indexing": lambda index, _: cupy.ones((2, 2))[index, index],
+    "scatter_add": lambda x, index, result: cupy.add.at(result, index, x),
+    "scatter_max": lambda x, index, result: cupy.maximum.at(result, index, x),
+    "scatter_update": lambda x, index, result: result.__setitem__(index, x),
+    "searchsorted_kernel": lambda x, ends, _: cupy.searchsorted(ends, x),
+    "sum": lambda x, _: x.sum(axis=_first_axis(x)),
+    "take": lambda x, index, _: x.take(index, axis=0),
+    "where": lambda mask, x, y, _: cupy.where(mask, x, y),
+}
+
+
+def can_try(name: str) -> bool:
+    return name in _CALLS or isinstance(getattr(cupy, name, None), cupy.ufunc)
+
+
+def try_out(line: str) -> None:
+    name, *operands = line.split()
+    (_CALLS.get(name) or getattr(cupy, name))(*map(_operand, operands))
+
+
+def compile_side_by_side(threads: int) -> None:
+    """In the background, unless a mark in the cache says that it has been done."""
+    device, table = cupy.cuda.Device(), TABLE.read_text(encoding="utf-8")
+    versions = cupy.__version__, cupy.cuda.nvrtc.getVersion(), device.compute_capability
+    cache = Path(os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")).expanduser()
+    mark = cache / f"gpuflow-{hashlib.sha256(f'{versions}{table}'.encode()).hexdigest()[:16]}"
+
+    def leave_mark() -> None:
+        with suppress(OSError):
+            mark.touch()
+
+    if os.path.exists(mark):
+        return
+    pool = ThreadPoolExecutor(threads, initializer=device.use)
+    # An operation that fails here only costs the time of compiling it later.
+    tried = [pool.submit(try_out, line) for line in table.splitlines()]
+    pool.submit(wait, tried).add_done_callback(lambda _: leave_mark())
+    pool.shutdown(wait=False)
+
+
+def _operand(text: str) -> Any:
+    dtype, _, layout = text.partition(":")
+    if not layout:
+        return _SCALARS[dtype]
+    dimensions, step = int(layout[0]), 2 if layout.endswith("s") else 1
+    return cupy.zeros((2 * step,) * dimensions, dtype)[..., *[slice(None, None, step)] * dimensions]
+
+
+def _copy(x: Any, result: Any) -> None:
+    if isinstance(x, cupy.ndarray) and result.flags.c_contiguous:
+        x.astype(result.dtype, order="C")
+    else:
+        cupy.copyto(result, x, casting="unsafe")
+
+
+def _first_axis(x: Any) -> int | tuple[()]:
+    """A whole vector would be reduced by a kernel that CuPy ships compiled."""
+    return 0 if x.ndim > 1 else ()
