@@ -6,6 +6,7 @@ terms answer it.
 """
 
 import math
+import operator
 from enum import IntEnum
 from functools import reduce
 from typing import NamedTuple
@@ -16,11 +17,13 @@ from gpuflow.backends.base import Array
 from gpuflow.backends.stacks import squared_modulus
 from gpuflow.dynamics.slices import Slices, cut, sample_fractions
 from gpuflow.dynamics.system import Segment, System
+from gpuflow.expr import real
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.operators import STATIC
 from gpuflow.expr.points import Points, few_points
 from gpuflow.expr.real import ONE
 from gpuflow.expr.sketches import HERMITIAN_WITHIN, Sketches
+from gpuflow.expr.tones import Tones, parities
 
 _ROUNDING, _MIRROR_ROUNDING = 1e-14, 2e-15
 _USUAL_STEPS = 15  # in a slice
@@ -65,6 +68,12 @@ class Surveyor:
         self._segment, self._noise = segment, noise
         self._tolerance = tolerance
         self._sketches = Sketches(segment.hamiltonian)
+        # Samples speak for a whole segment only if its drives are band-limited. Any others must
+        # be even or odd by their form, and repeat after twice the time of the segment's middle.
+        self._parities = parities(segment.drives) if segment.drives.bandwidth is None else None
+        if self._parities:
+            twice_the_middle = real.add(segment.start, segment.start, segment.duration)
+            self._tones = Tones(segment.drives, twice_the_middle)
 
     def survey(self, points: Points, tightening: Array | float = 1.0) -> Survey:
         """Test ∫‖H - H†‖dt and ∫‖H(end - t) - H(start + t)ᵀ‖dt.
@@ -92,20 +101,24 @@ class Surveyor:
         fault = xp.where(duration < 0, Fault.NEGATIVE_DURATION.value, fault)
 
         mirrored = xp.zeros(count, bool)
-        # Samples speak for the whole segment only if the drives are band-limited.
-        if f and segment.is_hermitian and segment.drives.bandwidth is not None:
-            asymmetry = sampled.asymmetry(hermitian, f)
+        if f and segment.is_hermitian and (self._parities or segment.drives.bandwidth is not None):
+            asymmetry = sampled.asymmetry(hermitian, f, self._parities)
             allowed = 1e-3 * self._tolerance
             mirrored = asymmetry <= xp.minimum(
                 allowed * tightening + _MIRROR_ROUNDING * size, allowed
             )
+            if self._parities:
+                mirrored &= self._tones.repeat(points) & (duration > 0)
             neglected += xp.where(mirrored, asymmetry, 0.0)
-            slices = slices._replace(width=xp.where(mirrored, duration / 2, duration))
+            room = xp.where(mirrored, duration / 2, math.inf)[slices.point]
+            room -= slices.start - start[slices.point]
+            slices = slices._replace(width=xp.minimum(slices.width, room))
         peaks = xp.empty((len(f), len(slices.point)))
         for j, values in enumerate(f):
             peaks[j] = abs(values).max(axis=0)
-        if fault.max():
-            kept = xp.flatnonzero(fault[slices.point] == Fault.NONE.value)
+        if fault.max() or self._parities:
+            is_second_half = mirrored[slices.point] & (slices.width <= 0) & bool(self._parities)
+            kept = xp.flatnonzero((fault[slices.point] == Fault.NONE.value) & ~is_second_half)
             slices, peaks = slices.take(kept), peaks[:, kept]
         return Survey(fault, neglected, mirrored, inputs, slices, peaks)
 
@@ -181,9 +194,12 @@ class _Sampled:
             return parts
         return self._slices.total(parts, self._count, self._xp)
 
-    def asymmetry(self, sketches: Array, f: list[Array]) -> Array:
+    def asymmetry(self, sketches: Array, f: list[Array], parities: list[int] | None) -> Array:
         """Real parts must be even about the middle of the segment, and imaginary parts odd."""
-        mirrored = self.drives(2 * self._slices.start + self._duration - self.times)
+        if parities:
+            mirrored, sketches = list(map(operator.mul, f, parities)), sketches[..., self._owner]
+        else:
+            mirrored = self.drives(2 * self._slices.start + self._duration - self.times)
         pairs = list(zip(f, mirrored, strict=True))
         odd = _mean_squares(sketches.real, [a - b for a, b in pairs], static=False)
         even = _mean_squares(sketches.imag, [a + b for a, b in pairs], static=True)

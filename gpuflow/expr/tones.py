@@ -1,4 +1,4 @@
-"""After how many periods some functions of time repeat, as far as their form tells."""
+"""When some functions of time repeat, and whether they are even, as far as their form tells."""
 
 import math
 
@@ -10,6 +10,7 @@ from gpuflow.expr.real import ONE, TIME, ZERO, Real
 
 ROUNDING = 8 * EPSILON  # of a frequency times a period, such as omega times 2π/omega
 _PERIODS = {"sin": math.tau, "cos": math.tau, "tan": math.pi, "waveform": 1.0}
+_EVEN, _ODD = {"cos", "cosh", "abs"}, {"sin", "tan", "sinh", "tanh", "arcsin", "arctan", "erf"}
 
 
 class Tones:
@@ -53,3 +54,22 @@ class Tones:
         for node in self.trends:
             differs |= abs(points.value(node)) > 0
         return ~differs
+
+
+def parities(drives: Drives) -> list[int] | None:
+    """For each function, the sign s in f(-t) = s f(t). None unless all of them have one."""
+    signs = {TIME: -1}
+    for node in drives.steps:
+        own = [signs.get(arg, 1) for arg in node.args]
+        if set(own) == {1}:
+            signs[node] = 1
+        elif node.op in ("multiply", "divide"):
+            signs[node] = math.prod(own)
+        elif set(own) != {-1}:
+            signs[node] = 0
+        elif node.op == "raise":
+            signs[node] = {0: 1, 1: -1}.get(node.data % 2, 0)
+        else:
+            signs[node] = 1 if node.op in _EVEN else -1 if node.op in (*_ODD, "add") else 0
+    found = [signs[function] for function in drives.functions]
+    return found if all(found) else None

@@ -92,7 +92,7 @@ class Path(NamedTuple):
     def joined(self, unfold: Array, xp: ArrayModule) -> "Path":
         """Even slices as one for each point, and where `unfold` is set, with their mirror image."""
         if self.segment.drives.bandwidth is None:
-            return self
+            return self._with_mirror_images(unfold, xp) if any_of(unfold) else self
         count, slices = len(self.offset), self.slices
         first = xp.flatnonzero(ranks(slices.point, xp) == 0)
         point = slices.point[first]
@@ -102,6 +102,19 @@ class Path(NamedTuple):
         whole = Slices(point, slices.start[first], slices.width[first] * pieces)
         steps = (most[point] * pieces).astype(np.int64)
         return self._replace(slices=whole, steps=steps, mirrored=self.mirrored & ~unfold)
+
+    def _with_mirror_images(self, unfold: Array, xp: ArrayModule) -> "Path":
+        """Of uneven slices. Each image takes the steps of its original."""
+        own, count = self.slices, len(self.offset)
+        halves = xp.zeros(count)
+        xp.maximum.at(halves, own.point, own.start + own.width)
+        rows = xp.flatnonzero(unfold[own.point])[::-1]
+        point, start, width = own.take(rows)
+        images = Slices(point, 2 * halves[point] - start - width, width)
+        both = Slices(*map(xp.concatenate, zip(own, images, strict=True)))
+        order = xp.argsort(both.point, kind="stable")
+        steps = xp.concatenate([self.steps, self.steps[rows]])[order]
+        return self._replace(slices=both.take(order), steps=steps, mirrored=self.mirrored & ~unfold)
 
     def cut_at(self, point: Array, time: Array, xp: ArrayModule) -> tuple["Path", Array]:
         """With more slices, which start at these times. Also each one's index in them, or -1."""
