@@ -79,6 +79,14 @@ def test_random_and_awkward_matrices(opened, n, dtype):
     assert_solves(awkward(n, dtype), opened)
 
 
+def test_values_of_real_matrices_that_shared_memory_holds_only_as_real(opened):
+    n = 56 if opened.xp is np else 144
+    a = normal((4, n, n), "float64")
+    a = np.array([a[0], a[1] + a[1].T, a[2] - a[2].T, np.triu(a[3]), np.roll(np.eye(n), 1, axis=0)])
+    values = solved(a, opened, left=False, right=False).values
+    assert unmatched(values, np.linalg.eigvals(a)) < 1e-10
+
+
 def assert_solves_hermitian(n, dtype, backend):
     a = awkward(n, dtype)
     wilkinson = np.diag(abs(np.arange(n) - n // 2)) + np.eye(n, k=1) + np.eye(n, k=-1)

@@ -30,7 +30,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Range core = load_permuted(w, matrices + index * N * N);
   balance(w, BALANCES ? core : Range{0, -1});
   const double scale = normalise(w);
-  reduce_to_hessenberg(w);
+  if constexpr (REAL_IS_SHARED) reduce_real_copy(w);
+  else reduce_to_hessenberg(w);
   const bool converged = reduce_to_triangle(w);
   if (w.lane < N) values[index * N + w.lane] = (converged ? scale : nan("")) * w.h(w.lane, w.lane);
   double condition = solve_side<false>(w, RIGHT, right + index * N * N);

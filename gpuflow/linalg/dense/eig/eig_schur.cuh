@@ -7,30 +7,30 @@ constexpr int PATIENCE = 25;           // after so many, negligible means agains
 constexpr int MOST_STEPS = 30 * (N > 10 ? N : 10);
 
 // line -= weight (u^H line) u on the entries from `first` on; for a row, with u conjugated.
-template <bool IS_ROW>
-__device__ inline void reflect(Complex* line, int stride, const Complex* u, int first,
-                               double weight) {
+template <bool IS_ROW, class Entry>
+__device__ inline void reflect(Entry* line, int stride, const Entry* u, int first, double weight) {
   const auto along = [&](int k) { return IS_ROW ? conjugate(u[k]) : u[k]; };
-  Complex sum = 0;
+  Entry sum = 0;
   for (int k = first; k < N; ++k) sum = plus_product(sum, conjugate(along(k)), line[k * stride]);
   sum = -weight * sum;
   for (int k = first; k < N; ++k) line[k * stride] = plus_product(line[k * stride], along(k), sum);
 }
 
-__device__ inline void reduce_to_hessenberg(const Work& w) {
+template <class Entry>
+__device__ inline void reduce_to_hessenberg(const WorkOn<Entry>& w) {
   const int lane = w.lane;
-  Complex* u = w.shared.reflector;
+  Entry* u = reinterpret_cast<Entry*>(w.shared.reflector);
   for (int k = 0; VECTORS && k < N && lane < N; ++k) w.z(lane, k) = double(k == lane);
   for (int k = 1; k < N - 1; ++k) {
     if (k <= lane && lane < N) u[lane] = w.h(lane, k - 1);
     if (k < lane && lane < N) w.h(lane, k - 1) = 0;
     team_sync();
-    const Complex head = u[k];
+    const Entry head = u[k];
     double tail = 0;
     for (int i = k + 1; i < N; ++i) tail += squared_modulus(u[i]);
     team_sync();
     if (tail <= NEGLIGIBLE * NEGLIGIBLE) continue;
-    const Complex image = -sqrt(squared_modulus(head) + tail) * direction(head);
+    const Entry image = -sqrt(squared_modulus(head) + tail) * direction(head);
     const double weight = 2 / (squared_modulus(head - image) + tail);
     if (lane == k) {
       u[k] = head - image;
@@ -40,7 +40,8 @@ __device__ inline void reduce_to_hessenberg(const Work& w) {
     if (k <= lane && lane < N) reflect<false>(&w.h(0, lane), STRIDE, u, k, weight);
     team_sync();
     if (lane < N) reflect<true>(&w.h(lane, 0), 1, u, k, weight);
-    if (lane < N && VECTORS) reflect<true>(&w.z(lane, 0), N, u, k, weight);
+    if constexpr (VECTORS)
+      if (lane < N) reflect<true>(&w.z(lane, 0), N, u, k, weight);
     team_sync();
   }
 }
@@ -63,9 +64,10 @@ struct Pair {
   Complex near, far, lead;  // near is the one closer to the last diagonal entry
 };
 
-__device__ inline Pair pair_at(const Work& w, int last) {
+template <class Entry>
+__device__ inline Pair pair_at(const WorkOn<Entry>& w, int last) {
   const Complex b = w.h(last - 1, last), c = w.h(last, last - 1), d = w.h(last, last);
-  const Complex half = 0.5 * (w.h(last - 1, last - 1) - d), coupling = b * c;
+  const Complex half = 0.5 * (Complex(w.h(last - 1, last - 1)) - d), coupling = b * c;
   const Complex root = square_root(plus_product(coupling, half, half));
   const Complex lead = (conjugate(half) * root).re >= 0 ? half + root : half - root;
   const Complex far = d + lead;
@@ -126,9 +128,10 @@ struct SmallReflector {
     y = b * inverse, z = c * inverse, weight = (a + length) / length, image = -length * size;
   }
 
-  __device__ void apply(Complex* line, int stride, bool has_third) const {
-    const Complex a = line[0], b = line[stride], c = has_third ? line[2 * stride] : 0;
-    const Complex sum = weight * (a + y * b + z * c);
+  template <class Entry>
+  __device__ void apply(Entry* line, int stride, bool has_third) const {
+    const Entry a = line[0], b = line[stride], c = has_third ? line[2 * stride] : 0;
+    const Entry sum = weight * (a + y * b + z * c);
     line[0] = a - sum;
     line[stride] = b - y * sum;
     if (has_third) line[2 * stride] = c - z * sum;
@@ -136,10 +139,11 @@ struct SmallReflector {
 };
 
 // Francis's step with a shift and its conjugate, which keeps the block real.
-__device__ inline void double_shift_step(const Work& w, Range block, Complex shift) {
+template <class Entry>
+__device__ inline void double_shift_step(const WorkOn<Entry>& w, Range block, Complex shift) {
   const int first = block.first, last = block.last;
   const int lane = w.lane;
-  const auto at = [&](int row, int column) { return row <= last ? w.h(row, column).re : 0; };
+  const auto at = [&](int row, int column) { return row <= last ? real_part(w.h(row, column)) : 0; };
   const double offset = at(first, first) - shift.re, link = at(first + 1, first);
   const double factor = 1 / (fabs(offset) + fabs(shift.im) + fabs(link));
   SmallReflector r(factor * offset * offset + factor * shift.im * shift.im +
@@ -161,7 +165,8 @@ __device__ inline void double_shift_step(const Work& w, Range block, Complex shi
 
 // Sets negligible subdiagonal entries to exactly zero, and returns the last block of rows up to
 // `last` that is not triangular yet. It is a single row when all are.
-__device__ inline Range unfinished_block(const Work& w, int last, double floor) {
+template <class Entry>
+__device__ inline Range unfinished_block(const WorkOn<Entry>& w, int last, double floor) {
   const int lane = w.lane;
   if (0 < lane && lane <= last) {
     const double beside = rough_modulus(w.h(lane - 1, lane - 1)) + rough_modulus(w.h(lane, lane));
@@ -177,27 +182,43 @@ __device__ inline Range unfinished_block(const Work& w, int last, double floor) 
 }
 
 // Wilkinson's shift. Now and then an arbitrary one, from either end, breaks a cycle.
-__device__ inline Complex shift_for(const Work& w, Range block, int steps) {
+template <class Entry>
+__device__ inline Complex shift_for(const WorkOn<Entry>& w, Range block, int steps) {
   if (steps % EXCEPTIONAL_EVERY) return pair_at(w, block.last).near;
   const int row = steps / EXCEPTIONAL_EVERY % 2 ? block.last : block.first + 1;
   return w.h(row, row) + rough_modulus(w.h(row, row - 1)) * Complex(0.75, 0.66);
 }
 
-// Returns whether it converged.
-__device__ inline bool reduce_to_triangle(const Work& w) {
+// Returns whether it converged. With real entries, blocks of 2 x 2 are left on the diagonal.
+template <class Entry>
+__device__ inline bool reduce_to_triangle(const WorkOn<Entry>& w) {
   for (int last = N - 1, steps = 1; steps <= MOST_STEPS; ++steps) {
     const Range block = unfinished_block(w, last, steps > PATIENCE ? EPSILON : NEGLIGIBLE);
     if (block.last == 0) return true;
     if (block.last < last) last = block.last, steps = 1;
     if (block.last - block.first == 1) {
-      split_pair(w, block);
+      if constexpr (sizeof(Entry) == sizeof(Complex)) split_pair(w, block);
+      else last = max(block.first - 1, 0), steps = 0;
     } else {
       const Complex shift = shift_for(w, block, steps);
       team_sync();
-      if (!COMPLEX) double_shift_step(w, block, shift);
+      if constexpr (!COMPLEX) double_shift_step(w, block, shift);
       else single_shift_step(w, block, shift);
     }
     team_sync();
   }
   return false;
+}
+
+// Both reductions, on a real copy in shared memory. Only the conjugate pairs are then left to split.
+template <class Real = double>  // as a template, it is compiled only where it is used
+__device__ inline void reduce_real_copy(const Work& w) {
+  const WorkOn<Real> copy{reinterpret_cast<Real*>(w.shared.entries), w.basis, w.shared, w.lane};
+  for (int row = 0; row < N && w.lane < N; ++row) copy.h(row, w.lane) = w.h(row, w.lane).re;
+  team_sync();
+  reduce_to_hessenberg(copy);
+  reduce_to_triangle(copy);
+  team_sync();
+  for (int row = 0; row < N && w.lane < N; ++row) w.h(row, w.lane) = copy.h(row, w.lane);
+  team_sync();
 }
