@@ -90,7 +90,8 @@ class Soak:
         self.driver = None
         while self.driver is None and self.command.poll() is None:
             time.sleep(0.02)
-            with suppress(TypeError, psutil.NoSuchProcess):
+            # The lock may be missing, still empty, or that of a dead run.
+            with suppress(TypeError, KeyError, psutil.NoSuchProcess):
                 self.driver = driver_of()
 
     def is_running(self):
