@@ -50,6 +50,7 @@ class LinearMap(PeriodMap):
     ) -> None:
         super().__init__(system, tolerance, backend, readouts)
         self._surveyor = SystemSurveyor(system, tolerance)
+        self._rounds_by_series = backend.launcher is None  # a GPU has its kernel for that
         self._sparsities = {
             x: Sparsity.for_kernel(x, backend) for x in system.segments if system.closed
         }
@@ -71,10 +72,10 @@ class LinearMap(PeriodMap):
         )
         for integrator in integrators:
             usable = usable & ~integrator.unresolved
-            if to_rounding and self.backend.launcher is None:
+            if to_rounding and self._rounds_by_series:
                 integrator.use_series()
         size, xp = self.system.size, self.backend.xp
-        found = monodromy(integrators, start, size, usable, tolerance, more, xp, not to_rounding)
+        found = monodromy(integrators, start, size, usable, tolerance, more, xp, to_rounding)
         self.methods.update(*(x.methods() for x in integrators))
         return found
 
@@ -204,7 +205,7 @@ class SteadyStateMap(LinearMap):
 
     def node_cost(self, tolerance: float) -> float:
         """Taylor steps reach rounding in the time that Magnus steps take for a usual tolerance."""
-        return 1.0 if self.backend.launcher is None else super().node_cost(tolerance)
+        return 1.0 if self._rounds_by_series else super().node_cost(tolerance)
 
     def node_tolerance(self, typical: Points) -> float:
         """Slow relaxation asks more of the nodes."""

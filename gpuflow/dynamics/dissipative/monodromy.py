@@ -48,14 +48,14 @@ def monodromy(
     tolerance: Array | float,
     more: MoreDifference | None,
     xp: ArrayModule,
-    counts_rounding: bool = True,
+    to_rounding: bool = False,
 ) -> Monodromy:
     """Solve M' = A(t) M over the period, from the maps `start` (points, m, m).
 
     Two runs over the whole period are compared, so growth and damping of errors both count. Both
     can lose the same mode to rounding before it grows again. The shadow shows that.
 
-    Unless it `counts_rounding`, the error is that of the steps alone. They are then refined below
+    With `to_rounding`, the error is that of the steps alone. They are then refined below
     the bound on rounding, which is seldom reached, for as long as the runs still draw closer.
     """
     first_steps = sum_of(integrator.first_steps for integrator in integrators)
@@ -87,17 +87,17 @@ def monodromy(
         noise = EPSILON * (4 * (radians[todo] + abs(fine.log) + size**0.5) + steps)
         if shadow is not None:
             noise += _relative_difference(shadow, fine, size, xp)
-        estimate = _FINER_ERROR * difference + counts_rounding * noise
+        estimate = _FINER_ERROR * difference + (0 if to_rounding else noise)
         error[todo] = xp.where(xp.isnan(estimate), math.inf, estimate)
         rounding[todo], map_error[todo] = noise, _FINER_ERROR * of_maps + noise
         walk[todo] = EPSILON * (_ROUNDINGS_A_RADIAN * (1 + radians[todo]) + 2 * xp.sqrt(steps))
-        target = xp.maximum(tolerances[todo], 2 * (noise if counts_rounding else EPSILON))
+        target = xp.maximum(tolerances[todo], 2 * (EPSILON if to_rounding else noise))
         # The difference is the coarser run's error. Aim for the run that only just has enough.
         wanted = xp.fmin((difference / target) ** (1 / ORDER) / growth, _MOST_AT_ONCE)
         has_room = (refinement[todo] < _MOST_REFINEMENT) & (steps < _MOST_STEPS / _FINER)
         # Once whole maps agree to rounding, more steps only add to it.
         is_noise = _relative_difference(coarse, fine, None, xp) <= noise
-        if not counts_rounding:
+        if to_rounding:
             is_noise &= difference > earlier / 2
         has_room &= ~is_noise & xp.isfinite(noise)
         going = xp.flatnonzero(~(error[todo] <= target) & has_room)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array
-from gpuflow.dynamics.interpolation.boxes import Box
+from gpuflow.dynamics.interpolation.boxes import Box, volume
 from gpuflow.dynamics.interpolation.tables import as_rows, row_norms
 from gpuflow.dynamics.period_map import Dependencies
 from gpuflow.dynamics.slices import Slices, cut, sample_fractions
@@ -50,6 +50,10 @@ class CoefficientGroup(NamedTuple):
     @property
     def work(self) -> int:
         return sum(factor.work for _, factor in self.factors)
+
+    def work_on(self, box: Box, grid: Grid) -> int:
+        """About how many numbers it takes to compare it with its interpolant on a box."""
+        return self.work * volume(self.part_of(box, grid))
 
     def part_of(self, box: Box, grid: Grid) -> Box:
         """The box with only its first point along the axes that these factors do not depend on."""

@@ -75,8 +75,7 @@ class Patch:
 
     def work(self, box: Box) -> int:
         """About how many numbers it takes to compare H with its interpolant on a box."""
-        groups = (table.group for table in self._coefficients)
-        return sum(x.work * boxes.volume(x.part_of(box, self._grid)) for x in groups)
+        return sum(x.group.work_on(box, self._grid) for x in self._coefficients)
 
     def on(self, box: Box) -> dict[str, Estimate]:
         """Each array at all points of a box within the patch, in row-major order."""
@@ -107,8 +106,7 @@ class Patch:
         xp, whole = self._backend.xp, self._nodes.box
         total = xp.zeros(tuple(map(len, box)))
         for number, table in enumerate(self._coefficients):
-            group = table.group
-            if group.work * boxes.volume(group.part_of(whole, self._grid)) > _COMPARED_AT_ONCE:
+            if table.group.work_on(whole, self._grid) > _COMPARED_AT_ONCE:
                 total += self._compared(table, box, rules)
                 continue
             if number not in self._deviations:

@@ -239,5 +239,5 @@ class Planner:
         )
         if gain * seconds > self._stepping_seconds:  # which spares working out the groups
             return False
-        work = sum(x.work * volume(x.part_of(self._box, self._grid)) for x in self._groups)
+        work = sum(x.work_on(self._box, self._grid) for x in self._groups)
         return gain * (seconds + work * costs.entry_seconds) <= self._stepping_seconds
