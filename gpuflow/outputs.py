@@ -38,6 +38,11 @@ class Output(NamedTuple):
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
+def index_of(name: str) -> str:
+    """The last dimension of a result that a list of operators gives."""
+    return f"{name}_index"
+
+
 def per_level(name: str, sizes: Mapping[str, int], dtype: str, description: str) -> Output:
     """An output whose dimension `level`, if it has one, runs over the levels."""
     level_dims = ("level",) if "level" in sizes else ()

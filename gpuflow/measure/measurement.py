@@ -69,6 +69,7 @@ class WorkflowValues(NamedTuple):
     settings: Any
     value: Callable[..., Value]
     operator: Callable[..., Operator]  # of the system's size, in the user's basis
+    operators: Callable[..., list[Operator]]  # the same, under a key that may list several
     dims: Callable[[], tuple[int, ...]]  # the sizes of the tensor factors
 
 

@@ -14,7 +14,7 @@ from gpuflow.floquet.spectrum import Spectrum
 from gpuflow.linalg.mixing import unsteady_levels
 from gpuflow.measure.flags import Flags
 from gpuflow.measure.measurement import Measurement, Needs, Problem
-from gpuflow.outputs import Coordinate, Output, per_level
+from gpuflow.outputs import Coordinate, Output, index_of, per_level
 
 NOT_MEASURABLE = "a measured operator is NaN or Inf, or is not Hermitian"
 _IMAGINARY_WITHIN = 1e-9
@@ -67,11 +67,13 @@ class Measurements:
 
     def make_real(self, arrays: dict[str, Array], points: Points) -> Array:
         """Drop real outputs' imaginary parts. Returns where one was large, or a value NaN."""
-        xp, per_state = points.backend.xp, set(self.problem.per_state)
+        xp, per_state = points.backend.xp, self.problem.per_state
         wrong = xp.zeros(len(points), bool)
         for member in (x for x in self.members if not x.checks_itself):
             sizes = member.sizes(points, arrays) if member.unproven else {}
-            for output in (x for x in member.outputs() if set(x.sizes) <= per_state):
+            for output in (
+                x for x in member.outputs() if set(x.sizes) <= {*per_state, index_of(x.name)}
+            ):
                 values = arrays[output.name].reshape(len(points), -1)
                 total = abs(values).sum(axis=1)
                 wrong |= ~xp.isfinite(total)

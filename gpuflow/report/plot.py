@@ -13,6 +13,7 @@ from matplotlib.text import Text
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.floquet.spectrum import zone_gaps
 from gpuflow.measure.measurement import Picture
+from gpuflow.outputs import index_of
 from gpuflow.report import pictures
 from gpuflow.report.opening import (
     ResultOrPath,
@@ -145,6 +146,9 @@ def _draw(figure: Figure, view: View, name: str, is_asked: bool, has_levels: boo
     if missing := [axis for axis in view.axes if axis not in view.data[name].dims]:
         raise WorkflowError(f"{name} does not vary along {missing[0]}")
     inner = [str(dim) for dim in view.data[name].dims if dim not in view.axes]
+    if (index := index_of(name)) in inner and (inner != [index] or index in view.fixed):
+        view = view._replace(data=view.data.assign({name: _entry(view, name, [index])}))
+        inner.remove(index)
     whole_spectrum = inner == ["level"] and "level" not in view.fixed
     standard = standard_results(view.data)
     kind = name if name in standard else None
@@ -166,7 +170,7 @@ def _draw(figure: Figure, view: View, name: str, is_asked: bool, has_levels: boo
         else:
             pictures.levels(figure, view, spectrum, None if name == spectrum else name)
     elif (
-        own_outputs(view.data)
+        (own_outputs(view.data) or inner == [index])
         and len(view.axes) < 2
         and len(inner) == 1
         and inner[0] not in view.fixed

@@ -127,6 +127,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "jz": partial(_spin, "z"),
     "diag": _diag,
     "ket": vectors.ket,
+    "coherent": vectors.coherent,
     "site": lattices.site,
     "chain": partial(lattices.summed, False),
     "ring": partial(lattices.summed, True),

@@ -59,6 +59,21 @@ def is_list(value: Value) -> bool:
     return isinstance(value, tuple) and not any(isinstance(x, tuple | np.ndarray) for x in value)
 
 
+def lists_operators(value: Value) -> bool:
+    """Whether it is a list of operators, rather than a vector or the rows of one matrix."""
+    if isinstance(value, np.ndarray):
+        return value.ndim == 3
+    return isinstance(value, tuple) and not (
+        value and all(isinstance(x, Scalar) or _is_vector(x) for x in value)
+    )
+
+
+def _is_vector(value: Value) -> bool:
+    if isinstance(value, tuple):
+        return all(isinstance(x, Scalar) for x in value)
+    return is_list(value)
+
+
 def from_array(array: np.ndarray) -> Value:
     return Scalar.of(complex(array)) if array.ndim == 0 else array
 

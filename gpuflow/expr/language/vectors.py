@@ -15,6 +15,7 @@ from gpuflow.expr.language.values import (
     as_list,
     as_position,
     as_scalar,
+    as_size,
     is_list,
     kind,
 )
@@ -33,6 +34,24 @@ def ket(n: Value, i: Value) -> Value:
         size, limits.LIST_LENGTH, f"a ket of size {size:,} that depends on an axis is"
     )
     return tuple(Scalar(real.equals(level, k)) for k in range(size))
+
+
+def coherent(n: Value, alpha: Value) -> Value:
+    """αᵏ/√k! for k < n, normalised. It is taken through logarithms, since both parts overflow."""
+    size, amplitude = as_size(n), as_scalar(alpha, "alpha")
+    log_roots = [math.lgamma(k + 1) / 2 for k in range(size)]
+    if (number := amplitude.constant) == 0:
+        return np.eye(1, size).ravel()
+    if number is not None:
+        logs = np.arange(size) * math.log(abs(number)) - log_roots
+        entries = np.exp(logs - logs.max()) * (number / abs(number)) ** np.arange(size)
+        return from_terms([(ONE, entries / np.linalg.norm(entries))])
+    logarithm, modulus = scalar.log(amplitude), scalar.modulus(amplitude)
+    shift = modulus * modulus * Scalar.of(-0.5)  # which keeps the entries below 1
+    powers = [Scalar.of(0), *(logarithm * Scalar.of(k) for k in range(1, size))]
+    terms = [scalar.exp(x + shift + Scalar.of(-y)) for x, y in zip(powers, log_roots, strict=True)]
+    norm = scalar.sqrt(scalar.total([(x := scalar.modulus(term)) * x for term in terms]))
+    return tuple(term / norm for term in terms)
 
 
 def as_terms(vector: Value, what: str) -> dict[Real, np.ndarray]:

@@ -17,7 +17,7 @@ from gpuflow.measure.truncation import Truncation
 from gpuflow.outputs import Output
 from gpuflow.workloads.common.corrections import EXCHANGE_SIGNS, applying
 from gpuflow.workloads.common.factors import dims_of
-from gpuflow.workloads.common.swept import name_of, operator_at, require_free
+from gpuflow.workloads.common.swept import name_of, operator_at, operators_at, require_free
 
 
 def keys_for(*kinds: Kind) -> Any:
@@ -45,6 +45,7 @@ def values_of(
         settings,
         lambda *key: names.values[name_of(key)],
         partial(operator_at, names, size),
+        partial(operators_at, names, size),
         cache(partial(dims_of, names, list(map(name_of, operators)), size)),
     )
     if name_of(("dims",)) in names.values:

@@ -20,7 +20,7 @@ from gpuflow.engine.workload import (
 )
 from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr.grid import Grid
-from gpuflow.expr.language.values import as_operator
+from gpuflow.expr.language.values import Value, as_list, as_operator, lists_operators
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ZERO
@@ -82,15 +82,26 @@ def name_of(key: Key) -> str:
 
 def operator_at(names: Namespace, size: int, *key: str | int) -> Operator:
     """One that must fit the system. A number stands for that multiple of the identity."""
-    value = names.values[name_of(key)]
     with blame(*key):
-        if isinstance(value, Scalar):
-            return Operator.identity(size).scaled(value)
-        operator = as_operator(value, "it")
-        if operator.size != size:
-            raise WorkflowError(
-                f"it is {operator.size} x {operator.size}, but the system is {size} x {size}"
-            )
+        return _fitting(names.values[name_of(key)], size, "it")
+
+
+def operators_at(names: Namespace, size: int, *key: str | int) -> list[Operator]:
+    """The same for a key that may also have a list of them."""
+    if not lists_operators(value := names.values[name_of(key)]):
+        return [operator_at(names, size, *key)]
+    with blame(*key):
+        return [_fitting(x, size, f"its entry {k}") for k, x in enumerate(as_list(value, "it"))]
+
+
+def _fitting(value: Value, size: int, what: str) -> Operator:
+    if isinstance(value, Scalar):
+        return Operator.identity(size).scaled(value)
+    operator = as_operator(value, what)
+    if operator.size != size:
+        raise WorkflowError(
+            f"{what} is {operator.size} x {operator.size}, but the system is {size} x {size}"
+        )
     return operator
 
 

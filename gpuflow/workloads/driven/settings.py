@@ -1,11 +1,19 @@
 """The keys that describe a periodically driven system."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, WithJsonSchema
 
 from gpuflow.errors import Key
 from gpuflow.inputs.settings import SweepSettings
 from gpuflow.keys import Expression, Model
 from gpuflow.workloads.common.sectors import Symmetry, symmetry_expressions
+
+_ListOrItsExpression = Annotated[
+    list[Expression],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    WithJsonSchema({"type": ["string", "array"]}),
+]
 
 
 class Step(Model):
@@ -25,8 +33,8 @@ class DrivenSettings(SweepSettings):
     """Hermitian H(t), periodic in T. Define omega or T as a parameter or an axis."""
     steps: list[Step] | None = None
     """The parts of one period, in time order."""
-    collapse: list[Expression] | None = None
-    """Lindblad operators, rates included."""
+    collapse: _ListOrItsExpression | None = None
+    """Lindblad operators, rates included. An entry, or the whole, may give a list of them."""
     repeat: bool = False
     """Read H and collapse on [0, T) and repeat that. Otherwise they must be periodic."""
     dims: Expression = None

@@ -23,7 +23,7 @@ from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files
 from gpuflow.inputs.names import AS_SAMPLES, Definition, Namespace, to_syntax, written_definitions
 from gpuflow.workloads.common.sectors import embedding_of, symmetries_of
-from gpuflow.workloads.common.swept import name_of, operator_at
+from gpuflow.workloads.common.swept import name_of, operators_at
 from gpuflow.workloads.driven.settings import DrivenSettings
 
 _ALWAYS_USED = {(section, name) for section in ("parameters", "sweep") for name in ("T", "omega")}
@@ -155,10 +155,15 @@ def watched_levels(settings: DrivenSettings, names: Namespace, system: System) -
     """Projectors on the last levels of the ladders at whose cuts a state may not arrive."""
     if settings.converge is False:
         return []
-    collapse = (names.values[name_of(("collapse", i))] for i in range(len(settings.collapse or [])))
-    subsystems = system.subsystems | subsystems_of(x for x in collapse if isinstance(x, Operator))
+    collapse = collapse_operators(names, system.users_size, len(settings.collapse or []))
+    subsystems = system.subsystems | subsystems_of(collapse)
     symmetries = symmetries_of(names, system.users_size, len(settings.sector or []))
     return last_levels(replace(system, subsystems=subsystems), symmetries)
+
+
+def collapse_operators(names: Namespace, size: int, count: int) -> list[Operator]:
+    """From so many entries of `collapse`, of which each may be a list."""
+    return [x for i in range(count) for x in operators_at(names, size, "collapse", i)]
 
 
 def general(system: System) -> System:
@@ -173,7 +178,7 @@ def damped(closed: System, names: Namespace, count: int, horizon: Horizon | None
             f"{limits.OPEN_SYSTEM_SIZE}: its map has the square of that many rows",
             ("collapse",),
         )
-    collapse = [operator_at(names, closed.size, "collapse", i) for i in range(count)]
+    collapse = collapse_operators(names, closed.size, count)
     with blame("collapse"):
         segments = tuple(
             replace(s, hamiltonian=liouvillian(s.hamiltonian, [] if s.is_kick else collapse))

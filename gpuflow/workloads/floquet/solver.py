@@ -236,7 +236,8 @@ class LinearSolver:
             arrays = measurements.of(steady, flags) | {"steady_state": steady.whole()[:, 0]}
         flags.invalid[NOT_MEASURABLE] = measurements.make_real(arrays, points) & flags.converged
         for output in (x for x in measurements.outputs if x.level_dims):
-            has_mode = solved.has_mode[:, None] if "basis" in output.sizes else solved.has_mode
+            shape = [size if dim == "level" else 1 for dim in output.sizes]
+            has_mode = solved.has_mode.reshape(-1, *shape)
             arrays[output.name] = xp.where(has_mode, arrays[output.name], output.fill_value)
         exponent = solved.logarithm / points.value(found.system.period)[:, None]
         arrays |= {"multiplier": solved.multiplier, "exponent": exponent}
