@@ -2,23 +2,28 @@
 
 CuPy compiles an operation when it first meets it, once for each combination of types and layouts.
 A sweep meets some hundreds, one after another. They are nearly the same for every system, so a
-table lists them, and each is tried on tiny arrays while the sweep starts. An operation that the
-table lacks is only compiled later. `scripts/list_array_operations.py` writes the table.
+table lists them, and helper processes try each on tiny arrays while the sweep starts. An operation
+that the table lacks is only compiled later. `scripts/list_array_operations.py` writes the table.
 
 A line has a name and its operands, of which the result is last. An operand is a Python type, or
 an array's type and number of dimensions, such as `float64:2`. A final `s` says that it is strided.
 """
 
 import hashlib
+import math
 import os
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import cupy
 
 TABLE = Path(__file__).with_suffix(".txt")
+# NVRTC lets one thread at a time into each stage, so more threads gain nothing and processes must
+# share the table. Each holds some of the GPU's memory for a few seconds.
+_COMPILER_STAGES, _MOST_HELPERS = 3, 5
 _SCALARS = {"bool": True, "int": 1, "float": 1.0, "complex": 1j}
 
 # How to reach the kernels that are not plain ufuncs, by CuPy's names for them.
@@ -56,24 +61,31 @@ def try_out(line: str) -> None:
     (_CALLS.get(name) or getattr(cupy, name))(*map(_operand, operands))
 
 
-def compile_side_by_side(threads: int) -> None:
-    """In the background, unless a mark in the cache says that it has been done."""
+def compile_side_by_side(cores: int) -> None:
+    """In the background, unless a mark in the cache says that some process has begun it."""
     device, table = cupy.cuda.Device(), TABLE.read_text(encoding="utf-8")
     versions = cupy.__version__, cupy.cuda.nvrtc.getVersion(), device.compute_capability
     cache = Path(os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")).expanduser()
     mark = cache / f"gpuflow-{hashlib.sha256(f'{versions}{table}'.encode()).hexdigest()[:16]}"
-
-    def leave_mark() -> None:
-        with suppress(OSError):
-            mark.touch()
-
-    if os.path.exists(mark):
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        mark.touch(exist_ok=False)
+    except OSError:
         return
-    pool = ThreadPoolExecutor(threads, initializer=device.use)
-    # An operation that fails here only costs the time of compiling it later.
-    tried = [pool.submit(try_out, line) for line in table.splitlines()]
-    pool.submit(wait, tried).add_done_callback(lambda _: leave_mark())
+    count = min(_MOST_HELPERS, math.ceil(cores / _COMPILER_STAGES))
+    pool = ThreadPoolExecutor(count)
+    for helper in range(count):
+        # A helper that fails only costs the time of compiling its share later.
+        command = [sys.executable, "-P", __file__, str(device.id)]
+        share = "\n".join(table.splitlines()[helper::count])
+        pool.submit(subprocess.run, command, input=share, text=True, capture_output=True)
     pool.shutdown(wait=False)
+
+
+def _help_to_compile(device: int, lines: list[str]) -> None:
+    with ThreadPoolExecutor(_COMPILER_STAGES, initializer=cupy.cuda.Device(device).use) as pool:
+        for line in lines:
+            pool.submit(try_out, line)
 
 
 def _operand(text: str) -> Any:
@@ -94,3 +106,7 @@ def _copy(x: Any, result: Any) -> None:
 def _first_axis(x: Any) -> int | tuple[()]:
     """A whole vector would be reduced by a kernel that CuPy ships compiled."""
     return 0 if x.ndim > 1 else ()
+
+
+if __name__ == "__main__":
+    _help_to_compile(int(sys.argv[1]), sys.stdin.read().splitlines())

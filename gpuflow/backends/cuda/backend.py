@@ -55,7 +55,7 @@ class CupyBackend:
 
     def warm_up(self) -> None:
         was_warm, self._is_warm = self._is_warm, True
-        if not was_warm and self.cores > 2:  # one more thread could not get ahead of the sweep
+        if not was_warm and self.cores > 2:  # one more core could not get ahead of the sweep
             array_operations.compile_side_by_side(self.cores - 1)
 
     def batch_bytes(self) -> int:

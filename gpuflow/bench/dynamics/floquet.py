@@ -97,7 +97,7 @@ class _BenchSystem:
 
         points = _random_points(result, 4 * cpu_cores())
         error = self.error(points, list(map(multipliers, points)))
-        return error if (result.status == 1).all() else math.inf
+        return error if result.status.isin((1, 2)).all() else math.inf
 
     def time_own(
         self, name: str, threads: int, most: int | None = None, **options: Any
@@ -117,6 +117,8 @@ class _BenchSystem:
             )
         samples = [x * self.points / result.status.size for x in samples]
         remarks = [x.partition(": ")[2] for x in result.attrs["solvers"] if "interpolation" in x]
+        if flagged := int((result.status == 2).sum()):
+            remarks.append(f"{flagged:,} flagged")
         remarks += [f"scaled from {result.status.size:,}"] if lengths != self.axes else []
         self.table.add(
             self.arm(name, self.own_error, _OURS, threads), samples, result, "; ".join(remarks)
