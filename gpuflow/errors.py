@@ -3,9 +3,10 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 Key = tuple[str | int, ...]
+_Error = TypeVar("_Error", "WorkflowError", "RunError")
 _CLOSE = 0.7  # the share of their letters that a word and its correction have in common
 
 
@@ -49,6 +50,11 @@ class Cancelled(KeyboardInterrupt):
 
 class Requeued(KeyboardInterrupt):
     """Slurm ends the driver's job, and will start it again."""
+
+
+def with_details(error: _Error, details: str) -> _Error:
+    error._details = details
+    return error
 
 
 def lines_of(error: WorkflowError | RunError) -> list[str]:

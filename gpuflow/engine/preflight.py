@@ -28,7 +28,7 @@ from gpuflow.engine.store.memory import require_fit
 from gpuflow.engine.store.reader import open_record
 from gpuflow.engine.tasks.device_faults import DeviceLostError
 from gpuflow.engine.workload import RaisedInTrialError
-from gpuflow.errors import RunError, WorkflowError, blame
+from gpuflow.errors import RunError, WorkflowError, blame, with_details
 
 _USUAL_GPU = Gpu("a GPU", 40 * 2**30, 80)
 _SURELY_FITS_BYTES = 2**26
@@ -71,8 +71,7 @@ def tried_on_a_worker(request: Request, executor: Executor) -> Request:
 
 def _failed_trial(request: Request, lost: DeviceLostError) -> RunError:
     failure = RunError(f"the GPU failed in the trial of {request.workload.name}:")
-    failure._details = lost.traceback_text
-    return failure
+    return with_details(failure, lost.traceback_text)
 
 
 def require_free(request: Request, location: Location) -> None:

@@ -1,18 +1,25 @@
 """From the settings of an axis to its values."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from gpuflow import limits
-from gpuflow.errors import WorkflowError, blame
+from gpuflow.errors import Key, WorkflowError, blame
 from gpuflow.expr.grid import Axis, Grid
 from gpuflow.expr.language.values import Value, as_constant, as_count, kind
+from gpuflow.inputs.settings import Range
 
 _LANDS_WITHIN = 1e-9  # of a step
 
 
-def listed_axis(name: str, values: Value) -> Axis:
+def axis_of(key: Key, written: Any, value: Value) -> Axis:
+    """From what is written under the key, and its value. The key's last part is its name."""
+    return _range(key, written, value) if isinstance(written, Range) else _listed(key, value)
+
+
+def _listed(key: Key, values: Value) -> Axis:
     if isinstance(values, np.ndarray) and values.ndim == 1:
         if np.iscomplexobj(values):
             raise WorkflowError("an axis's values must be real, but are complex")
@@ -25,12 +32,15 @@ def listed_axis(name: str, values: Value) -> Axis:
             f"but is {kind(values)}"
         )
     _check_length(len(numbers))
-    return Axis.of(name, numbers)
+    return Axis.of(str(key[-1]), numbers)
 
 
-def range_axis(name: str, given: dict[str, Value], log: bool, endpoint: bool) -> Axis:
+def _range(key: Key, written: Range, values: Any) -> Axis:
+    name, given = str(key[-1]), dict(zip(written.parts(), values, strict=True))
+    log, endpoint = written.scale == "log", written.endpoint is not False
+
     def number(part: str) -> float:
-        with blame("sweep", name, part):
+        with blame(*key, part):
             return as_constant(given[part], part)
 
     start, stop = number("start"), number("stop")
@@ -44,7 +54,7 @@ def range_axis(name: str, given: dict[str, Value], log: bool, endpoint: bool) ->
         if not endpoint:
             raise WorkflowError("endpoint: false needs num, not step")
         return _stepped(name, start, stop, number("step"))
-    with blame("sweep", name, "num"):
+    with blame(*key, "num"):
         size = as_count(given["num"], "num", 1, limits.AXIS_LENGTH)
     if log and not (min(start, stop) > 0 or max(start, stop) < 0):
         raise WorkflowError(

@@ -18,7 +18,7 @@ from gpuflow.expr.matrix_functions import HALF_THE_DIGITS
 from gpuflow.expr.operators import Operator, subsystems_of
 from gpuflow.expr.scalar import Scalar
 from gpuflow.expr.subsystems import Subsystem, of_kind
-from gpuflow.inputs.axes import checked_grid, listed_axis, range_axis
+from gpuflow.inputs.axes import axis_of, checked_grid
 from gpuflow.inputs.files import Files, from_python
 from gpuflow.inputs.settings import Range, SweepSettings, shown
 
@@ -33,12 +33,16 @@ class Definition(NamedTuple):
 
 
 def to_syntax(raw: Any, *key: str | int) -> Syntax:
-    """The tree of an expression as a workflow gives it: text, a number, a list or a matrix."""
+    """The tree of an expression as a workflow gives it: text, number, range, list or matrix."""
     with blame(*key):
         if isinstance(raw, str):
             return parse(raw)
         if isinstance(raw, int | float | complex) and not isinstance(raw, bool):
             return Syntax("number", math.inf if abs(raw) > sys.float_info.max else raw)
+        if isinstance(raw, Range):
+            return Syntax(
+                "list", None, tuple(to_syntax(x, *key, k) for k, x in raw.parts().items())
+            )
         if isinstance(raw, list):
             if len(raw) > limits.LIST_LENGTH:
                 raise WorkflowError(f"the list is longer than the limit of {limits.LIST_LENGTH:,}")
@@ -70,18 +74,8 @@ def written_definitions(settings: SweepSettings) -> dict[str, Definition]:
             if name in found:
                 cause = f"'{name}' is defined twice: it is in {found[name].key[0]} too"
                 raise WorkflowError(cause, key)
-            if isinstance(raw, Range):
-                parts = (to_syntax(x, *key, part) for part, x in _range_parts(raw).items())
-                found[name] = Definition(key, Syntax("list", None, tuple(parts)))
-            else:
-                found[name] = Definition(key, to_syntax(raw, *key))
+            found[name] = Definition(key, to_syntax(raw, *key))
     return found
-
-
-def _range_parts(settings: Range) -> dict[str, Any]:
-    optional = {"num": settings.num, "step": settings.step}
-    given = {part: value for part, value in optional.items() if value is not None}
-    return {"start": settings.start, "stop": settings.stop, **given}
 
 
 class Namespace:
@@ -128,7 +122,7 @@ class Namespace:
                 if name == TOLERANCE:
                     accuracy = checked_tolerance(value)
                 if name in settings.sweep:
-                    axes[name] = _axis(name, settings.sweep[name], value)
+                    axes[name] = axis_of(key, settings.sweep[name], value)
                     value = Scalar(real.along(axes[name]))
             self.values[name] = value
         self.grid = checked_grid([axes[name] for name in settings.sweep])
@@ -198,11 +192,3 @@ def checked_tolerance(value: Value) -> float:
     if not 0 < tolerance < 1:
         raise WorkflowError(f"must be between 0 and 1, but is {tolerance:g}")
     return tolerance
-
-
-def _axis(name: str, settings: Any, value: Value) -> Axis:
-    if not isinstance(settings, Range):
-        return listed_axis(name, value)
-    assert isinstance(value, tuple)
-    parts = dict(zip(_range_parts(settings), value, strict=True))
-    return range_axis(name, parts, settings.scale == "log", settings.endpoint is not False)

@@ -56,8 +56,7 @@ def filesystem_of(url: str) -> tuple[Any, str]:
     if is_local(url):
         return LocalFileSystem(), url
     # Other processes may write there, so no listing may be remembered.
-    filesystem, path = fsspec.url_to_fs(url, use_listings_cache=False)
-    return filesystem, path
+    return fsspec.url_to_fs(url, use_listings_cache=False)
 
 
 def zarr_store(url: str) -> Any:
@@ -75,5 +74,4 @@ def path_or_file(url: str) -> AbstractContextManager[Any]:
     if is_local(url):
         return nullcontext(url)
     filesystem, path = filesystem_of(url)
-    file: AbstractContextManager[Any] = filesystem.open(path)
-    return file
+    return filesystem.open(path)

@@ -48,6 +48,10 @@ class Range(Model):
     endpoint: bool | None = None
     """With num, false leaves stop out, as for an axis over one period."""
 
+    def parts(self) -> dict[str, Any]:
+        spacing = {k: x for k, x in self if k in ("num", "step") and x is not None}
+        return {"start": self.start, "stop": self.stop, **spacing}
+
 
 class Settings(Model):
     workflow: str

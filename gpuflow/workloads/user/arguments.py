@@ -143,11 +143,9 @@ def _is_written_whole(written: Any, value: Value) -> bool:
             return raw.step is None or has_fraction([raw.start, raw.step])
         if isinstance(raw, str):
             return any(mark in raw for mark in (".", "/"))
-        return (
-            any(map(has_fraction, raw))
-            if isinstance(raw, list)
-            else np.asarray(raw).dtype.kind not in "iu"
-        )
+        if isinstance(raw, list):
+            return any(map(has_fraction, raw))
+        return np.asarray(raw).dtype.kind not in "iu"
 
     if not isinstance(value, Scalar) or value.im != ZERO or not value.re.whole:
         return False

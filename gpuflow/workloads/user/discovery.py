@@ -5,7 +5,7 @@ import sys
 from importlib.metadata import entry_points
 from types import ModuleType
 
-from gpuflow.errors import WorkflowError, blame
+from gpuflow.errors import WorkflowError, blame, with_details
 from gpuflow.inputs.paths import usable_path
 from gpuflow.plugin import UserFunction
 from gpuflow.workloads.user.own_files import PLUGIN_MODULE, recording_reads
@@ -31,7 +31,8 @@ def in_file(given: str | os.PathLike[str]) -> dict[str, UserFunction]:
             with recording_reads(read):
                 exec(compile(source, path, "exec", dont_inherit=True), vars(module))
         except (Exception, SystemExit) as error:
-            raise _failed(f"{given} cannot be run", error) from None
+            refusal = WorkflowError(f"{given} cannot be run:")
+            raise with_details(refusal, traceback_text(error)) from None
         found = {name: x for name, x in vars(module).items() if isinstance(x, UserFunction)}
         if not found:
             raise WorkflowError(f"{given} has no function under @gpuflow.workload(outputs=...)")
@@ -55,14 +56,9 @@ def installed(name: str) -> UserFunction | None:
         try:
             found = entry_point.load()
         except (Exception, SystemExit) as error:
-            raise _failed(f"{value} cannot be imported", error) from None
+            refusal = WorkflowError(f"{value} cannot be imported:")
+            raise with_details(refusal, traceback_text(error)) from None
         if not isinstance(found, UserFunction):
             raise WorkflowError(f"{value} is not a function under @gpuflow.workload(outputs=...)")
         return found
     return None
-
-
-def _failed(cause: str, error: BaseException) -> WorkflowError:
-    refusal = WorkflowError(f"{cause}:")
-    refusal._details = traceback_text(error)
-    return refusal

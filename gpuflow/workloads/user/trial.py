@@ -12,7 +12,7 @@ from gpuflow.backends.base import Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.engine.tasks.device_faults import require_working_device
 from gpuflow.engine.workload import Batch, RaisedInTrialError, Workload
-from gpuflow.errors import WorkflowError, blame
+from gpuflow.errors import WorkflowError, blame, with_details
 from gpuflow.inputs.arrays.formats import reading
 from gpuflow.outputs import Arrays, Output
 from gpuflow.workloads.user.own_files import recording_reads
@@ -72,9 +72,8 @@ def measure(call: Call, workload: Workload, backend: Backend, attempt: int = 0) 
             return TrialResult(outputs, *cost, not backend.tuning.computes_on_the_host, files)
     others = f", and at each of {len(tried) - 1} more that were tried" if len(tried) > 1 else ""
     where = workload.describe(0) or "the only point"
-    failure = RaisedInTrialError(f"{call.name} failed at {where}{others}:", ("workflow",))
-    failure._details = first_traceback
-    raise failure
+    cause = f"{call.name} failed at {where}{others}:"
+    raise with_details(RaisedInTrialError(cause, ("workflow",)), first_traceback)
 
 
 def _refusal(call: Call, workload: Workload, number: int, error: Exception) -> WorkflowError:
