@@ -12,6 +12,7 @@ import gpuflow
 from gpuflow.backends.cuda import eigh_kernels
 from gpuflow.backends.kernels import Kernel
 from gpuflow.bench.overheads.elementwise import VECTORS
+from gpuflow.dynamics.density import fused
 from gpuflow.dynamics.dissipative import runge_kutta
 from gpuflow.dynamics.matrix_free import gate_passes
 from gpuflow.dynamics.splitting.array_stepper import PHASE_KERNEL
@@ -86,6 +87,7 @@ def variants(architecture: int) -> Iterator[Kernel]:
     for text in ("1", "ohmic(nu, 2)*floor(nu)^0.5 if nu == 1 or 2 < nu <= 3 else 0"):
         spectrum = as_real(interpret(parse(text), nu, load=Path), "the spectrum")
         yield from (even.kernel_for(spectral_density(spectrum), x) for x in (False, True))
+    yield from map(fused.kernel_for, (2, 100), (False, True))
     yield runge_kutta.kernel_for(4, simple, (1, 1, 0), ())
     yield runge_kutta.kernel_for(144, every, (2, 2, 2, 0, 0, 1, 1), (2, 0))
     one, two, three = [(0, 0)], [(0, -1), (1, 0)], [(0, -1), (1, 0), (2, 1)]

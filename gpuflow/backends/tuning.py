@@ -19,6 +19,7 @@ class Tuning(NamedTuple):
     computes_on_the_host: bool  # then a batch is shared among the cores
     # For planning, in seconds on one core, or in what a GPU does meanwhile.
     launch_seconds: float  # of stepping a batch, however small
+    call_seconds: float  # of one stage of a step, however small
     entry_seconds: float  # of one array operation on one number
     product_seconds: float  # of a multiplication and addition in a matrix product
     table_bytes: int  # the most for the interpolation tables that one row of a grid crosses
@@ -40,6 +41,7 @@ OF_A_CPU = Tuning(
     writers=0,
     computes_on_the_host=True,
     launch_seconds=0.015,
+    call_seconds=1e-5,
     entry_seconds=2e-9,
     product_seconds=2e-10,
     table_bytes=2**27,
@@ -55,6 +57,7 @@ OF_A_GPU = Tuning(
     writers=4,
     computes_on_the_host=False,
     launch_seconds=20.0,
+    call_seconds=0.012,
     entry_seconds=1e-8,
     product_seconds=3e-10,
     table_bytes=2**30,

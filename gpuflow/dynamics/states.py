@@ -89,3 +89,14 @@ class DensityMatrices(States):
     def whole(self) -> Array:
         matrices = density_matrices(self.columns.swapaxes(1, 2).reshape(-1, self.system.size**2))
         return matrices.reshape(len(self.points), -1, *matrices.shape[1:])
+
+
+class WholeDensityMatrices(DensityMatrices):
+    """The single column is a complex ρ, row by row."""
+
+    def expectation(self, observable: Observable) -> Array:
+        time = self.times(observable, self.points).ravel()
+        return observable.trace_with(self.whole()[:, 0], time, self.points)[:, None]
+
+    def whole(self) -> Array:
+        return self.columns.reshape(len(self.points), 1, self.system.size, self.system.size)

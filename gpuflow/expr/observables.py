@@ -13,7 +13,7 @@ from gpuflow.expr.operators import STATIC, Operator
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE
 from gpuflow.expr.sketches import Sketches
-from gpuflow.operators.matrix import FixedMatrix
+from gpuflow.operators.matrix import FixedMatrix, nonzero_entries
 
 COLUMN_PRODUCTS = Kernel(Path(__file__).with_name("column_products.cu"), {})
 _MOST_SEPARATE_TERMS = 4  # more are summed at each point, to save products
@@ -45,6 +45,47 @@ class Observable:
             abs(m.entries - m.entries.T).max() <= 1e-15 * m.largest_entry
             for m in self._fixed.values()
         )
+
+    @cached_property
+    def _entries(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """For each fixed term M, the flat places in X and the weights that give tr(M X)."""
+        listed = ((k, *nonzero_entries(m)) for k, m in self._fixed.items())
+        size = self.operator.size
+        return {k: (columns * size + rows, values) for k, rows, columns, values in listed}
+
+    def _factors(self, time: Array, points: Points) -> list[Array]:
+        """Of each term (points,), at times (points,)."""
+        xp = points.backend.xp
+        f = (
+            self.drives.values(self.drives.inputs(points), xp.asarray(time), xp)
+            if len(self.drives)
+            else []
+        )
+        return [points.value(a) * (1.0 if d == STATIC else f[d].ravel()) for d, a, _ in self.terms]
+
+    def trace_with(self, matrices: Array, time: Array, points: Points) -> Array:
+        """tr(O(t) X) (points,), for X (points, n, n) and times (points,)."""
+        xp, total = points.backend.xp, points.backend.xp.zeros(len(points), complex)
+        for k, factor in enumerate(self._factors(time, points)):
+            if k in self._fixed:
+                places, weights = map(xp.asarray, self._entries[k])
+                traces = (matrices.reshape(len(points), -1)[:, places] * weights).sum(axis=1)
+            else:
+                traces = (points.matrix(self.terms[k].matrix).swapaxes(1, 2) * matrices).sum(
+                    axis=(1, 2)
+                )
+            total += factor * traces
+        return total
+
+    def times(self, matrices: Array, time: Array, points: Points) -> Array:
+        """O(t) X (points, n, n), for X (points, n, n) and times (points,)."""
+        total = points.backend.xp.zeros(matrices.shape, complex)
+        for factor, (*_, matrix) in zip(self._factors(time, points), self.terms, strict=True):
+            if isinstance(matrix, FixedMatrix):
+                total += factor[:, None, None] * matrix.apply(matrices, points.backend)
+            else:
+                total += factor[:, None, None] * (points.value(matrix) @ matrices)
+        return total
 
     @cached_property
     def _fixed_sizes(self) -> dict[int, float]:

@@ -24,6 +24,9 @@ _TABLE = (
     "observables:Average",
     "entanglement:Entanglement",
     "harmonics:Harmonics",
+    "decay_rates:DecayRates",
+    "two_times:Correlation",
+    "two_times:Emission",
 )
 MEASUREMENTS: tuple[type[Measurement[Any]], ...] = tuple(
     resolve_name(f"{__name__}.{line}") for line in _TABLE

@@ -16,7 +16,7 @@ class Entanglement(Measurement[States]):
     Keys = key_of_expressions(
         name, "Named lists of tensor factors, whose entropy is to be measured."
     )
-    kinds = ("hamiltonian", "evolve", "eig")
+    kinds = ("hamiltonian", "evolve", "eig", "steady")
     picture = Picture(rank=6)
     fits_a_window = True
 

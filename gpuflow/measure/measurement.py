@@ -12,10 +12,11 @@ from gpuflow.dynamics.splitting.averages import Quantity
 from gpuflow.dynamics.states import States
 from gpuflow.dynamics.system import Segment, System
 from gpuflow.errors import Key
-from gpuflow.expr.grid import Grid
+from gpuflow.expr.grid import Axis, Grid
 from gpuflow.expr.language.values import Value
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
+from gpuflow.expr.real import Real
 from gpuflow.floquet.nearest import Nearest
 from gpuflow.floquet.spectrum import Spectrum
 from gpuflow.keys import Model
@@ -23,8 +24,8 @@ from gpuflow.measure.flags import Flags
 from gpuflow.outputs import Coordinate, Output, per_level
 
 # Where states come from: the modes of a Hamiltonian or of a generator, the steady state with
-# `collapse`, an evolution, or the eigenvectors of a matrix.
-Kind = Literal["hamiltonian", "generator", "collapse", "evolve", "eig"]
+# `collapse` in a Floquet sweep, an evolution, the eigenvectors of a matrix, or a steady workflow.
+Kind = Literal["hamiltonian", "generator", "collapse", "evolve", "eig", "steady"]
 S = TypeVar("S", bound=States)
 
 
@@ -70,6 +71,7 @@ class WorkflowValues(NamedTuple):
     value: Callable[..., Value]
     operator: Callable[..., Operator]  # of the system's size, in the user's basis
     operators: Callable[..., list[Operator]]  # the same, under a key that may list several
+    axis: Callable[[str], Axis]  # under a key that is written as an axis is
     dims: Callable[[], tuple[int, ...]]  # the sizes of the tensor factors
 
 
@@ -90,6 +92,8 @@ class Measurement(ABC, Generic[S]):
         self.coordinates: list[Coordinate] = []
         self.identity: dict[str, str] = {}  # its plain settings that change the numbers
         self.readout: Readout | None = None  # what it needs from inside the period
+        self.drives: list[Real] = []  # its functions of t, which a steady state's steps must follow
+        self.solves = 0  # roughly, of a steady state's equation
         self.unproven: set[str] = set()  # real outputs whose operators may fail to be Hermitian
 
     @classmethod

@@ -10,6 +10,7 @@ from gpuflow.dynamics.propagation import AVERAGE_FAILED
 from gpuflow.dynamics.readouts import Readout, averaged
 from gpuflow.dynamics.states import States
 from gpuflow.expr.points import Points
+from gpuflow.expr.real import Real
 from gpuflow.floquet.spectrum import Spectrum
 from gpuflow.linalg.mixing import unsteady_levels
 from gpuflow.measure.flags import Flags
@@ -35,6 +36,10 @@ class Measurements:
     @property
     def readouts(self) -> list[Readout]:
         return [x.readout for x in self.members if x.readout is not None]
+
+    @property
+    def drives(self) -> list[Real]:
+        return [f for x in self.members for f in x.drives]
 
     @property
     def identity(self) -> dict[str, str]:

@@ -104,7 +104,7 @@ class Average(_NamedOperators):
 
     name, when = "average", "averaged over a period"
     Keys = key_of_expressions(name, "Named operators or lists of them, averaged over a period.")
-    kinds = ("hamiltonian", "collapse")
+    kinds = ("hamiltonian", "collapse", "steady")
     picture = Picture(rank=3)
 
     def __init__(self, problem: Problem, given: WorkflowValues) -> None:
@@ -112,6 +112,7 @@ class Average(_NamedOperators):
         self.readout = MeanOperators(
             problem.system, outside_kicks(problem.system, self.observables)
         )
+        self.drives = [f for x in self.observables.values() for f in x.drives.functions]
 
     def compute(self, states: States, flags: Flags) -> dict[str, Array]:
         return self._gathered(states.averages, states.points.backend.xp)

@@ -1,4 +1,4 @@
-"""`save: state`: the evolving state itself."""
+"""`save: state`: the evolving or steady state itself."""
 
 from gpuflow.backends.base import Array
 from gpuflow.dynamics.states import States
@@ -10,7 +10,7 @@ from gpuflow.outputs import Output
 
 class State(Measurement[States]):
     name = "state"
-    kinds = ("evolve",)
+    kinds = ("evolve", "steady")
 
     def __init__(self, problem: Problem, given: WorkflowValues) -> None:
         super().__init__(problem, given)

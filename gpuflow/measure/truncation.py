@@ -20,7 +20,7 @@ class Truncation(Measurement[States]):
     ) -> None:
         super().__init__(problem, given)
         self._last_levels = {f"<last level {k}>": x for k, x in enumerate(last_levels)}
-        if problem.kind == "collapse":
+        if problem.kind in ("collapse", "steady"):
             self.readout = MeanOperators(
                 problem.system, outside_kicks(problem.system, self._last_levels)
             )

@@ -14,6 +14,7 @@ from gpuflow.backends.base import Array, Backend
 from gpuflow.operators.hops import Hops
 from gpuflow.operators.kronecker import apply_factor
 from gpuflow.operators.matrix import (
+    ALWAYS_DENSE,
     Action,
     FixedMatrix,
     WrittenOut,
@@ -197,6 +198,8 @@ class LocalSum(FixedMatrix):
         require_writable(self.shape[0])
         if not any(self.terms):
             return band(np.full(self.shape[0], self.terms.get((), 0))).entries
+        if math.prod(self.shape) <= ALWAYS_DENSE:
+            return WrittenOut(self._apply_terms(np.eye(self.shape[0], dtype=complex))).entries
         total = sparse.csr_array(self.shape)
         for product, coefficient in self.terms.items():
             factors, done = [], 0

@@ -19,7 +19,7 @@ from gpuflow.errors import WorkflowError
 Action = Callable[[Array], Array]
 
 _ROUNDING = 4e-16
-_ALWAYS_DENSE = 64**2  # entries: NumPy is through so many before SciPy has checked its indices
+ALWAYS_DENSE = 64**2  # entries: NumPy is through so many before SciPy has checked its indices
 
 
 class FixedMatrix(ABC):
@@ -131,7 +131,7 @@ class WrittenOut(FixedMatrix):
         super().__init__(entries.shape)
         if sparse.issparse(entries):
             entries, count = sparse.csr_array(entries), math.prod(entries.shape)
-            if count <= _ALWAYS_DENSE or entries.nnz > count / 4:
+            if count <= ALWAYS_DENSE or entries.nnz > count / 4:
                 entries = entries.toarray()
         require_finite(values := stored_values(entries))
         if np.iscomplexobj(values) and values.imag.any():
@@ -147,13 +147,22 @@ class WrittenOut(FixedMatrix):
 def band(values: np.ndarray, offset: int = 0) -> WrittenOut:
     """The square matrix with these values on one diagonal."""
     size = len(values) + abs(offset)
-    if size**2 <= _ALWAYS_DENSE:
+    if size**2 <= ALWAYS_DENSE:
         return WrittenOut(np.diag(values, offset))
     return WrittenOut(sparse.diags_array(values, offsets=offset, shape=(size, size), dtype=None))
 
 
 def stored_values(entries: Any) -> np.ndarray:
     return np.asarray(entries.data if sparse.issparse(entries) else entries)
+
+
+def nonzero_entries(matrix: FixedMatrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Their rows, columns and values."""
+    if sparse.issparse(entries := matrix.entries):
+        rows, columns, values = sparse.find(entries)
+        return rows.astype(np.int64), columns.astype(np.int64), values
+    rows, columns = np.nonzero(entries)
+    return rows, columns, entries[rows, columns]
 
 
 def require_finite(values: Any) -> None:

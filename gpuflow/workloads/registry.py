@@ -17,6 +17,7 @@ from gpuflow.workloads.user.settings import UserSettings
 _MODULES = {
     "floquet": "floquet.workload",
     "evolve": "evolve.workload",
+    "steady": "steady.workload",
     "eig": "eig.workload",
     "svd": "svd",
     "masked_matmul": "masked_matmul.workload",

@@ -16,11 +16,15 @@ from gpuflow.expr.operators import Operator, add, kron
 from gpuflow.expr.scalar import Scalar
 
 
-def liouvillian(hamiltonian: Operator, collapse: Sequence[Operator]) -> Operator:
-    """The generator of X, for ρ' = -i[H, ρ] + Σ (C ρ C† - {C†C, ρ}/2)."""
-    size = hamiltonian.size
+def drift(hamiltonian: Operator, collapse: Sequence[Operator]) -> Operator:
+    """G = -iH - Σ C†C/2."""
     losses = [(c.rearranged("dag") @ c).scaled(Scalar.of(-0.5)) for c in collapse]
-    drift, one = add([hamiltonian.scaled(Scalar.of(-1j)), *losses]), Operator.identity(size)
+    return add([hamiltonian.scaled(Scalar.of(-1j)), *losses])
+
+
+def liouvillian(drift: Operator, collapse: Sequence[Operator]) -> Operator:
+    """The generator of X, for ρ' = G ρ + ρ G† + Σ C ρ C†."""
+    size, one = drift.size, Operator.identity(drift.size)
     pairs = [(drift, one), (one, drift), *((c, c) for c in collapse)]
     # Row by row, A ρ B† is kron(A, conj(B)) times ρ.
     on_rho = add([kron(a, b.rearranged("conj")) for a, b in pairs])

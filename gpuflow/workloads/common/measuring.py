@@ -7,6 +7,7 @@ from typing import Any
 from gpuflow.engine.workload import Correction
 from gpuflow.errors import Key
 from gpuflow.expr.observables import Observable
+from gpuflow.inputs.axes import axis_of
 from gpuflow.inputs.names import Namespace
 from gpuflow.inputs.settings import SweepSettings
 from gpuflow.measure import offered, requested
@@ -46,6 +47,7 @@ def values_of(
         lambda *key: names.values[name_of(key)],
         partial(operator_at, names, size),
         partial(operators_at, names, size),
+        lambda key: axis_of((key,), getattr(settings, key), names.values[name_of((key,))]),
         cache(partial(dims_of, names, list(map(name_of, operators)), size)),
     )
     if name_of(("dims",)) in names.values:

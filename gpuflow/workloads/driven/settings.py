@@ -9,7 +9,7 @@ from gpuflow.inputs.settings import SweepSettings
 from gpuflow.keys import Expression, Model
 from gpuflow.workloads.common.sectors import Symmetry, symmetry_expressions
 
-_ListOrItsExpression = Annotated[
+ListOrItsExpression = Annotated[
     list[Expression],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     WithJsonSchema({"type": ["string", "array"]}),
@@ -26,44 +26,32 @@ class Step(Model):
     """A Hermitian K; the step applies exp(-iK)."""
 
 
-class DrivenSettings(SweepSettings):
+class SystemSettings(SweepSettings):
     systems: ClassVar[tuple[str, ...]] = ("hamiltonian", "steps")  # one of these keys is needed
 
     hamiltonian: Expression = None
     """Hermitian H(t), periodic in T. Define omega or T as a parameter or an axis."""
     steps: list[Step] | None = None
     """The parts of one period, in time order."""
-    collapse: _ListOrItsExpression | None = None
+    collapse: ListOrItsExpression | None = None
     """Lindblad operators, rates included. An entry, or the whole, may give a list of them."""
     repeat: bool = False
     """Read H and collapse on [0, T) and repeat that. Otherwise they must be periodic."""
     dims: Expression = None
     """The sizes of the tensor factors. Default: those of H's lattice terms or Qobjs."""
     tolerance: Expression
-    sector: list[Symmetry] | None = None
-    """Solve only in this joint eigenspace of symmetries."""
     converge: Literal[False] | None = None
     """false says that the model is finite on purpose, so that a full last level is no fault."""
-    times: Expression = None
-    """So many evenly spaced times in each stored period. Default: only its start."""
-    interpolate: bool = True
-    """Step only some points and interpolate the others, wherever that is cheaper."""
-
-    def recorded(self) -> dict[str, Any]:
-        """Interpolation changes no result by more than its error, so it is no part of a run."""
-        return {key: x for key, x in super().recorded().items() if key != "interpolate"}
 
     def expressions(self) -> dict[Key, Any]:
         """Those under keys other than the named ones."""
-        plain = (
-            (key, getattr(self, key)) for key in (*self.systems, "dims", "times") if key != "steps"
-        )
+        plain = ((key, getattr(self, key)) for key in (*self.systems, "dims") if key != "steps")
         found: dict[Key, Any] = {("tolerance",): self.tolerance}
         found |= {(key,): x for key, x in plain if x is not None}
         found |= {("collapse", i): x for i, x in enumerate(self.collapse or [])}
         for i, step in enumerate(self.steps or []):
             found |= {("steps", i, key): x for key, x in step if x is not None}
-        return found | symmetry_expressions(self.sector)
+        return found
 
     def deciding_keys(self) -> list[Key]:
         """Those whose expressions enter the run's identity. `dims` does only if it is used."""
@@ -74,3 +62,22 @@ class DrivenSettings(SweepSettings):
         found = {"repeat": "true"} if self.repeat and self.steps is None else {}
         found |= {} if self.converge is None else {"converge": "false"}
         return found | ({"collapse": ""} if self.collapse == [] else {})
+
+
+class DrivenSettings(SystemSettings):
+    """For a workload that may be closed, and looks inside the period."""
+
+    sector: list[Symmetry] | None = None
+    """Solve only in this joint eigenspace of symmetries."""
+    times: Expression = None
+    """So many evenly spaced times in each stored period. Default: only its start."""
+    interpolate: bool = True
+    """Step only some points and interpolate the others, wherever that is cheaper."""
+
+    def recorded(self) -> dict[str, Any]:
+        """Interpolation changes no result by more than its error, so it is no part of a run."""
+        return {key: x for key, x in super().recorded().items() if key != "interpolate"}
+
+    def expressions(self) -> dict[Key, Any]:
+        times: dict[Key, Any] = {} if self.times is None else {("times",): self.times}
+        return super().expressions() | times | symmetry_expressions(self.sector)

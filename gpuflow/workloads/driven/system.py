@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpuflow import limits
-from gpuflow.dynamics.dissipative.lindblad import liouvillian
+from gpuflow.dynamics.density.open_system import OpenSystem
+from gpuflow.dynamics.dissipative.lindblad import drift, liouvillian
 from gpuflow.dynamics.periodicity import Horizon, Periodicity
 from gpuflow.dynamics.sector import within
 from gpuflow.dynamics.system import Segment, System
@@ -24,7 +25,7 @@ from gpuflow.inputs.files import Files
 from gpuflow.inputs.names import AS_SAMPLES, Definition, Namespace, to_syntax, written_definitions
 from gpuflow.workloads.common.sectors import embedding_of, symmetries_of
 from gpuflow.workloads.common.swept import name_of, operators_at
-from gpuflow.workloads.driven.settings import DrivenSettings
+from gpuflow.workloads.driven.settings import SystemSettings
 
 _ALWAYS_USED = {(section, name) for section in ("parameters", "sweep") for name in ("T", "omega")}
 _TAU = real.constant(math.tau)
@@ -37,7 +38,7 @@ class SegmentKeys(NamedTuple):
     duration: Key | None  # None for a kick
 
 
-def parts_of(settings: DrivenSettings) -> list[SegmentKeys]:
+def parts_of(settings: SystemSettings) -> list[SegmentKeys]:
     given = [key for key in settings.systems if getattr(settings, key) is not None]
     if len(given) != 1:
         *others, last = settings.systems
@@ -64,13 +65,17 @@ def parts_of(settings: DrivenSettings) -> list[SegmentKeys]:
 
 
 def namespace(
-    settings: DrivenSettings,
+    settings: SystemSettings,
     parts: list[SegmentKeys],
     document: Document,
     variables: Mapping[str, tuple[Scalar, str]] | None = None,
+    has_period: bool = True,
 ) -> Namespace:
     """Any definition may use the variables, each of which comes with what it means."""
-    found, variables = _definitions(settings, parts), variables or {}
+    found, variables = _definitions(settings), variables or {}
+    used = set().union(*(x.tree.free_names() for x in found.values()))
+    if has_period or ((used - found.keys()) & {"T", "omega"} and found.keys() & {"T", "omega"}):
+        _define_period(found, settings, parts)
     for name in variables.keys() & found.keys():
         raise WorkflowError(f"{variables[name][1]}; rename it", found[name].key)
     values = {name: value for name, (value, _) in variables.items()}
@@ -80,8 +85,20 @@ def namespace(
     return names
 
 
-def _definitions(settings: DrivenSettings, parts: list[SegmentKeys]) -> dict[str, Definition]:
-    """The written names, the expressions under the other keys, and T and omega if they follow."""
+def uses_time(settings: SystemSettings) -> bool:
+    """Whether it has steps, or t in anything that it needs inside a period."""
+    found = _definitions(settings)
+    pending = [name_of(key) for key in settings.expressions() if key[0] != "expect"]
+    seen = set(pending)
+    while pending:
+        if (name := pending.pop()) in found:
+            pending += (new := found[name].tree.free_names() - seen)
+            seen |= new
+    return settings.steps is not None or "t" in seen
+
+
+def _definitions(settings: SystemSettings) -> dict[str, Definition]:
+    """The written names, and the expressions under the other keys."""
     found = written_definitions(settings)
     for key, expression in settings.expressions().items():
         tree = to_syntax(expression, *key)
@@ -91,6 +108,13 @@ def _definitions(settings: DrivenSettings, parts: list[SegmentKeys]) -> dict[str
         ]:
             tree = _summed_terms(tree, *key)
         found[name_of(key)] = Definition(key, tree)
+    return found
+
+
+def _define_period(
+    found: dict[str, Definition], settings: SystemSettings, parts: list[SegmentKeys]
+) -> None:
+    """Add T and omega, where they follow from each other or from the steps."""
     if "T" not in found and "omega" not in found:
         if settings.steps is None:
             cause = "the period is missing: define omega or T as a parameter or an axis"
@@ -101,7 +125,6 @@ def _definitions(settings: DrivenSettings, parts: list[SegmentKeys]) -> dict[str
     for name, other in (("T", "omega"), ("omega", "T")):
         if name not in found:
             found[name] = Definition(found[other].key, parse(f"{math.tau!r}/{other}"))
-    return found
 
 
 def system_of(
@@ -133,6 +156,13 @@ def system_of(
     return _repeating(system, segments[0].hamiltonian, horizon if is_periodic else None, names)
 
 
+def static_system(names: Namespace, parts: list[SegmentKeys]) -> System:
+    """For an H without t. Its period of 1 means nothing, whatever T and omega are."""
+    (hamiltonian,) = _operators(names, parts)
+    segment = Segment(hamiltonian, ZERO, ONE)
+    return System(hamiltonian.size, (segment,), ONE, _TAU, subsystems=hamiltonian.subsystems)
+
+
 def _repeating(
     system: System, operator: Operator, horizon: Horizon | None, names: Namespace
 ) -> System:
@@ -151,13 +181,15 @@ def in_sector(
     return system if embedding is None else within(system, embedding)
 
 
-def watched_levels(settings: DrivenSettings, names: Namespace, system: System) -> list[Observable]:
+def watched_levels(settings: SystemSettings, names: Namespace, system: System) -> list[Observable]:
     """Projectors on the last levels of the ladders at whose cuts a state may not arrive."""
     if settings.converge is False:
         return []
     collapse = collapse_operators(names, system.users_size, len(settings.collapse or []))
     subsystems = system.subsystems | subsystems_of(collapse)
-    symmetries = symmetries_of(names, system.users_size, len(settings.sector or []))
+    symmetries = symmetries_of(
+        names, system.users_size, len(getattr(settings, "sector", None) or [])
+    )
     return last_levels(replace(system, subsystems=subsystems), symmetries)
 
 
@@ -170,24 +202,19 @@ def general(system: System) -> System:
     return replace(system, segments=tuple(replace(s, is_hermitian=False) for s in system.segments))
 
 
-def damped(closed: System, names: Namespace, count: int, horizon: Horizon | None) -> System:
+def damped(closed: System, names: Namespace, count: int, horizon: Horizon | None) -> OpenSystem:
     """The Lindblad equation with the first `count` entries of `collapse`. Kicks take no time."""
-    if closed.size > limits.OPEN_SYSTEM_SIZE:
-        raise WorkflowError(
-            f"an open system of {closed.size:,} levels is over the limit of "
-            f"{limits.OPEN_SYSTEM_SIZE}: its map has the square of that many rows",
-            ("collapse",),
-        )
+    subject = f"an open system of {closed.size:,} levels is"
+    limits.require_within(closed.size, limits.OPEN_SYSTEM_SIZE, subject, ("collapse",))
     collapse = collapse_operators(names, closed.size, count)
     with blame("collapse"):
-        segments = tuple(
-            replace(s, hamiltonian=liouvillian(s.hamiltonian, [] if s.is_kick else collapse))
-            for s in closed.segments
-        )
-    system = general(replace(closed, size=closed.size**2, segments=segments, closed=closed))
-    if timed := [x for x in collapse if x.timed]:
-        # An operator's phase drops out of the dissipator, and so need not repeat.
-        return _repeating(system, liouvillian(Operator(closed.size, {}), timed), horizon, names)
+        system, timed = OpenSystem.of(closed, collapse), [x for x in collapse if x.timed]
+        if timed and closed.size <= limits.SUPEROPERATOR_LEVELS:
+            # An operator's phase drops out of the dissipator, and so need not repeat.
+            timed = [liouvillian(drift(Operator(closed.size, {}), timed), timed)]
+    for operator in timed:
+        checked = _repeating(system.without_jumps, operator, horizon, names)
+        system = replace(system, without_jumps=checked)
     return system
 
 

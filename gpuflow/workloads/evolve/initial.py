@@ -50,7 +50,7 @@ def initial_of(
 
 def _check(initial: InitialState, grid: Grid, system: System) -> None:
     with np.errstate(all="ignore"):
-        for point in few_points(grid, min(system.size, limits.OPEN_SYSTEM_SIZE) ** 2):
+        for point in few_points(grid, min(system.size, limits.SUPEROPERATOR_LEVELS) ** 2):
             for cause in (cause for cause, mask in initial.faults(point).items() if mask[0]):
                 sizes = f", which has {system.size:,} of the {system.users_size:,} states" * (
                     cause == OUTSIDE_THE_SECTOR

@@ -7,19 +7,15 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.dynamics.evolution_map import EvolutionMap
 from gpuflow.dynamics.initial_states import InitialState
-from gpuflow.dynamics.interpolation.costs import SweepCosts
-from gpuflow.dynamics.matrix_free.period_map import MatrixFreeMap
-from gpuflow.dynamics.period_map import PeriodMap
 from gpuflow.dynamics.propagation import Propagation
 from gpuflow.dynamics.schedule import Schedule
-from gpuflow.dynamics.system import System
 from gpuflow.engine.workload import Batch
 from gpuflow.measure.flags import Flags, Measured
 from gpuflow.measure.measurements import NOT_MEASURABLE, Measurements
 from gpuflow.solution import Solution
-from gpuflow.workloads.driven.propagating import Propagating
+from gpuflow.workloads.driven.propagating import Propagating, sweep_costs
+from gpuflow.workloads.evolve.routes import Routes
 
 
 @dataclass(frozen=True)
@@ -27,28 +23,23 @@ class Evolution:
     """What a solver is built from."""
 
     measurements: Measurements
-    system: System  # the one that is integrated
     initial: InitialState
     schedule: Schedule
-    has_matrix: bool
-    costs: SweepCosts | None
+    routes: Routes
+    may_interpolate: bool
+    point_bytes: int
 
 
 class EvolutionSolver:
     def __init__(self, evolution: Evolution, backend: Backend) -> None:
         self._evolution, self._backend, measurements = evolution, backend, evolution.measurements
-        self._problem, system, schedule = measurements.problem, evolution.system, evolution.schedule
-        period_map: PeriodMap
-        if evolution.has_matrix:
-            period_map = EvolutionMap(system, self._problem.tolerance, backend, schedule)
-        else:
-            period_map = MatrixFreeMap(
-                system, self._problem.tolerance, backend, int(schedule.periods[-1])
-            )
-        self._propagating, self.methods = (
-            Propagating(period_map, evolution.costs),
-            period_map.methods,
+        self._problem, route = measurements.problem, evolution.routes.on(backend)
+        period_map, saved = (
+            route.period_map(backend),
+            evolution.may_interpolate * route.stepping_seconds,
         )
+        costs = sweep_costs(self._problem.grid, None, saved, evolution.point_bytes)
+        self._propagating, self.methods = Propagating(period_map, costs), period_map.methods
         # A measurement without outputs only watches, and does so between the stored times too.
         self._storing, self._watching = (
             replace(

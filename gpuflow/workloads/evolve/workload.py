@@ -6,23 +6,17 @@ from functools import partial
 import numpy as np
 
 from gpuflow import limits
-from gpuflow.dynamics.costs import (
-    action_seconds,
-    carrying_seconds,
-    map_seconds,
-    product_seconds,
-)
-from gpuflow.dynamics.matrix_free.series import DRIVE_TERMS
+from gpuflow.dynamics.density.open_system import OpenSystem
 from gpuflow.dynamics.periodicity import Horizon, is_surely_periodic
 from gpuflow.dynamics.schedule import Schedule
 from gpuflow.dynamics.system import System
-from gpuflow.engine.workload import Correction, Cost, Workload
+from gpuflow.engine.workload import Correction, Workload
 from gpuflow.errors import WorkflowError, blame
-from gpuflow.expr.grid import Grid
 from gpuflow.expr.language.values import Value, as_constant, as_count, as_list, is_list
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.names import TOLERANCE, Namespace
 from gpuflow.measure.measurement import Problem
+from gpuflow.measure.measurements import Measurements
 from gpuflow.measure.observables import Expect
 from gpuflow.measure.times import time_coordinate, time_count
 from gpuflow.measure.truncation import Truncation
@@ -35,7 +29,6 @@ from gpuflow.workloads.common.measuring import (
     values_of,
 )
 from gpuflow.workloads.driven.precheck import precheck
-from gpuflow.workloads.driven.propagating import sweep_costs
 from gpuflow.workloads.driven.system import (
     SegmentKeys,
     damped,
@@ -46,14 +39,12 @@ from gpuflow.workloads.driven.system import (
     watched_levels,
 )
 from gpuflow.workloads.evolve.initial import initial_of
+from gpuflow.workloads.evolve.routes import COPIES_OF_A_STATE, Journey, routes
 from gpuflow.workloads.evolve.settings import SITES, EvolveSettings
 from gpuflow.workloads.evolve.solver import Evolution, EvolutionSolver
 
 _ERROR = Output("error", {}, "float64", "estimated norm of the state's error, at the worst time")
-_ALWAYS_FORMED = limits.OPEN_SYSTEM_SIZE  # so few states run as whole batches
-_USUAL_BYTES = 2**32
-_MATRICES_PER_POINT, _COPIES_OF_A_STATE, _COPIES_OF_AN_OUTPUT = 10, 4, 4
-_SECONDS_PER_ENTRY = 2e-8  # of a stored state
+_COPIES_OF_AN_OUTPUT = 4
 
 
 def build(settings: EvolveSettings, document: Document) -> Workload:
@@ -63,9 +54,9 @@ def build(settings: EvolveSettings, document: Document) -> Workload:
     periods, stored = _stored_times(names)
     times = stored.get("time", 1)
     horizon = Horizon.of_evolution(int(periods[-1]) + (times > 1), tolerance)
-    integrated = _integrated(settings, names, parts, None if settings.repeat else horizon)
+    system, opened = _systems(settings, names, parts, None if settings.repeat else horizon)
+    integrated, is_open = opened.without_jumps if opened else system, opened is not None
     steps = precheck(integrated, names.grid, tolerance, parts, names.definitions["T"].key)
-    system, is_open = integrated.closed or integrated, integrated.closed is not None
     given = values_of(settings, names, [part.operator for part in parts], system.users_size)
     initial = initial_of(names, system, given.dims, is_open)
     problem = Problem("evolve", system, names.grid, tolerance, stored, has_density_matrices=is_open)
@@ -82,62 +73,59 @@ def build(settings: EvolveSettings, document: Document) -> Workload:
         decisive["the factors"] = str(list(given.dims()))
     schedule = Schedule.storing(periods, times)
     schedule = schedule.watching() if last_levels else schedule
-    by_powers, by_carrying = _costs(integrated, names.grid, steps, schedule)
-    # Memory that few workers have is worth much time.
-    crowding = max(1, by_powers.working_bytes / _USUAL_BYTES) ** 2
-    is_cheaper = crowding * by_powers.core_seconds < by_carrying.core_seconds
-    is_formed = system.size <= _ALWAYS_FORMED or (system.size <= limits.MATRIX_SIZE and is_cheaper)
-    cost = by_powers if is_formed else by_carrying
-    for_outputs = _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in outputs)
+    chosen = routes(opened or system, Journey(names.grid, schedule, tolerance, steps))
+    is_formed = chosen.of_a_cpu.has_matrix
+    working_bytes = max(x.cost.working_bytes for x in chosen)
+    working_bytes += _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in outputs)
     if settings.entanglement:
-        for_outputs += (
-            16 * _COPIES_OF_A_STATE * system.users_size * (len(periods) if is_formed else 1)
-        )
-    cost = cost._replace(working_bytes=cost.working_bytes + for_outputs)
+        states = COPIES_OF_A_STATE * (len(periods) if is_formed else 1)
+        working_bytes += 16 * states * system.users_size ** (2 if opened else 1)
+    cost = chosen.of_a_cpu.cost._replace(working_bytes=working_bytes)
     # Where a step's end can pass a stored time, the state there has a kink along the axes.
     durations = [x.duration for x in system.segments if not x.is_kick]
     is_smooth = schedule.times == 1 or len(durations) == 1 or not any(x.axes for x in durations)
-    saved = (settings.interpolate and is_smooth) * min(times, 2) * map_seconds(integrated, steps)
-    costs = sweep_costs(names.grid, None, saved * is_formed, cost.working_bytes)
-    evolution = Evolution(measurements, integrated, initial, schedule, is_formed, costs)
+    may_interpolate = settings.interpolate and is_smooth
+    evolution = Evolution(measurements, initial, schedule, chosen, may_interpolate, working_bytes)
     coordinates = [Coordinate("period", ("period",), "int64", partial(np.take, periods))]
     coordinates += [time_coordinate(times)] if "time" in stored else []
-    method = "by powers of the one-period map" if is_formed else "with no matrix"
+    method = " by powers of the one-period map" if is_formed else " with no matrix"
+    method *= all(x.has_matrix == is_formed for x in chosen)
     computation = swept.Computation(
-        f"{system.size:,} states through {periods[-1]:,} periods {method}, tolerance {tolerance:g}",
+        f"{system.size:,} states through {periods[-1]:,} periods{method}, tolerance {tolerance:g}",
         (*outputs, _ERROR),
         partial(EvolutionSolver, evolution),
         cost,
         decisive,
         coordinates=tuple(coordinates),
-        corrections=_corrections(evolution),
+        corrections=_corrections(measurements, integrated),
     )
     return swept.workload(settings, document, names, settings.deciding_keys(), computation)
 
 
-def _integrated(
+def _systems(
     settings: EvolveSettings, names: Namespace, parts: list[SegmentKeys], horizon: Horizon | None
-) -> System:
+) -> tuple[System, OpenSystem | None]:
+    """That of the Hamiltonian, and that with `collapse`."""
     system = system_of(names, parts, horizon, idle=True)
     if settings.collapse is None:
         count = len(settings.sector or [])
-        return in_sector(system, names, count, limits.VECTOR_SIZE, parts[0].operator)
+        return in_sector(system, names, count, limits.VECTOR_SIZE, parts[0].operator), None
     if settings.sector:
         cause = "this key cannot be used with collapse: only a Hamiltonian is checked to keep one"
         raise WorkflowError(cause, ("sector",))
-    return damped(system, names, len(settings.collapse), horizon)
+    return system, damped(system, names, len(settings.collapse), horizon)
 
 
-def _corrections(evolution: Evolution) -> tuple[Correction, ...]:
-    members, grid = evolution.measurements.members, evolution.measurements.problem.grid
+def _corrections(measurements: Measurements, system: System) -> tuple[Correction, ...]:
+    members, grid = measurements.members, measurements.problem.grid
     operators = (x for own in members if isinstance(own, Expect) for x in own.observables.values())
-    drives, period = (f for x in operators for f in x.drives.functions), evolution.system.period
+    drives, period = (f for x in operators for f in x.drives.functions), system.period
     conditions = {
-        corrections.PERIODICITY: evolution.system.periodicity,
+        corrections.PERIODICITY: system.periodicity,
         corrections.CLOCK: not all(is_surely_periodic(f, period, grid) for f in drives),
         corrections.LAST_LEVEL: any(isinstance(x, Truncation) for x in members),
     }
-    return corrections.applying(conditions) + entropy_corrections(evolution.measurements)
+    return corrections.applying(conditions) + entropy_corrections(measurements)
 
 
 def _stored_times(names: Namespace) -> tuple[np.ndarray, dict[str, int]]:
@@ -166,19 +154,3 @@ def _periods(value: Value) -> np.ndarray:
     if not len(periods) or (np.diff(periods) <= 0).any():
         raise WorkflowError("the list must have at least one period, and must rise")
     return periods
-
-
-def _costs(system: System, grid: Grid, steps: float, schedule: Schedule) -> tuple[Cost, Cost]:
-    """By powers of the map, and by carrying the state."""
-    periods, times, *_ = schedule
-    size, last, stored = system.size, int(periods[-1]), len(periods) * times
-    seconds = min(times, 2) * map_seconds(system, steps)
-    seconds += product_seconds(size) * (last.bit_length() + times + stored / size)
-    entries = _MATRICES_PER_POINT * system.entries_per_point * times
-    entries += _COPIES_OF_A_STATE * size * len(periods)
-    by_powers = Cost(seconds + _SECONDS_PER_ENTRY * stored * size, 16 * entries + 1500 * times)
-    passes = last + (len(periods) if times > 1 else 0)
-    period = carrying_seconds(system, grid, steps) if system.segments[0].is_hermitian else math.inf
-    seconds = max(passes, 1) * period + stored * action_seconds(size)
-    vectors = _COPIES_OF_A_STATE + 2 * len(system.segments) + (DRIVE_TERMS + 4) * (steps > 0)
-    return by_powers, Cost(seconds, 16 * (vectors * size + system.varying_entries), must_fit=True)

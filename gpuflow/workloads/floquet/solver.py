@@ -8,6 +8,7 @@ from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.dynamics.dissipative.balancing import in_units, users_modes
 from gpuflow.dynamics.dissipative.linear_maps import GeneratorMap, LinearPropagation, SteadyStateMap
+from gpuflow.dynamics.dissipative.steady_state import NOT_UNIQUE, SLOW_DECAY
 from gpuflow.dynamics.interpolation.costs import SweepCosts
 from gpuflow.dynamics.matrix_free.period_map import MatrixFreeMap, MatrixFreePropagation
 from gpuflow.dynamics.means import mean_hamiltonian
@@ -31,7 +32,6 @@ from gpuflow.solution import Solution, Status
 from gpuflow.workloads.common.levels import Bases, LevelSolver
 from gpuflow.workloads.driven.propagating import Propagating
 
-_SLOW_DECAY = "the decay is so slow that it magnifies rounding beyond the tolerance"
 _UNKNOWN_GROWTH = "the map is so far from normal that its leading multiplier or mode is not known"
 
 
@@ -230,9 +230,9 @@ class LinearSolver:
                 )
             arrays = measurements.of(spectrum, flags)
         else:
-            flags.require(steady.is_unique, "the steady state is not unique")
+            flags.require(steady.is_unique, NOT_UNIQUE)
             is_magnified = (found.monodromy.of_maps <= tolerance) & (found.error > tolerance)
-            flags.explanations[_SLOW_DECAY] = steady.is_unique & is_magnified
+            flags.explanations[SLOW_DECAY] = steady.is_unique & is_magnified
             arrays = measurements.of(steady, flags) | {"steady_state": steady.whole()[:, 0]}
         flags.invalid[NOT_MEASURABLE] = measurements.make_real(arrays, points) & flags.converged
         for output in (x for x in measurements.outputs if x.level_dims):

@@ -116,7 +116,15 @@ def _integrated(
             check_size(system.size)
         if settings.collapse is None:
             return general(system), None
-        return damped(system, names, len(settings.collapse), horizon), None
+        if system.size > limits.SUPEROPERATOR_LEVELS:
+            raise WorkflowError(
+                f"an open system of {system.size:,} levels is over the limit of "
+                f"{limits.SUPEROPERATOR_LEVELS}: its map has the square of that many rows; "
+                "workflow: steady reaches further",
+                ("collapse",),
+            )
+        with blame("collapse"):
+            return damped(system, names, len(settings.collapse), horizon).superoperator, None
     most, hint = limits.MATRIX_SIZE, "; a sector or nearest reaches further"
     if settings.nearest is not None:
         most, hint = limits.VECTOR_SIZE, ""

@@ -1,0 +1,146 @@
+"""Ways to form GX + XG† + Σ CXC† for matrices X (points, columns, n, n)."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.stacks import dagger
+from gpuflow.dynamics.density.entries import Entries
+from gpuflow.dynamics.density.stages import runge_kutta
+
+Table = Any  # the operators at one time, as an action wants them
+GATHER_COST = 12  # of a product with a gathered number, in those of a dense matrix product
+_ALWAYS_DENSE = 48  # levels: NumPy is through their product before SciPy has begun
+
+
+class Action(ABC):
+    """For one segment. With `is_hermitian`, each X equals its adjoint, which can save half."""
+
+    method: str
+
+    def __init__(self, entries: Entries, backend: Backend) -> None:
+        self.entries, self.backend, self.xp = entries, backend, backend.xp
+
+    @classmethod
+    def table_entries(cls, entries: Entries) -> int:
+        """The complex numbers in one point's table."""
+        return len(entries)
+
+    def tables(self, values: Array) -> Iterable[Table]:
+        """One for each time, from the entries' values (times, points, entries)."""
+        return values
+
+    @abstractmethod
+    def apply(self, table: Table, states: Array, is_hermitian: bool) -> Array: ...
+
+    def stepped(
+        self, states: Array, tables: Iterator[Table], steps: Iterable[int], is_hermitian: bool
+    ) -> Array:
+        """After a step for each of `steps`. Each stage has a table, scaled to a step of 1."""
+        return runge_kutta(
+            lambda x: self.apply(next(tables), x, is_hermitian), states, steps, self.xp
+        )
+
+    def drift_norms(self, values: Array) -> Array:
+        """About ‖G‖₂ (...), or more, from values (..., entries)."""
+        return self.entries.row_sums(values, self.xp).max(axis=-1)
+
+
+class DenseAction(Action):
+    """Σ A_m X B_m† over the pairs (G, 1), (1, G) and (C, C), as two matrix products."""
+
+    method = "dense products"
+
+    def __init__(self, entries: Entries, backend: Backend) -> None:
+        super().__init__(entries, backend)
+        size, pairs, number = entries.size, entries.jumps + 2, entries.operator
+        levels, width = np.arange(size), pairs * size
+        # The B† stand side by side. Row i of X B_m† is then row i * pairs + m of the product, if
+        # that is read as n columns, and the columns of the A are interleaved to match.
+        left = entries.row * width + entries.column * pairs + np.where(number, number + 1, 0)
+        right = entries.column * width + (number + 1) * size + entries.row
+        ones = levels * (width + pairs) + 1, levels * (width + 1)
+        self._places = [
+            tuple(map(self.xp.asarray, x)) for x in zip((left, right), ones, strict=True)
+        ]
+
+    @classmethod
+    def table_entries(cls, entries: Entries) -> int:
+        return 2 * (entries.jumps + 2) * entries.size**2
+
+    def tables(self, values: Array) -> Iterable[Table]:
+        (times, count, _), size = values.shape, self.entries.size
+        sides = self.xp.zeros((2, times, count, self.table_entries(self.entries) // 2), complex)
+        for side, own, (places, ones) in zip(
+            sides, (values, values.conj()), self._places, strict=True
+        ):
+            side[..., places], side[..., ones] = own, 1
+        return zip(*sides.reshape(2, times, count, 1, size, -1), strict=True)
+
+    def apply(self, table: Table, states: Array, is_hermitian: bool) -> Array:
+        count, columns, size, _ = states.shape
+        return table[0] @ (states @ table[1]).reshape(count, columns, -1, size)
+
+    def drift_norms(self, values: Array) -> Array:
+        """The sum of a full row is up to √n times too large, and that of (G†G)² far less so."""
+        xp, bound = self.xp, super().drift_norms(values) + 1e-300
+        drift = self.entries.drift(values / bound[..., None], xp)
+        square = dagger(drift) @ drift
+        return bound * xp.minimum(abs(square @ square).sum(axis=-1).max(axis=-1) ** 0.25, 1.0)
+
+
+class SparseAction(Action):
+    """For the CPU. Σ C ⊗ conj(C) is listed, since it has few entries for each entry of X."""
+
+    method = "sparse products"
+
+    def __init__(self, entries: Entries, backend: Backend) -> None:
+        super().__init__(entries, backend)
+        size, own = entries.size, entries.of_operator(0)
+        first, second = entries.jump_pairs()
+        targets = entries.row[first] * size + entries.row[second]
+        order = np.argsort(targets, kind="stable")
+        self._first, self._second = first[order], second[order]
+        sources = entries.column[self._first] * size + entries.column[self._second]
+        starts = np.searchsorted(targets[order], np.arange(size**2 + 1))
+        self._jumps = sparse.csr_array(
+            (np.ones(len(order), complex), sources, starts), (size**2,) * 2
+        )
+        pattern = np.ones(own.stop, complex), entries.column[own], entries.starts[: size + 1]
+        self._drift = sparse.csr_array(pattern, (size, size))
+
+    @staticmethod
+    def has_dense_drift(entries: Entries) -> bool:
+        in_a_row = entries.of_operator(0).stop / entries.size
+        return entries.size <= _ALWAYS_DENSE or entries.size <= GATHER_COST * in_a_row
+
+    @classmethod
+    def table_entries(cls, entries: Entries) -> int:
+        drift = entries.size**2 if cls.has_dense_drift(entries) else len(entries)
+        return drift + int(entries.jump_products * entries.size**2)
+
+    def tables(self, values: Array) -> Iterable[Table]:
+        drifts = values[..., self.entries.of_operator(0)]
+        if self.has_dense_drift(self.entries):
+            drifts = self.entries.drift(values, np)
+        jumps = values.take(self._first, axis=2)
+        jumps *= values.conj().take(self._second, axis=2)
+        return zip(drifts, jumps, strict=True)
+
+    def apply(self, table: Table, states: Array, is_hermitian: bool) -> Array:
+        images = np.empty(states.shape, complex)
+        for point in range(len(states)):
+            drift, self._jumps.data = table[0][point], table[1][point]
+            if drift.ndim == 1:
+                drift, self._drift.data = self._drift, drift
+            for column in range(states.shape[1]):
+                matrix, image = states[point, column], images[point, column]
+                left = drift @ matrix
+                np.conjugate((left if is_hermitian else drift @ dagger(matrix)).T, out=image)
+                image += left
+                image += (self._jumps @ matrix.ravel()).reshape(image.shape)
+        return images

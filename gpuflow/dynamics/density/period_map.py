@@ -1,0 +1,154 @@
+"""The one-period map of an open system, as its action on density matrices."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from gpuflow.backends.base import EPSILON, Array, Backend
+from gpuflow.backends.batches import even_parts
+from gpuflow.backends.cpu.backend import CPU
+from gpuflow.backends.progress import Progress
+from gpuflow.backends.stacks import frobenius, sum_of
+from gpuflow.dynamics.density.flow import LEVEL_GAIN, LEVEL_RATIO, Flow, Span
+from gpuflow.dynamics.density.lindbladian import Lindbladian
+from gpuflow.dynamics.density.open_system import OpenSystem
+from gpuflow.dynamics.density.stages import ORDER
+from gpuflow.dynamics.period_map import PeriodMap
+from gpuflow.dynamics.propagation import Propagation, Snapshot
+from gpuflow.dynamics.schedule import Schedule
+from gpuflow.dynamics.states import WholeDensityMatrices
+from gpuflow.dynamics.survey import Fault, SystemSurveyor
+from gpuflow.expr.points import Points
+from gpuflow.expr.real import Real
+
+_AIM = 0.5  # of the tolerance
+_LOOKS_AHEAD = 16  # an error is taken to grow in proportion for so many times as long again
+_MOST_TRIES = 5
+_LARGEST_REFINEMENT = 4.0  # at a time
+
+
+class DensityMap(PeriodMap):
+    """M ρ without M. Steps are chosen once it is known what is to be done with it."""
+
+    def __init__(
+        self, system: OpenSystem, tolerance: float, backend: Backend, measured: Sequence[Real] = ()
+    ) -> None:
+        super().__init__(system.without_jumps, tolerance, backend)
+        self._surveyor = SystemSurveyor(self.system, tolerance)
+        self._lindbladian = Lindbladian(system, backend, measured)
+        self.methods |= self._lindbladian.methods
+
+    def at(self, points: Points, tolerance: Array | float | None = None) -> "DensityPropagation":
+        return self._action(points, self._surveyor.faults(points.to(CPU)))
+
+    def batches(self, points: Points) -> Iterator[tuple[np.ndarray, "DensityPropagation"]]:
+        fault = self._surveyor.faults(points.to(CPU))
+        good, faulty = np.flatnonzero(fault == Fault.NONE), np.flatnonzero(fault != Fault.NONE)
+        most = max(1, self.backend.tuning.panel_bytes // (32 * self.system.size**2))
+        for rows in filter(len, [*(good[x] for x in even_parts(len(good), most)), faulty]):
+            yield rows, self._action(points.take(self.backend.xp.asarray(rows)), fault[rows])
+
+    def _action(self, points: Points, fault: np.ndarray) -> "DensityPropagation":
+        xp, flow = self.backend.xp, None if fault.any() else Flow(self._lindbladian, points)
+        error = xp.full(len(points), math.inf)
+        return DensityPropagation(
+            self.system, points, error, xp.asarray(fault), flow=flow, tolerance=self.tolerance
+        )
+
+
+@dataclass(kw_only=True)
+class DensityPropagation(Propagation):
+    """Its `error` is infinite, since only the use that is made of it decides that."""
+
+    flow: Flow | None  # None for points with a fault
+    tolerance: float
+
+    def evolve(self, initial: Array, schedule: Schedule) -> Iterator[Snapshot]:
+        """A run with fewer steps goes alongside, and their distance gives the error.
+
+        After 1, 4, 16, ... periods and at the end, it starts again with more steps if a point needs
+        them. The snapshots then come again too.
+        """
+        if (flow := self.flow) is None:
+            return
+        if initial.ndim == 2:
+            initial = initial[:, :, None] * initial[:, None].conj()
+        scale, tries, length = np.ones(len(flow)), np.zeros(len(flow), int), _length(schedule)
+        work = (
+            (1 + LEVEL_RATIO) * length * max(sum(x.count for x in flow.span().legs), schedule.times)
+        )
+        flow.progress = Progress(len(flow), 2 * work, flow.backend)
+        while True:
+            run, checked = _Run(flow, initial[:, None], scale, schedule), 1.0
+            for elapsed, snapshot in run.stops():
+                if snapshot is not None:
+                    yield snapshot
+                if elapsed < min(checked, length):
+                    continue
+                checked, ahead = 4 * checked, min(length / max(elapsed, 1e-300), _LOOKS_AHEAD)
+                distance, rounding = flow.backend.to_host(run.stepping_error), run.rounding
+                excess = np.nan_to_num(distance * ahead / self.tolerance, nan=math.inf)
+                is_short = (excess + rounding / self.tolerance > 1) & ~(distance < rounding)
+                if (is_short := is_short & (tries < _MOST_TRIES) & np.isfinite(rounding)).any():
+                    factor = np.clip((excess / _AIM) ** (1 / ORDER), 1.2, _LARGEST_REFINEMENT)
+                    scale, tries = np.where(is_short, scale * factor, scale), tries + is_short
+                    break
+            else:
+                return
+
+
+def _length(schedule: Schedule) -> float:
+    """Up to the last stored time, in periods."""
+    return int(schedule.periods[-1]) + (schedule.times - schedule.stride) / schedule.times
+
+
+class _Run:
+    """The states at two levels, on their way through a schedule."""
+
+    def __init__(self, flow: Flow, initial: Array, scale: np.ndarray, schedule: Schedule) -> None:
+        self._flow, self._scale, self._schedule = flow, scale, schedule
+        self._states, self._spans = [initial, initial], cache(self._new_spans)
+        self.stepping_error, self.rounding = (
+            flow.backend.xp.zeros(len(flow)),
+            np.full(len(flow), EPSILON),
+        )
+        to_host = flow.backend.to_host
+        self._radians = sum_of(
+            to_host(abs(x.energies).max(axis=1)) * x.duration for x in flow.segments
+        )
+
+    def _new_spans(self, time: int, times: int) -> list[Span]:
+        start, end = (self._flow.period * (x / times) for x in (time, time + 1))
+        return [self._flow.span(start, end, self._scale, level, 0.25 / times) for level in (0, 1)]
+
+    def _advance(self, time: int, times: int) -> None:
+        xp, spans = self._flow.backend.xp, self._spans(time, times)
+        self._states = [span.apply(x, True) for span, x in zip(spans, self._states, strict=True)]
+        distance = frobenius(self._states[1] - self._states[0], xp)[:, 0] / LEVEL_GAIN
+        self.stepping_error = xp.maximum(self.stepping_error, distance)
+        self.rounding = self.rounding + EPSILON * (spans[1].steps + self._radians / times)
+
+    def stops(self) -> Iterator[tuple[float, Snapshot | None]]:
+        """The periods that have passed, and the snapshot if the schedule has that time."""
+        flow, schedule, number = self._flow, self._schedule, 0
+        xp, closed = flow.backend.xp, flow.lindbladian.system.closed
+        for place, wanted in enumerate(schedule.periods.tolist()):
+            while number < wanted:
+                yield number, None
+                self._advance(0, 1)
+                number += 1
+            for time in range(schedule.times):
+                columns, fraction = self._states[1].reshape(len(flow), -1, 1), time / schedule.times
+                periods = schedule.periods[place : place + 1]
+                states = WholeDensityMatrices(
+                    closed, flow.points, columns, periods=periods, fraction=fraction
+                )
+                error = self.stepping_error + xp.asarray(self.rounding)
+                yield number + fraction, Snapshot(time, states, error)
+                if number + fraction >= _length(schedule):
+                    return
+                self._advance(time, schedule.times)
+            number += 1

@@ -1,0 +1,1 @@
+"""`workflow: steady`: the state that an open system settles in."""
