@@ -12,14 +12,13 @@ _CHUNK = 16  # basis vectors in one array, so that the basis can grow without be
 
 def gmres(
     operator: Callable[[Array], Array], b: Array, target: np.ndarray, most: int, backend: Backend
-) -> tuple[Array, np.ndarray]:
+) -> Array:
     """The x (batch, size) in the Krylov space of b (batch, size) with the least ‖b - A x‖.
 
-    Each system stops once that is within its target (batch,), or after `most` products. Also
-    returns that norm (batch,), as the recurrence gives it.
+    Each system stops once that is within its target (batch,), or after `most` products.
     """
     xp, count, length = backend.xp, len(b), _lengths(b, backend)
-    left, is_open = length.copy(), length > target
+    is_open = length > target
     chunks: list[Array] = []
     hessenberg = np.zeros((count, most + 1, most), b.dtype)
     # The residual is the start's length over that of this vector u, for which u H = 0.
@@ -39,8 +38,7 @@ def gmres(
         hessenberg[:, used, used - 1] = np.where(is_open, norm, 1)
         with np.errstate(all="ignore"):
             null[:, used] = -(null[:, :used] * overlaps).sum(axis=1) / np.maximum(norm, 1e-150)
-            left = np.where(is_open, length / np.linalg.norm(null, axis=1), left)
-        is_open &= left > target
+            is_open &= length / np.linalg.norm(null, axis=1) > target
     x = xp.zeros_like(b)
     if used:
         q, r = np.linalg.qr(hessenberg[:, : used + 1, :used])
@@ -48,7 +46,7 @@ def gmres(
         weights = xp.asarray(np.pad(y, ((0, 0), (0, _CHUNK))))
         for k, chunk in enumerate(chunks):
             x += (weights[:, None, k * _CHUNK :][:, :, : chunk.shape[1]] @ chunk)[:, 0]
-    return x, left
+    return x
 
 
 def _lengths(vectors: Array, backend: Backend) -> np.ndarray:

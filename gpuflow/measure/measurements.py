@@ -38,6 +38,10 @@ class Measurements:
         return [x.readout for x in self.members if x.readout is not None]
 
     @property
+    def solves(self) -> int:
+        return sum(x.solves for x in self.members)
+
+    @property
     def drives(self) -> list[Real]:
         return [f for x in self.members for f in x.drives]
 

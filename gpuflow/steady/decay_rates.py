@@ -7,24 +7,22 @@ iteration alone would find those nearest 0, and miss a slow mode that turns fast
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
-from scipy.linalg import orth
-from scipy.sparse.linalg import ArpackError, LinearOperator, eigs
 
 from gpuflow.backends.base import EPSILON, Array
 from gpuflow.backends.batches import even_parts
 from gpuflow.backends.stacks import dagger
 from gpuflow.dynamics.dissipative.lindblad import as_real_vectors, density_matrices
 from gpuflow.linalg.dense.eig import eigen
-from gpuflow.steady.equations import Equation, Operator, PeriodicEquation, random_matrices
+from gpuflow.steady.equations import Equation, Operator, PeriodicEquation, hermitian_part
+from gpuflow.steady.lasting_modes import Search
 from gpuflow.steady.refinement import refined
 from gpuflow.steady.state import Settled
 
 ALL_AT_ONCE = 24  # up to so many levels
 MOST_RATES = 32  # of a larger system
-_MOST_MODES = 128
-ARNOLDI_VECTORS, _MOST_RESTARTS, _ARNOLDI_TOLERANCE = 80, 60, 1e-7
 # A mode counts as a candidate up to this far beyond the last one that is wanted.
 _WINDOW, _WINDOW_OF_TYPICAL = 0.2, 1e-3
 _SPLITTING_STEPS, _SHARES_OF_A_LOSS = 8, (0.5, 0.17, 0.05)
@@ -75,14 +73,15 @@ def _of_lasting_modes(
 ) -> tuple[np.ndarray, np.ndarray]:
     """At a single point. A search whose rates turn out to be far off is made again, more finely."""
     rates = np.full((1, count), math.nan)
-    for evolve, time in _evolutions(equation):
-        if (found := _candidates(equation, evolve, time, count)) is None:
+    for own, time in _evolutions(equation):
+        evolve, window = partial(_on_the_host, equation, own), partial(_window, equation)
+        if (found := Search(evolve, time, equation.flow.size, count, window).run()) is None:
             break
         rough, modes = found
         polished, is_good = refined(
             _InverseIteration(equation, modes, count), _allowed(equation, tolerance)
         )
-        rates, room = polished[:, :count], _window(equation, rough[count - 1]) / 2
+        rates, room = polished[:, :count], _window(equation, rough[count - 1]) / 4
         if is_good[0] and abs(rates - rough[:count]).max() <= room:
             return rates, is_good
     return rates, np.zeros(1, bool)
@@ -109,6 +108,7 @@ def _split_steps(equation: Equation, share: float) -> tuple[Operator, float]:
     half = (vectors * xp.exp(-0.5j * step * energies)[:, None]) @ dagger(vectors)
 
     def damping(states: Array) -> Array:
+        states = hermitian_part(states)  # the commutators cancel for no other part
         product = 1j * (hamiltonian @ states)
         return step * (liouvillian(states) + product + dagger(product))
 
@@ -121,54 +121,10 @@ def _split_steps(equation: Equation, share: float) -> tuple[Operator, float]:
     return evolve, _SPLITTING_STEPS * step
 
 
-def _candidates(
-    equation: Equation, evolve: Operator, time: float, count: int
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """Rough rates, ascending, and an orthonormal real basis (n², modes) of their modes.
-
-    One Krylov space holds only one of several equal modes. So the search is repeated beside those
-    that it has, until it finds nothing more.
-    """
-    backend, size = equation.backend, equation.flow.size
-    rates, basis = np.empty(0), np.zeros((size**2, 0))
-
-    def beside(vector: np.ndarray) -> np.ndarray:
-        vector = vector - basis @ (vector @ basis)
-        vector[:: size + 1] -= vector[:: size + 1].mean()
-        return vector
-
-    def product(vector: np.ndarray) -> np.ndarray:
-        equation.flow.progress.advance(1)
-        states = density_matrices(backend.xp.asarray(beside(vector))[None])[None]
-        return beside(backend.to_host(as_real_vectors(evolve(states)[0]))[0])
-
-    operator = LinearOperator((size**2, size**2), product, dtype=float)
-    while len(rates) <= _MOST_MODES:
-        start = beside(as_real_vectors(random_matrices(1, size, seed=len(rates)))[0])
-        wanted = max(count - len(rates), 1) + 1
-        try:
-            values, vectors = eigs(
-                operator,
-                wanted,
-                v0=start,
-                ncv=ARNOLDI_VECTORS,
-                maxiter=_MOST_RESTARTS,
-                tol=_ARNOLDI_TOLERANCE,
-            )
-        except ArpackError:
-            break
-        if len(rates) >= count:
-            last = np.sort(rates)[count - 1]
-            is_near = -np.log(abs(values)) / time <= last + _window(equation, last)
-            if not is_near.any():
-                return np.sort(rates), basis
-            values, vectors = values[is_near], vectors[:, is_near]
-        # A complex mode brings its conjugate, whether or not that was found too.
-        new = orth(np.hstack([vectors.real, vectors.imag]), rcond=1e-9)
-        images = np.stack([product(x) for x in new.T], axis=1)
-        rates = np.append(rates, -np.log(abs(np.linalg.eigvals(new.T @ images))) / time)
-        basis = np.hstack([basis, new])
-    return None
+def _on_the_host(equation: Equation, evolve: Operator, vector: np.ndarray) -> np.ndarray:
+    equation.flow.progress.advance(1)
+    states = density_matrices(equation.xp.asarray(vector)[None])[None]
+    return equation.backend.to_host(as_real_vectors(evolve(states)[0]))[0]
 
 
 class _InverseIteration:

@@ -7,26 +7,29 @@ from gpuflow.backends.stacks import dagger, solved_or_nan
 from gpuflow.dynamics.density.flow import Flow
 from gpuflow.steady.bands import Bands
 
-# Of γ, added to z outside the centre. There is no pivoting between blocks, and the coherence
-# between two dark levels has no damping of its own. GMRES removes what this changes.
-_SHIFT = 1e-12
+# Of γ: the least damping of an entry outside the centre. There is no pivoting between blocks, and
+# the coherence between two dark levels has none of its own. GMRES removes what this changes.
+_LEAST_DAMPING = 1e-6
 
 
 class _Side:
     """The blocks above the centre. Those below it are the same for X† and conj(z)."""
 
-    def __init__(self, bands: Bands, flow: Flow, exponent: np.ndarray) -> None:
+    def __init__(self, bands: Bands, flow: Flow, rate: np.ndarray, exponent: np.ndarray) -> None:
         xp = self._xp = flow.backend.xp
         values = flow.segments[0].static_values()
         values = xp.concatenate([values, xp.zeros((len(flow), 1)) + xp.asarray([1.0, 0.0])], axis=1)
         conjugates, z = values.conj(), xp.asarray(exponent)[:, None, None]
+        least = xp.asarray(_LEAST_DAMPING * rate)[:, None]
         self.block = lambda *key: bands.terms[key].filled(values, conjugates, xp)
         self._members = list(map(xp.asarray, bands.members))
         self._factors: list[tuple[Array, Array, Array]] = []  # from the outermost block
         self.folded = xp.zeros((1, *[bands.sizes[-1]] * 2))  # what the outer blocks add to the next
         for k in range(len(bands.sizes) - 1, 0, -1):
             one = xp.eye(bands.sizes[k])
-            matrix = z * one - self.block(k, k) - self.folded
+            own = self.block(k, k)
+            lacking = xp.maximum(least + own.diagonal(0, 1, 2).real, 0)
+            matrix = (z + lacking[:, None]) * one - own - self.folded
             inverse = solved_or_nan(matrix, xp.broadcast_to(one + 0j, matrix.shape), xp)
             outward, inward = inverse @ self.block(k, k - 1), self.block(k - 1, k)
             self._factors.append((inverse, outward, inward))
@@ -51,9 +54,11 @@ class _Side:
 class Elimination:
     def __init__(self, bands: Bands, flow: Flow, rate: np.ndarray, exponent: np.ndarray) -> None:
         """`rate` is γ (points,), and `exponent` is z (points,)."""
-        xp, size, shifted = flow.backend.xp, flow.size, exponent + _SHIFT * rate
-        self._xp, self._upper = xp, _Side(bands, flow, shifted)
-        self._lower = _Side(bands, flow, shifted.conj()) if shifted.imag.any() else self._upper
+        xp, size = flow.backend.xp, flow.size
+        self._xp, self._upper = xp, _Side(bands, flow, rate, exponent)
+        self._lower = (
+            _Side(bands, flow, rate, exponent.conj()) if exponent.imag.any() else self._upper
+        )
         self._centre, self._mirror = xp.asarray(bands.members[0]), xp.asarray(bands.mirrored_centre)
         one, is_population = xp.eye(bands.sizes[0]), xp.asarray(bands.members[0] % (size + 1) == 0)
         matrix = xp.asarray(exponent)[:, None, None] * one - self._upper.block(0, 0)

@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from gpuflow.backends.base import Array
+from gpuflow.backends.batches import even_parts
 from gpuflow.backends.stacks import dagger
 from gpuflow.expr.observables import Observable
 from gpuflow.steady.equations import Equation, PeriodicEquation
@@ -21,24 +22,42 @@ def emission(
     state: Settled, observable: Observable, frequencies: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """S (points, frequencies), and where (points,) it holds to the tolerance."""
-    shape, xp = (len(state.points), len(frequencies)), state.equation.xp
-    found, errors = np.full((2, *shape), math.nan)
-    for rows, columns in state.pairs(len(frequencies)):
-        equation = state.equation.at(rows, 1j * frequencies[columns])
-        response = _Response(equation, state.whole()[xp.asarray(rows)], observable, state.tolerance)
-        size = state.size_of(observable)[rows]
-        spectrum = (
-            response.periodic(size)
-            if isinstance(equation, PeriodicEquation)
-            else response.static(size)
-        )
-        found[rows, columns], errors[rows, columns] = spectrum
+    size, xp = state.size_of(observable), state.equation.xp
+    found, errors = _spectra(state, state.whole(), state.is_unique, observable, frequencies)
     with np.errstate(all="ignore"):
         # A line of the operator's size and of a typical width is so high.
-        height = np.maximum(
-            abs(found).max(axis=1), state.size_of(observable) ** 2 / state.equation.rate
+        allowed = state.tolerance * np.maximum(
+            abs(found).max(axis=1), size**2 / state.equation.rate
         )
-    return found, errors.max(axis=1) <= state.tolerance * height
+        # The state's own error feeds the narrowest lines. Where that may matter, it is tried.
+        is_doubtful = 2 * size**2 * state.error * state.lifetime > _CHANGE * allowed
+    shifted = state.whole() + xp.asarray(state.error)[:, None, None, None] * state.likely_error
+    other, _ = _spectra(state, shifted, is_doubtful & state.is_unique, observable, frequencies)
+    errors += np.where(is_doubtful[:, None], abs(other - found), 0)
+    return found, errors.max(axis=1) <= allowed
+
+
+def _spectra(
+    state: Settled,
+    matrices: Array,
+    where: np.ndarray,
+    observable: Observable,
+    frequencies: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """S and its error, each (points, frequencies), from these states at some of the points."""
+    (found, errors), points = (
+        np.full((2, len(where), len(frequencies)), math.nan),
+        np.flatnonzero(where),
+    )
+    for part in even_parts(len(points) * len(frequencies), state.rows_at_once):
+        row, column = np.divmod(np.arange(part.start, part.stop), len(frequencies))
+        equation, row = state.equation.at(points[row], 1j * frequencies[column]), points[row]
+        response = _Response(
+            equation, matrices[equation.xp.asarray(row)], observable, state.tolerance
+        )
+        solve = response.periodic if isinstance(equation, PeriodicEquation) else response.static
+        found[row, column], errors[row, column] = solve(state.size_of(observable)[row])
+    return found, errors
 
 
 class _Response:

@@ -27,6 +27,8 @@ PROBE_RESIDUAL = 1e-2  # of a random matrix's part along any one direction
 _MOST_ROUNDS, _MOST_LEVELS, _MOST_PILOTS = 40, 8, 6
 DIRECT_BASIS = 6
 _LARGEST_REDUCTION = 1e-9  # that one round of GMRES is asked for
+_AIM = 0.9  # of what is asked
+_FULL_ROUND = 1e-3  # of the residual; a round that leaves more is only a restart
 _SLOW_ROUND = 0.1  # of the last change
 _BASIS_ENTRIES, _SHORTEST_BASIS, _LONGEST_BASIS = 2**26, 24, 300
 
@@ -133,7 +135,8 @@ class Equation(ABC):
             before = self.norms(residual)
             aim = np.where(is_open, np.maximum(target, _LARGEST_REDUCTION * before), math.inf)
             step, after = self._correction(rough, residual, aim, is_hermitian)
-            x, moved, is_reached = x + step, self.norms(step), after <= aim
+            x, moved = x + step, self.norms(step)
+            is_reached = after <= np.maximum(aim, _FULL_ROUND * before)
             is_settled = (moved <= absolute + relative * self.norms(x)) & (after <= target)
             is_settled &= (level > 0)[:, None]
             is_futile = ~(moved < change / 2) & (rough > 0)[:, None]
@@ -166,7 +169,9 @@ class Equation(ABC):
             self.xp.asarray(self.z)[:, None, None, None],
             self.deflated(level, is_hermitian),
         )
-        return lambda states: z * states - deflated(states)
+        # GMRES could not remove a rounding error that is not Hermitian, and would never stop trying.
+        kept = hermitian_part if is_hermitian else self.xp.asarray
+        return lambda states: kept(z * states - deflated(states))
 
     def _correction(
         self, level: np.ndarray | int, residual: Array, aim: np.ndarray, is_hermitian: bool
@@ -196,9 +201,12 @@ class Equation(ABC):
             if not ((before := self.norms(residual)) > aim).any():
                 return step, before
         most = DIRECT_BASIS if self.is_direct else basis_length(self.flow.size)
-        found, left = gmres(product, as_vectors(residual), aim.ravel(), most, self.backend)
-        more = preconditioned(found.view(complex).reshape(shape))
-        return step + xp.where(mask, more, 0), left.reshape(shape[:2])
+        found = gmres(product, as_vectors(residual), _AIM * aim.ravel(), most, self.backend)
+        more = xp.where(mask, preconditioned(found.view(complex).reshape(shape)), 0)
+        # GMRES's own figure leaves out the rounding of a preconditioner that is nearly singular.
+        after = self.norms(residual - operator(more))
+        is_gain = xp.asarray(after < before)[:, :, None, None]
+        return step + xp.where(is_gain, more, 0), np.fmin(after, before)
 
 
 class StaticEquation(Equation):
@@ -235,7 +243,8 @@ class StaticEquation(Equation):
     def rounding(self, states: Array) -> np.ndarray:
         (own,) = self.flow.segments
         sums = own.entries.row_sums(own.values(np.zeros((1, len(self.flow))))[0], self.xp)
-        return EPSILON * self.norms(states * (sums[:, None, :, None] + sums[:, None, None, :]))
+        of_terms = self.norms(states * (sums[:, None, :, None] + sums[:, None, None, :]))
+        return EPSILON * (of_terms + self.deflation[:, None] / math.sqrt(self.flow.size))
 
 
 class PeriodicEquation(Equation):

@@ -6,13 +6,12 @@ unique: if it were not, their residuals could not fall below their part along th
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from gpuflow.backends.base import Array
-from gpuflow.backends.batches import even_parts
 from gpuflow.dynamics.means import mean_size
 from gpuflow.dynamics.states import WholeDensityMatrices
 from gpuflow.expr.observables import Observable
@@ -21,6 +20,7 @@ from gpuflow.steady.refinement import refined
 
 PROBES, DIRECT_PROBES = 2, 4
 _MARGIN = 30  # on the estimated norm, for a residual that GMRES has left along the slowest mode
+_SHARE_OF_A_START = 1e-3
 _SHARE = 0.3  # of the tolerance, for that residual and for the last change
 
 
@@ -30,31 +30,28 @@ class Settled(WholeDensityMatrices):
 
     equation: Equation
     error: np.ndarray
+    likely_error: Array  # (points, 1, n, n): its direction, which is that of the slowest modes
+    lifetime: np.ndarray  # at least about that of those modes
     is_unique: np.ndarray
     is_magnified: np.ndarray  # rounding alone takes it beyond the tolerance
     tolerance: float
     rows_at_once: int  # so many equations fit in memory
-
-    def pairs(self, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Batches of the points with a state, each with every number up to `count`."""
-        points = np.flatnonzero(self.is_unique)
-        for part in even_parts(len(points) * count, self.rows_at_once):
-            row, number = np.divmod(np.arange(part.start, part.stop), count)
-            yield points[row], number
 
     def size_of(self, observable: Observable) -> np.ndarray:
         flow = self.equation.flow
         return mean_size(observable, 0 * flow.period, flow.period, flow.host)
 
 
-def settled(equation: Equation, tolerance: float, rows_at_once: int) -> Settled:
+def settled(equation: Equation, tolerance: float, rows_at_once: int, is_a_start: bool) -> Settled:
+    """A state that `is_a_start` for more equations is made far more accurate, if it can be."""
+    aim = _SHARE * tolerance * (_SHARE_OF_A_START if is_a_start else 1)
     flow, xp, size = equation.flow, equation.xp, equation.flow.size
-    is_unique, inverse_norm = _inverse_norm(equation)
-    target = np.where(is_unique, _SHARE * tolerance / _MARGIN / (inverse_norm + 1e-300), math.inf)
+    is_unique, inverse_norm, slowest = _probed(equation)
+    target = np.where(is_unique, aim / _MARGIN / (inverse_norm + 1e-300), math.inf)
     right = xp.asarray(-equation.deflation / size)[:, None, None, None] * xp.eye(
         size, dtype=complex
     )
-    x, change, left = equation.solve(right, target[:, None], True, absolute=_SHARE * tolerance)
+    x, change, left = equation.solve(right, target[:, None], True, absolute=aim)
     with np.errstate(all="ignore"):
         rounding = inverse_norm * equation.rounding(x)[:, 0]
         error = change[:, 0] + _MARGIN * inverse_norm * left[:, 0] + rounding
@@ -67,6 +64,8 @@ def settled(equation: Equation, tolerance: float, rows_at_once: int) -> Settled:
         x.reshape(len(flow), -1, 1),
         equation=equation,
         error=np.where(is_unique, error, 1.0),
+        likely_error=slowest,
+        lifetime=inverse_norm * (flow.period if isinstance(equation, PeriodicEquation) else 1),
         is_unique=is_unique,
         is_magnified=is_unique & (np.maximum(rounding, change[:, 0]) > _SHARE * tolerance),
         tolerance=tolerance,
@@ -74,8 +73,10 @@ def settled(equation: Equation, tolerance: float, rows_at_once: int) -> Settled:
     )
 
 
-def _inverse_norm(equation: Equation) -> tuple[np.ndarray, np.ndarray]:
-    """Where (points,) there is an inverse, and about its Frobenius norm on traceless matrices."""
+def _probed(equation: Equation) -> tuple[np.ndarray, np.ndarray, Array]:
+    """Where (points,) there is an inverse, about its Frobenius norm on traceless matrices, and a
+    typical image under it.
+    """
     xp, size, count = equation.xp, equation.flow.size, len(equation.flow)
     probes = xp.asarray(random_matrices(DIRECT_PROBES if equation.is_direct else PROBES, size))
     is_damped, allowed = (equation.rate > 0) | (size == 1), PROBE_RESIDUAL / size
@@ -84,7 +85,9 @@ def _inverse_norm(equation: Equation) -> tuple[np.ndarray, np.ndarray]:
     norms = equation.norms(x)
     # A last round that still had to correct much has met rounding, or the damping of the steps.
     is_solved = (left <= allowed) & (change <= PROBE_RESIDUAL * norms)
-    return is_damped & is_solved.all(axis=1), size * np.sqrt(np.square(norms).mean(axis=1))
+    typical = x.sum(axis=1, keepdims=True)
+    typical /= xp.asarray(equation.norms(typical) + 1e-300)[:, :, None, None]
+    return is_damped & is_solved.all(axis=1), size * np.sqrt(np.square(norms).mean(axis=1)), typical
 
 
 def averages(

@@ -37,6 +37,15 @@ def integrate(hamiltonian, *times):
     return u
 
 
+def superoperator(hamiltonian, jumps):
+    """The Liouvillian on ρ's entries, row by row."""
+    one = np.eye(len(hamiltonian))
+    drift = -1j * hamiltonian - sum(c.conj().T @ c for c in jumps) / 2
+    return (
+        np.kron(drift, one) + np.kron(one, drift.conj()) + sum(np.kron(c, c.conj()) for c in jumps)
+    )
+
+
 def distance(a, b):
     """Between two multisets of complex numbers, under the best pairing."""
     costs = abs(np.asarray(a)[:, None] - np.asarray(b))

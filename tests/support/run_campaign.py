@@ -7,8 +7,9 @@ import warnings
 import numpy as np
 from campaign import POINTS_PER_SYSTEM, fine_trial, trial
 from hard_trials import HARD_TRIALS
+from open_trials import OPEN_TRIALS
 
-TRIALS = {"stepped": trial, "fine": fine_trial, **HARD_TRIALS}
+TRIALS = {"stepped": trial, "fine": fine_trial, **HARD_TRIALS, **OPEN_TRIALS}
 
 
 def report(kind, outcomes):

@@ -28,8 +28,8 @@ from gpuflow.expr.operators import STATIC
 from gpuflow.expr.points import Points
 
 LEVEL_RATIO = 1.5  # of the steps at neighbouring levels
-# The finer of two levels is this much nearer the truth than to the coarser, even at order 5.
-LEVEL_GAIN = 6
+# The finer of two levels is this much nearer the truth than to the coarser, even at order 4.
+LEVEL_GAIN = 4
 _MOST_STEPS = 2**22  # of one point in one span
 # The most in one of the first steps. The method is stable up to six radians of the norm.
 _RADIANS_OF_THE_NORM, _RADIANS_OF_A_PHASE = 4.5, 2.0

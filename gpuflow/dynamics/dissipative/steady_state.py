@@ -19,7 +19,6 @@ from gpuflow.expr.observables import Observable
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, Real
 
-NOT_UNIQUE = "the steady state is not unique"
 SLOW_DECAY = "the decay is so slow that it magnifies rounding beyond the tolerance"
 _ROUNDINGS = 4  # in the map
 _SAFE_MARGIN = 10  # by which the distance of the next multiplier from 1 must exceed the map's error

@@ -8,7 +8,7 @@ from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.dynamics.dissipative.balancing import in_units, users_modes
 from gpuflow.dynamics.dissipative.linear_maps import GeneratorMap, LinearPropagation, SteadyStateMap
-from gpuflow.dynamics.dissipative.steady_state import NOT_UNIQUE, SLOW_DECAY
+from gpuflow.dynamics.dissipative.steady_state import SLOW_DECAY
 from gpuflow.dynamics.interpolation.costs import SweepCosts
 from gpuflow.dynamics.matrix_free.period_map import MatrixFreeMap, MatrixFreePropagation
 from gpuflow.dynamics.means import mean_hamiltonian
@@ -230,7 +230,7 @@ class LinearSolver:
                 )
             arrays = measurements.of(spectrum, flags)
         else:
-            flags.require(steady.is_unique, NOT_UNIQUE)
+            flags.require(steady.is_unique, "the steady state is not unique")
             is_magnified = (found.monodromy.of_maps <= tolerance) & (found.error > tolerance)
             flags.explanations[SLOW_DECAY] = steady.is_unique & is_magnified
             arrays = measurements.of(steady, flags) | {"steady_state": steady.whole()[:, 0]}

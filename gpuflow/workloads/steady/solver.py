@@ -8,7 +8,7 @@ from gpuflow.backends.progress import Progress
 from gpuflow.dynamics.density.open_system import OpenSystem
 from gpuflow.dynamics.density.period_map import DensityMap, DensityPropagation
 from gpuflow.dynamics.dissipative.linear_maps import LinearPropagation, SteadyStateMap
-from gpuflow.dynamics.dissipative.steady_state import NOT_UNIQUE, SLOW_DECAY
+from gpuflow.dynamics.dissipative.steady_state import SLOW_DECAY
 from gpuflow.dynamics.interpolation.costs import SweepCosts
 from gpuflow.dynamics.period_map import PeriodMap
 from gpuflow.dynamics.propagation import AVERAGE_FAILED, Propagation
@@ -24,6 +24,7 @@ from gpuflow.steady.state import averages, settled
 from gpuflow.workloads.driven.propagating import Propagating
 
 _USUAL_ITERATIONS = 150
+_NOT_UNIQUE = "the steady state is not unique, or it decays too slowly to be singled out"
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,10 @@ class SteadySolver:
         def flags_for(error: Array, is_unique: Array, is_magnified: Array) -> Flags:
             flags = Flags(xp.asarray(error), tolerance, self._backend)
             flags.explanations |= {
-                NOT_UNIQUE: xp.asarray(~is_unique),
+                _NOT_UNIQUE: xp.asarray(~is_unique),
                 SLOW_DECAY: xp.asarray(is_magnified),
             }
-            flags.require(xp.asarray(is_unique), NOT_UNIQUE)
+            flags.require(xp.asarray(is_unique), _NOT_UNIQUE)
             return flags
 
         if isinstance(propagation, LinearPropagation):
@@ -100,9 +101,8 @@ class SteadySolver:
         steps = 0 if is_static else 4 * sum(x.count for x in flow.span().legs)
         flow.progress = Progress(len(flow), _USUAL_ITERATIONS * (1 + steps), self._backend)
         equation = StaticEquation(flow, method.bands) if is_static else PeriodicEquation(flow)
-        state = settled(
-            equation, tolerance, max(1, self._backend.batch_bytes() // method.working_bytes)
-        )
+        at_once = max(1, self._backend.batch_bytes() // method.working_bytes)
+        state = settled(equation, tolerance, at_once, is_a_start=bool(self._measurements.solves))
         flags = flags_for(state.error, state.is_unique, state.is_magnified)
         state.averages, is_good = averages(state, self._averaged)
         flags.require(xp.asarray(is_good), AVERAGE_FAILED)

@@ -74,7 +74,7 @@ def _settling(
 ) -> tuple[Settling, Cost, str]:
     grid, is_static = measurements.problem.grid, system.is_static and not measurements.drives
     # Each delay, frequency or rate needs the equation itself, and not only its solution.
-    solves = sum(x.solves for x in measurements.members)
+    solves = measurements.solves
     if not is_static and not solves and system.size <= _LARGEST_FORMED:
         with blame("collapse"):
             formed = system.superoperator
