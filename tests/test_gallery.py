@@ -239,6 +239,25 @@ def test_damped_qubit(run):
     np.testing.assert_allclose(result.population, lorentzian, rtol=5e-3)
 
 
+def test_kerr_bistability(run):
+    photons = run("kerr-bistability", sweep__detuning=[2], sweep__drive=[0.5, 3]).photons.values[0]
+    roots = [np.roots([0.04, -0.8, 4.25, -(drive**2)]) for drive in (0.5, 3)]
+    np.testing.assert_allclose(photons, [x[x.imag == 0].real.item() for x in roots], rtol=0.05)
+
+
+def test_cat_qubit(run):
+    run("cat-qubit", sweep__size=[1, 2, 4])
+    lifetime = drawn_by_the_gallery("cat-qubit")["lifetime"].values
+    assert lifetime[1] > 1.5 * lifetime[0]
+    assert 0.5 < lifetime[2] * 0.02 * 0.05 < 2
+
+
+def test_mollow(run):
+    result = run("mollow", sweep__rabi=[40], frequencies=[-40, 0, 40], delays=[0]).isel(rabi=0)
+    np.testing.assert_allclose(result.light, [1 / 3, 1, 1 / 3], rtol=0.01)
+    assert abs(result.pairs) < 1e-12
+
+
 def test_svd(run):
     values = run("svd", input__random=[2, 512, 512]).singular_value.values
     assert abs(values[:, 0] / (2 * 512**0.5) - 1).max() < 0.02

@@ -5,6 +5,7 @@ NAMES = {
     "graph": "overheads",
     "floquet": "dynamics",
     "manybody": "dynamics",
+    "open": "dynamics",
     "eig": "linalg",
     "eigh": "linalg",
     "svd": "linalg",

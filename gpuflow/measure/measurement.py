@@ -43,6 +43,7 @@ class Picture(NamedTuple):
     rank: int | None = None  # of the results that have one, the lowest is shown by default
     least_axes: int = 0  # that must be free for it to be the default
     style: Literal["level statistics"] | None = None
+    along: str | None = None  # one of its own dimensions that it is drawn against
     # Values on its own dimensions, if not the first.
     default_entry: tuple[tuple[str, int], ...] = ()
 

@@ -70,7 +70,7 @@ class Correlation(_AlongAnAxis):
     Keys = key_of_expressions(
         name, "Named lists [A, B, C], for the mean of A(t) B(t + delay) C(t)."
     )
-    picture = Picture(rank=2)
+    picture = Picture(rank=2, along=dimension)
 
     def __init__(self, problem: Problem, given: WorkflowValues) -> None:
         super().__init__(problem, given)
@@ -99,7 +99,7 @@ class Emission(_AlongAnAxis):
 
     name, axis_key, dimension, dtype = "emission", "frequencies", "frequency", "float64"
     Keys = key_of_expressions(name, "Named operators, for the spectra of their fluctuations.")
-    picture = Picture(rank=1)
+    picture = Picture(rank=1, along=dimension)
 
     def __init__(self, problem: Problem, given: WorkflowValues) -> None:
         super().__init__(problem, given)

@@ -62,7 +62,7 @@ def workflow_of(data: xarray.Dataset) -> dict[str, Any]:
 def result_pictures(data: xarray.Dataset) -> dict[str, Picture]:
     """For each optional result in the store, how it is shown."""
     workflow = workflow_of(data)
-    return {name: x.picture for x in offered("hamiltonian") for name in x.names(workflow)}
+    return {name: x.picture for x in offered("hamiltonian", "steady") for name in x.names(workflow)}
 
 
 def own_outputs(data: xarray.Dataset) -> list[str]:
@@ -78,7 +78,7 @@ def standard_results(data: xarray.Dataset) -> set[str]:
     if "gpuflow" in data.attrs:
         written.intersection_update(json.loads(data.attrs["gpuflow"])["arrays"])
     return written.difference(
-        *(x.names(workflow) for x in offered("hamiltonian") if not x.is_saved)
+        *(x.names(workflow) for x in offered("hamiltonian", "steady") if not x.is_saved)
     )
 
 

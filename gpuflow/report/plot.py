@@ -57,6 +57,7 @@ def draw(
             data, variable, x = _as_declared(data, variable, selected, x)
         elif variable not in ("error", "status"):
             data, x = along_time(data, selected, x)
+            variable, x = _along_its_own_dimension(data, variable, selected, x)
         is_of_one_point = is_product or (x is None and _is_pattern(data, variable, selected))
         view = narrowed(data, selected, 0 if is_of_one_point else 2, x)._replace(log=log)
         _draw(figure, view, _variable(view, variable), variable is not None, levels is not None)
@@ -64,6 +65,22 @@ def draw(
     title = figure.suptitle(", ".join(filter(None, [source, chosen and f"at {chosen}"])))
     _keep_as_text(title, *_labels(figure))
     return figure
+
+
+def _along_its_own_dimension(
+    data: xarray.Dataset, variable: str | None, selected: Collection[str], x: str | None
+) -> tuple[str | None, str | None]:
+    """The variable and x. A spectrum or a correlation is drawn first, unless another is chosen."""
+    own = {name: own for name, own in result_pictures(data).items() if own.along and name in data}
+    name = variable or min(own, key=lambda name: own[name].rank or 0, default=None)
+    if (
+        x is None
+        and name in own
+        and (dim := own[name].along) not in selected
+        and data.sizes[dim] > 1
+    ):
+        return name, dim
+    return variable, x
 
 
 def _is_pattern(data: xarray.Dataset, name: str | None, selected: Collection[str]) -> bool:

@@ -93,7 +93,7 @@ class Equation(ABC):
 
     @abstractmethod
     def rounding(self, states: Array) -> np.ndarray:
-        """(points, columns): what rounding does to K X, beyond what a change of H would do."""
+        """(points, columns): what rounding does to K X."""
 
     def norms(self, states: Array) -> np.ndarray:
         return self.backend.to_host(frobenius(states, self.xp))
@@ -169,7 +169,7 @@ class Equation(ABC):
             self.xp.asarray(self.z)[:, None, None, None],
             self.deflated(level, is_hermitian),
         )
-        # GMRES could not remove a rounding error that is not Hermitian, and would never stop trying.
+        # GMRES could not remove a rounding error that is not Hermitian, and would keep trying.
         kept = hermitian_part if is_hermitian else self.xp.asarray
         return lambda states: kept(z * states - deflated(states))
 
@@ -304,4 +304,8 @@ class PeriodicEquation(Equation):
         return PeriodWithoutJumps(self.period(1), self.rate, self.exponent.imag)
 
     def rounding(self, states: Array) -> np.ndarray:
-        return EPSILON * (2 + np.sqrt(self.period(1).steps))[:, None] * self.norms(states)
+        # The phases' errors are spread over many coherences, of which few decay slowly.
+        angles = self.flow.radians[:, None] / math.sqrt(self.flow.size)
+        of_phases = self.norms(states * (angles[..., :, None] + angles[..., None, :]))
+        of_steps = (2 + np.sqrt(self.period(1).steps))[:, None] * self.norms(states)
+        return EPSILON * (of_steps + of_phases)

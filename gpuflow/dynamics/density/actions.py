@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -98,20 +99,28 @@ class SparseAction(Action):
 
     method = "sparse products"
 
-    def __init__(self, entries: Entries, backend: Backend) -> None:
-        super().__init__(entries, backend)
-        size, own = entries.size, entries.of_operator(0)
+    @cached_property
+    def _jumps(self) -> tuple[Any, np.ndarray, np.ndarray]:
+        """The sum as a sparse matrix, and the places of each entry's two factors."""
+        entries, size = self.entries, self.entries.size
         first, second = entries.jump_pairs()
         targets = entries.row[first] * size + entries.row[second]
         order = np.argsort(targets, kind="stable")
-        self._first, self._second = first[order], second[order]
-        sources = entries.column[self._first] * size + entries.column[self._second]
+        first, second = first[order], second[order]
+        sources = entries.column[first] * size + entries.column[second]
         starts = np.searchsorted(targets[order], np.arange(size**2 + 1))
-        self._jumps = sparse.csr_array(
-            (np.ones(len(order), complex), sources, starts), (size**2,) * 2
+        pattern = np.ones(len(order), complex), sources, starts
+        return sparse.csr_array(pattern, (size**2, size**2)), first, second
+
+    @cached_property
+    def _drift(self) -> Any:
+        entries, own = self.entries, self.entries.of_operator(0)
+        pattern = (
+            np.ones(own.stop, complex),
+            entries.column[own],
+            entries.starts[: entries.size + 1],
         )
-        pattern = np.ones(own.stop, complex), entries.column[own], entries.starts[: size + 1]
-        self._drift = sparse.csr_array(pattern, (size, size))
+        return sparse.csr_array(pattern, (entries.size, entries.size))
 
     @staticmethod
     def has_dense_drift(entries: Entries) -> bool:
@@ -127,20 +136,25 @@ class SparseAction(Action):
         drifts = values[..., self.entries.of_operator(0)]
         if self.has_dense_drift(self.entries):
             drifts = self.entries.drift(values, np)
-        jumps = values.take(self._first, axis=2)
-        jumps *= values.conj().take(self._second, axis=2)
+        _, first, second = self._jumps
+        jumps = values.take(first, axis=2)
+        jumps *= (values.conj() / 2).take(second, axis=2)
         return zip(drifts, jumps, strict=True)
 
     def apply(self, table: Table, states: Array, is_hermitian: bool) -> Array:
-        images = np.empty(states.shape, complex)
+        images, jumps = np.empty(states.shape, complex), self._jumps[0]
         for point in range(len(states)):
-            drift, self._jumps.data = table[0][point], table[1][point]
+            drift, jumps.data = table[0][point], table[1][point]
             if drift.ndim == 1:
                 drift, self._drift.data = self._drift, drift
             for column in range(states.shape[1]):
                 matrix, image = states[point, column], images[point, column]
+                # With half the jumps on each side a Hermitian image is exactly so. Otherwise the
+                # rest, which starts as rounding, would have their gain and none of the losses.
+                jumped = (jumps @ matrix.ravel()).reshape(image.shape)
                 left = drift @ matrix
-                np.conjugate((left if is_hermitian else drift @ dagger(matrix)).T, out=image)
+                left += jumped
+                right = left if is_hermitian else drift @ dagger(matrix) + dagger(jumped)
+                np.conjugate(right.T, out=image)
                 image += left
-                image += (self._jumps @ matrix.ravel()).reshape(image.shape)
         return images

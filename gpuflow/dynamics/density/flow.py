@@ -150,6 +150,12 @@ class Flow:
             total += own.total_loss()
         return total / self.period
 
+    @cached_property
+    def radians(self) -> Array:
+        """∫ |E| dt (points, n) over the period, for each level."""
+        xp = self.backend.xp
+        return sum_of(abs(x.energies) * xp.asarray(x.duration)[:, None] for x in self.segments)
+
     def take(self, rows: np.ndarray) -> "Flow":
         """At some of the points, which may repeat."""
         other = Flow(self.lindbladian, self.points.take(self.backend.xp.asarray(rows)))

@@ -11,7 +11,7 @@ from gpuflow.backends.base import EPSILON, Array, Backend
 from gpuflow.backends.batches import even_parts
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.progress import Progress
-from gpuflow.backends.stacks import frobenius, sum_of
+from gpuflow.backends.stacks import frobenius
 from gpuflow.dynamics.density.flow import LEVEL_GAIN, LEVEL_RATIO, Flow, Span
 from gpuflow.dynamics.density.lindbladian import Lindbladian
 from gpuflow.dynamics.density.open_system import OpenSystem
@@ -115,10 +115,7 @@ class _Run:
             flow.backend.xp.zeros(len(flow)),
             np.full(len(flow), EPSILON),
         )
-        to_host = flow.backend.to_host
-        self._radians = sum_of(
-            to_host(abs(x.energies).max(axis=1)) * x.duration for x in flow.segments
-        )
+        self._radians = flow.backend.to_host(flow.radians.max(axis=1))
 
     def _new_spans(self, time: int, times: int) -> list[Span]:
         start, end = (self._flow.period * (x / times) for x in (time, time + 1))

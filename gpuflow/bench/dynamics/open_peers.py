@@ -1,0 +1,109 @@
+"""The systems of `bench open` in other packages. Times are those of the solver's own call."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import spsolve
+
+KERR = 0.05
+OMEGA, FIELD, DRIVE, DECAY, PERIODS = 4, 0.8, 0.6, 0.05, 10
+TOLERANCE = 1e-8  # of each step, which leaves about the error of gpuflow's default
+_TIMES = np.arange(PERIODS + 1) * math.tau / OMEGA
+
+
+def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    started = time.perf_counter()
+    found = call()
+    return time.perf_counter() - started, found
+
+
+def _kerr(levels: int, detuning: float, drive: float) -> tuple[Any, Any]:
+    a = sparse.diags_array(np.sqrt(np.arange(1, levels)), offsets=1).tocsr()
+    return detuning * a.T @ a - KERR * a.T @ a.T @ a @ a + drive * (a + a.T), a
+
+
+def kerr_by_scipy(levels: int, detuning: float, drive: float) -> float:
+    (hamiltonian, a), one = _kerr(levels, detuning, drive), sparse.eye_array(levels)
+    drift = -1j * hamiltonian - a.T @ a / 2
+    liouvillian = sparse.kron(drift, one) + sparse.kron(one, drift.conj()) + sparse.kron(a, a)
+    system = sparse.vstack([one.reshape(1, -1), liouvillian.tocsr()[1:]], format="csc")
+    state = spsolve(system, np.eye(1, levels**2)[0])
+    return float(np.arange(levels) @ state[:: levels + 1].real)
+
+
+def kerr_by_qutip(levels: int, detuning: float, drive: float) -> tuple[float, float]:
+    import qutip
+
+    hamiltonian, a = map(qutip.Qobj, _kerr(levels, detuning, drive))
+    seconds, state = _timed(lambda: qutip.steadystate(hamiltonian, [a]))
+    return seconds, qutip.expect(qutip.num(levels), state)
+
+
+def _chain(
+    spins: int, tensor: Any, one: Any, x: Any, z: Any, down: Any
+) -> tuple[Any, Any, Any, list[Any]]:
+    """The static H, what is driven, the magnetisation and the jumps."""
+
+    def at(operator: Any, *sites: int) -> Any:
+        return tensor(*(operator if k in sites else one for k in range(spins)))
+
+    def total(terms: Any) -> Any:
+        return reduce(lambda a, b: a + b, terms)
+
+    field, ising = (
+        total(at(x, k) for k in range(spins)),
+        total(at(z, k, k + 1) for k in range(spins - 1)),
+    )
+    magnetisation = total(at(z, k) for k in range(spins)) / spins
+    return (
+        ising + FIELD * field,
+        DRIVE * field,
+        magnetisation,
+        [DECAY**0.5 * at(down, k) for k in range(spins)],
+    )
+
+
+def chain_by_qutip(spins: int, runs: int) -> list[tuple[float, Any]]:
+    import qutip as q
+
+    static, driven, z, jumps = _chain(
+        spins, q.tensor, q.qeye(2), q.sigmax(), q.sigmaz(), q.sigmam()
+    )
+    hamiltonian, start = (
+        [static, [driven, lambda t: math.cos(OMEGA * t)]],
+        q.basis([2] * spins, [0] * spins),
+    )
+    options = {"rtol": TOLERANCE, "atol": TOLERANCE / 100, "nsteps": 10**7}
+
+    def solve() -> Any:
+        return q.mesolve(hamiltonian, start, _TIMES, jumps, e_ops=[z], options=options).expect[0]
+
+    return [_timed(solve) for _ in range(runs)]
+
+
+def chain_by_dynamiqs(spins: int, runs: int) -> list[tuple[float, Any]]:
+    """After a run that compiles. Call it in a process of its own."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import dynamiqs as q
+    import jax.numpy
+
+    q.set_precision("double")
+    q.set_progress_meter(False)
+    static, driven, z, jumps = _chain(spins, q.tensor, q.eye(2), q.sigmax(), q.sigmaz(), q.sigmam())
+    hamiltonian = static + q.modulated(lambda t: jax.numpy.cos(OMEGA * t), driven)
+    start, method = (
+        q.fock([2] * spins, [0] * spins),
+        q.method.Dopri8(rtol=TOLERANCE, atol=TOLERANCE / 100),
+    )
+
+    def solve() -> Any:
+        found = q.mesolve(hamiltonian, jumps, start, _TIMES, exp_ops=[z], method=method)
+        return np.asarray(found.expects[0].real)
+
+    return [_timed(solve) for _ in range(1 + runs)][1:]
