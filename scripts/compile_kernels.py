@@ -34,6 +34,7 @@ from gpuflow.linalg.dense.hermitian import tridiagonal
 from gpuflow.linalg.dense.svd import gram_kernels, svd_kernel
 from gpuflow.linalg.masked import patches
 from gpuflow.operators import hops
+from gpuflow.steady import fused_elimination
 
 ARCHITECTURES = (75, 80, 90)  # without FP64 tensor cores, with narrow tiles, with wide ones
 SHARED_BYTES = 96 * 1024
@@ -88,6 +89,7 @@ def variants(architecture: int) -> Iterator[Kernel]:
         spectrum = as_real(interpret(parse(text), nu, load=Path), "the spectrum")
         yield from (even.kernel_for(spectral_density(spectrum), x) for x in (False, True))
     yield from map(fused.kernel_for, (2, 100), (False, True))
+    yield from (x for m in (4, 200) for x in fused_elimination.kernels_for(m, SHARED_BYTES))
     yield runge_kutta.kernel_for(4, simple, (1, 1, 0), ())
     yield runge_kutta.kernel_for(144, every, (2, 2, 2, 0, 0, 1, 1), (2, 0))
     one, two, three = [(0, 0)], [(0, -1), (1, 0)], [(0, -1), (1, 0), (2, 1)]

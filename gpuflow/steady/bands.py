@@ -13,25 +13,23 @@ from scipy import sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from gpuflow.backends.base import Array, ArrayModule
+from gpuflow.backends.stacks import sum_of
 from gpuflow.dynamics.density.entries import Entries
+from gpuflow.dynamics.density.flow import Flow
 
 _ONE_BLOCK = 6  # up to so many levels
 _MOST_PAIRS = 2**24
 
 
-class BlockTerms(NamedTuple):
-    """A block's entries are sums of v[first] conj(v[second]), for the values v with 1 and 0."""
+class Pattern(NamedTuple):
+    """The Liouvillian's entries between the unknowns, sorted by row and column."""
 
-    shape: tuple[int, int]
-    places: np.ndarray  # (entries,)
-    first: np.ndarray  # (terms, entries)
+    rows: np.ndarray
+    columns: np.ndarray
+    by_column: np.ndarray  # their order by column and row
+    # (terms, entries): each is Σ v[first] conj(v[second]), for the operators' entries v, 1 and 0.
+    first: np.ndarray
     second: np.ndarray
-
-    def filled(self, values: Array, conjugates: Array, xp: ArrayModule) -> Array:
-        block = xp.zeros((len(values), self.shape[0] * self.shape[1]), complex)
-        places, first, second = map(xp.asarray, self[1:])
-        block[:, places] = (values[:, first] * conjugates[:, second]).sum(axis=1)
-        return block.reshape(len(values), *self.shape)
 
 
 class Bands:
@@ -48,6 +46,7 @@ class Bands:
         counts = np.where(diagonals <= self._reach // 2, 2, 1) * (size - diagonals)
         counts[0] = size
         self.sizes = np.bincount(self._block_of(diagonals), counts).astype(int)
+        self.firsts = np.append(0, np.cumsum(self.sizes))  # of each block's unknowns
 
     def _width(self, rank: np.ndarray) -> int:
         """The most diagonals by which the Liouvillian moves an entry of ρ."""
@@ -72,59 +71,63 @@ class Bands:
         return 3 * int((self.sizes**2).sum())
 
     @cached_property
-    def _layout(self) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-        """Each entry's block and its place in it, and the entries of each block."""
+    def places(self) -> np.ndarray:
+        """In ρ, of each unknown. They go by their blocks, from the centre outwards."""
         block = self._block_of(self._rank[:, None] - self._rank).ravel()
-        order = np.argsort(np.where(block < 0, len(self.sizes), block), kind="stable")
-        members, place = np.split(order, np.cumsum(self.sizes))[:-1], np.zeros_like(block)
-        for own in members:
-            place[own] = np.arange(len(own))
-        return block, place, members
+        return np.flatnonzero(block >= 0)[np.argsort(block[block >= 0], kind="stable")]
 
-    @property
-    def members(self) -> list[np.ndarray]:
-        """The flat places in ρ of each block, from the centre outwards."""
-        return self._layout[2]
+    @cached_property
+    def transposed(self) -> np.ndarray:
+        row, column = np.divmod(self.places, self._entries.size)
+        return column * self._entries.size + row
+
+    @cached_property
+    def _unknowns(self) -> np.ndarray:
+        """The reverse of `places`, with -1 below the centre."""
+        numbers = np.full(self._entries.size**2, -1)
+        numbers[self.places] = np.arange(len(self.places))
+        return numbers
 
     @property
     def mirrored_centre(self) -> np.ndarray:
-        """For each entry of the central block, the place in it of the transposed one."""
-        row, column = np.divmod(self.members[0], self._entries.size)
-        return self._layout[1][column * self._entries.size + row]
+        """For each unknown of the central block, the transposed one."""
+        return self._unknowns[self.transposed[: self.sizes[0]]]
 
     @cached_property
-    def terms(self) -> dict[tuple[int, int], BlockTerms]:
-        """By the blocks of their rows and of their columns."""
-        block, place, _ = self._layout
-        target, source, first, second = self._products()
-        is_upper = (block[target] >= 0) & (block[source] >= 0)
-        kinds = np.where(is_upper, 2 * block[target] + block[source], -1)
-        order, found = np.argsort(kinds, kind="stable"), {}
-        for rows in range(len(self.sizes)):
-            for columns in range(max(0, rows - 1), min(rows + 2, len(self.sizes))):
-                kind, shape = 2 * rows + columns, (int(self.sizes[rows]), int(self.sizes[columns]))
-                own = order[slice(*np.searchsorted(kinds, [kind, kind + 1], sorter=order))]
-                places = place[target[own]] * shape[1] + place[source[own]]
-                found[rows, columns] = self._gathered(shape, places, first[own], second[own])
-        return found
-
-    def _products(self) -> np.ndarray:
-        """The target, source and two factors of each term of G ⊗ 1, 1 ⊗ conj(G) and C ⊗ conj(C)."""
-        entries, size = self._entries, self._entries.size
+    def pattern(self) -> Pattern:
+        """From the terms of G ⊗ 1, 1 ⊗ conj(G) and C ⊗ conj(C)."""
+        entries, size, count = self._entries, self._entries.size, len(self.places)
         # The identity's entries come after the others.
         row, column = (np.append(x, np.arange(size)) for x in (entries.row, entries.column))
         drift, ones = np.divmod(np.arange(entries.of_operator(0).stop * size), size)
         pairs = [(drift, len(entries) + ones), (len(entries) + ones, drift), entries.jump_pairs()]
-        first, second = np.concatenate(pairs, axis=1)
-        places = (x[first] * size + x[second] for x in (row, column))
-        return np.stack([*places, *np.minimum([first, second], len(entries))])
+        first, second = factors = np.concatenate(pairs, axis=1)
+        target, source = (self._unknowns[x[first] * size + x[second]] for x in (row, column))
+        kept = np.flatnonzero((target >= 0) & (source >= 0))
+        kept = kept[np.argsort((keys := target * count + source)[kept], kind="stable")]
+        distinct, starts, entry = np.unique(keys[kept], return_index=True, return_inverse=True)
+        term = np.arange(len(kept)) - starts[entry]
+        terms = np.full((2, term.max() + 1, len(distinct)), len(entries) + 1)
+        terms[:, term, entry] = np.minimum(factors[:, kept], len(entries))
+        rows, columns = np.divmod(distinct, count)
+        return Pattern(rows, columns, np.argsort(columns, kind="stable"), *terms)
 
-    def _gathered(
-        self, shape: tuple[int, int], places: np.ndarray, first: np.ndarray, second: np.ndarray
-    ) -> BlockTerms:
-        order = np.argsort(places, kind="stable")
-        distinct, starts, entry = np.unique(places[order], return_index=True, return_inverse=True)
-        term = np.arange(len(order)) - starts[entry]
-        factors = np.full((2, term.max(initial=0) + 1, len(distinct)), len(self._entries) + 1)
-        factors[:, term, entry] = first[order], second[order]
-        return BlockTerms(shape, distinct, *factors)
+    def values(self, flow: Flow) -> Array:
+        """The pattern's entries (points, entries)."""
+        xp, own = flow.backend.xp, flow.segments[0].static_values()
+        own = xp.concatenate([own, xp.zeros((len(flow), 1)) + xp.asarray([1.0, 0.0])], axis=1)
+        terms = zip(*map(xp.asarray, (self.pattern.first, self.pattern.second)), strict=True)
+        return sum_of(own[:, first] * own.conj()[:, second] for first, second in terms)
+
+    def block(self, values: Array, rows: int, columns: int, xp: ArrayModule) -> Array:
+        """(points, m, m'), between the blocks with these numbers."""
+        (top, bottom), (left, right) = (
+            self.firsts[rows : rows + 2],
+            self.firsts[columns : columns + 2],
+        )
+        own = np.arange(*np.searchsorted(self.pattern.rows, [top, bottom]))
+        own = own[(self.pattern.columns[own] >= left) & (self.pattern.columns[own] < right)]
+        places = self.pattern.rows[own] - top, self.pattern.columns[own] - left
+        block = xp.zeros((len(values), int(bottom - top), int(right - left)), complex)
+        block[:, *map(xp.asarray, places)] = values[:, xp.asarray(own)]
+        return block

@@ -1,5 +1,7 @@
 """Solving (z - L - γ tr/n) X = R by eliminating the blocks of `bands.py` from the outside in."""
 
+from functools import partial
+
 import numpy as np
 
 from gpuflow.backends.base import Array
@@ -9,7 +11,7 @@ from gpuflow.steady.bands import Bands
 
 # Of γ: the least damping of an entry outside the centre. There is no pivoting between blocks, and
 # the coherence between two dark levels has none of its own. GMRES removes what this changes.
-_LEAST_DAMPING = 1e-6
+LEAST_DAMPING = 1e-6
 
 
 class _Side:
@@ -17,12 +19,9 @@ class _Side:
 
     def __init__(self, bands: Bands, flow: Flow, rate: np.ndarray, exponent: np.ndarray) -> None:
         xp = self._xp = flow.backend.xp
-        values = flow.segments[0].static_values()
-        values = xp.concatenate([values, xp.zeros((len(flow), 1)) + xp.asarray([1.0, 0.0])], axis=1)
-        conjugates, z = values.conj(), xp.asarray(exponent)[:, None, None]
-        least = xp.asarray(_LEAST_DAMPING * rate)[:, None]
-        self.block = lambda *key: bands.terms[key].filled(values, conjugates, xp)
-        self._members = list(map(xp.asarray, bands.members))
+        z, least = xp.asarray(exponent)[:, None, None], xp.asarray(LEAST_DAMPING * rate)[:, None]
+        self.block = partial(bands.block, bands.values(flow), xp=xp)
+        self._members = list(map(xp.asarray, np.split(bands.places, bands.firsts[1:-1])))
         self._factors: list[tuple[Array, Array, Array]] = []  # from the outermost block
         self.folded = xp.zeros((1, *[bands.sizes[-1]] * 2))  # what the outer blocks add to the next
         for k in range(len(bands.sizes) - 1, 0, -1):
@@ -59,8 +58,9 @@ class Elimination:
         self._lower = (
             _Side(bands, flow, rate, exponent.conj()) if exponent.imag.any() else self._upper
         )
-        self._centre, self._mirror = xp.asarray(bands.members[0]), xp.asarray(bands.mirrored_centre)
-        one, is_population = xp.eye(bands.sizes[0]), xp.asarray(bands.members[0] % (size + 1) == 0)
+        centre = bands.places[: bands.sizes[0]]
+        self._centre, self._mirror = xp.asarray(centre), xp.asarray(bands.mirrored_centre)
+        one, is_population = xp.eye(bands.sizes[0]), xp.asarray(centre % (size + 1) == 0)
         matrix = xp.asarray(exponent)[:, None, None] * one - self._upper.block(0, 0)
         matrix -= xp.asarray(rate / size)[:, None, None] * (is_population[:, None] & is_population)
         matrix -= self._upper.folded + self._mirrored(self._lower.folded)[:, :, self._mirror]

@@ -20,6 +20,7 @@ from gpuflow.dynamics.density.stages import ORDER
 from gpuflow.linalg.gmres import gmres
 from gpuflow.steady.bands import Bands
 from gpuflow.steady.elimination import Elimination
+from gpuflow.steady.fused_elimination import LARGEST_BLOCK, FusedElimination
 from gpuflow.steady.no_jumps import GeneratorWithoutJumps, PeriodWithoutJumps
 
 Operator = Callable[[Array], Array]
@@ -238,7 +239,9 @@ class StaticEquation(Equation):
     def preconditioner(self) -> Operator:
         if self._bands is None:
             return GeneratorWithoutJumps(self.flow, self.rate, self.exponent.imag)
-        return Elimination(self._bands, self.flow, self.rate, self.exponent)
+        is_fused = self.backend.launcher is not None and self._bands.sizes.max() <= LARGEST_BLOCK
+        method = FusedElimination if is_fused else Elimination
+        return method(self._bands, self.flow, self.rate, self.exponent)
 
     def rounding(self, states: Array) -> np.ndarray:
         (own,) = self.flow.segments

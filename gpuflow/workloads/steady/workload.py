@@ -84,8 +84,6 @@ def _settling(
         costs = sweep_costs(grid, None, *cost[:2])
         return Settling(measurements, system, None, costs), cost, "the one-period map"
     method = method_for(system, is_static, grid)
-    cost = Cost(
-        method.seconds * (1 + solves), method.working_bytes, must_fit=True, gpu_as_cores=200
-    )
+    cost = Cost(method.seconds * (1 + solves), method.working_bytes, must_fit=True)
     words = "GMRES" if method.bands is None else "block elimination"
     return Settling(measurements, system, method, None), cost, words
