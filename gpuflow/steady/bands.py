@@ -95,20 +95,14 @@ class Bands:
 
     @cached_property
     def pattern(self) -> Pattern:
-        """From the terms of G ⊗ 1, 1 ⊗ conj(G) and C ⊗ conj(C)."""
-        entries, size, count = self._entries, self._entries.size, len(self.places)
-        # The identity's entries come after the others.
-        row, column = (np.append(x, np.arange(size)) for x in (entries.row, entries.column))
-        drift, ones = np.divmod(np.arange(entries.of_operator(0).stop * size), size)
-        pairs = [(drift, len(entries) + ones), (len(entries) + ones, drift), entries.jump_pairs()]
-        first, second = factors = np.concatenate(pairs, axis=1)
-        target, source = (self._unknowns[x[first] * size + x[second]] for x in (row, column))
+        products, count = self._entries.superoperator(with_drift=True), len(self.places)
+        target, source = self._unknowns[products.targets], self._unknowns[products.sources]
         kept = np.flatnonzero((target >= 0) & (source >= 0))
         kept = kept[np.argsort((keys := target * count + source)[kept], kind="stable")]
         distinct, starts, entry = np.unique(keys[kept], return_index=True, return_inverse=True)
         term = np.arange(len(kept)) - starts[entry]
-        terms = np.full((2, term.max() + 1, len(distinct)), len(entries) + 1)
-        terms[:, term, entry] = np.minimum(factors[:, kept], len(entries))
+        terms = np.full((2, term.max() + 1, len(distinct)), len(self._entries) + 1)
+        terms[:, term, entry] = products.first[kept], products.second[kept]
         rows, columns = np.divmod(distinct, count)
         return Pattern(rows, columns, np.argsort(columns, kind="stable"), *terms)
 

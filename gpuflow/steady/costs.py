@@ -24,7 +24,7 @@ class Method(NamedTuple):
 
 def method_for(system: OpenSystem, is_static: bool, grid: Grid) -> Method:
     size, stepping = system.size, density.stepping_entries(system)
-    actions = 1 if is_static else density.RUNS * density.period_actions(system, grid)
+    actions = 1 if is_static else density.period_actions(system, grid)
     seconds = actions * density.action_seconds(system, OF_A_CPU, min(grid.size, 100))
     seconds += 2 * _DOUBLINGS * size**3 * OF_A_CPU.product_seconds
     seconds *= min(_ITERATIONS, 4 * size**2)

@@ -11,9 +11,9 @@ struct Shared {
 
 extern "C" __device__ MemoryNeeds memory_needs = TEAM_NEEDS<Shared>;
 
-// Entry (i, j) of U S L, where S is the inverse of the block `outer`, and U and L lead from and to it.
-__device__ inline Complex folded(const Arguments& all, const Complex* values, const Complex* inverse,
-                                 Block outer, int i, int j) {
+// Entry (i, j) of U S L. S is the inverse of the block `outer`, and U and L lead from and to it.
+__device__ inline Complex folded(const Arguments& all, const Complex* values,
+                                 const Complex* inverse, Block outer, int i, int j) {
   Complex total = 0;
   for (int a = all.row_starts[i]; a < all.row_starts[i + 1]; ++a) {
     if (!outer.has(all.columns[a])) continue;
@@ -21,7 +21,8 @@ __device__ inline Complex folded(const Arguments& all, const Complex* values, co
     Complex inner = 0;
     for (int k = all.column_starts[j]; k < all.column_starts[j + 1]; ++k) {
       const int b = all.by_column[k];
-      if (outer.has(all.rows[b])) inner = plus_product(inner, row[all.rows[b] - outer.first], values[b]);
+      if (outer.has(all.rows[b]))
+        inner = plus_product(inner, row[all.rows[b] - outer.first], values[b]);
     }
     total = plus_product(total, values[a], inner);
   }
@@ -81,20 +82,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) factor_blocks(long long, A
   const long long point = blockIdx.x;
   const Complex* values = all.values + point * all.entries;
   const double rate = all.rates[point];
+  const Complex exponent = all.exponents[point];
   Shared& shared = team_memory<Shared>();
 
   for (int k = all.blocks - 1; k >= 0; --k) {
     const Block own = block_at(all, k), outer = block_at(all, k + 1);
     const int m = own.size;
     for (int side = 0; side < (k ? all.sides : 1); ++side) {
-      Complex *const inverse = inverse_of(all, point, side, k), *const a = IN_SHARED ? shared.matrix : inverse;
+      Complex* const inverse = inverse_of(all, point, side, k);
+      Complex* const a = IN_SHARED ? shared.matrix : inverse;
       for (int place = threadIdx.x; place < m * m; place += THREADS) {
         const int i = own.first + place / m, j = own.first + place % m;
         Complex total = folded(all, values, inverse_of(all, point, side, k + 1), outer, i, j);
         if (k == 0) {
           const Complex* below = inverse_of(all, point, 1, 1);
-          total = total + conjugate(folded(all, values, below, outer, all.mirrors[i], all.mirrors[j]));
-          if (all.mirrors[i] == i && all.mirrors[j] == j) total.re += rate / all.size;
+          const int row = all.mirrors[i], column = all.mirrors[j];
+          total = total + conjugate(folded(all, values, below, outer, row, column));
+          if (row == i && column == j) total.re += rate / all.size;
         }
         a[place] = -total;
       }
@@ -105,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) factor_blocks(long long, A
           const int j = all.columns[e] - own.first;
           Complex entry = values[e];
           if (i == j && k > 0) entry.re = fmin(entry.re, -LEAST_DAMPING * rate);
-          if (i == j) entry = entry - (side ? conjugate(all.exponents[point]) : all.exponents[point]);
+          if (i == j) entry = entry - (side ? conjugate(exponent) : exponent);
           a[i * m + j] = a[i * m + j] - entry;
         }
       }

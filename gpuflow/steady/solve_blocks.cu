@@ -1,5 +1,5 @@
-// Solves for one matrix with the inverses of factor_blocks.cu: inwards to the centre, and out again.
-// The result holds what has been found so far.
+// Solves for one matrix with the inverses of factor_blocks.cu: inwards to the centre, and out
+// again. The result holds what has been found so far.
 
 #include "blocks.cuh"
 
@@ -24,14 +24,16 @@ struct Sides {
   __device__ Complex coupled(const Complex* values, int side, int row, Block other) const {
     Complex total = 0;
     for (int e = all.row_starts[row]; e < all.row_starts[row + 1]; ++e)
-      if (other.has(all.columns[e])) total = plus_product(total, values[e], get(side, all.columns[e]));
+      if (other.has(all.columns[e]))
+        total = plus_product(total, values[e], get(side, all.columns[e]));
     return total;
   }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) solve_blocks(long long, Arguments all) {
   auto& right = team_memory<Shared>().right;
-  const long long point = blockIdx.x / all.matrices_each, first = (long long)blockIdx.x * all.size * all.size;
+  const long long point = blockIdx.x / all.matrices_each;
+  const long long first = (long long)blockIdx.x * all.size * all.size;
   const Complex* values = all.values + point * all.entries;
   const Sides given{all, all.given + first}, found{all, all.found + first};
 
@@ -51,7 +53,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) solve_blocks(long long, Ar
       const int side = place % sides, i = place / sides;
       const Complex* row = inverse_of(all, point, side, k) + i * own.size;
       Complex total = 0;
-      for (int j = threadIdx.x % WARP; j < own.size; j += WARP) total = plus_product(total, row[j], right[side][j]);
+      for (int j = threadIdx.x % WARP; j < own.size; j += WARP)
+        total = plus_product(total, row[j], right[side][j]);
       total = lanes_sum<WARP>(total);
       if (threadIdx.x % WARP == 0)
         found.set(side, own.first + i, is_outward ? total + found.get(side, own.first + i) : total);

@@ -135,11 +135,12 @@ def test_a_cavity_in_the_laboratory_frame_takes_no_steps_for_its_levels(backend,
     np.testing.assert_allclose(result.field, 4 * np.exp(-0.01 * np.pi * np.arange(3)), atol=1e-5)
 
 
-def test_strong_damping_for_long_leaves_the_state_hermitian(backend):
+def test_strong_damping_for_long_leaves_the_state_hermitian(monkeypatch):
     """A part that is not Hermitian must not get the jumps' gain without their losses."""
     collapse = "[3*site(sx, i, L) + site(sm, i, L) for i in range(L)]"
+    monkeypatch.setattr("gpuflow.dynamics.density.lindbladian.action_for", lambda *_: SparseAction)
     with as_if_large():
-        result = run(backend, CHAIN, collapse=collapse, periods=[2], save="state")
+        result = run("numpy", CHAIN, collapse=collapse, periods=[2], save="state")
     assert result.status == 1
     np.testing.assert_allclose(result.state[0], result.state[0].T.conj(), atol=1e-14)
 

@@ -15,7 +15,6 @@ from gpuflow.dynamics.density.stages import runge_kutta
 
 Table = Any  # the operators at one time, as an action wants them
 GATHER_COST = 12  # of a product with a gathered number, in those of a dense matrix product
-_ALWAYS_DENSE = 48  # levels: NumPy is through their product before SciPy has begun
 
 
 class Action(ABC):
@@ -102,15 +101,11 @@ class SparseAction(Action):
     @cached_property
     def _jumps(self) -> tuple[Any, np.ndarray, np.ndarray]:
         """The sum as a sparse matrix, and the places of each entry's two factors."""
-        entries, size = self.entries, self.entries.size
-        first, second = entries.jump_pairs()
-        targets = entries.row[first] * size + entries.row[second]
-        order = np.argsort(targets, kind="stable")
-        first, second = first[order], second[order]
-        sources = entries.column[first] * size + entries.column[second]
-        starts = np.searchsorted(targets[order], np.arange(size**2 + 1))
-        pattern = np.ones(len(order), complex), sources, starts
-        return sparse.csr_array(pattern, (size**2, size**2)), first, second
+        products = self.entries.superoperator(with_drift=False)
+        size = self.entries.size**2
+        starts = np.searchsorted(products.targets, np.arange(size + 1))
+        pattern = np.ones(len(products.sources), complex), products.sources, starts
+        return sparse.csr_array(pattern, (size, size)), products.first, products.second
 
     @cached_property
     def _drift(self) -> Any:
@@ -125,7 +120,7 @@ class SparseAction(Action):
     @staticmethod
     def has_dense_drift(entries: Entries) -> bool:
         in_a_row = entries.of_operator(0).stop / entries.size
-        return entries.size <= _ALWAYS_DENSE or entries.size <= GATHER_COST * in_a_row
+        return entries.size <= GATHER_COST * in_a_row
 
     @classmethod
     def table_entries(cls, entries: Entries) -> int:

@@ -7,25 +7,25 @@ from gpuflow.backends.tuning import Tuning
 from gpuflow.dynamics.density.flow import Flow
 from gpuflow.dynamics.density.lindbladian import Lindbladian, action_for, action_products
 from gpuflow.dynamics.density.open_system import OpenSystem
+from gpuflow.dynamics.density.period_map import RUNS
 from gpuflow.dynamics.density.stages import STAGES
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
 
-RUNS = 4  # in first steps: two levels, each with more of them
 _SAMPLED_POINTS = 3
 _MOST_STEPS = 1e7
 _COPIES_OF_A_TABLE = 4  # while it is being made
 _LARGEST_IN_A_KERNEL = 32  # levels, of a superoperator
-_OPERATIONS_IN_THAT_KERNEL = 2  # for each entry of the map and each first action
+_OPERATIONS_IN_THAT_KERNEL = 0.5  # for each entry of the map and each action
 
 
 def period_actions(system: OpenSystem, grid: Grid) -> float:
-    """In the first steps through a period."""
+    """To take a state through a period, with its error."""
     count = _SAMPLED_POINTS if system.size <= 1024 else 1
     with np.errstate(all="ignore"):
         flow = Flow(Lindbladian(system, CPU), Points(grid, grid.sample(count), CPU))
         steps = sum(np.nansum(x.steps_per_time * x.slices.width + 1) for x in flow.segments)
-    return STAGES * float(np.clip(steps / len(flow), 1, _MOST_STEPS))
+    return RUNS * STAGES * float(np.clip(steps / len(flow), 1, _MOST_STEPS))
 
 
 def action_seconds(system: OpenSystem, tuning: Tuning, points: int) -> float:

@@ -25,6 +25,15 @@ class _Term(NamedTuple):
     values: np.ndarray | Varying
 
 
+class Products(NamedTuple):
+    """Terms ρ'[target] += v[first] conj(v[second]) ρ[source], by target, for the entries v."""
+
+    targets: np.ndarray
+    sources: np.ndarray
+    first: np.ndarray
+    second: np.ndarray
+
+
 class Entries:
     """They are sorted by operator, row and column. The drift is first, with all its diagonal."""
 
@@ -55,12 +64,23 @@ class Entries:
     def of_operator(self, number: int) -> slice:
         return slice(*map(int, self.starts[[number * self.size, (number + 1) * self.size]]))
 
-    def jump_pairs(self) -> tuple[np.ndarray, np.ndarray]:
-        """The places of the two factors of each entry of each C ⊗ conj(C)."""
+    def superoperator(self, with_drift: bool) -> Products:
+        """Σ C ⊗ conj(C), and perhaps G ⊗ 1 + 1 ⊗ conj(G). A 1 has the place after the last."""
+        size, count = self.size, len(self)
         own = (np.arange(x.start, x.stop) for x in map(self.of_operator, range(1, self.jumps + 1)))
         pairs = [(np.repeat(x, len(x)), np.tile(x, len(x))) for x in own]
-        first, second = np.concatenate([np.zeros((2, 0), int), *pairs], axis=1)
-        return first, second
+        drift, ones = np.divmod(np.arange(with_drift * self.of_operator(0).stop * size), size)
+        first, second = np.concatenate(
+            [(drift, count + ones), (count + ones, drift), *pairs], axis=1
+        )
+        row, column = (np.append(x, np.arange(size)) for x in (self.row, self.column))
+        targets = row[first] * size + row[second]
+        order = np.argsort(targets, kind="stable")
+        first, second = first[order], second[order]
+        sources = column[first] * size + column[second]
+        return Products(
+            targets[order], sources, np.minimum(first, count), np.minimum(second, count)
+        )
 
     @property
     def jump_products(self) -> float:

@@ -13,7 +13,8 @@ struct Arguments {
   ARGUMENTS
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) lindblad_stage(long long tiles, Arguments all) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    lindblad_stage(long long tiles, Arguments all) {
   const long long index = blockIdx.x * (long long)THREADS + threadIdx.x;
   if (index >= tiles * (TILE * TILE)) return;
   const int n = all.size;
@@ -34,7 +35,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) lindblad_stage(long long t
 #pragma unroll
   for (int earlier = 0; earlier < STAGES - 1; ++earlier) {
     const double weight = earlier < all.stage ? all.weights[earlier] : 0;
-    if (weight != 0) result = plus_product(result, weight, all.slopes[earlier * all.slope_stride + own]);
+    if (weight != 0)
+      result = plus_product(result, weight, all.slopes[earlier * all.slope_stride + own]);
   }
 
   Complex slope = 0;

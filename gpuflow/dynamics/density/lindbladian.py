@@ -26,11 +26,8 @@ def _products(entries: Entries) -> dict[type[Action], float]:
 
 
 def action_for(entries: Entries, has_kernels: bool) -> type[Action]:
-    return min(
-        DenseAction,
-        FusedAction if has_kernels else SparseAction,
-        key=_products(entries).__getitem__,
-    )
+    other = FusedAction if has_kernels else SparseAction
+    return min(DenseAction, other, key=_products(entries).__getitem__)
 
 
 def action_products(system: OpenSystem, has_kernels: bool) -> float:

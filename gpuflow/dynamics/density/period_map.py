@@ -12,7 +12,7 @@ from gpuflow.backends.batches import even_parts
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.progress import Progress
 from gpuflow.backends.stacks import frobenius
-from gpuflow.dynamics.density.flow import LEVEL_GAIN, LEVEL_RATIO, Flow, Span
+from gpuflow.dynamics.density.flow import LEVEL_GAIN, Flow, Span
 from gpuflow.dynamics.density.lindbladian import Lindbladian
 from gpuflow.dynamics.density.open_system import OpenSystem
 from gpuflow.dynamics.density.stages import ORDER
@@ -24,8 +24,9 @@ from gpuflow.dynamics.survey import Fault, SystemSurveyor
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import Real
 
-_AIM = 0.5  # of the tolerance
-_LOOKS_AHEAD = 16  # an error is taken to grow in proportion for so many times as long again
+RUNS = 4  # in first steps: two levels, each with more of them
+_FIRST_SHARE = 0.4  # of the tolerance, for the first period. Damping often keeps the error there
+_AIM = 0.5  # of what is allowed
 _MOST_TRIES = 5
 _LARGEST_REFINEMENT = 4.0  # at a time
 
@@ -69,35 +70,50 @@ class DensityPropagation(Propagation):
     def evolve(self, initial: Array, schedule: Schedule) -> Iterator[Snapshot]:
         """A run with fewer steps goes alongside, and their distance gives the error.
 
-        After 1, 4, 16, ... periods and at the end, it starts again with more steps if a point needs
-        them. The snapshots then come again too.
+        After 1, 2, 4, ... periods and at the end, points whose error grows too fast get more steps.
+        If one is already too far off, all start again, and the snapshots come again too.
         """
         if (flow := self.flow) is None:
             return
         if initial.ndim == 2:
             initial = initial[:, :, None] * initial[:, None].conj()
         scale, tries, length = np.ones(len(flow)), np.zeros(len(flow), int), _length(schedule)
-        work = (
-            (1 + LEVEL_RATIO) * length * max(sum(x.count for x in flow.span().legs), schedule.times)
-        )
-        flow.progress = Progress(len(flow), 2 * work, flow.backend)
+        steps = max(sum(x.count for x in flow.span().legs), schedule.times)
+        flow.progress = Progress(len(flow), RUNS * length * steps, flow.backend)
         while True:
-            run, checked = _Run(flow, initial[:, None], scale, schedule), 1.0
+            run, checked, before = _Run(flow, initial[:, None], scale, schedule), 0.0, None
             for elapsed, snapshot in run.stops():
                 if snapshot is not None:
                     yield snapshot
-                if elapsed < min(checked, length):
+                if elapsed < min(max(2 * checked, 1), length):
                     continue
-                checked, ahead = 4 * checked, min(length / max(elapsed, 1e-300), _LOOKS_AHEAD)
-                distance, rounding = flow.backend.to_host(run.stepping_error), run.rounding
-                excess = np.nan_to_num(distance * ahead / self.tolerance, nan=math.inf)
-                is_short = (excess + rounding / self.tolerance > 1) & ~(distance < rounding)
-                if (is_short := is_short & (tries < _MOST_TRIES) & np.isfinite(rounding)).any():
-                    factor = np.clip((excess / _AIM) ** (1 / ORDER), 1.2, _LARGEST_REFINEMENT)
-                    scale, tries = np.where(is_short, scale * factor, scale), tries + is_short
+                # These are in units of the tolerance.
+                used = (
+                    np.nan_to_num(flow.backend.to_host(run.stepping_error), nan=math.inf)
+                    / self.tolerance
+                )
+                rounding, ahead = run.rounding / self.tolerance, length - elapsed
+                room = _FIRST_SHARE if before is None and ahead else 1 - rounding
+                is_off = (used > room) & (used > rounding) & (tries < _MOST_TRIES)
+                if is_off.any():
+                    aim = _FIRST_SHARE if before is None else elapsed / length
+                    scale = np.where(is_off, run.scale * _refinement(used / (_AIM * aim)), scale)
+                    tries += is_off
                     break
+                if before is not None and ahead:
+                    with np.errstate(all="ignore"):
+                        excess = (
+                            (used - before) / (elapsed - checked) * ahead / (_AIM * (room - used))
+                        )
+                    run.refine(np.where((excess > 1) & (used > rounding), _refinement(excess), 1))
+                checked, before = elapsed, used
             else:
                 return
+
+
+def _refinement(excess: np.ndarray) -> np.ndarray:
+    """The factor on the steps that lowers their error so many times."""
+    return np.clip(abs(excess) ** (1 / ORDER), 1.1, _LARGEST_REFINEMENT)
 
 
 def _length(schedule: Schedule) -> float:
@@ -109,7 +125,7 @@ class _Run:
     """The states at two levels, on their way through a schedule."""
 
     def __init__(self, flow: Flow, initial: Array, scale: np.ndarray, schedule: Schedule) -> None:
-        self._flow, self._scale, self._schedule = flow, scale, schedule
+        self._flow, self.scale, self._schedule = flow, scale, schedule
         self._states, self._spans = [initial, initial], cache(self._new_spans)
         self.stepping_error, self.rounding = (
             flow.backend.xp.zeros(len(flow)),
@@ -117,9 +133,14 @@ class _Run:
         )
         self._radians = flow.backend.to_host(flow.radians.max(axis=1))
 
+    def refine(self, factor: np.ndarray) -> None:
+        if (factor > 1).any():
+            self.scale = self.scale * factor
+            self._spans.cache_clear()
+
     def _new_spans(self, time: int, times: int) -> list[Span]:
         start, end = (self._flow.period * (x / times) for x in (time, time + 1))
-        return [self._flow.span(start, end, self._scale, level, 0.25 / times) for level in (0, 1)]
+        return [self._flow.span(start, end, self.scale, level, 0.25 / times) for level in (0, 1)]
 
     def _advance(self, time: int, times: int) -> None:
         xp, spans = self._flow.backend.xp, self._spans(time, times)

@@ -71,7 +71,7 @@ def routes(system: System | OpenSystem, journey: Journey) -> Routes:
 
 def _of_an_open_system(system: OpenSystem, journey: Journey) -> Routes:
     grid, actions = journey.grid, density.period_actions(system, journey.grid)
-    carried = density.RUNS * journey.passes * actions
+    carried = journey.passes * actions
     cost = Cost(
         carried * density.action_seconds(system, OF_A_CPU, 1),
         16 * (density.stepping_entries(system) + COPIES_OF_A_STATE * system.size**2),
