@@ -1,5 +1,6 @@
 """`workflow: evolve`, by both of its methods, against direct integration."""
 
+import math
 import os
 import signal
 import tracemalloc
@@ -14,9 +15,8 @@ from scipy.linalg import expm
 
 import gpuflow
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.engine.workload import Cost
 from gpuflow.errors import WorkflowError
-from gpuflow.workloads.evolve import workload
+from gpuflow.workloads.evolve import routes
 
 X, Z, DOWN = np.array([[0, 1], [1, 0]]), np.diag([1, -1]), np.eye(2, k=-1)
 RABI = {
@@ -40,9 +40,8 @@ def method(request, monkeypatch):
 
 
 def choose(method, monkeypatch):
-    costs = [Cost(1, 1000), Cost(2, 1000)][:: 1 if method == "powers" else -1]
-    monkeypatch.setattr(workload, "_ALWAYS_FORMED", 0)
-    monkeypatch.setattr(workload, "_costs", lambda *_: costs)
+    monkeypatch.setattr(routes, "_ALWAYS_FORMED", math.inf if method == "powers" else 0)
+    monkeypatch.setattr(routes, "_USUAL_BYTES", 1e-9)  # no matrix is worth its memory then
 
 
 def integrated(slope, start, times):

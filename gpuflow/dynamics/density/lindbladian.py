@@ -11,6 +11,7 @@ from gpuflow.dynamics.density.stages import STAGES
 from gpuflow.expr.drives import Drives
 from gpuflow.expr.real import Real
 
+_OF_ANY_MATRIX = 2**13  # what it costs to take up one more of a batch, in dense products
 _CALLS = 2**14  # the dense products that are done in the time of a few more calls
 
 
@@ -33,7 +34,7 @@ def action_for(entries: Entries, has_kernels: bool) -> type[Action]:
 def action_products(system: OpenSystem, has_kernels: bool) -> float:
     """The most in any segment, with the sums of the stages."""
     chosen = (_products(x)[action_for(x, has_kernels)] for x in system.entries)
-    return max(0, *chosen) + GATHER_COST * STAGES / 2 * system.size**2
+    return max(0, *chosen) + _OF_ANY_MATRIX + GATHER_COST * STAGES / 2 * system.size**2
 
 
 class Lindbladian:
