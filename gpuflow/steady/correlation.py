@@ -117,7 +117,7 @@ class _Clock:
     def __init__(self, flow: Flow, level: int) -> None:
         self._flow, self._level = flow, level
         self._periods, self.in_period = np.zeros((2, len(flow)))
-        self._whole = cache(lambda: flow.span(level=level, kept=1.0))
+        self._whole = cache(lambda: flow.passage(level=level, kept=1.0))
 
     def carried(self, states: Array, time: np.ndarray) -> Array:
         """From the present times to these later ones."""
@@ -134,5 +134,5 @@ class _Clock:
         return self._advanced(states, rest)
 
     def _advanced(self, states: Array, end: np.ndarray) -> Array:
-        span, self.in_period = self._flow.span(self.in_period, end, level=self._level), end
-        return span.apply(states, False)
+        passage, self.in_period = self._flow.passage(self.in_period, end, level=self._level), end
+        return passage.apply(states, False)

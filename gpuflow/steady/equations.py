@@ -15,7 +15,7 @@ import numpy as np
 
 from gpuflow.backends.base import EPSILON, Array
 from gpuflow.backends.stacks import dagger, frobenius
-from gpuflow.dynamics.density.flow import LEVEL_GAIN, LEVEL_RATIO, Flow, Span
+from gpuflow.dynamics.density.flow import LEVEL_GAIN, LEVEL_RATIO, Flow, Passage
 from gpuflow.dynamics.density.stages import ORDER
 from gpuflow.linalg.gmres import gmres
 from gpuflow.steady.bands import Bands
@@ -265,10 +265,12 @@ class PeriodicEquation(Equation):
         )
         allowed = np.maximum(PROBE_RESIDUAL / 4 / flow.size * self.deflation, 1e-12)
         for _ in range(_MOST_PILOTS):
-            spans = [flow.span(scale=scale, level=level) for level in (0, 1)]
-            distance = self.norms(spans[0].apply(states, True) - spans[1].apply(states, True))[:, 0]
+            passages = [flow.passage(scale=scale, level=level) for level in (0, 1)]
+            distance = self.norms(
+                passages[0].apply(states, True) - passages[1].apply(states, True)
+            )[:, 0]
             excess = np.where(
-                np.isfinite(spans[1].steps), np.nan_to_num(distance / allowed, nan=math.inf), 0
+                np.isfinite(passages[1].steps), np.nan_to_num(distance / allowed, nan=math.inf), 0
             )
             scale *= np.where(excess > 1, np.clip((2 * excess) ** (1 / ORDER), 1.1, 3), 1)
             if not (excess > LEVEL_GAIN**2).any():
@@ -289,8 +291,8 @@ class PeriodicEquation(Equation):
     def at(self, rows: np.ndarray, exponent: np.ndarray) -> Equation:
         return PeriodicEquation(self.flow.take(rows), exponent, self.scale[rows])
 
-    def period(self, level: np.ndarray | int, frequency: np.ndarray | float = 0.0) -> Span:
-        return self.flow.span(scale=self.scale, level=level, kept=1.0, frequency=frequency)
+    def period(self, level: np.ndarray | int, frequency: np.ndarray | float = 0.0) -> Passage:
+        return self.flow.passage(scale=self.scale, level=level, kept=1.0, frequency=frequency)
 
     def bare(self, level: np.ndarray | int, is_hermitian: bool) -> Operator:
         return partial(self.period(level).apply, is_hermitian=is_hermitian)

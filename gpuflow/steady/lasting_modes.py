@@ -22,7 +22,7 @@ _FIRST_CHECK, _CHECKS_APART = 8, 1.25
 _ANGLES_PER_DEGREE = 2
 
 
-class Modes(NamedTuple):
+class LastingModes(NamedTuple):
     rates: np.ndarray  # ascending
     basis: np.ndarray  # (n², modes): orthonormal, of the real vectors of Hermitian matrices
 
@@ -47,9 +47,9 @@ class Search:
             count,
             window,
         )
-        self._found, self._repeats = Modes(np.empty(0), np.zeros((size**2, 0))), 1
+        self._found, self._repeats = LastingModes(np.empty(0), np.zeros((size**2, 0))), 1
 
-    def run(self) -> Modes | None:
+    def run(self) -> LastingModes | None:
         """None if it gives up."""
         while len(self._found.rates) <= _MOST_MODES and self._repeats <= 2**_MOST_DOUBLINGS:
             try:
@@ -63,7 +63,7 @@ class Search:
             else:
                 images = np.stack([self._product(x) for x in new.T], axis=1)
                 rates = np.append(self._found.rates, self._rates(np.linalg.eigvals(new.T @ images)))
-                self._found = Modes(np.sort(rates), np.hstack([self._found.basis, new]))
+                self._found = LastingModes(np.sort(rates), np.hstack([self._found.basis, new]))
         return None
 
     def _beside(self, vector: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.stacks import dagger, frobenius, solved_or_nan
-from gpuflow.dynamics.density.flow import Flow, Span
+from gpuflow.dynamics.density.flow import Flow, Passage
 
 _SHIFT = 1e-4  # of the typical rate: it is added to all, since a dark state has none of its own
 _NEGLIGIBLE = 0.03  # a power of this size adds only its square to the series
@@ -46,7 +46,7 @@ class Stein:
 class PeriodWithoutJumps:
     """About (z - V · V†)⁻¹, for multipliers z = exp(iνT)."""
 
-    def __init__(self, period: Span, rate: np.ndarray, frequency: np.ndarray) -> None:
+    def __init__(self, period: Passage, rate: np.ndarray, frequency: np.ndarray) -> None:
         backend, time = period.flow.backend, period.flow.period
         shrinking = backend.xp.asarray(np.exp(-_SHIFT * np.minimum(rate * time, 1)))
         right = period.without_jumps() * shrinking[:, None, None]

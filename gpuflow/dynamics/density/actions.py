@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from copy import copy
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -134,14 +136,15 @@ class SparseAction(Action):
         _, first, second = self._jumps
         jumps = values.take(first, axis=2)
         jumps *= (values.conj() / 2).take(second, axis=2)
-        return zip(drifts, jumps, strict=True)
+        # Each action puts its entries into these, so they may not be shared between threads.
+        return zip(drifts, jumps, repeat((copy(self._drift), copy(self._jumps[0]))), strict=False)
 
     def apply(self, table: Table, states: Array, is_hermitian: bool) -> Array:
-        images, jumps = np.empty(states.shape, complex), self._jumps[0]
+        images, (sparse_drift, jumps) = np.empty(states.shape, complex), table[2]
         for point in range(len(states)):
             drift, jumps.data = table[0][point], table[1][point]
             if drift.ndim == 1:
-                drift, self._drift.data = self._drift, drift
+                drift, sparse_drift.data = sparse_drift, drift
             for column in range(states.shape[1]):
                 matrix, image = states[point, column], images[point, column]
                 # With half the jumps on each side a Hermitian image is exactly so. Otherwise the

@@ -18,14 +18,14 @@ from gpuflow.expr.real import ONE, Real
 from gpuflow.operators.matrix import nonzero_entries
 
 
-class _Term(NamedTuple):
+class _ListedTerm(NamedTuple):
     drive: int
     amplitude: Real
     places: np.ndarray
     values: np.ndarray | Varying
 
 
-class Products(NamedTuple):
+class EntryProducts(NamedTuple):
     """Terms ρ'[target] += v[first] conj(v[second]) ρ[source], by target, for the entries v."""
 
     targets: np.ndarray
@@ -50,7 +50,7 @@ class Entries:
         diagonal = np.arange(size) * (size + 1)
         keys = np.unique(np.concatenate([diagonal, *(x[2] for x in found)]))
         self._terms = [
-            _Term(numbers[drive], amplitude, np.searchsorted(keys, own), values)
+            _ListedTerm(numbers[drive], amplitude, np.searchsorted(keys, own), values)
             for drive, amplitude, own, values in found
         ]
         self.operator, self.row, self.column = np.unravel_index(keys, (len(operators), size, size))
@@ -64,7 +64,7 @@ class Entries:
     def of_operator(self, number: int) -> slice:
         return slice(*map(int, self.starts[[number * self.size, (number + 1) * self.size]]))
 
-    def superoperator(self, with_drift: bool) -> Products:
+    def superoperator(self, with_drift: bool) -> EntryProducts:
         """Σ C ⊗ conj(C), and perhaps G ⊗ 1 + 1 ⊗ conj(G). A 1 has the place after the last."""
         size, count = self.size, len(self)
         own = (np.arange(x.start, x.stop) for x in map(self.of_operator, range(1, self.jumps + 1)))
@@ -78,7 +78,7 @@ class Entries:
         order = np.argsort(targets, kind="stable")
         first, second = first[order], second[order]
         sources = column[first] * size + column[second]
-        return Products(
+        return EntryProducts(
             targets[order], sources, np.minimum(first, count), np.minimum(second, count)
         )
 

@@ -30,7 +30,7 @@ from gpuflow.expr.points import Points
 LEVEL_RATIO = 1.5  # of the steps at neighbouring levels
 # The finer of two levels is this much nearer the truth than to the coarser, even at order 4.
 LEVEL_GAIN = 4
-_MOST_STEPS = 2**22  # of one point in one span
+_MOST_STEPS = 2**22  # of one point in one passage
 # The most in one of the first steps. The method is stable up to six radians of the norm.
 _RADIANS_OF_THE_NORM, _RADIANS_OF_A_PHASE = 4.5, 2.0
 _STEPS_WITHOUT_BANDWIDTH = 4  # in a slice
@@ -162,7 +162,7 @@ class Flow:
         other.progress = self.progress
         return other
 
-    def span(
+    def passage(
         self,
         start: np.ndarray | float = 0.0,
         end: np.ndarray | None = None,
@@ -170,11 +170,11 @@ class Flow:
         level: np.ndarray | int = 0,
         kept: float = 0.0,
         frequency: np.ndarray | float = 0.0,
-    ) -> "Span":
+    ) -> "Passage":
         """The steps between two times in the period, or in any time for a static system.
 
         There are `scale` times as many as are surely stable and follow a further `frequency`, and
-        then more by the ratio for each `level`. For a span that is used often, `kept` is the share
+        then more by the ratio for each `level`. For a passage that is used often, `kept` is the share
         of the back end's room for tables that it may fill.
         """
         end, each = self.period if end is None else end, np.zeros(len(self))
@@ -194,7 +194,7 @@ class Flow:
             )
             for own, parts, counts in legs
         ]
-        return Span(self, [x for x in found if x.count], np.where(is_lost, math.inf, steps))
+        return Passage(self, [x for x in found if x.count], np.where(is_lost, math.inf, steps))
 
     def _within(
         self, own: SegmentFlow, start: np.ndarray, end: np.ndarray
@@ -211,7 +211,7 @@ class Flow:
 
 
 class _Leg:
-    """A span's steps in one segment. A point that has fewer than another waits with steps of 0."""
+    """A passage's steps in one segment. A point that has fewer than another waits with steps of 0."""
 
     def __init__(self, own: SegmentFlow, parts: Slices, counts: np.ndarray, kept: float) -> None:
         self.own, action, points = own, own.action, len(own.start)
@@ -261,7 +261,7 @@ class _Leg:
         return self.own.phases(self.elapsed)
 
 
-class Span(NamedTuple):
+class Passage(NamedTuple):
     """A fixed linear map. It gives NaN at a point whose `steps` (points,) are too many."""
 
     flow: Flow

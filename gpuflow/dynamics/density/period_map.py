@@ -12,7 +12,7 @@ from gpuflow.backends.batches import even_parts
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.progress import Progress
 from gpuflow.backends.stacks import frobenius
-from gpuflow.dynamics.density.flow import LEVEL_GAIN, Flow, Span
+from gpuflow.dynamics.density.flow import LEVEL_GAIN, Flow, Passage
 from gpuflow.dynamics.density.lindbladian import Lindbladian
 from gpuflow.dynamics.density.open_system import OpenSystem
 from gpuflow.dynamics.density.stages import ORDER
@@ -78,7 +78,7 @@ class DensityPropagation(Propagation):
         if initial.ndim == 2:
             initial = initial[:, :, None] * initial[:, None].conj()
         scale, tries, length = np.ones(len(flow)), np.zeros(len(flow), int), _length(schedule)
-        steps = max(sum(x.count for x in flow.span().legs), schedule.times)
+        steps = max(sum(x.count for x in flow.passage().legs), schedule.times)
         flow.progress = Progress(len(flow), RUNS * length * steps, flow.backend)
         while True:
             run, checked, before = _Run(flow, initial[:, None], scale, schedule), 0.0, None
@@ -126,7 +126,7 @@ class _Run:
 
     def __init__(self, flow: Flow, initial: Array, scale: np.ndarray, schedule: Schedule) -> None:
         self._flow, self.scale, self._schedule = flow, scale, schedule
-        self._states, self._spans = [initial, initial], cache(self._new_spans)
+        self._states, self._passages = [initial, initial], cache(self._new_passages)
         self.stepping_error, self.rounding = (
             flow.backend.xp.zeros(len(flow)),
             np.full(len(flow), EPSILON),
@@ -136,18 +136,20 @@ class _Run:
     def refine(self, factor: np.ndarray) -> None:
         if (factor > 1).any():
             self.scale = self.scale * factor
-            self._spans.cache_clear()
+            self._passages.cache_clear()
 
-    def _new_spans(self, time: int, times: int) -> list[Span]:
+    def _new_passages(self, time: int, times: int) -> list[Passage]:
         start, end = (self._flow.period * (x / times) for x in (time, time + 1))
-        return [self._flow.span(start, end, self.scale, level, 0.25 / times) for level in (0, 1)]
+        return [self._flow.passage(start, end, self.scale, level, 0.25 / times) for level in (0, 1)]
 
     def _advance(self, time: int, times: int) -> None:
-        xp, spans = self._flow.backend.xp, self._spans(time, times)
-        self._states = [span.apply(x, True) for span, x in zip(spans, self._states, strict=True)]
+        xp, passages = self._flow.backend.xp, self._passages(time, times)
+        self._states = [
+            passage.apply(x, True) for passage, x in zip(passages, self._states, strict=True)
+        ]
         distance = frobenius(self._states[1] - self._states[0], xp)[:, 0] / LEVEL_GAIN
         self.stepping_error = xp.maximum(self.stepping_error, distance)
-        self.rounding = self.rounding + EPSILON * (spans[1].steps + self._radians / times)
+        self.rounding = self.rounding + EPSILON * (passages[1].steps + self._radians / times)
 
     def stops(self) -> Iterator[tuple[float, Snapshot | None]]:
         """The periods that have passed, and the snapshot if the schedule has that time."""

@@ -98,7 +98,7 @@ class SteadySolver:
         if (flow := propagation.flow) is None:
             return None, Flags(xp.full(len(propagation.points), math.inf), tolerance, self._backend)
         is_static = flow.lindbladian.is_static
-        steps = 0 if is_static else 4 * sum(x.count for x in flow.span().legs)
+        steps = 0 if is_static else 4 * sum(x.count for x in flow.passage().legs)
         flow.progress = Progress(len(flow), _USUAL_ITERATIONS * (1 + steps), self._backend)
         equation = StaticEquation(flow, method.bands) if is_static else PeriodicEquation(flow)
         at_once = max(1, self._backend.batch_bytes() // method.working_bytes)
