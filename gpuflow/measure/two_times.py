@@ -34,10 +34,8 @@ class _AlongAnAxis(Measurement[Settled]):
         with blame(self.axis_key):
             axis = given.axis(self.axis_key)
             limits.require_within(axis.size, limits.TIMES, f"{axis.size:,} values are")
-        self.values, self.named = (
-            axis.at(np.arange(axis.size)),
-            list(getattr(given.settings, self.name)),
-        )
+        self.values = axis.at(np.arange(axis.size))
+        self.named = list(getattr(given.settings, self.name))
         self.coordinates = [
             Coordinate(self.dimension, (self.dimension,), "float64", partial(np.take, self.values))
         ]

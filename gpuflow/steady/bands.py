@@ -115,10 +115,8 @@ class Bands:
 
     def block(self, values: Array, rows: int, columns: int, xp: ArrayModule) -> Array:
         """(points, m, m'), between the blocks with these numbers."""
-        (top, bottom), (left, right) = (
-            self.firsts[rows : rows + 2],
-            self.firsts[columns : columns + 2],
-        )
+        top, bottom = self.firsts[rows : rows + 2]
+        left, right = self.firsts[columns : columns + 2]
         own = np.arange(*np.searchsorted(self.pattern.rows, [top, bottom]))
         own = own[(self.pattern.columns[own] >= left) & (self.pattern.columns[own] < right)]
         places = self.pattern.rows[own] - top, self.pattern.columns[own] - left

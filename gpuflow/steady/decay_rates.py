@@ -16,8 +16,9 @@ from gpuflow.backends.batches import even_parts
 from gpuflow.backends.stacks import dagger
 from gpuflow.dynamics.dissipative.lindblad import as_real_vectors, density_matrices
 from gpuflow.linalg.dense.eig import eigen
-from gpuflow.steady.equations import Equation, Operator, PeriodicEquation, hermitian_part
+from gpuflow.steady.equations import Equation, Superoperator, hermitian_part
 from gpuflow.steady.lasting_modes import Search
+from gpuflow.steady.periodic import PeriodicEquation
 from gpuflow.steady.refinement import refined
 from gpuflow.steady.state import Settled
 
@@ -32,10 +33,8 @@ _OFFSET, _INNER_RESIDUAL = 1e-5, 1e-4  # of a shift from its eigenvalue, in γ; 
 def decay_rates(state: Settled, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The rates (points, count), ascending, and where (points,) they hold to the tolerance."""
     equation, size = state.equation, state.equation.flow.size
-    rates, is_good = (
-        np.full((len(state.points), count), math.nan),
-        np.zeros(len(state.points), bool),
-    )
+    rates = np.full((len(state.points), count), math.nan)
+    is_good = np.zeros(len(state.points), bool)
     most = max(1, state.rows_at_once // size**2) if size <= ALL_AT_ONCE else 1
     points = np.flatnonzero(state.is_unique)
     for rows in (points[part] for part in even_parts(len(points), most)):
@@ -53,7 +52,7 @@ def _of_all_modes(
     equation: Equation, count: int, tolerance: float
 ) -> tuple[np.ndarray, np.ndarray]:
     backend, xp, entries = equation.backend, equation.xp, equation.flow.size**2
-    basis = xp.zeros((len(equation.flow), 1, 1, 1)) + density_matrices(xp.eye(entries))
+    basis = equation.at_each_point(density_matrices(xp.eye(entries)))
 
     def at(level: int) -> np.ndarray:
         images = equation.deflated(level, True)(basis)
@@ -87,7 +86,7 @@ def _of_lasting_modes(
     return rates, np.zeros(1, bool)
 
 
-def _evolutions(equation: Equation) -> Iterator[tuple[Operator, float]]:
+def _evolutions(equation: Equation) -> Iterator[tuple[Superoperator, float]]:
     if isinstance(equation, PeriodicEquation):
         yield equation.bare(0, True), equation.flow.period[0]
     else:
@@ -98,7 +97,7 @@ def _window(equation: Equation, rate: float) -> float:
     return float(_WINDOW * abs(rate) + _WINDOW_OF_TYPICAL * equation.rate[0])
 
 
-def _split_steps(equation: Equation, share: float) -> tuple[Operator, float]:
+def _split_steps(equation: Equation, share: float) -> tuple[Superoperator, float]:
     """A rough evolution and its time. H is exact in it, so only the losses limit its steps."""
     backend, xp, (own,) = equation.backend, equation.xp, equation.flow.segments
     drift, liouvillian = own.entries.drift(own.static_values(), xp), equation.bare(0, True)
@@ -121,7 +120,7 @@ def _split_steps(equation: Equation, share: float) -> tuple[Operator, float]:
     return evolve, _SPLITTING_STEPS * step
 
 
-def _on_the_host(equation: Equation, evolve: Operator, vector: np.ndarray) -> np.ndarray:
+def _on_the_host(equation: Equation, evolve: Superoperator, vector: np.ndarray) -> np.ndarray:
     equation.flow.progress.advance(1)
     states = density_matrices(equation.xp.asarray(vector)[None])[None]
     return equation.backend.to_host(as_real_vectors(evolve(states)[0]))[0]
@@ -151,9 +150,8 @@ class _InverseIteration:
         """K's eigenvalues within the modes' span, with their modes and residuals (modes, n, n)."""
         backend, xp, shape = self._equation.backend, self._equation.xp, self._modes.shape
         basis = xp.ascontiguousarray(xp.linalg.qr(self._modes.reshape(shape[0], -1).T)[0].T)
-        images = self._equation.deflated(level, False)(basis.reshape(1, *shape)).reshape(
-            basis.shape
-        )
+        deflated = self._equation.deflated(level, False)
+        images = deflated(basis.reshape(1, *shape)).reshape(basis.shape)
         projected = backend.to_host(basis.conj() @ images.T)
         if not np.isfinite(projected).all():
             return projected[0] * math.nan, self._modes, self._modes

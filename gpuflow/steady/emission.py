@@ -11,7 +11,8 @@ from gpuflow.backends.base import Array
 from gpuflow.backends.batches import even_parts
 from gpuflow.backends.stacks import dagger
 from gpuflow.expr.observables import Observable
-from gpuflow.steady.equations import Equation, PeriodicEquation
+from gpuflow.steady.equations import Equation
+from gpuflow.steady.periodic import PeriodicEquation
 from gpuflow.steady.refinement import refined
 from gpuflow.steady.state import Settled
 
@@ -45,10 +46,8 @@ def _spectra(
     frequencies: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """S and its error, each (points, frequencies), from these states at some of the points."""
-    (found, errors), points = (
-        np.full((2, len(where), len(frequencies)), math.nan),
-        np.flatnonzero(where),
-    )
+    found, errors = np.full((2, len(where), len(frequencies)), math.nan)
+    points = np.flatnonzero(where)
     for part in even_parts(len(points) * len(frequencies), state.rows_at_once):
         row, column = np.divmod(np.arange(part.start, part.stop), len(frequencies))
         equation, row = state.equation.at(points[row], 1j * frequencies[column]), points[row]

@@ -8,24 +8,18 @@ eigenvalue away from all the others and changes none of them.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.backends.base import EPSILON, Array
+from gpuflow.backends.base import Array
 from gpuflow.backends.stacks import dagger, frobenius
-from gpuflow.dynamics.density.flow import LEVEL_GAIN, LEVEL_RATIO, Flow, Passage
-from gpuflow.dynamics.density.stages import ORDER
+from gpuflow.dynamics.density.flow import Flow
 from gpuflow.linalg.gmres import gmres
-from gpuflow.steady.bands import Bands
-from gpuflow.steady.elimination import Elimination
-from gpuflow.steady.fused_elimination import LARGEST_BLOCK, FusedElimination
-from gpuflow.steady.no_jumps import GeneratorWithoutJumps, PeriodWithoutJumps
 
-Operator = Callable[[Array], Array]
+Superoperator = Callable[[Array], Array]
 PROBE_RESIDUAL = 1e-2  # of a random matrix's part along any one direction
-_MOST_ROUNDS, _MOST_LEVELS, _MOST_PILOTS = 40, 8, 6
+_MOST_ROUNDS, MOST_LEVELS = 40, 8
 DIRECT_BASIS = 6
 _LARGEST_REDUCTION = 1e-9  # that one round of GMRES is asked for
 _AIM = 0.9  # of what is asked
@@ -85,26 +79,28 @@ class Equation(ABC):
         """At some of the points, which may repeat, with other exponents."""
 
     @abstractmethod
-    def bare(self, level: np.ndarray | int, is_hermitian: bool) -> Operator:
+    def bare(self, level: np.ndarray | int, is_hermitian: bool) -> Superoperator:
         """L, or M with the steps of that level."""
 
     @property
     @abstractmethod
-    def preconditioner(self) -> Operator: ...
+    def preconditioner(self) -> Superoperator: ...
 
     @abstractmethod
     def rounding(self, states: Array) -> np.ndarray:
         """(points, columns): what rounding does to K X."""
 
+    def at_each_point(self, matrices: Array) -> Array:
+        """(points, columns, n, n), from (columns, n, n)."""
+        return self.xp.zeros((len(self.flow), 1, 1, 1), complex) + self.xp.asarray(matrices)
+
     def norms(self, states: Array) -> np.ndarray:
         return self.backend.to_host(frobenius(states, self.xp))
 
-    def deflated(self, level: np.ndarray | int, is_hermitian: bool) -> Operator:
+    def deflated(self, level: np.ndarray | int, is_hermitian: bool) -> Superoperator:
         """K."""
-        bare, weights = (
-            self.bare(level, is_hermitian),
-            self.xp.asarray(self.deflation / self.flow.size),
-        )
+        bare = self.bare(level, is_hermitian)
+        weights = self.xp.asarray(self.deflation / self.flow.size)
 
         def apply(states: Array) -> Array:
             images = self.xp.array(bare(states), order="C")
@@ -143,11 +139,9 @@ class Equation(ABC):
             is_futile = ~(moved < change / 2) & (rough > 0)[:, None]
             is_stalled = np.where(is_reached, is_futile, ~(after < before / 2))
             is_slow = (is_open & is_reached & (moved > _SLOW_ROUND * change)).any(axis=1)
-            change, left = (
-                np.where(is_open & is_reached, moved, change),
-                np.where(is_open, after, left),
-            )
-            is_open &= ~(is_settled | is_stalled) & (level < _MOST_LEVELS)[:, None]
+            change = np.where(is_open & is_reached, moved, change)
+            left = np.where(is_open, after, left)
+            is_open &= ~(is_settled | is_stalled) & (level < MOST_LEVELS)[:, None]
             if not is_open.any():
                 break
             rough = np.where(is_slow, level, rough)
@@ -165,11 +159,9 @@ class Equation(ABC):
         """X from a single round, for an R that need not be Hermitian."""
         return self._correction(level, right, reduction * self.norms(right), False)[0]
 
-    def _shifted(self, level: np.ndarray | int, is_hermitian: bool) -> Operator:
-        z, deflated = (
-            self.xp.asarray(self.z)[:, None, None, None],
-            self.deflated(level, is_hermitian),
-        )
+    def _shifted(self, level: np.ndarray | int, is_hermitian: bool) -> Superoperator:
+        z = self.xp.asarray(self.z)[:, None, None, None]
+        deflated = self.deflated(level, is_hermitian)
         # GMRES could not remove a rounding error that is not Hermitian, and would keep trying.
         kept = hermitian_part if is_hermitian else self.xp.asarray
         return lambda states: kept(z * states - deflated(states))
@@ -208,109 +200,3 @@ class Equation(ABC):
         after = self.norms(residual - operator(more))
         is_gain = xp.asarray(after < before)[:, :, None, None]
         return step + xp.where(is_gain, more, 0), np.fmin(after, before)
-
-
-class StaticEquation(Equation):
-    def __init__(self, flow: Flow, bands: Bands | None, exponent: np.ndarray | None = None) -> None:
-        """With `bands`, it is solved by elimination."""
-        super().__init__(flow, exponent)
-        self._bands, self.is_direct = bands, bands is not None
-
-    @property
-    def deflation(self) -> np.ndarray:
-        return self.rate
-
-    @property
-    def z(self) -> np.ndarray:
-        return self.exponent
-
-    def exponents(self, eigenvalues: np.ndarray) -> np.ndarray:
-        return eigenvalues
-
-    def at(self, rows: np.ndarray, exponent: np.ndarray) -> Equation:
-        return StaticEquation(self.flow.take(rows), self._bands, exponent)
-
-    def bare(self, level: np.ndarray | int, is_hermitian: bool) -> Operator:
-        (own,) = self.flow.segments
-        (table,) = own.action.tables(own.static_values()[None])
-        return lambda states: own.action.apply(table, states, is_hermitian)
-
-    @cached_property
-    def preconditioner(self) -> Operator:
-        if self._bands is None:
-            return GeneratorWithoutJumps(self.flow, self.rate, self.exponent.imag)
-        is_fused = self.backend.launcher is not None and self._bands.sizes.max() <= LARGEST_BLOCK
-        method = FusedElimination if is_fused else Elimination
-        return method(self._bands, self.flow, self.rate, self.exponent)
-
-    def rounding(self, states: Array) -> np.ndarray:
-        (own,) = self.flow.segments
-        sums = own.entries.row_sums(own.values(np.zeros((1, len(self.flow))))[0], self.xp)
-        of_terms = self.norms(states * (sums[:, None, :, None] + sums[:, None, None, :]))
-        return EPSILON * (of_terms + self.deflation[:, None] / math.sqrt(self.flow.size))
-
-
-class PeriodicEquation(Equation):
-    def __init__(
-        self, flow: Flow, exponent: np.ndarray | None = None, scale: np.ndarray | None = None
-    ) -> None:
-        super().__init__(flow, exponent)
-        self.scale = self._scale_for_any_matrix() if scale is None else scale
-
-    def _scale_for_any_matrix(self) -> np.ndarray:
-        """Steps that damp by themselves could hide a second steady state, however empty it is."""
-        flow, scale = self.flow, np.ones(len(self.flow))
-        states = self.xp.zeros((len(flow), 1, 1, 1)) + self.xp.asarray(
-            random_matrices(1, flow.size)
-        )
-        allowed = np.maximum(PROBE_RESIDUAL / 4 / flow.size * self.deflation, 1e-12)
-        for _ in range(_MOST_PILOTS):
-            passages = [flow.passage(scale=scale, level=level) for level in (0, 1)]
-            distance = self.norms(
-                passages[0].apply(states, True) - passages[1].apply(states, True)
-            )[:, 0]
-            excess = np.where(
-                np.isfinite(passages[1].steps), np.nan_to_num(distance / allowed, nan=math.inf), 0
-            )
-            scale *= np.where(excess > 1, np.clip((2 * excess) ** (1 / ORDER), 1.1, 3), 1)
-            if not (excess > LEVEL_GAIN**2).any():
-                break
-        return scale
-
-    @property
-    def deflation(self) -> np.ndarray:
-        return np.minimum(self.rate * self.flow.period, 1)
-
-    @property
-    def z(self) -> np.ndarray:
-        return np.exp(self.exponent * self.flow.period)
-
-    def exponents(self, eigenvalues: np.ndarray) -> np.ndarray:
-        return np.log(eigenvalues + 0j) / self.flow.period[:, None]
-
-    def at(self, rows: np.ndarray, exponent: np.ndarray) -> Equation:
-        return PeriodicEquation(self.flow.take(rows), exponent, self.scale[rows])
-
-    def period(self, level: np.ndarray | int, frequency: np.ndarray | float = 0.0) -> Passage:
-        return self.flow.passage(scale=self.scale, level=level, kept=1.0, frequency=frequency)
-
-    def bare(self, level: np.ndarray | int, is_hermitian: bool) -> Operator:
-        return partial(self.period(level).apply, is_hermitian=is_hermitian)
-
-    def _level_for(self, states: Array, target: np.ndarray, is_hermitian: bool) -> np.ndarray:
-        images = [self.bare(level, is_hermitian)(states) for level in (0, 1)]
-        allowed = np.maximum(target, self.rounding(states))
-        excess = np.nan_to_num(self.norms(images[1] - images[0]) / (allowed + 1e-300)).max(axis=1)
-        levels = np.log(np.maximum(excess, 1)) / (ORDER * math.log(LEVEL_RATIO))
-        return np.clip(np.round(levels), 1, _MOST_LEVELS - 2).astype(int)
-
-    @cached_property
-    def preconditioner(self) -> Operator:
-        return PeriodWithoutJumps(self.period(1), self.rate, self.exponent.imag)
-
-    def rounding(self, states: Array) -> np.ndarray:
-        # The phases' errors are spread over many coherences, of which few decay slowly.
-        angles = self.flow.radians[:, None] / math.sqrt(self.flow.size)
-        of_phases = self.norms(states * (angles[..., :, None] + angles[..., None, :]))
-        of_steps = (2 + np.sqrt(self.period(1).steps))[:, None] * self.norms(states)
-        return EPSILON * (of_steps + of_phases)

@@ -40,13 +40,11 @@ class Search:
         count: int,
         window: Callable[[float], float],
     ) -> None:
-        self._evolve, self._time, self._size, self._count, self._window = (
-            evolve,
-            time,
-            size,
-            count,
-            window,
-        )
+        self._evolve = evolve
+        self._time = time
+        self._size = size
+        self._count = count
+        self._window = window
         self._found, self._repeats = LastingModes(np.empty(0), np.zeros((size**2, 0))), 1
 
     def run(self) -> LastingModes | None:

@@ -10,11 +10,12 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.stacks import dagger, frobenius, solved_or_nan
-from gpuflow.dynamics.density.flow import Flow, Passage
+from gpuflow.dynamics.density.flow import Flow
+from gpuflow.dynamics.density.passage import Passage
 
 _SHIFT = 1e-4  # of the typical rate: it is added to all, since a dark state has none of its own
 _NEGLIGIBLE = 0.03  # a power of this size adds only its square to the series
-MOST_DOUBLINGS = 40
+_MOST_DOUBLINGS = 40
 
 
 class Stein:
@@ -27,7 +28,7 @@ class Stein:
         """A and B (points, n, n), which may be the same array."""
         xp, self._powers = backend.xp, []
         is_same = left is right
-        for _ in range(MOST_DOUBLINGS):
+        for _ in range(_MOST_DOUBLINGS):
             is_open = backend.to_host(frobenius(right, xp)) > _NEGLIGIBLE
             if not is_open.any():
                 break
@@ -46,8 +47,8 @@ class Stein:
 class PeriodWithoutJumps:
     """About (z - V · V†)⁻¹, for multipliers z = exp(iνT)."""
 
-    def __init__(self, period: Passage, rate: np.ndarray, frequency: np.ndarray) -> None:
-        backend, time = period.flow.backend, period.flow.period
+    def __init__(self, flow: Flow, period: Passage, frequency: np.ndarray) -> None:
+        backend, time, rate = flow.backend, flow.period, flow.typical_rate
         shrinking = backend.xp.asarray(np.exp(-_SHIFT * np.minimum(rate * time, 1)))
         right = period.without_jumps() * shrinking[:, None, None]
         self._phase = backend.xp.asarray(np.exp(-1j * frequency * time))[:, None, None]
@@ -60,10 +61,10 @@ class PeriodWithoutJumps:
 class GeneratorWithoutJumps:
     """About (iν - G · - · G†)⁻¹. Cayley's transform makes a Stein equation of it."""
 
-    def __init__(self, flow: Flow, rate: np.ndarray, frequency: np.ndarray) -> None:
+    def __init__(self, flow: Flow, frequency: np.ndarray) -> None:
         backend, xp, (own,) = flow.backend, flow.backend.xp, flow.segments
         one, drift = xp.eye(flow.size), own.entries.drift(own.static_values(), xp)
-        shift = 1j * own.energies.mean(axis=1) + xp.asarray(-_SHIFT * rate)
+        shift = 1j * own.energies.mean(axis=1) + xp.asarray(-_SHIFT * flow.typical_rate)
         drift += shift[:, None, None] * one
         self._radius = (frobenius(drift, xp) / math.sqrt(flow.size))[:, None, None]
 

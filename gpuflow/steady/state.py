@@ -15,7 +15,8 @@ from gpuflow.backends.base import Array
 from gpuflow.dynamics.means import mean_size
 from gpuflow.dynamics.states import WholeDensityMatrices
 from gpuflow.expr.observables import Observable
-from gpuflow.steady.equations import PROBE_RESIDUAL, Equation, PeriodicEquation, random_matrices
+from gpuflow.steady.equations import PROBE_RESIDUAL, Equation, random_matrices
+from gpuflow.steady.periodic import PeriodicEquation
 from gpuflow.steady.refinement import refined
 
 PROBES, DIRECT_PROBES = 2, 4
@@ -48,9 +49,7 @@ def settled(equation: Equation, tolerance: float, rows_at_once: int, is_a_start:
     flow, xp, size = equation.flow, equation.xp, equation.flow.size
     is_unique, inverse_norm, slowest = _probed(equation)
     target = np.where(is_unique, aim / _MARGIN / (inverse_norm + 1e-300), math.inf)
-    right = xp.asarray(-equation.deflation / size)[:, None, None, None] * xp.eye(
-        size, dtype=complex
-    )
+    right = xp.asarray(-equation.deflation / size + 0j)[:, None, None, None] * xp.eye(size)
     x, change, left = equation.solve(right, target[:, None], True, absolute=aim)
     with np.errstate(all="ignore"):
         rounding = inverse_norm * equation.rounding(x)[:, 0]
@@ -58,14 +57,15 @@ def settled(equation: Equation, tolerance: float, rows_at_once: int, is_a_start:
         x = x / x.trace(0, 2, 3).real[:, :, None, None]
     is_unique &= error < 1
     x *= xp.asarray(np.where(is_unique, 1.0, math.nan))[:, None, None, None]
+    steps = equation.period(1).steps if isinstance(equation, PeriodicEquation) else 0
     return Settled(
         flow.lindbladian.system.closed,
         flow.points,
         x.reshape(len(flow), -1, 1),
         equation=equation,
-        error=np.where(is_unique, error, 1.0),
+        error=np.where(np.isinf(steps), math.inf, np.where(is_unique, error, 1.0)),
         likely_error=slowest,
-        lifetime=inverse_norm * (flow.period if isinstance(equation, PeriodicEquation) else 1),
+        lifetime=inverse_norm * (1 if flow.lindbladian.is_static else flow.period),
         is_unique=is_unique,
         is_magnified=is_unique & (np.maximum(rounding, change[:, 0]) > _SHARE * tolerance),
         tolerance=tolerance,
@@ -77,11 +77,11 @@ def _probed(equation: Equation) -> tuple[np.ndarray, np.ndarray, Array]:
     """Where (points,) there is an inverse, about its Frobenius norm on traceless matrices, and a
     typical image under it.
     """
-    xp, size, count = equation.xp, equation.flow.size, len(equation.flow)
-    probes = xp.asarray(random_matrices(DIRECT_PROBES if equation.is_direct else PROBES, size))
+    xp, size = equation.xp, equation.flow.size
+    probes = random_matrices(DIRECT_PROBES if equation.is_direct else PROBES, size)
     is_damped, allowed = (equation.rate > 0) | (size == 1), PROBE_RESIDUAL / size
     target = np.where(is_damped, allowed / 2, math.inf)[:, None]
-    x, change, left = equation.solve(xp.zeros((count, 1, 1, 1)) + probes, target, True)
+    x, change, left = equation.solve(equation.at_each_point(probes), target, True)
     norms = equation.norms(x)
     # A last round that still had to correct much has met rounding, or the damping of the steps.
     is_solved = (left <= allowed) & (change <= PROBE_RESIDUAL * norms)
@@ -96,9 +96,8 @@ def averages(
     """(1/T) ∫ tr(O(t) ρ(t)) dt (points,) for each operator, and where (points,) all converged."""
     equation, points, xp = state.equation, state.points, state.points.backend.xp
     if not isinstance(equation, PeriodicEquation) or not observables:
-        return {
-            k: state.expectation(x)[:, 0] for k, x in observables.items()
-        }, state.is_unique | True
+        constant = {name: state.expectation(x)[:, 0] for name, x in observables.items()}
+        return constant, np.ones(len(points), bool)
     sizes = np.stack([state.size_of(x) + 1e-300 for x in observables.values()], axis=1)
 
     def at(level: int) -> np.ndarray:

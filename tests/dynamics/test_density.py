@@ -93,7 +93,7 @@ def test_it_agrees_with_the_map_through_kicks_and_times(backend):
         "sweep": {"wait": [0, 0.5, 1.3]},
         "steps": [
             {"kick": "0.3*sx"},
-            {"hamiltonian": "sz + cos(3*t)*sx", "duration": "wait"},
+            {"hamiltonian": "sz + exp(-t)*sx", "duration": "wait"},
             {"kick": "0.7*sy"},
             {"hamiltonian": "sx", "duration": 0.5},
             {"kick": "sz"},

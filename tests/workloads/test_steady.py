@@ -28,7 +28,7 @@ def steady(backend):
     ("kind", "seeds"),
     [
         ("steady", [0, 3, 5, 6, 22, 86, 130, 290]),  # from 22 on, with dark or nearly dark states
-        ("periodic-steady", [0, 3, 5, 6]),
+        ("periodic-steady", [0, 3, 6, 92]),
         ("rates-and-spectra", [1, 3, 4, 38, 76]),
     ],
 )
@@ -97,6 +97,25 @@ def test_a_period_changes_nothing_without_t(steady):
     exact, _ = exact_steady_state(superoperator(SX, [SM]))
     assert (result.status == 1).all()
     np.testing.assert_allclose(result.state[1], exact, atol=1e-12)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e9])
+def test_any_unit_of_time(steady, unit):
+    def in_units(x):
+        return steady(
+            hamiltonian=f"{x}*(sx + 0.3*sz)",
+            collapse=[f"sqrt({x})*sm"],
+            slowest=1,
+            emission={"light": "sm"},
+            frequencies=[x],
+            correlation={"field": ["sp", "sm", 1]},
+            delays=[2 / x],
+        )
+
+    result, expected = in_units(unit), in_units(1)
+    assert result.status == 1
+    for name, power in (("decay_rate", 1), ("light", -1), ("field", 0)):
+        np.testing.assert_allclose(result[name] / unit**power, expected[name], atol=2e-8)
 
 
 def test_a_small_periodic_system_agrees_with_floquet(steady, solve):

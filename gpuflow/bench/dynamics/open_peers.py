@@ -56,10 +56,8 @@ def _chain(
     def total(terms: Any) -> Any:
         return reduce(lambda a, b: a + b, terms)
 
-    field, ising = (
-        total(at(x, k) for k in range(spins)),
-        total(at(z, k, k + 1) for k in range(spins - 1)),
-    )
+    field = total(at(x, k) for k in range(spins))
+    ising = total(at(z, k, k + 1) for k in range(spins - 1))
     magnetisation = total(at(z, k) for k in range(spins)) / spins
     return (
         ising + FIELD * field,
@@ -75,10 +73,8 @@ def chain_by_qutip(spins: int, runs: int) -> list[tuple[float, Any]]:
     static, driven, z, jumps = _chain(
         spins, q.tensor, q.qeye(2), q.sigmax(), q.sigmaz(), q.sigmam()
     )
-    hamiltonian, start = (
-        [static, [driven, lambda t: math.cos(OMEGA * t)]],
-        q.basis([2] * spins, [0] * spins),
-    )
+    hamiltonian = [static, [driven, lambda t: math.cos(OMEGA * t)]]
+    start = q.basis([2] * spins, [0] * spins)
     options = {"rtol": TOLERANCE, "atol": TOLERANCE / 100, "nsteps": 10**7}
 
     def solve() -> Any:
@@ -97,10 +93,8 @@ def chain_by_dynamiqs(spins: int, runs: int) -> list[tuple[float, Any]]:
     q.set_progress_meter(False)
     static, driven, z, jumps = _chain(spins, q.tensor, q.eye(2), q.sigmax(), q.sigmaz(), q.sigmam())
     hamiltonian = static + q.modulated(lambda t: jax.numpy.cos(OMEGA * t), driven)
-    start, method = (
-        q.fock([2] * spins, [0] * spins),
-        q.method.Dopri8(rtol=TOLERANCE, atol=TOLERANCE / 100),
-    )
+    start = q.fock([2] * spins, [0] * spins)
+    method = q.method.Dopri8(rtol=TOLERANCE, atol=TOLERANCE / 100)
 
     def solve() -> Any:
         found = q.mesolve(hamiltonian, jumps, start, _TIMES, exp_ops=[z], method=method)

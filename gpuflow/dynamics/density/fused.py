@@ -51,10 +51,8 @@ class FusedAction(Action):
 
     def _prepared(self, argument: Array, is_hermitian: bool, **fields: Any) -> Callable[..., None]:
         assert self.backend.launcher is not None
-        (count, columns, size, _), kernel = (
-            argument.shape,
-            kernel_for(self.entries.size, is_hermitian),
-        )
+        count, columns, size, _ = argument.shape
+        kernel = kernel_for(self.entries.size, is_hermitian)
         tiles = count * columns * (-(-size // kernel.macros["TILE"])) ** 2
         fields |= {"argument": argument, "columns": columns, "slope_stride": argument.size}
         return self.backend.launcher.prepared(kernel, tiles, **self._pattern, **fields)

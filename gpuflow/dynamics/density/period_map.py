@@ -12,9 +12,10 @@ from gpuflow.backends.batches import even_parts
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.progress import Progress
 from gpuflow.backends.stacks import frobenius
-from gpuflow.dynamics.density.flow import LEVEL_GAIN, Flow, Passage
+from gpuflow.dynamics.density.flow import LEVEL_GAIN, Flow
 from gpuflow.dynamics.density.lindbladian import Lindbladian
 from gpuflow.dynamics.density.open_system import OpenSystem
+from gpuflow.dynamics.density.passage import Passage
 from gpuflow.dynamics.density.stages import ORDER
 from gpuflow.dynamics.period_map import PeriodMap
 from gpuflow.dynamics.propagation import Propagation, Snapshot
@@ -77,38 +78,51 @@ class DensityPropagation(Propagation):
             return
         if initial.ndim == 2:
             initial = initial[:, :, None] * initial[:, None].conj()
-        scale, tries, length = np.ones(len(flow)), np.zeros(len(flow), int), _length(schedule)
+        budget = _ErrorBudget(len(flow), _length(schedule), self.tolerance)
         steps = max(sum(x.count for x in flow.passage().legs), schedule.times)
-        flow.progress = Progress(len(flow), RUNS * length * steps, flow.backend)
+        flow.progress = Progress(len(flow), RUNS * _length(schedule) * steps, flow.backend)
         while True:
-            run, checked, before = _Run(flow, initial[:, None], scale, schedule), 0.0, None
+            run = _Run(flow, initial[:, None], budget.start(), schedule)
             for elapsed, snapshot in run.stops():
                 if snapshot is not None:
                     yield snapshot
-                if elapsed < min(max(2 * checked, 1), length):
-                    continue
-                # These are in units of the tolerance.
-                used = (
-                    np.nan_to_num(flow.backend.to_host(run.stepping_error), nan=math.inf)
-                    / self.tolerance
-                )
-                rounding, ahead = run.rounding / self.tolerance, length - elapsed
-                room = _FIRST_SHARE if before is None and ahead else 1 - rounding
-                is_off = (used > room) & (used > rounding) & (tries < _MOST_TRIES)
-                if is_off.any():
-                    aim = _FIRST_SHARE if before is None else elapsed / length
-                    scale = np.where(is_off, run.scale * _refinement(used / (_AIM * aim)), scale)
-                    tries += is_off
+                if budget.is_due(elapsed) and not budget.lets_go_on(run, elapsed):
                     break
-                if before is not None and ahead:
-                    with np.errstate(all="ignore"):
-                        excess = (
-                            (used - before) / (elapsed - checked) * ahead / (_AIM * (room - used))
-                        )
-                    run.refine(np.where((excess > 1) & (used > rounding), _refinement(excess), 1))
-                checked, before = elapsed, used
             else:
                 return
+
+
+class _ErrorBudget:
+    """Each point's steps follow from its own errors alone, in units of the tolerance."""
+
+    def __init__(self, points: int, length: float, tolerance: float) -> None:
+        self._scale, self._tries = np.ones(points), np.zeros(points, int)
+        self._length, self._tolerance = length, tolerance
+
+    def start(self) -> np.ndarray:
+        """The scale of a new run's first steps."""
+        self._checked, self._used = 0.0, np.zeros(len(self._scale))
+        return self._scale
+
+    def is_due(self, elapsed: float) -> bool:
+        return elapsed >= min(max(2 * self._checked, 1), self._length)
+
+    def lets_go_on(self, run: "_Run", elapsed: float) -> bool:
+        used, rounding = (x / self._tolerance for x in run.errors())
+        ahead, is_first = self._length - elapsed, not self._checked
+        room = _FIRST_SHARE if is_first and ahead else 1 - rounding
+        if (is_off := (used > np.maximum(room, rounding)) & (self._tries < _MOST_TRIES)).any():
+            aim = _AIM * (_FIRST_SHARE if is_first else elapsed / self._length)
+            self._scale = np.where(is_off, run.scale * _refinement(used / aim), self._scale)
+            self._tries += is_off
+            return False
+        if ahead and not is_first:
+            with np.errstate(all="ignore"):
+                expected = (used - self._used) / (elapsed - self._checked) * ahead
+                excess = expected / (_AIM * (room - used))
+            run.refine(np.where((excess > 1) & (used > rounding), _refinement(excess), 1))
+        self._checked, self._used = elapsed, used
+        return True
 
 
 def _refinement(excess: np.ndarray) -> np.ndarray:
@@ -127,11 +141,14 @@ class _Run:
     def __init__(self, flow: Flow, initial: Array, scale: np.ndarray, schedule: Schedule) -> None:
         self._flow, self.scale, self._schedule = flow, scale, schedule
         self._states, self._passages = [initial, initial], cache(self._new_passages)
-        self.stepping_error, self.rounding = (
-            flow.backend.xp.zeros(len(flow)),
-            np.full(len(flow), EPSILON),
-        )
+        self.stepping_error = flow.backend.xp.zeros(len(flow))
+        self.rounding = np.full(len(flow), EPSILON)
         self._radians = flow.backend.to_host(flow.radians.max(axis=1))
+
+    def errors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those (points,) of the steps and of rounding so far."""
+        of_steps = self._flow.backend.to_host(self.stepping_error)
+        return np.where(np.isnan(of_steps), math.inf, of_steps), self.rounding
 
     def refine(self, factor: np.ndarray) -> None:
         if (factor > 1).any():

@@ -34,10 +34,8 @@ class EvolutionSolver:
     def __init__(self, evolution: Evolution, backend: Backend) -> None:
         self._evolution, self._backend, measurements = evolution, backend, evolution.measurements
         self._problem, route = measurements.problem, evolution.routes.on(backend)
-        period_map, saved = (
-            route.period_map(backend),
-            evolution.may_interpolate * route.stepping_seconds,
-        )
+        period_map = route.period_map(backend)
+        saved = evolution.may_interpolate * route.stepping_seconds
         costs = sweep_costs(self._problem.grid, None, saved, evolution.point_bytes)
         self._propagating, self.methods = Propagating(period_map, costs), period_map.methods
         # A measurement without outputs only watches, and does so between the stored times too.

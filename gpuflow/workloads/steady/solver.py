@@ -19,8 +19,9 @@ from gpuflow.measure.flags import Flags, Measured
 from gpuflow.measure.measurements import NOT_MEASURABLE, Measurements
 from gpuflow.solution import Solution
 from gpuflow.steady.costs import Method
-from gpuflow.steady.equations import PeriodicEquation, StaticEquation
+from gpuflow.steady.periodic import PeriodicEquation
 from gpuflow.steady.state import averages, settled
+from gpuflow.steady.static import StaticEquation
 from gpuflow.workloads.driven.propagating import Propagating
 
 _USUAL_ITERATIONS = 150
@@ -52,10 +53,8 @@ class SteadySolver:
             period_map = DensityMap(system, tolerance, backend, self._measurements.drives)
             is_direct = settling.method.bands is not None
             period_map.methods.add("block elimination" if is_direct else "preconditioned GMRES")
-        self._propagating, self.methods = (
-            Propagating(period_map, settling.costs),
-            period_map.methods,
-        )
+        self._propagating = Propagating(period_map, settling.costs)
+        self.methods = period_map.methods
 
     def compute(self, batch: Batch) -> Solution:
         found = self._propagating.measured(
