@@ -30,7 +30,7 @@ def period_of(name: str, point: Point) -> float:
     return KICKED_PERIOD if name == "kicked" else DRIVEN[name](point).period
 
 
-def _timed(call: Callable[[], Any]) -> Solved:
+def timed(call: Callable[[], Any]) -> Solved:
     started = time.perf_counter()
     values = call()
     return time.perf_counter() - started, values
@@ -39,7 +39,7 @@ def _timed(call: Callable[[], Any]) -> Solved:
 def by_eigvals(name: str, point: Point) -> Solved:
     """Diagonalise the kicked chain, whose U is known."""
     u = kicked_propagator(point)
-    return _timed(lambda: np.linalg.eigvals(u))
+    return timed(lambda: np.linalg.eigvals(u))
 
 
 def _generators(system: Driven) -> list[Any]:
@@ -71,7 +71,7 @@ def by_scipy(name: str, point: Point, tolerance: float = 1e-9) -> Solved:
         u = solve_ivp(slope, span, start, "DOP853", span[1:], rtol=tolerance, atol=tolerance / 10).y
         return np.linalg.eigvals(u.reshape(static.shape))
 
-    return _timed(solve)
+    return timed(solve)
 
 
 def reference(name: str, point: Point) -> np.ndarray:
@@ -97,7 +97,7 @@ def by_qutip(name: str, point: Point, options: dict[str, float] | None = None) -
         return basis.e_quasi
 
     if not collapse:
-        seconds, energies = _timed(closed)
+        seconds, energies = timed(closed)
         return seconds, np.exp(-1j * period * energies)
     jumps, started = list(map(operator, collapse)), time.perf_counter()
     one_period = qutip.propagator(hamiltonian, period, c_ops=jumps)
@@ -129,7 +129,7 @@ def by_arrays(name: str, points: Sequence[Point], xp: Any) -> Solved:
         values = xp.linalg.eigvals(u)
         return values.get() if hasattr(values, "get") else values
 
-    return _timed(solve)
+    return timed(solve)
 
 
 def by_dynamiqs(name: str, points: Sequence[Point], runs: int) -> list[Solved]:
@@ -149,4 +149,4 @@ def by_dynamiqs(name: str, points: Sequence[Point], runs: int) -> list[Solved]:
         energies = dynamiqs.floquet(hamiltonian, 1.0, times, method=method).quasienergies
         return np.exp(-1j * np.asarray(energies))
 
-    return [_timed(solve) for _ in range(1 + runs)][1:]
+    return [timed(solve) for _ in range(1 + runs)][1:]

@@ -16,7 +16,7 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 from threadpoolctl import threadpool_limits
 
 from gpuflow.backends.cpu.cores import cpu_cores
-from gpuflow.bench.harness.machine import copy_bandwidth, process_pool, sweeps
+from gpuflow.bench.harness.machine import copy_bandwidth, estimated_error, process_pool, sweeps
 from gpuflow.bench.harness.table import Arm, Case, Table
 
 _X, _Z = np.array([[0.0, 1], [1, 0]]), np.diag([1.0, -1])
@@ -82,16 +82,12 @@ class _Chain:
         return apply
 
 
-def _own_error(result: xarray.Dataset) -> float:
-    return float(result.error.max()) if (result.status == 1).all() else math.inf
-
-
 def _levels(table: Table, spins: int, count: int, options: dict[str, Any], with_peer: bool) -> None:
     chain, nearest = _Chain(spins), {"count": count, "to": _TARGET}
     runs = 1 if spins > 18 or table.quick else 3
     samples, result, _ = sweeps(chain.workflow("floquet", nearest=nearest), runs, True, **options)
     arm = Arm(
-        f"gpuflow, {options['backend']}", _own_error, 1e-8, remark="the error is its residual"
+        f"gpuflow, {options['backend']}", estimated_error, 1e-8, remark="the error is its residual"
     )
     table.add(arm, samples, result)
     if not with_peer:
@@ -126,7 +122,7 @@ def _evolution(table: Table, spins: int, options: dict[str, Any]) -> None:
         period = chain.period()
         state = period(period(period(np.eye(1, chain.size).ravel())))
         weights = (abs(state) ** 2).reshape(2, -1).sum(axis=1)
-        return max(_own_error(result), abs(float(result.z[3]) - weights[0] + weights[1]))
+        return max(estimated_error(result), abs(float(result.z[3]) - weights[0] + weights[1]))
 
     # No method can do less than read and write the state once in each period.
     floor = (

@@ -1,26 +1,20 @@
 """Steady states and evolutions of large open systems, against QuTiP and dynamiqs."""
 
-import math
 import statistics
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
-import xarray
 
 from gpuflow.api import sweep
 from gpuflow.backends.cpu.cores import cpu_cores
 from gpuflow.bench.dynamics import open_peers as peers
-from gpuflow.bench.harness.machine import process_pool, sweeps
+from gpuflow.bench.harness.machine import estimated_error, process_pool, sweeps
 from gpuflow.bench.harness.table import Arm, Case, Table
 
 _REFERENCE_TOLERANCE = 1e-9
 _LARGEST_FOR_QUTIP, _LARGEST_FOR_DYNAMIQS = 8, 10  # spins
-
-
-def _own_error(result: xarray.Dataset) -> float:
-    return float(result.error.max()) if (result.status == 1).all() else math.inf
 
 
 def _kerr_map(table: Table, levels: int, side: int, options: dict[str, Any]) -> None:
@@ -107,7 +101,10 @@ def _lossy_readout(
     }
     samples, result, _ = sweeps(workflow, 1, True, **options)
     arm = Arm(
-        f"gpuflow, {options['backend']}", _own_error, 1e-8, remark="the error is its own estimate"
+        f"gpuflow, {options['backend']}",
+        estimated_error,
+        1e-8,
+        remark="the error is its own estimate",
     )
     table.add(arm, samples, result)
 

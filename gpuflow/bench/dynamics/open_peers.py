@@ -2,8 +2,6 @@
 
 import math
 import os
-import time
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -11,16 +9,12 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
+from gpuflow.bench.dynamics.floquet_peers import timed
+
 KERR = 0.05
 OMEGA, FIELD, DRIVE, DECAY, PERIODS = 4, 0.8, 0.6, 0.05, 10
 TOLERANCE = 1e-8  # of each step, which leaves about the error of gpuflow's default
 _TIMES = np.arange(PERIODS + 1) * math.tau / OMEGA
-
-
-def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
-    started = time.perf_counter()
-    found = call()
-    return time.perf_counter() - started, found
 
 
 def _kerr(levels: int, detuning: float, drive: float) -> tuple[Any, Any]:
@@ -41,7 +35,7 @@ def kerr_by_qutip(levels: int, detuning: float, drive: float) -> tuple[float, fl
     import qutip
 
     hamiltonian, a = map(qutip.Qobj, _kerr(levels, detuning, drive))
-    seconds, state = _timed(lambda: qutip.steadystate(hamiltonian, [a]))
+    seconds, state = timed(lambda: qutip.steadystate(hamiltonian, [a]))
     return seconds, qutip.expect(qutip.num(levels), state)
 
 
@@ -80,7 +74,7 @@ def chain_by_qutip(spins: int, runs: int) -> list[tuple[float, Any]]:
     def solve() -> Any:
         return q.mesolve(hamiltonian, start, _TIMES, jumps, e_ops=[z], options=options).expect[0]
 
-    return [_timed(solve) for _ in range(runs)]
+    return [timed(solve) for _ in range(runs)]
 
 
 def chain_by_dynamiqs(spins: int, runs: int) -> list[tuple[float, Any]]:
@@ -100,4 +94,4 @@ def chain_by_dynamiqs(spins: int, runs: int) -> list[tuple[float, Any]]:
         found = q.mesolve(hamiltonian, jumps, start, _TIMES, exp_ops=[z], method=method)
         return np.asarray(found.expects[0].real)
 
-    return [_timed(solve) for _ in range(1 + runs)][1:]
+    return [timed(solve) for _ in range(1 + runs)][1:]

@@ -1,5 +1,6 @@
 """The hardware under a benchmark, and the clusters and pools that run on it."""
 
+import math
 import os
 import platform
 import re
@@ -101,3 +102,8 @@ def sweeps(
             if run == runs:
                 result.load()
     return samples[1:], result, finished.tasks
+
+
+def estimated_error(result: xarray.Dataset) -> float:
+    """A sweep's own, at its worst point. It is infinite if any point is flagged."""
+    return float(result.error.max()) if (result.status == 1).all() else math.inf
