@@ -2,7 +2,7 @@
 
 import math
 import os
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -39,36 +39,27 @@ def kerr_by_qutip(levels: int, detuning: float, drive: float) -> tuple[float, fl
     return seconds, qutip.expect(qutip.num(levels), state)
 
 
-def _chain(
-    spins: int, tensor: Any, one: Any, x: Any, z: Any, down: Any
-) -> tuple[Any, Any, Any, list[Any]]:
-    """The static H, what is driven, the magnetisation and the jumps."""
+def _chain(spins: int) -> list[Any]:
+    """The static H, what is driven, the magnetisation, and then the jumps."""
 
     def at(operator: Any, *sites: int) -> Any:
-        return tensor(*(operator if k in sites else one for k in range(spins)))
+        factors = (operator if k in sites else np.eye(2) for k in range(spins))
+        return reduce(partial(sparse.kron, format="csr"), map(sparse.csr_array, factors))
 
-    def total(terms: Any) -> Any:
-        return reduce(lambda a, b: a + b, terms)
-
-    field = total(at(x, k) for k in range(spins))
-    ising = total(at(z, k, k + 1) for k in range(spins - 1))
-    magnetisation = total(at(z, k) for k in range(spins)) / spins
-    return (
-        ising + FIELD * field,
-        DRIVE * field,
-        magnetisation,
-        [DECAY**0.5 * at(down, k) for k in range(spins)],
-    )
+    x, z, down = np.eye(2)[::-1], np.diag([1.0, -1.0]), np.eye(2, k=-1)
+    field = sum(at(x, k) for k in range(spins))
+    ising = sum(at(z, k, k + 1) for k in range(spins - 1))
+    magnetisation = sum(at(z, k) for k in range(spins)) / spins
+    jumps = [DECAY**0.5 * at(down, k) for k in range(spins)]
+    return [ising + FIELD * field, DRIVE * field, magnetisation, *jumps]
 
 
 def chain_by_qutip(spins: int, runs: int) -> list[tuple[float, Any]]:
     import qutip as q
 
-    static, driven, z, jumps = _chain(
-        spins, q.tensor, q.qeye(2), q.sigmax(), q.sigmaz(), q.sigmam()
-    )
+    static, driven, z, *jumps = map(q.Qobj, _chain(spins))
     hamiltonian = [static, [driven, lambda t: math.cos(OMEGA * t)]]
-    start = q.basis([2] * spins, [0] * spins)
+    start = q.basis(2**spins, 0)
     options = {"rtol": TOLERANCE, "atol": TOLERANCE / 100, "nsteps": 10**7}
 
     def solve() -> Any:
@@ -85,9 +76,12 @@ def chain_by_dynamiqs(spins: int, runs: int) -> list[tuple[float, Any]]:
 
     q.set_precision("double")
     q.set_progress_meter(False)
-    static, driven, z, jumps = _chain(spins, q.tensor, q.eye(2), q.sigmax(), q.sigmaz(), q.sigmam())
+    static, driven, z, *jumps = (
+        q.sparsedia_from_dict({int(k): x.diagonal(k) + 0j for k in x.todia().offsets})
+        for x in _chain(spins)
+    )
     hamiltonian = static + q.modulated(lambda t: jax.numpy.cos(OMEGA * t), driven)
-    start = q.fock([2] * spins, [0] * spins)
+    start = q.fock(2**spins, 0)
     method = q.method.Dopri8(rtol=TOLERANCE, atol=TOLERANCE / 100)
 
     def solve() -> Any:

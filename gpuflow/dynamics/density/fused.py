@@ -13,7 +13,7 @@ from gpuflow.backends.kernels import Kernel, Struct
 from gpuflow.dynamics.density.actions import Action, Table
 from gpuflow.dynamics.density.stages import STAGES, tableau
 
-_LARGEST_TILE = 16
+_LARGEST_TILE, _ROWS, _BLOCK = 32, 4, 256
 _ARGUMENTS = Struct(
     starts="const int*",
     sources="const int*",  # each entry's column
@@ -34,9 +34,10 @@ _ARGUMENTS = Struct(
 
 def kernel_for(size: int, is_hermitian: bool) -> Kernel:
     tile = min(_LARGEST_TILE, 1 << (size - 1).bit_length())
-    macros = {"TILE": tile, "HERMITIAN": is_hermitian, "STAGES": STAGES, "COMPLEX": 1}
+    rows = max(1, _ROWS * tile // _LARGEST_TILE)
+    macros = {"TILE": tile, "ROWS": rows, "HERMITIAN": is_hermitian, "STAGES": STAGES, "COMPLEX": 1}
     path = Path(__file__).with_name("lindblad_stage.cu")
-    return Kernel(path, macros | {"ARGUMENTS": _ARGUMENTS}, tile**2, _LARGEST_TILE**2)
+    return Kernel(path, macros | {"ARGUMENTS": _ARGUMENTS}, tile**2 // rows, _BLOCK)
 
 
 class FusedAction(Action):
