@@ -31,10 +31,10 @@ class EvolutionMap(PeriodMap):
         per_period = max(_OF_PERIODS * tolerance / growth / periods, _LEAST_TOLERANCE)
         super().__init__(system, per_period, backend)
         self._times, self._whole = schedule.times, matrix_map(system, per_period, backend)
-        is_stored = schedule.stored_times > 1
-        self._of_pieces = (_OF_PIECES * tolerance if is_stored else _WATCHING_TOLERANCE) / growth
+        of_pieces = _OF_PIECES * tolerance if schedule.stores_inside else _WATCHING_TOLERANCE
+        self._of_pieces = of_pieces / growth
         if self._times > 1:
-            self._pieces = Pieces(system, self._times)
+            self._pieces = Pieces(system, schedule.fractions)
             self._inner = matrix_map(self._pieces.system, self._piece_tolerance(1.0), backend)
         self.methods.add("powers of the one-period map")
 

@@ -105,7 +105,8 @@ class Periodicity:
                 if time == math.inf:
                     cause = f"cannot be shown to repeat with the period T{where}"
                 raise WorkflowError(
-                    f"it {cause}. Check omega or T, or say repeat: true to have [0, T) repeated"
+                    f"it {cause}. Check omega or T, say repeat: true to have [0, T) repeated, "
+                    "or use workflow: evolve with a duration"
                 )
 
     def _search(self, points: Points, sketches: Array, horizon: Horizon) -> Array:

@@ -1,31 +1,36 @@
-"""The pieces of a period between evenly spaced times, as the points of one more axis."""
+"""The pieces of a period between given times, as the points of one more axis."""
 
 from dataclasses import replace
 
-from gpuflow.dynamics.system import Segment, System
+import numpy as np
+
+from gpuflow.dynamics.system import KICK_SLACK, Segment, System
 from gpuflow.expr import real
-from gpuflow.expr.grid import Axis, Grid
+from gpuflow.expr.grid import Axis
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ZERO, constant
 
-_SLACK = 1e-9  # of a piece: a kick that is so little before a time counts as being at it
-
 
 class Pieces:
-    """Piece j leads from the time j T / times to the next. The last one is left out."""
+    """Piece j leads from one of these fractions of the period to the next."""
 
-    def __init__(self, whole: System, times: int) -> None:
-        self.count = times - 1
+    def __init__(self, whole: System, fractions: np.ndarray) -> None:
+        self.count = len(fractions) - 1
         self._axis = Axis("<piece>", self.count, 0, self.count - 1, step=1)
-        number, length = real.along(self._axis), real.divide(whole.period, constant(times))
-        first = real.multiply(number, length)
-        last = real.add(first, length)
+        # The end of the period comes after a kick that ends it.
+        first, last, past_the_last = (
+            real.multiply(real.lookup(x, real.along(self._axis)), whole.period)
+            for x in (fractions[:-1], fractions[1:], fractions[1:] + (fractions[1:] == 1))
+        )
 
         def within(segment: Segment) -> Segment:
             if segment.is_kick:
-                own = real.add(real.divide(segment.start, length), constant(_SLACK))
-                distance = real.apply("abs", real.subtract(real.apply("floor", own), number))
-                return replace(segment, duration=real.exceeds(constant(1), distance))
+                time = real.add(segment.start, real.multiply(constant(KICK_SLACK), whole.period))
+                bounds = (
+                    real.apply("less_equal", first, time),
+                    real.apply("less", time, past_the_last),
+                )
+                return replace(segment, duration=real.multiply(*bounds))
             start = real.apply("maximum", segment.start, first)
             end = real.apply("minimum", real.add(segment.start, segment.duration), last)
             duration = real.apply("maximum", real.subtract(end, start), ZERO)
@@ -39,6 +44,6 @@ class Pieces:
 
     def of(self, points: Points) -> Points:
         """All the pieces of the first point, then those of the next."""
-        grid, xp = Grid((*points.grid.axes, self._axis), points.grid.stand_ins), points.backend.xp
+        grid, xp = replace(points.grid, axes=(*points.grid.axes, self._axis)), points.backend.xp
         numbers = points.numbers[:, None] * self.count + xp.arange(self.count)
         return Points(grid, numbers.ravel(), points.backend)

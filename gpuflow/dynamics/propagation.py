@@ -118,14 +118,14 @@ class Propagation:
             initial, periods = as_real_vectors(initial), damped_periods(self.matrix, last, xp)
         rounding = 2 * EPSILON * self.system.size**0.5  # of one product
         error = periods * (self.error + rounding) if last else xp.zeros(len(self.points))
-        if self.pieces is not None and schedule.stored_times > 1:
+        if self.pieces is not None and schedule.stores_inside:
             error = error + self.pieces.error + schedule.times * rounding
         error = error_growth(self.system) * (error + rounding)
         columns = states_after(self.matrix, initial, schedule.periods, xp)
-        for time in range(schedule.times):
+        for time, fraction in enumerate(schedule.fractions.tolist()):
             if self.pieces is not None and time:
                 columns = matmul(self.pieces.values[:, time - 1], columns, xp)
-            count, fraction = schedule.periods_with(time), time / schedule.times
+            count = schedule.periods_with(time)
             kind, own = Kets if closed is None else DensityMatrices, columns[:, :, :count]
             if closed is not None:  # only the trace's error is not damped, so it is divided out
                 own = own / own[:, :: closed.size + 1].sum(axis=1, keepdims=True)

@@ -13,6 +13,8 @@ from gpuflow.expr.real import Node, Real
 from gpuflow.expr.subsystems import Subsystems
 from gpuflow.operators.matrix import FixedMatrix
 
+KICK_SLACK = 1e-12  # of the period: a kick that is so little before a time counts as being at it
+
 
 @dataclass(frozen=True, eq=False)
 class Segment:

@@ -12,11 +12,11 @@ from gpuflow.dynamics.survey import Fault
 from gpuflow.solution import Solution, Status, cause_codes, statuses
 
 _FAULTS = {
-    Fault.PERIOD_NOT_POSITIVE: "the period is not positive and finite",
+    Fault.PERIOD_NOT_POSITIVE: "the period or the duration is not positive and finite",
     Fault.PERIODS_DISAGREE: "T, 2*pi/omega and the durations disagree",
     Fault.NEGATIVE_DURATION: "a duration is negative",
     Fault.NOT_HERMITIAN: "H is not Hermitian, or leaves the sector",
-    Fault.NOT_PERIODIC: "the drive does not repeat with the period; see the key repeat",
+    Fault.NOT_PERIODIC: "the drive does not repeat with the period; see repeat and duration",
     Fault.NOT_FINITE: "an operator or a drive is NaN or Inf, or is cut through a degenerate level",
 }
 _TOO_MANY_STEPS = "it would need too many steps, and was not attempted"

@@ -91,7 +91,8 @@ class Expect(_NamedOperators):
     def compute(self, states: States, flags: Flags) -> dict[str, Array]:
         values = {name: states.expectation(x) for name, x in self.observables.items()}
         found = self._gathered(values, states.points.backend.xp)
-        return found if self.problem.per_state else {name: x[:, 0] for name, x in found.items()}
+        is_single = not self.problem.per_state and states.periods is None
+        return {name: x[:, 0] for name, x in found.items()} if is_single else found
 
     def _size(self, observable: Observable, points: Points) -> Array:
         if self.problem.kind == "evolve":

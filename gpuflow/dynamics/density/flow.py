@@ -13,13 +13,13 @@ from gpuflow.dynamics.density.lindbladian import Lindbladian
 from gpuflow.dynamics.density.passage import Leg, Passage
 from gpuflow.dynamics.density.segment import RADIANS_OF_A_PHASE, SegmentFlow
 from gpuflow.dynamics.slices import Slices
+from gpuflow.dynamics.system import KICK_SLACK
 from gpuflow.expr.points import Points
 
 LEVEL_RATIO = 1.5  # of the steps at neighbouring levels
 # The finer of two levels is this much nearer the truth than to the coarser, even at order 4.
 LEVEL_GAIN = 4
 _MOST_STEPS, _BYTES_PER_STEP = 2**22, 100  # of one point in one passage
-_SLACK = 1e-12  # of the period: a kick that is so little before a time counts as being at it
 
 
 class Flow:
@@ -104,6 +104,6 @@ class Flow:
             return start, end
         if not own.segment.is_kick:
             return np.maximum(first, start[point]), np.minimum(first + width, end[point])
-        time = own.start + _SLACK * self.period
+        time = own.start + KICK_SLACK * self.period
         is_inside = (start <= time) & ((time < end) | (end >= self.period)) & (start < end)
         return first, 1.0 * is_inside

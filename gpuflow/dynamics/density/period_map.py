@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -78,9 +79,9 @@ class DensityPropagation(Propagation):
             return
         if initial.ndim == 2:
             initial = initial[:, :, None] * initial[:, None].conj()
-        budget = _ErrorBudget(len(flow), _length(schedule), self.tolerance)
+        budget = _ErrorBudget(len(flow), schedule.length, self.tolerance)
         steps = max(sum(x.count for x in flow.passage().legs), schedule.times)
-        flow.progress = Progress(len(flow), RUNS * _length(schedule) * steps, flow.backend)
+        flow.progress = Progress(len(flow), RUNS * schedule.length * steps, flow.backend)
         while True:
             run = _Run(flow, initial[:, None], budget.start(), schedule)
             for elapsed, snapshot in run.stops():
@@ -130,11 +131,6 @@ def _refinement(excess: np.ndarray) -> np.ndarray:
     return np.clip(abs(excess) ** (1 / ORDER), 1.1, _LARGEST_REFINEMENT)
 
 
-def _length(schedule: Schedule) -> float:
-    """Up to the last stored time, in periods."""
-    return int(schedule.periods[-1]) + (schedule.times - schedule.stride) / schedule.times
-
-
 class _Run:
     """The states at two levels, on their way through a schedule."""
 
@@ -155,18 +151,22 @@ class _Run:
             self.scale = self.scale * factor
             self._passages.cache_clear()
 
-    def _new_passages(self, time: int, times: int) -> list[Passage]:
-        start, end = (self._flow.period * (x / times) for x in (time, time + 1))
-        return [self._flow.passage(start, end, self.scale, level, 0.25 / times) for level in (0, 1)]
+    def _new_passages(self, start: float, end: float) -> list[Passage]:
+        # Tables are worth keeping only for a passage that a later period takes again.
+        kept = 0.25 * (end - start) * (self._schedule.length > 1)
+        times = self._flow.period * start, self._flow.period * end
+        return [self._flow.passage(*times, self.scale, level, kept) for level in (0, 1)]
 
-    def _advance(self, time: int, times: int) -> None:
-        xp, passages = self._flow.backend.xp, self._passages(time, times)
+    def _advance(self, start: float, end: float) -> None:
+        """From one fraction of the period to another."""
+        xp, passages = self._flow.backend.xp, self._passages(start, end)
         self._states = [
             passage.apply(x, True) for passage, x in zip(passages, self._states, strict=True)
         ]
         distance = frobenius(self._states[1] - self._states[0], xp)[:, 0] / LEVEL_GAIN
         self.stepping_error = xp.maximum(self.stepping_error, distance)
-        self.rounding = self.rounding + EPSILON * (passages[1].steps + self._radians / times)
+        radians = self._radians * (end - start)
+        self.rounding = self.rounding + EPSILON * (passages[1].steps + radians)
 
     def stops(self) -> Iterator[tuple[float, Snapshot | None]]:
         """The periods that have passed, and the snapshot if the schedule has that time."""
@@ -177,15 +177,15 @@ class _Run:
                 yield number, None
                 self._advance(0, 1)
                 number += 1
-            for time in range(schedule.times):
-                columns, fraction = self._states[1].reshape(len(flow), -1, 1), time / schedule.times
+            for time, (fraction, end) in enumerate(pairwise([*schedule.fractions.tolist(), 1.0])):
+                columns = self._states[1].reshape(len(flow), -1, 1)
                 periods = schedule.periods[place : place + 1]
                 states = WholeDensityMatrices(
                     closed, flow.points, columns, periods=periods, fraction=fraction
                 )
                 error = self.stepping_error + xp.asarray(self.rounding)
                 yield number + fraction, Snapshot(time, states, error)
-                if number + fraction >= _length(schedule):
+                if number + fraction >= schedule.length:
                     return
-                self._advance(time, schedule.times)
+                self._advance(fraction, end)
             number += 1

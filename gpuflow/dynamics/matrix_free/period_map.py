@@ -97,7 +97,7 @@ class MatrixFreePropagation(Propagation):
         if not (error < 1).any():
             return
         rows, now = backend.xp.ascontiguousarray(initial[:, None]), 0
-        piece = self._pieces(hamiltonian, schedule.times, rows.size)
+        piece = self._pieces(hamiltonian, schedule.fractions, rows.size)
         work = period.work * (last + len(schedule.periods) * (schedule.times > 1))
         progress = Progress(len(rows), work, backend)
         for place, number in enumerate(schedule.periods.tolist()):
@@ -114,18 +114,18 @@ class MatrixFreePropagation(Propagation):
                     self.points,
                     inner.swapaxes(1, 2),
                     periods=schedule.periods[place : place + 1],
-                    fraction=time / schedule.times,
+                    fraction=float(schedule.fractions[time]),
                     action=self,
                 )
                 yield Snapshot(time, states, error)
 
     def _pieces(
-        self, hamiltonian: MatrixFreeHamiltonian, times: int, entries: int
+        self, hamiltonian: MatrixFreeHamiltonian, fractions: np.ndarray, entries: int
     ) -> Callable[[int], LayeredPropagator]:
-        """From each of so many times in the period to the next, for states of so many entries."""
-        spans = []
+        """From each of these fractions of the period to the next, for states of so many entries."""
+        spans, times = [], len(fractions)
         if times > 1:
-            pieces = Pieces(self.system, times)
+            pieces = Pieces(self.system, fractions)
             value, shape = pieces.of(hamiltonian.points).value, (len(self.points), pieces.count)
             segments = enumerate(pieces.system.segments)
             spans = [

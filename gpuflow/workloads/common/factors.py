@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.errors import WorkflowError, blame
+from gpuflow.errors import Key, WorkflowError, blame
 from gpuflow.expr.language.values import Value, as_constant, as_count, as_list, as_whole
 from gpuflow.expr.real import Real
 from gpuflow.expr.scalar import Scalar
@@ -62,15 +62,15 @@ def position_of(state: State, dims: tuple[int, ...]) -> int:
 
 
 def labelled_states(
-    given: Value, dims: tuple[int, ...], embedding: FixedMatrix | None
+    given: Value, dims: tuple[int, ...], embedding: FixedMatrix | None, key: Key = ("states",)
 ) -> tuple[list[int], Coordinate]:
     """For the key `states`: each one's number in the basis that is solved in, and their names."""
     texts: dict[int, str] = {}
-    with blame("states"):
+    with blame(*key):
         if not (values := as_list(given, "it")):
             raise WorkflowError("at least one state is needed")
     for i, value in enumerate(values):
-        with blame("states", i):
+        with blame(*key, i):
             state = product_state(value, dims)
             label, text = position_of(state, dims), ",".join(map(str, state))
             if embedding is not None and (label := _sector_column(embedding, label)) < 0:
@@ -96,7 +96,6 @@ def _sector_column(embedding: FixedMatrix, position: int) -> int:
     if is_held.sum(axis=1).max() > 1:
         raise WorkflowError(
             "product states cannot label this sector's levels: its symmetries mix them, "
-            "where a label needs ones that only permute them",
-            ("states",),
+            "where a label needs ones that only permute them"
         )
     return int((is_held @ np.arange(1, is_held.shape[1] + 1))[position]) - 1

@@ -12,6 +12,7 @@ from gpuflow.dynamics.system import System
 from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
+from gpuflow.workloads.driven.settings import DURATION
 from gpuflow.workloads.driven.system import SegmentKeys
 
 _MOST_POINTS = 4096
@@ -64,7 +65,8 @@ def _check_period(system: System, points: Points, key: Key) -> None:
     row = int(fault.argmax())
     period = points.value(system.period)[row]
     if fault[row] == Fault.PERIOD_NOT_POSITIVE:
-        cause = f"the period must be positive and finite, but is {period:g}"
+        subject = "it" if key == DURATION else "the period"
+        cause = f"{subject} must be positive and finite, but is {period:g}"
     else:
         others = (points.value(other)[row] for other in system.also_the_period)
         other = next(x for x in others if not abs(x - period) <= 1e-9 * period)
@@ -72,6 +74,8 @@ def _check_period(system: System, points: Points, key: Key) -> None:
             "T, 2*pi/omega and the sum of any steps' durations must agree, "
             f"but the period is both {period:.10g} and {other:.10g}"
         )
+        if key == DURATION:
+            cause = f"it is {period:.10g}, but the steps' durations add up to {other:.10g}"
     raise WorkflowError(cause + _where(points, row), key)
 
 

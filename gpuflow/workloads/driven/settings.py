@@ -9,6 +9,8 @@ from gpuflow.inputs.settings import SweepSettings
 from gpuflow.keys import Expression, Model
 from gpuflow.workloads.common.sectors import Symmetry, symmetry_expressions
 
+PERIOD: Key = ("T",)
+DURATION: Key = ("duration",)
 ListOrItsExpression = Annotated[
     list[Expression],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
@@ -43,6 +45,11 @@ class SystemSettings(SweepSettings):
     converge: Literal[False] | None = None
     """false says that the model is finite on purpose, so that a full last level is no fault."""
 
+    @property
+    def period_key(self) -> Key:
+        """What gives the time that the system's segments fill."""
+        return PERIOD
+
     def expressions(self) -> dict[Key, Any]:
         """Those under keys other than the named ones."""
         plain = ((key, getattr(self, key)) for key in (*self.systems, "dims") if key != "steps")
@@ -55,7 +62,7 @@ class SystemSettings(SweepSettings):
 
     def deciding_keys(self) -> list[Key]:
         """Those whose expressions enter the run's identity. `dims` does only if it is used."""
-        return [("T",), *(key for key in self.expressions() if key != ("dims",))]
+        return [self.period_key, *(key for key in self.expressions() if key != ("dims",))]
 
     def plain_identity(self) -> dict[str, str]:
         """A key at its default is left out, so that adding one strands no store."""

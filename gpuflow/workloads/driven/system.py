@@ -25,7 +25,7 @@ from gpuflow.inputs.files import Files
 from gpuflow.inputs.names import AS_SAMPLES, Definition, Namespace, to_syntax, written_definitions
 from gpuflow.workloads.common.sectors import embedding_of, symmetries_of
 from gpuflow.workloads.common.swept import name_of, operators_at
-from gpuflow.workloads.driven.settings import SystemSettings
+from gpuflow.workloads.driven.settings import DURATION, PERIOD, SystemSettings
 
 _ALWAYS_USED = {(section, name) for section in ("parameters", "sweep") for name in ("T", "omega")}
 _TAU = real.constant(math.tau)
@@ -45,7 +45,7 @@ def parts_of(settings: SystemSettings) -> list[SegmentKeys]:
         cause = f"the workflow needs one of {', '.join(others)} and {last}"
         raise WorkflowError(cause, tuple(given[1:2]))
     if settings.steps is None:
-        return [SegmentKeys((given[0],), ("T",))]
+        return [SegmentKeys((given[0],), settings.period_key)]
     if not settings.steps:
         raise WorkflowError("at least one step is needed", ("steps",))
     parts = []
@@ -74,6 +74,9 @@ def namespace(
     """Any definition may use the variables, each of which comes with what it means."""
     found, variables = _definitions(settings), variables or {}
     used = set().union(*(x.tree.free_names() for x in found.values()))
+    if settings.period_key == DURATION:
+        found.setdefault(name_of(DURATION), _total_duration(parts))
+        has_period = False
     if has_period or ((used - found.keys()) & {"T", "omega"} and found.keys() & {"T", "omega"}):
         _define_period(found, settings, parts)
     for name in variables.keys() & found.keys():
@@ -118,13 +121,28 @@ def _define_period(
     if "T" not in found and "omega" not in found:
         if settings.steps is None:
             cause = "the period is missing: define omega or T as a parameter or an axis"
+            cause += ", or give duration in place of periods" * (settings.workflow == "evolve")
             raise WorkflowError(cause, parts[0].operator)
-        durations = tuple(Syntax("name", name_of(p.duration)) for p in parts if p.duration)
-        total = Syntax("sum", ("+",) * len(durations), durations) if durations else parse("1")
-        found["T"] = Definition(("steps",), total)
+        found["T"] = _total_duration(parts)
     for name, other in (("T", "omega"), ("omega", "T")):
         if name not in found:
             found[name] = Definition(found[other].key, parse(f"{math.tau!r}/{other}"))
+
+
+def _total_duration(parts: list[SegmentKeys]) -> Definition:
+    durations = tuple(Syntax("name", name_of(p.duration)) for p in parts if p.duration)
+    total = Syntax("sum", ("+",) * len(durations), durations) if durations else parse("1")
+    return Definition(("steps",), total)
+
+
+def period_of(names: Namespace) -> tuple[Real, Real]:
+    """T and ω. A duration stands for the period, and then those names are the user's own."""
+    if (name := name_of(DURATION)) in names.values:
+        duration = _real(names, name, "it")
+        if duration.high <= 0:
+            raise WorkflowError(f"it must be positive, but is {duration.high:g}", DURATION)
+        return duration, real.divide(_TAU, duration)
+    return _real(names, "T", "the period T"), _real(names, "omega", "omega")
 
 
 def system_of(
@@ -134,7 +152,7 @@ def system_of(
 
     With `idle`, kicks alone are followed by a period in which nothing happens.
     """
-    is_periodic = horizon is not None and parts[0].duration == ("T",)
+    is_periodic = horizon is not None and parts[0].duration == PERIOD
     segments, time = [], ZERO
     for part, hamiltonian in zip(parts, _operators(names, parts), strict=True):
         if part.duration is None:
@@ -144,7 +162,7 @@ def system_of(
             duration = _real(names, name_of(part.duration), "it")
             segments.append(Segment(hamiltonian, time, duration, is_periodic))
             time = real.add(time, duration)
-    period, omega = _real(names, "T", "the period T"), _real(names, "omega", "omega")
+    period, omega = period_of(names)
     others = [real.divide(_TAU, omega)]
     if any(part.duration for part in parts):
         others.append(time)

@@ -1,4 +1,4 @@
-"""The key `initial`."""
+"""The key `initial`, and the check of it or of a `gate` before a run."""
 
 from collections.abc import Callable
 
@@ -13,15 +13,17 @@ from gpuflow.dynamics.initial_states import (
     ProductState,
 )
 from gpuflow.dynamics.system import System
-from gpuflow.errors import WorkflowError, blame
+from gpuflow.errors import Key, WorkflowError, blame
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.language.values import is_list, kind
 from gpuflow.expr.points import few_points
 from gpuflow.expr.scalar import Scalar
 from gpuflow.inputs.names import Namespace
+from gpuflow.measure.measurement import Problem, WorkflowValues
 from gpuflow.workloads.common.factors import levels_of
 from gpuflow.workloads.common.swept import name_of
-from gpuflow.workloads.evolve.settings import SITES
+from gpuflow.workloads.evolve.gate import Gate
+from gpuflow.workloads.evolve.settings import GATE_STATES, GATE_TARGET, SITES
 
 
 def initial_of(
@@ -44,11 +46,19 @@ def initial_of(
                 raise WorkflowError(
                     f"it must be a flat list or {{sites: [...]}}, but is {kind(value)}{hint}"
                 )
-    _check(initial, names.grid, system)
+    _check(initial, names.grid, system, ("initial",))
     return initial
 
 
-def _check(initial: InitialState, grid: Grid, system: System) -> None:
+def gate_of(problem: Problem, given: WorkflowValues) -> Gate:
+    gate = Gate(problem, given)
+    _check(gate, problem.grid, problem.system, GATE_TARGET)
+    for k, state in enumerate(gate.subspace.states):
+        _check(state, Grid(()), problem.system, (*GATE_STATES, k))
+    return gate
+
+
+def _check(initial: InitialState | Gate, grid: Grid, system: System, key: Key) -> None:
     with np.errstate(all="ignore"):
         for point in few_points(grid, min(system.size, limits.SUPEROPERATOR_LEVELS) ** 2):
             for cause in (cause for cause, mask in initial.faults(point).items() if mask[0]):
@@ -56,4 +66,4 @@ def _check(initial: InitialState, grid: Grid, system: System) -> None:
                     cause == OUTSIDE_THE_SECTOR
                 )
                 where = f", at {grid.describe(point.numbers[0])}" if grid.axes else ""
-                raise WorkflowError(cause + sizes + where, ("initial",))
+                raise WorkflowError(cause + sizes + where, key)

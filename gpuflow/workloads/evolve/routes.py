@@ -51,11 +51,12 @@ class Journey(NamedTuple):
     schedule: Schedule
     tolerance: float
     steps: float  # roughly, for a period's map
+    states: int  # that are evolved at each point
 
     @property
     def passes(self) -> int:
-        """Through a period, for a state that is carried."""
-        return max(1, int(self.schedule.periods[-1]))
+        """Through a period, for the states that are carried."""
+        return self.states * max(1, int(self.schedule.periods[-1]))
 
 
 def routes(system: System | OpenSystem, journey: Journey) -> Routes:
@@ -101,8 +102,8 @@ def _matrix_map(system: System | OpenSystem, journey: Journey, backend: Backend)
 
 
 def _by_powers(system: System | OpenSystem, alike: System, journey: Journey) -> Route:
-    periods, times, *_ = journey.schedule
-    size, last, stored = alike.size, int(periods[-1]), len(periods) * times
+    periods, times = journey.schedule.periods, journey.schedule.times
+    size, last, stored = alike.size, int(periods[-1]), len(periods) * times * journey.states
     stepping = min(times, 2) * map_seconds(alike, journey.steps)
     seconds = stepping + product_seconds(size) * (last.bit_length() + times + stored / size)
     entries = _MATRICES_PER_POINT * alike.entries_per_point * times
@@ -112,11 +113,13 @@ def _by_powers(system: System | OpenSystem, alike: System, journey: Journey) -> 
 
 
 def _by_carrying(system: System, journey: Journey) -> Route:
-    (periods, times, *_), size, steps = journey.schedule, system.size, journey.steps
+    periods, times = journey.schedule.periods, journey.schedule.times
+    size, steps = system.size, journey.steps
     passes = int(periods[-1]) + (len(periods) if times > 1 else 0)
     seconds = max(passes, 1) * carrying_seconds(system, journey.grid, steps)
     seconds += len(periods) * times * action_seconds(size)
     vectors = COPIES_OF_A_STATE + 2 * len(system.segments) + (DRIVE_TERMS + 4) * (steps > 0)
-    cost = Cost(seconds, 16 * (vectors * size + system.varying_entries), must_fit=True)
+    entries = (vectors + journey.states - 1) * size + system.varying_entries
+    cost = Cost(journey.states * seconds, 16 * entries, must_fit=True)
     period_map = partial(MatrixFreeMap, system, journey.tolerance, periods=int(periods[-1]))
     return Route(period_map, cost, has_matrix=False)

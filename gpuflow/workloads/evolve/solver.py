@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from gpuflow.measure.flags import Flags, Measured
 from gpuflow.measure.measurements import NOT_MEASURABLE, Measurements
 from gpuflow.solution import Solution
 from gpuflow.workloads.driven.propagating import Propagating, sweep_costs
+from gpuflow.workloads.evolve.gate import Gate
 from gpuflow.workloads.evolve.routes import Routes
 
 
@@ -23,7 +25,7 @@ class Evolution:
     """What a solver is built from."""
 
     measurements: Measurements
-    initial: InitialState
+    start: InitialState | Gate
     schedule: Schedule
     routes: Routes
     may_interpolate: bool
@@ -54,17 +56,41 @@ class EvolutionSolver:
 
     def _measured(self, propagation: Propagation) -> Measured:
         backend, xp, points = self._backend, self._backend.xp, propagation.points
-        initial, schedule, count = self._evolution.initial, self._evolution.schedule, len(points)
-        error, tolerance = xp.full(count, math.inf), self._problem.tolerance
-        watched, stored = Flags(error, tolerance, backend), schedule.periods[schedule.stored]
+        start, count, tolerance = self._evolution.start, len(points), self._problem.tolerance
+        watched = Flags(xp.full(count, math.inf), tolerance, backend)
+        initial_states = start.probes if isinstance(start, Gate) else [start]
+        runs, errors = zip(
+            *(self._evolved(propagation, x.states(points), watched) for x in initial_states),
+            strict=True,
+        )
+        error = reduce(xp.maximum, map(xp.asarray, errors))
+        if not all(runs):
+            found = {
+                x.name: xp.full((count, *x.shape), x.fill_value) for x in self._storing.outputs
+            }
+        else:
+            found = start.results(list(runs), points) if isinstance(start, Gate) else runs[0]
+        arrays = {x.name: found[x.name].reshape(count, *x.shape) for x in self._storing.outputs}
+        flags = Flags(xp.where(xp.isnan(error), math.inf, error), tolerance, backend)
+        flags.doubts = watched.doubts
+        flags.invalid = {cause: xp.asarray(x) for cause, x in start.faults(points.to(CPU)).items()}
+        flags.invalid[NOT_MEASURABLE] = self._storing.make_real(arrays, points)
+        return flags.measured(arrays, propagation.fault)
+
+    def _evolved(
+        self, propagation: Propagation, initial: Array, watched: Flags
+    ) -> tuple[dict[str, Array], Array]:
+        """The measurements (points, stored times, ...) and the error. None if it cannot start."""
+        xp, schedule, error = self._backend.xp, self._evolution.schedule, watched.error
+        stored, ranks = schedule.stored_periods, {x: k for k, x in enumerate(schedule.stored_times)}
         arrays: dict[str, Array] = {}
-        for snapshot in propagation.evolve(initial.states(points), schedule):
+        for snapshot in propagation.evolve(initial, schedule):
             (time, states, error), periods = snapshot, snapshot.states.periods
             assert periods is not None
             self._watching.of(states, watched)
             places = np.searchsorted(stored, periods)
             is_stored = stored[np.minimum(places, len(stored) - 1)] == periods
-            if time % schedule.stride or not is_stored.any():
+            if time not in ranks or not is_stored.any():
                 continue
             if not is_stored.all():
                 columns = states.columns[:, :, xp.asarray(np.flatnonzero(is_stored))]
@@ -72,20 +98,7 @@ class EvolutionSolver:
             own = slice(places[is_stored][0], places[is_stored][-1] + 1)
             for name, values in self._storing.of(states, watched).items():
                 if name not in arrays:
-                    shape = count, len(stored), schedule.stored_times, *values.shape[2:]
+                    shape = len(initial), len(stored), len(ranks), *values.shape[2:]
                     arrays[name] = xp.empty(shape, values.dtype)
-                arrays[name][:, own, time // schedule.stride] = values
-        arrays = {
-            x.name: arrays[x.name].reshape(count, *x.shape)
-            if arrays
-            else xp.full((count, *x.shape), x.fill_value)
-            for x in self._storing.outputs
-        }
-        error = xp.asarray(error)
-        flags = Flags(xp.where(xp.isnan(error), math.inf, error), tolerance, backend)
-        flags.doubts = watched.doubts
-        flags.invalid = {
-            cause: xp.asarray(x) for cause, x in initial.faults(points.to(CPU)).items()
-        }
-        flags.invalid[NOT_MEASURABLE] = self._storing.make_real(arrays, points)
-        return flags.measured(arrays, propagation.fault)
+                arrays[name][:, own, ranks[time]] = values
+        return {k: x.reshape(len(x), -1, *x.shape[3:]) for k, x in arrays.items()}, error

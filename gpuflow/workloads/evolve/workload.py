@@ -1,26 +1,26 @@
 """An evolution as the engine sees it."""
 
 import math
+from dataclasses import replace
 from functools import partial
-
-import numpy as np
 
 from gpuflow import limits
 from gpuflow.dynamics.density.open_system import OpenSystem
+from gpuflow.dynamics.initial_states import InitialState
 from gpuflow.dynamics.periodicity import Horizon, is_surely_periodic
 from gpuflow.dynamics.schedule import Schedule
 from gpuflow.dynamics.system import System
 from gpuflow.engine.workload import Correction, Workload
-from gpuflow.errors import WorkflowError, blame
-from gpuflow.expr.language.values import Value, as_constant, as_count, as_list, is_list
+from gpuflow.errors import WorkflowError
+from gpuflow.expr.language.values import as_constant
+from gpuflow.expr.observables import Observable
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.names import TOLERANCE, Namespace
-from gpuflow.measure.measurement import Problem
+from gpuflow.measure.measurement import Problem, WorkflowValues
 from gpuflow.measure.measurements import Measurements
 from gpuflow.measure.observables import Expect
-from gpuflow.measure.times import time_coordinate, time_count
 from gpuflow.measure.truncation import Truncation
-from gpuflow.outputs import Coordinate, Output
+from gpuflow.outputs import Output
 from gpuflow.workloads.common import corrections, swept
 from gpuflow.workloads.common.measuring import (
     entropy_corrections,
@@ -35,13 +35,16 @@ from gpuflow.workloads.driven.system import (
     in_sector,
     namespace,
     parts_of,
+    period_of,
     system_of,
     watched_levels,
 )
-from gpuflow.workloads.evolve.initial import initial_of
-from gpuflow.workloads.evolve.routes import COPIES_OF_A_STATE, Journey, routes
+from gpuflow.workloads.evolve.gate import Gate
+from gpuflow.workloads.evolve.initial import gate_of, initial_of
+from gpuflow.workloads.evolve.routes import COPIES_OF_A_STATE, Journey, Routes, routes
 from gpuflow.workloads.evolve.settings import SITES, EvolveSettings
 from gpuflow.workloads.evolve.solver import Evolution, EvolutionSolver
+from gpuflow.workloads.evolve.times import in_a_duration, in_periods
 
 _ERROR = Output("error", {}, "float64", "estimated norm of the state's error, at the worst time")
 _COPIES_OF_AN_OUTPUT = 4
@@ -50,56 +53,85 @@ _COPIES_OF_AN_OUTPUT = 4
 def build(settings: EvolveSettings, document: Document) -> Workload:
     parts = parts_of(settings)
     names = namespace(settings, parts, document)
-    tolerance = as_constant(names.values[TOLERANCE], "it")
-    periods, stored = _stored_times(names)
-    times = stored.get("time", 1)
-    horizon = Horizon.of_evolution(int(periods[-1]) + (times > 1), tolerance)
-    system, opened = _systems(settings, names, parts, None if settings.repeat else horizon)
+    tolerance, is_once = as_constant(names.values[TOLERANCE], "it"), settings.periods is None
+    stored = in_a_duration(names, period_of(names)[0]) if is_once else in_periods(names)
+    horizon = Horizon.of_evolution(math.ceil(stored.schedule.length), tolerance)
+    system, opened = _systems(
+        settings, names, parts, None if settings.repeat or is_once else horizon
+    )
     integrated, is_open = opened.without_jumps if opened else system, opened is not None
-    steps = precheck(integrated, names.grid, tolerance, parts, names.definitions["T"].key)
+    period_key = names.definitions[swept.name_of(settings.period_key)].key
+    steps = precheck(integrated, names.grid, tolerance, parts, period_key)
     given = values_of(settings, names, [part.operator for part in parts], system.users_size)
-    initial = initial_of(names, system, given.dims, is_open)
-    problem = Problem("evolve", system, names.grid, tolerance, stored, has_density_matrices=is_open)
+    problem = Problem(
+        "evolve", system, names.grid, tolerance, stored.sizes, has_density_matrices=is_open
+    )
     last_levels = watched_levels(settings, names, system)
-    measurements = measurements_of(problem, given, last_levels)
-    require_free_names(measurements, [_ERROR], [*names.grid.names, "period", "time"])
-    if not (outputs := measurements.outputs):
-        raise WorkflowError(
-            "nothing would be stored; give expect, entanglement or save: state", ("expect",)
-        )
+    start, measurements = _measured(problem, given, names, last_levels)
     decisive = {"save": ", ".join(sorted(set(settings.save))), **settings.plain_identity()}
     decisive |= measurements.identity
     if SITES in settings.expressions():
         decisive["the factors"] = str(list(given.dims()))
-    schedule = Schedule.storing(periods, times)
-    schedule = schedule.watching() if last_levels else schedule
-    chosen = routes(opened or system, Journey(names.grid, schedule, tolerance, steps))
-    is_formed = chosen.of_a_cpu.has_matrix
-    working_bytes = max(x.cost.working_bytes for x in chosen)
-    working_bytes += _COPIES_OF_AN_OUTPUT * sum(x.bytes_per_point for x in outputs)
-    if settings.entanglement:
-        states = COPIES_OF_A_STATE * (len(periods) if is_formed else 1)
-        working_bytes += 16 * states * system.users_size ** (2 if opened else 1)
-    cost = chosen.of_a_cpu.cost._replace(working_bytes=working_bytes)
+    schedule = stored.schedule.watching(steps) if last_levels else stored.schedule
+    states = len(start.probes) if isinstance(start, Gate) else 1
+    chosen = routes(opened or system, Journey(names.grid, schedule, tolerance, steps, states))
+    working_bytes = _working_bytes(settings, measurements, chosen, schedule, states)
     # Where a step's end can pass a stored time, the state there has a kink along the axes.
     durations = [x.duration for x in system.segments if not x.is_kick]
     is_smooth = schedule.times == 1 or len(durations) == 1 or not any(x.axes for x in durations)
     may_interpolate = settings.interpolate and is_smooth
-    evolution = Evolution(measurements, initial, schedule, chosen, may_interpolate, working_bytes)
-    coordinates = [Coordinate("period", ("period",), "int64", partial(np.take, periods))]
-    coordinates += [time_coordinate(times)] if "time" in stored else []
-    method = " by powers of the one-period map" if is_formed else " with no matrix"
-    method *= all(x.has_matrix == is_formed for x in chosen)
+    evolution = Evolution(measurements, start, schedule, chosen, may_interpolate, working_bytes)
     computation = swept.Computation(
-        f"{system.size:,} states through {periods[-1]:,} periods{method}, tolerance {tolerance:g}",
-        (*outputs, _ERROR),
+        f"{system.size:,} states{_course(chosen, schedule, is_once)}, tolerance {tolerance:g}",
+        (*measurements.outputs, _ERROR),
         partial(EvolutionSolver, evolution),
-        cost,
+        chosen.of_a_cpu.cost._replace(working_bytes=working_bytes),
         decisive,
-        coordinates=tuple(coordinates),
+        coordinates=tuple(stored.coordinates.values()),
         corrections=_corrections(measurements, integrated),
     )
     return swept.workload(settings, document, names, settings.deciding_keys(), computation)
+
+
+def _measured(
+    problem: Problem, given: WorkflowValues, names: Namespace, last_levels: list[Observable]
+) -> tuple[InitialState | Gate, Measurements]:
+    """What is evolved, and what is measured on the way."""
+    if given.settings.gate is not None:
+        gate, watching = gate_of(problem, given), measurements_of(problem, given, last_levels)
+        return gate, replace(watching, members=[gate, *watching.members])
+    initial = initial_of(names, problem.system, given.dims, problem.has_density_matrices)
+    measurements = measurements_of(problem, given, last_levels)
+    require_free_names(measurements, [_ERROR], [*names.grid.names, "period", "time"])
+    if not measurements.outputs:
+        cause = "nothing would be stored; give expect, entanglement or save: state"
+        raise WorkflowError(cause, ("expect",))
+    return initial, measurements
+
+
+def _working_bytes(
+    settings: EvolveSettings,
+    measurements: Measurements,
+    chosen: Routes,
+    schedule: Schedule,
+    states: int,
+) -> int:
+    problem = measurements.problem
+    # A gate keeps as many complex numbers for each of its states as it has states.
+    outputs = states**2 * sum(x.bytes_per_point for x in measurements.outputs)
+    total = max(x.cost.working_bytes for x in chosen) + _COPIES_OF_AN_OUTPUT * outputs
+    if settings.entanglement:
+        held = COPIES_OF_A_STATE * (len(schedule.periods) if chosen.of_a_cpu.has_matrix else 1)
+        total += 16 * held * problem.system.users_size ** (1 + problem.has_density_matrices)
+    return total
+
+
+def _course(chosen: Routes, schedule: Schedule, is_once: bool) -> str:
+    words = "" if is_once else f" through {schedule.periods[-1]:,} periods"
+    if chosen.of_a_cpu.has_matrix != chosen.of_a_gpu.has_matrix:
+        return words
+    formed = " by the propagator" if is_once else " by powers of the one-period map"
+    return words + (formed if chosen.of_a_cpu.has_matrix else " with no matrix")
 
 
 def _systems(
@@ -126,31 +158,3 @@ def _corrections(measurements: Measurements, system: System) -> tuple[Correction
         corrections.LAST_LEVEL: any(isinstance(x, Truncation) for x in members),
     }
     return corrections.applying(conditions) + entropy_corrections(measurements)
-
-
-def _stored_times(names: Namespace) -> tuple[np.ndarray, dict[str, int]]:
-    """The periods, and the sizes of the dimensions."""
-    with blame("periods"):
-        periods = _periods(names.values[swept.name_of(("periods",))])
-    sizes = {"period": len(periods)}
-    if (times := names.values.get(swept.name_of(("times",)))) is not None:
-        sizes["time"] = time_count(times)
-        with blame("times"):
-            count = math.prod(sizes.values())
-            limits.require_within(count, limits.STORED_TIMES, f"{count:,} stored times are")
-    return periods, sizes
-
-
-def _periods(value: Value) -> np.ndarray:
-    if not is_list(value):
-        last = as_count(value, "it", 0, limits.PERIODS)
-        if last >= limits.STORED_TIMES:
-            raise WorkflowError(
-                f"{last + 1:,} stored periods are over the limit of {limits.STORED_TIMES:,}; "
-                f"list those to store, as in [0, 10, {last}]"
-            )
-        return np.arange(last + 1)
-    periods = np.array([as_count(x, "a period", 0, limits.PERIODS) for x in as_list(value, "it")])
-    if not len(periods) or (np.diff(periods) <= 0).any():
-        raise WorkflowError("the list must have at least one period, and must rise")
-    return periods
