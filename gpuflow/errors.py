@@ -26,6 +26,12 @@ class WorkflowError(ValueError):
         return "\n".join(filter(None, (message, self._details)))
 
 
+class AxisDependenceError(WorkflowError):
+    """Something that must be the same at every point, such as a size, depends on these axes."""
+
+    axes: tuple[Any, ...] = ()
+
+
 class RunError(RuntimeError):
     """The run failed. Finished chunks are kept, and running it again computes the rest.
 

@@ -18,6 +18,7 @@ from gpuflow.inputs.paths import resolve, usable_path
 from gpuflow.inputs.settings import Settings
 from gpuflow.options import Options
 from gpuflow.report.progress import Reporter
+from gpuflow.studies import building
 from gpuflow.workloads import registry
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def requested(
         settings = registry.settings_of(document, definition)
         url, reuse = _output(settings, document, options), _reuse(options.reuse)
         try:
-            workload = registry.build(settings, document, definition)
+            workload = building.build(settings, document, definition)
         except MemoryError as error:
             raise WorkflowError(f"there is not enough memory here to set it up: {error}") from None
         folder = document.folder if options.cluster is None else Path.cwd()

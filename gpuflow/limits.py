@@ -24,6 +24,7 @@ GATE_EVOLUTIONS = 4096
 SIDEBANDS = 1000
 WAVEFORM_TERMS = 256
 AXES = 16
+SIZES = 256  # combinations of the values of the axes that change a size
 AXIS_LENGTH = 10**8
 GRID_POINTS = 10**10
 CHUNK_BYTES = 2**33

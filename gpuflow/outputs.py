@@ -18,6 +18,7 @@ class Output(NamedTuple):
     level_dims: tuple[str, ...] = ()  # those that run over the levels, which tracking reorders
     integer_fill: int = -1  # what an invalid point holds if the type has no NaN
     doubtful_below: float | None = None  # the summary names the smallest value if it is below this
+    is_estimate: bool = False  # it says how far other results can be trusted
 
     @property
     def fill_value(self) -> Any:
@@ -36,6 +37,10 @@ class Output(NamedTuple):
     @property
     def bytes_per_point(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+def error_output(description: str) -> Output:
+    return Output("error", {}, "float64", description, is_estimate=True)
 
 
 def index_of(name: str) -> str:

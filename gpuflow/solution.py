@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -85,7 +85,10 @@ class Solution:
         flags = zip(*((x.status, x.causes, x.origin) for x in parts), strict=True)
         status, causes, origin = (np.concatenate(x, axis) for x in flags)
         raised = {point: x for part in parts for point, x in part.raised.items()}
-        return cls(results, status, causes, origin, raised)
+        whole = cls(results, status, causes, origin, raised)
+        for part in parts:
+            whole.add_effort(part)
+        return whole
 
     @property
     def arrays(self) -> Arrays:
@@ -96,18 +99,34 @@ class Solution:
         """With the same change to each array, such as a choice of points or a new shape."""
         results = {name: change(x) for name, x in self.results.items()}
         status, causes, origin = map(change, (self.status, self.causes, self.origin))
-        return Solution(results, status, causes, origin, self.raised)
+        return replace(self, results=results, status=status, causes=causes, origin=origin)
+
+    def take(self, rows: np.ndarray) -> "Solution":
+        return self.map(lambda x: x[rows])
 
     def reshaped(self, shape: Sequence[int], rows: slice = slice(None)) -> "Solution":
         """These rows of a flat batch, as a box of points."""
         return self.map(lambda x: x[rows].reshape((*shape, *x.shape[1:])))
 
     def put(self, rows: np.ndarray, other: "Solution") -> None:
-        """Replace some points by those of a flat batch. Their origin stays."""
+        """Replace some points by those of a flat batch. Their origin and any padding stay."""
         for name, values in self.results.items():
-            values[rows] = other.results[name]
+            new = other.results[name]
+            values[corner(new.shape[1:])][rows] = new
         self.status[rows], self.causes[rows] = other.status, other.causes
         self.raised |= other.raised
+
+    def add_effort(self, other: "Solution") -> None:
+        self.stepped += other.stepped
+        self.interpolated += other.interpolated
+
+    def flag(self, rows: np.ndarray, cause: str, status: Status = Status.NOT_CONVERGED) -> None:
+        self.status[rows], self.causes[rows] = status, cause_code(cause)
+
+
+def corner(shape: Iterable[int]) -> tuple[Any, ...]:
+    """The index of the part of a padded array whose last dimensions have this shape."""
+    return (..., *map(slice, shape))
 
 
 def statuses(invalid: Array, failed: Array, backend: Backend) -> np.ndarray:
@@ -122,11 +141,15 @@ def cause_codes(masks: Mapping[str, Array], count: int, backend: Backend) -> np.
     """For each of so many points, the first cause whose mask holds there."""
     codes = np.zeros(count, np.uint8)
     for text, mask in reversed(list(masks.items())):
-        with _lock:
-            if text not in _causes:
-                _causes.append(text)
-        codes[backend.to_host(mask)] = _causes.index(text)
+        codes[backend.to_host(mask)] = cause_code(text)
     return codes
+
+
+def cause_code(text: str) -> int:
+    with _lock:
+        if text not in _causes:
+            _causes.append(text)
+    return _causes.index(text)
 
 
 def cause_text(code: int) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -10,7 +11,7 @@ from gpuflow.dynamics.system import System
 from gpuflow.expr.observables import Observable
 from gpuflow.expr.operators import Operator, kron, on_sites
 from gpuflow.expr.sectors import restricted
-from gpuflow.expr.subsystems import Subsystem, of_kind
+from gpuflow.expr.subsystems import Raising, Subsystem, of_kind
 from gpuflow.operators.matrix import FixedMatrix
 from gpuflow.operators.symmetries import Charge
 
@@ -19,20 +20,35 @@ MOST_POPULATION = 1e-3
 _ROUNDING = 1e-9
 AT_THE_CUT = (
     f"the last level of an oscillator or a circuit holds over {MOST_POPULATION:g}; give it more "
-    "levels, or say converge: false if it is finite on purpose"
+    "levels, let converge: {up_to: ...} raise them, or say converge: false if it is finite on "
+    "purpose"
 )
 
 
+class LastLevel(NamedTuple):
+    projector: Observable
+    most_population: float
+
+
 def last_levels(
-    system: System, symmetries: Sequence[tuple[FixedMatrix, complex]]
-) -> list[Observable]:
-    """The projector on the last level of each long ladder that the sector does not end anyway."""
+    system: System, symmetries: Sequence[tuple[FixedMatrix, complex]], raising: Raising | None
+) -> list[LastLevel]:
+    """That of each ladder that is long or is being raised, unless the sector ends it anyway.
+
+    A higher level that is in resonance moves a result in proportion to the amplitude that reaches
+    it. So while a ladder is raised, the amplitude is held to `within`, and not the population.
+    """
     size, ladders = system.users_size, of_kind("ladder", system.subsystems)
-    watched = [x for x in ladders if x.size >= _FEWEST_LEVELS]
+    allowed = {x: MOST_POPULATION for x in ladders if x.size >= _FEWEST_LEVELS}
+    if raising is not None:
+        raised = (x for x in ladders if x.size not in raising.kept_sizes)
+        allowed |= dict.fromkeys(raised, min(MOST_POPULATION, raising.within**2))
+    watched = list(allowed)
     for matrix, value in symmetries if watched else ():
         ended = _ended_by(matrix, value, ladders)
         watched = [x for x in watched if x not in ended]
-    return [Observable(restricted(_projector(x, size), system.embedding)) for x in watched]
+    projectors = (Observable(restricted(_projector(x, size), system.embedding)) for x in watched)
+    return list(map(LastLevel, projectors, map(allowed.__getitem__, watched)))
 
 
 def _projector(ladder: Subsystem, size: int) -> Operator:

@@ -49,6 +49,8 @@ class Pacer:
         silence = now - self._last_advance
         if silence > max(_LEAST_SILENCE_SECONDS, 2 * self._longest_silence):
             return Pace(None, f"nothing has finished for {duration(silence)}")
+        if self._workload.size_axes:  # then the points so far say nothing of the rest
+            return Pace(None, None)
         seconds, computed = now - self._warm_since, self._computed - self._computed_cold
         if self._pieces < 2 * self._threads or seconds < _LEAST_TIMED_SECONDS or computed <= 0:
             return Pace(None, None)

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuflow import limits
 from gpuflow.backends.choice import may_use_gpu
-from gpuflow.engine.workload import Workload
+from gpuflow.engine.workload import Cost, Workload
 from gpuflow.errors import WorkflowError, suggestion
 
 Region = tuple[slice, ...]
@@ -43,12 +43,13 @@ class Worker(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """The chunks of a grid. They are numbered with the line axis running fastest."""
+    """The chunks of a grid. They are numbered size by size, with the line axis running fastest."""
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
     chunk: tuple[int, ...]
     line_axis: str | None = None
+    size_axes: tuple[str, ...] = ()
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -65,13 +66,17 @@ class Layout:
 
     def position(self, number: int) -> tuple[int, ...]:
         position, counts = [0] * len(self.shape), self.counts
-        for axis in reversed(slowest_first(self.names, self.line_axis)):
+        for axis in reversed(slowest_first(self.names, self.line_axis, self.size_axes)):
             number, position[axis] = divmod(number, counts[axis])
         return tuple(position)
 
+    def corner(self, number: int) -> dict[str, int]:
+        """The place of a chunk's first point along each axis."""
+        return {name: x.start for name, x in zip(self.names, self.region(number), strict=True)}
+
     def number(self, positions: np.ndarray) -> np.ndarray:
         """The reverse of `position`, for an array (axes, chunks)."""
-        axes = slowest_first(self.names, self.line_axis)
+        axes = slowest_first(self.names, self.line_axis, self.size_axes)
         counts = [self.counts[k] for k in axes]
         return np.asarray(np.ravel_multi_index(tuple(positions[axes]), counts))
 
@@ -97,9 +102,13 @@ class Layout:
         return " ".join(parts) or "the only point"
 
 
-def slowest_first(names: Sequence[str], line_axis: str | None) -> list[int]:
+def slowest_first(
+    names: Sequence[str], line_axis: str | None, size_axes: Sequence[str] = ()
+) -> list[int]:
     """The axes' numbers, in the order in which a run goes through them."""
-    return sorted(range(len(names)), key=lambda axis: names[axis] == line_axis)
+    return sorted(
+        range(len(names)), key=lambda k: (names[k] not in size_axes, names[k] == line_axis)
+    )
 
 
 def chunk_shape(workload: Workload, wanted: Mapping[str, int]) -> tuple[int, ...]:
@@ -109,12 +118,14 @@ def chunk_shape(workload: Workload, wanted: Mapping[str, int]) -> tuple[int, ...
         if name not in sizes:
             raise WorkflowError(f"there is no such axis{suggestion(name, sizes)}", ("chunks", name))
     lengths = {name: min(length, sizes[name]) for name, length in wanted.items()}
+    lengths |= dict.fromkeys(workload.size_axes, 1) | {x: sizes[x] for x in workload.joint_axes}
+    points_of_a_size = workload.points // max(1, len(workload.costs))
     reader, bytes_each = workload.reader, _bytes_per_point(workload)
     room = min(
         _CHUNK_BYTES / workload.bytes_per_point,
         _READ_BYTES / bytes_each,
         _CHUNK_CORE_SECONDS / cost,
-        max(workload.points / _CHUNKS_WANTED, _LEAST_CORE_SECONDS / cost),
+        max(points_of_a_size / _CHUNKS_WANTED, _LEAST_CORE_SECONDS / cost),
         workload.cost.most_in_chunk,
     )
     names = list(sizes)
@@ -158,34 +169,50 @@ def _read_together(workload: Workload, axes: list[str], given: int) -> dict[str,
     return units
 
 
-def batch_points(workload: Workload, batch_bytes: int) -> int:
-    return max(1, batch_bytes // workload.cost.working_bytes)
+def batch_points(cost: Cost, batch_bytes: int) -> int:
+    return max(1, batch_bytes // cost.working_bytes)
 
 
 @dataclass(frozen=True)
 class Plan:
     layout: Layout
-    chunks_per_task: int
-    batch_points: int  # on the worker with the least memory
+    starts: tuple[range, ...]  # the first chunk of each task, for each size and the dearest first
+    batch_points: int  # of the dearest size, on the worker with the least memory
+
+    @property
+    def chunks_per_task(self) -> int:
+        return self.starts[0].step
 
     @property
     def task_count(self) -> int:
-        return math.ceil(self.layout.chunk_count / self.chunks_per_task)
+        return sum(map(len, self.starts))
 
     def tasks(self) -> Iterator[range]:
-        total = self.layout.chunk_count
-        for first in range(0, total, self.chunks_per_task):
-            yield range(first, min(first + self.chunks_per_task, total))
+        for starts in self.starts:
+            yield from (range(first, min(first + starts.step, starts.stop)) for first in starts)
 
 
 def plan_tasks(
     workload: Workload, layout: Layout, workers: Sequence[Worker], chunks_each: int | None = None
 ) -> Plan:
+    costs, line = workload.costs or (workload.cost,), layout.chunks_per_line
+    count, starts = layout.chunk_count // len(costs), []
+    for k in sorted(range(len(costs)), key=lambda k: -costs[k].core_seconds):
+        wanted = chunks_each or _chunks_per_task(workload, costs[k], layout, count, workers)
+        starts.append(range(k * count, (k + 1) * count, max(1, wanted // line) * line))
+    batch = batch_points(workload.cost, min(worker.batch_bytes for worker in workers))
+    return Plan(layout, tuple(starts), min(batch, starts[0].step * math.prod(layout.chunk)))
+
+
+def _chunks_per_task(
+    workload: Workload, cost: Cost, layout: Layout, count: int, workers: Sequence[Worker]
+) -> int:
+    """For so many chunks whose points have this cost."""
     on_gpus = all(worker.has_gpu for worker in workers)
-    speed = workload.cost.gpu_as_cores if on_gpus else 1
+    speed = cost.gpu_as_cores if on_gpus else 1
     threads = sum(worker.threads for worker in workers)
     points = math.prod(layout.chunk)
-    per_second, share = speed / (points * workload.cost.core_seconds), layout.chunk_count / threads
+    per_second, share = speed / (points * cost.core_seconds), count / threads
     brief = _BRIEF_SECONDS * per_second if on_gpus else 0
     most = min(
         _TASK_SECONDS * per_second,
@@ -193,10 +220,7 @@ def plan_tasks(
         _TASK_CHUNKS,
         max(share / _TASKS_PER_THREAD, min(share, brief)),
     )
-    line = layout.chunks_per_line
-    batch = batch_points(workload, min(worker.batch_bytes for worker in workers))
+    batch = batch_points(cost, min(worker.batch_bytes for worker in workers))
     wanted, fitting = math.ceil(most), batch // points
-    if 0 < fitting < wanted:  # whole batches only, since each has a fixed cost
-        wanted -= wanted % fitting
-    chunks = max(1, (chunks_each or wanted) // line) * line
-    return Plan(layout, chunks, min(batch, chunks * points))
+    # A task has whole batches only, since each has a fixed cost.
+    return wanted - wanted % fitting if 0 < fitting < wanted else wanted

@@ -13,7 +13,7 @@ from gpuflow.engine.store.record import read_record
 from gpuflow.engine.workload import Batch, Identity, LineSolver, Solver, Workload
 from gpuflow.errors import RunError, WorkflowError
 from gpuflow.outputs import Arrays
-from gpuflow.solution import Origin, Solution, Status
+from gpuflow.solution import Origin, Solution, Status, corner
 
 _ROUNDING = 1e-14
 _CHUNKS_AT_HAND = 16
@@ -63,6 +63,8 @@ def source_for(url: str, workload: Workload) -> Source:
         if reader is not None and axis in reader.chunks:
             index -= offsets[k] if offsets else 0
             index[(index < 0) | (index >= old_size)] = -1
+        elif axis in workload.row_keys:
+            index = _same_rows(old, workload, axis)
         elif provenance.grid_keys:
             values = next(x.values for x in workload.coordinates if x.name == axis)
             index = matches(values(index), _axis_values(old, axis))
@@ -81,7 +83,8 @@ def _require_same_arrays(old: Stored, workload: Workload) -> None:
         )
     for output in workload.outputs:
         own = held.get(output.name)
-        if own is None or own.shape != output.shape or not np.can_cast(own.dtype, output.dtype):
+        fits = own is not None and (own.shape == output.shape or bool(workload.size_axes))
+        if own is None or not fits or not np.can_cast(own.dtype, output.dtype):
             both = (
                 ""
                 if own is None
@@ -97,6 +100,19 @@ def _axis_values(old: Stored, axis: str) -> np.ndarray:
         raise WorkflowError(
             f"the axis {axis} of {old.location.url} is damaged; run its sweep again to mend it"
         ) from None
+
+
+def _same_rows(old: Stored, workload: Workload, axis: str) -> np.ndarray:
+    """Each row's index in the old table, or -1. Only the columns that are used must agree."""
+    import pandas
+
+    rows, used = np.arange(workload.sizes[axis]), workload.row_keys[axis] or {axis}
+    new = pandas.DataFrame({x.name: x.values(rows) for x in workload.coordinates if x.name in used})
+    before = pandas.DataFrame({name: _axis_values(old, name) for name in new})
+    for name in (x for x in new if new[x].dtype.kind == "f"):
+        before[name] = pandas.to_numeric(before[name], errors="coerce")
+    places = before.drop_duplicates().reset_index(names="<old row>")
+    return np.array(new.merge(places, how="left", on=list(new))["<old row>"].fillna(-1), int)
 
 
 def matches(new: np.ndarray, old: np.ndarray) -> np.ndarray:
@@ -191,7 +207,10 @@ class Reuser:
         for number, rows, within in self._places(points):
             if (chunk := self._chunk(number)) is not None:
                 for name in found.results.keys() & chunk.results.keys():
-                    found.results[name][rows] = chunk.results[name][within]
+                    # Along an axis of sizes, either run may have the longer padding.
+                    new, old = found.results[name], chunk.results[name]
+                    shared = corner(map(min, new.shape[1:], old.shape[len(within) :]))
+                    new[shared][rows] = old[shared][within]
                 found.status[rows], found.origin[rows] = chunk.status[within], chunk.origin[within]
         return found
 
@@ -201,11 +220,12 @@ class Reuser:
             found.put(is_new, self._solver.compute(batch.take(is_new)))
         return found
 
-    def follow(self, points: np.ndarray, state: Any) -> tuple[Solution, Any]:
+    def follow(self, lines: Batch, state: Any) -> tuple[Solution, Any]:
         """Only whole lines are reused, so the state covers only the lines that are computed."""
+        points = lines.points
         found, is_new_line = self.copied(points.ravel()), ~self.has_lines(points)
         if (is_new := np.repeat(is_new_line, points.shape[1])).any():
-            computed, state = self._solver.follow(points[is_new_line], state)
+            computed, state = self._solver.follow(lines.take(is_new_line), state)
             found.put(is_new, computed)
             found.origin[is_new] = Origin.COMPUTED
         return found, state

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from gpuflow.backends.base import Backend
-from gpuflow.backends.cpu.backend import CPU
 from gpuflow.errors import WorkflowError
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
 from gpuflow.outputs import Arrays, Coordinate, Output
 from gpuflow.solution import STATUS, Solution
+
+if TYPE_CHECKING:
+    from gpuflow.inputs.names import Namespace
 
 
 def names_taken(outputs: Sequence[Output]) -> dict[str, str]:
@@ -81,16 +82,29 @@ class Cost(NamedTuple):
 
 
 class Batch(NamedTuple):
-    points: np.ndarray  # (count,): row-major numbers in the grid
+    points: np.ndarray  # (count,), or (lines, length): row-major numbers in the grid
     inputs: Arrays  # (count, ...): what the workload's reader read for them
-    grid: Grid | None = None  # in place of the workload's, for points that are not on that
+    # (count, entries): values in place of those that the workflow gives its free names
+    free: Mapping[str, np.ndarray] = {}
 
     def on(self, grid: Grid, backend: Backend) -> Points:
         """The points, for a solver whose workload has this grid."""
-        return Points(self.grid or grid, self.points, backend)
+        return Points.freed(grid, self.points, self.free, backend)
+
+    def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "Batch":
+        inputs, free = ({k: change(x) for k, x in y.items()} for y in (self.inputs, self.free))
+        return Batch(change(self.points), inputs, free)
 
     def take(self, rows: slice | np.ndarray) -> "Batch":
-        return Batch(self.points[rows], {k: x[rows] for k, x in self.inputs.items()}, self.grid)
+        return self.map(lambda x: x[rows])
+
+    def stretch(self, places: slice) -> "Batch":
+        """A part of each line."""
+        return self.map(lambda x: x[:, places])
+
+    def flat(self) -> "Batch":
+        """The points of all the lines, one line after another."""
+        return self.map(lambda x: x.reshape(self.points.size, *x.shape[2:]))
 
 
 class Solver(Protocol):
@@ -105,7 +119,7 @@ class Solver(Protocol):
 class LineSolver(Solver, Protocol):
     """A solver whose points depend on those before them along the workload's line axis."""
 
-    def follow(self, points: np.ndarray, state: Any) -> tuple[Solution, Any]:
+    def follow(self, lines: Batch, state: Any) -> tuple[Solution, Any]:
         """Compute the next stretch of some lines, whose points are (lines, length).
 
         Returns the arrays as (lines * length, ...), and the state that the next stretch starts
@@ -147,7 +161,16 @@ class Workload:
     warnings: tuple[str, ...] = ()  # about input that is accepted, but may not be what was meant
     trial: Trial | None = None
     why_no_gpu: str = ""  # if it would leave one idle
-    grid: Grid | None = None  # of its sweep
+    # For each axis that is a table, the coordinates along it on which a row's results depend.
+    row_keys: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    size_axes: tuple[str, ...] = ()  # a task has one value of each, and `cost` is the dearest's
+    costs: tuple[Cost, ...] = ()  # for those values, in row-major order
+    joint_axes: tuple[str, ...] = ()  # the points along them are solved together, in one chunk
+    names: "Namespace | None" = None  # of its sweep, for the studies that are built on it
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker has no use for the names, which hold every file that was read."""
+        return vars(self) | {"names": None}
 
     @property
     def all_sizes(self) -> dict[str, int]:
@@ -175,24 +198,37 @@ class Workload:
         first = (0,) * len(shape)
         return Batch(points, {name: np.stack([x[name][first] for x in read]) for name in read[0]})
 
-    def listed(self, **values: ArrayLike) -> Batch:
-        """Points with any values (count,) of each axis, within the range of its sweep.
+    def indices(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """Their places along each axis."""
+        places = np.unravel_index(points, tuple(self.sizes.values())) if self.sizes else ()
+        return dict(zip(self.sizes, places, strict=True))
 
-        Expressions have been simplified for those ranges, and for any axis of whole numbers.
-        """
-        if self.grid is None or self.reader is not None or set(values) != set(self.sizes):
-            raise ValueError(f"{self.name} takes a value for each of the axes {list(self.sizes)}")
-        columns = np.broadcast_arrays(*(np.ravel(values[x]).astype(float) for x in self.sizes))
-        for axis, x in zip(self.grid.axes, columns, strict=True):
-            if (x != x.clip(*axis.bounds)).any() or (axis.whole and (x % 1).any()):
-                kind = "whole numbers" if axis.whole else "numbers"
-                raise ValueError(f"{axis.name} takes {kind} within {axis.bounds}")
-        points = Points.listed(self.grid, columns, CPU)
-        return Batch(points.numbers, {}, points.grid)
+    def size_number(self, indices: Mapping[str, Any]) -> Any:
+        """Which of the `costs` is that of the points at these places."""
+        number = 0
+        for axis in self.size_axes:
+            number = number * self.sizes[axis] + indices[axis]
+        return number
+
+    def groups(self, points: np.ndarray) -> np.ndarray:
+        """For each point, the first of those that differ from it only along the joint axes."""
+        first = np.zeros_like(points)
+        for axis, index in self.indices(points).items():
+            first = first * self.sizes[axis] + index * (axis not in self.joint_axes)
+        return first
+
+    def lacks_numbers(self, points: np.ndarray) -> np.ndarray:
+        """Whether each point is a table's row with no number in a column that is used."""
+        found, indices = np.zeros(points.shape, bool), self.indices(points)
+        for axis, used in self.row_keys.items():
+            for column in (x for x in self.coordinates if x.name in used):
+                if (values := column.values(indices[axis])).dtype.kind == "f":
+                    found |= np.isnan(values)
+        return found
 
     def describe(self, point: int) -> str:
         """A point by its coordinates."""
-        indices = np.unravel_index(point, tuple(self.sizes.values())) if self.sizes else ()
+        indices = self.indices(np.array(point)).values()
         plain = {x.name: x for x in self.coordinates if not x.attributes}
 
         def named(name: str, index: Any) -> str:

@@ -50,6 +50,10 @@ class Axis:
         return not self.log and bool(np.all(np.round(known) == known))
 
 
+# It counts through the values that a study gives some names, in place of the workflow's own.
+FREE = Axis("a name that is varied", 1, 0.5, 0.5)
+
+
 @dataclass(frozen=True)
 class Grid:
     """Points are numbered in row-major order. With no axes there is one point."""
@@ -57,6 +61,7 @@ class Grid:
     axes: tuple[Axis, ...]
     # Values within the axes' bounds that stand in for their own, such as interpolation nodes.
     stand_ins: Mapping[Axis, np.ndarray] = field(default_factory=dict, compare=False)
+    free: Mapping[str, Array] = field(default_factory=dict, compare=False)  # along FREE
 
     def length(self, axis: Axis) -> int:
         return len(self.stand_ins[axis]) if axis in self.stand_ins else axis.size
@@ -84,7 +89,7 @@ class Grid:
     def along(self, axes: Iterable[Axis]) -> "Grid":
         """The grid of only these axes."""
         kept = set(axes)
-        return Grid(tuple(axis for axis in self.axes if axis in kept), self.stand_ins)
+        return Grid(tuple(axis for axis in self.axes if axis in kept), self.stand_ins, self.free)
 
     def sample(self, count: int) -> np.ndarray:
         """At most `count` points: all of a small grid, else its corners and a fixed random draw."""

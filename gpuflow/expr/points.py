@@ -1,12 +1,12 @@
 """The values of nodes at a batch of grid points."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend, Rows
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.expr.grid import Axis, Grid
+from gpuflow.expr.grid import FREE, Axis, Grid
 from gpuflow.expr.matrices import Matrix, Varying, on_device
 from gpuflow.expr.real import Node, Real, compute, walk
 
@@ -28,6 +28,18 @@ class Points:
         distinct, indices = zip(*(np.unique(x, return_inverse=True) for x in values), strict=True)
         moved = Grid(grid.axes, dict(zip(grid.axes, distinct, strict=True)))
         return cls(moved, np.asarray(np.ravel_multi_index(indices, moved.shape)), backend)
+
+    @classmethod
+    def freed(
+        cls, grid: Grid, numbers: np.ndarray, free: Mapping[str, np.ndarray], backend: Backend
+    ) -> "Points":
+        """Points at which the free names have these values (count, entries)."""
+        if not free:
+            return cls(grid, numbers, backend)
+        rows = np.arange(len(numbers))
+        return cls(
+            Grid((*grid.axes, FREE), {FREE: rows}, free), numbers * len(rows) + rows, backend
+        )
 
     def to(self, backend: Backend) -> "Points":
         """The same points on another back end."""

@@ -24,6 +24,13 @@ class Subsystem(NamedTuple):
     inner: Subsystems = frozenset()
 
 
+class Raising(NamedTuple):
+    """What `converge` asks of the ladders whose sizes it raises."""
+
+    within: float
+    kept_sizes: frozenset[int]  # of the ladders that it does not raise
+
+
 def after(states: int, subsystems: Iterable[Subsystem]) -> Subsystems:
     """The same, once a factor of so many states stands to their left."""
     return frozenset(x._replace(before=x.before * states) for x in subsystems)

@@ -10,12 +10,15 @@ from gpuflow.errors import Key, WorkflowError, blame
 from gpuflow.expr.grid import Axis, Grid
 from gpuflow.expr.language.values import Value, as_constant, as_count, kind
 from gpuflow.inputs.settings import Range
+from gpuflow.inputs.tables import Rows
 
 _LANDS_WITHIN = 1e-9  # of a step
 
 
 def axis_of(key: Key, written: Any, value: Value) -> Axis:
     """From what is written under the key, and its value. The key's last part is its name."""
+    if isinstance(written, Rows):
+        return Axis(str(key[-1]), written.count, 0, written.count - 1, 1.0)
     return _range(key, written, value) if isinstance(written, Range) else _listed(key, value)
 
 
@@ -28,7 +31,7 @@ def _listed(key: Key, values: Value) -> Axis:
         numbers = np.array([as_constant(value, "an axis's value") for value in values])
     else:
         raise WorkflowError(
-            "an axis must be a list, {start, stop, num} or {start, stop, step}, "
+            "an axis must be a list, {start, stop, num}, {start, stop, step} or {table}, "
             f"but is {kind(values)}"
         )
     _check_length(len(numbers))

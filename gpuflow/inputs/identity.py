@@ -22,6 +22,7 @@ from gpuflow.expr.language.values import LARGEST_EXACT_WHOLE, as_scalar
 from gpuflow.expr.scalar import Scalar
 from gpuflow.inputs.files import fingerprint, from_python
 from gpuflow.inputs.names import Namespace
+from gpuflow.inputs.tables import Rows
 
 _LONGEST_SPELLED_OUT = 10_000
 # The starts of the keys whose fingerprints follow the axes' values.
@@ -43,9 +44,11 @@ class Fingerprints:
         self._known: dict[str, complex | str] = {}
         for name in names.order:
             value = names.values[name]
-            if name in names.grid.names:
-                self._known[name] = f"axis {name}"
-            elif isinstance(value, Scalar) and value.constant is not None:
+            if names.is_swept(name):
+                self._known[name] = f"{'axis' if name in names.axes else 'column'} {name}"
+            elif (isinstance(value, Scalar) and value.constant is not None) and not names.pinned_in(
+                name
+            ):
                 self._known[name] = value.constant
             else:
                 self._known[name] = self._of(names.definitions[name].tree, ())
@@ -58,7 +61,12 @@ class Fingerprints:
         names = self._names
         return {
             "sweep": ", ".join(names.grid.names),
-            **{_AXIS + axis.name: self._axis(axis) for axis in names.grid.axes},
+            **{_AXIS + name: self._axis(names.axes[name]) for name in names.grid.names},
+            **{
+                f"{_AXIS}{axis}.columns.{name}": f"#{mark}"
+                for axis, rows in names.tables.items()
+                for name, mark in rows.fingerprints().items()
+            },
             **{f"the file {path}": f"#{mark}" for path, mark in names.files.fingerprints().items()},
             **{_COORDINATE + name: self.of(name) for name in names.varying_scalars()},
         }
@@ -122,6 +130,8 @@ def recorded(value: Any) -> Any:
     """Stands in for what JSON cannot hold, when a workflow is written into its store."""
     if isinstance(value, complex):
         return str(value)
+    if isinstance(value, Rows):
+        return value.recorded
     array = from_python(value)
     assert array is not None
     return f"<array of shape {tuple(map(int, array.shape))}, #{fingerprint(array)}>"

@@ -2,9 +2,11 @@
 
 import math
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from gpuflow import limits
 from gpuflow.errors import Key, WorkflowError, blame, suggestion
@@ -21,6 +23,7 @@ from gpuflow.expr.subsystems import Subsystem, of_kind
 from gpuflow.inputs.axes import axis_of, checked_grid
 from gpuflow.inputs.files import Files, from_python
 from gpuflow.inputs.settings import Range, SweepSettings, shown
+from gpuflow.inputs.tables import Rows
 
 _SECTIONS = ("parameters", "operators", "sweep")
 AS_SAMPLES = "give its values over one period as a parameter w, and write 'samples(w, t/T)'"
@@ -61,21 +64,34 @@ def to_syntax(raw: Any, *key: str | int) -> Syntax:
 
 def written_definitions(settings: SweepSettings) -> dict[str, Definition]:
     found: dict[str, Definition] = {}
+    for key, raw in _written(settings):
+        if (name := str(key[-1])) == "t":
+            raise WorkflowError("t is the time, and cannot be defined", key)
+        if name in KEYWORDS:
+            raise WorkflowError(f"'{name}' is a word of expressions; rename it", key)
+        if not name.isidentifier():
+            cause = "a name must be letters, digits and _, and not start with a digit"
+            raise WorkflowError(cause, key)
+        if name in found:
+            cause = f"'{name}' is defined twice: it is in {found[name].key[0]} too"
+            raise WorkflowError(cause, key)
+        found[name] = Definition(key, raw if isinstance(raw, Syntax) else to_syntax(raw, *key))
+    return found
+
+
+def _written(settings: SweepSettings) -> Iterator[tuple[Key, Any]]:
     for section in _SECTIONS:
         for name, raw in getattr(settings, section).items():
-            key = (section, name)
-            if name == "t":
-                raise WorkflowError("t is the time, and cannot be defined", key)
-            if name in KEYWORDS:
-                raise WorkflowError(f"'{name}' is a word of expressions; rename it", key)
-            if not name.isidentifier():
-                cause = "a name must be letters, digits and _, and not start with a digit"
-                raise WorkflowError(cause, key)
-            if name in found:
-                cause = f"'{name}' is defined twice: it is in {found[name].key[0]} too"
-                raise WorkflowError(cause, key)
-            found[name] = Definition(key, to_syntax(raw, *key))
-    return found
+            if not isinstance(raw, Rows):
+                yield (section, name), raw
+                continue
+            yield (section, name), raw.count
+            # A column of text stands for the row's number, by which a function's text is found.
+            for column in raw.headers:
+                tree = Syntax("name", name)
+                if column in raw.numbers:
+                    tree = Syntax("index", None, (Syntax("given", raw.without_gaps(column)), tree))
+                yield (section, name, "columns", column), tree
 
 
 class Namespace:
@@ -94,6 +110,9 @@ class Namespace:
         `system` names the definitions that make up the system, such as its Hamiltonian.
         """
         self.definitions, self.files = definitions, files
+        self.pinned = settings.variation.pinned
+        self.tables = {k: x for k, x in settings.sweep.items() if isinstance(x, Rows)}
+        self.axes: dict[str, Axis] = {}  # in full, where the grid has one value of a pinned one
         self.values: dict[str, Value] = dict.fromkeys(definitions, "")  # for suggestions
         self.values |= variables or {}
         self._factorings: dict[str, set[Factors]] = {name: set() for name in definitions}
@@ -101,6 +120,9 @@ class Namespace:
             name: d.tree.free_names() & definitions.keys() for name, d in definitions.items()
         }
         self.order = self._sorted()
+        # Only a function's argument may be text.
+        users = (name for name, (key, _) in definitions.items() if key[0] != "argument")
+        self.require_numbers(set().union(*(self._uses[name] for name in users)))
         self._evaluate(settings, fermions=())
         # What a map of the sites means depends on the system, whose definition may come later.
         operators = [x for name in system if isinstance(x := self.values[name], Operator)]
@@ -112,7 +134,7 @@ class Namespace:
         axes: dict[str, Axis] = {}
         accuracy = HALF_THE_DIGITS
         # An inverse is held to the tolerance, so that is worked out first.
-        first = self._needed_for(TOLERANCE)
+        first = self.needed_for(TOLERANCE)
         for name in sorted(self.order, key=lambda name: name not in first):
             (key, tree), factorings = self.definitions[name], self._factorings[name]
             with blame(*key):
@@ -122,8 +144,11 @@ class Namespace:
                 if name == TOLERANCE:
                     accuracy = checked_tolerance(value)
                 if name in settings.sweep:
-                    axes[name] = axis_of(key, settings.sweep[name], value)
-                    value = Scalar(real.along(axes[name]))
+                    axis = axes[name] = self.axes[name] = axis_of(key, settings.sweep[name], value)
+                    value = Scalar(real.along(axis))
+                    if name in self.pinned:
+                        axes[name] = Axis.of(name, axis.at(np.array([self.pinned[name]])))
+                        value = Scalar.of(axes[name].first)
             self.values[name] = value
         self.grid = checked_grid([axes[name] for name in settings.sweep])
 
@@ -138,11 +163,29 @@ class Namespace:
 
     def varies(self, tree: Syntax) -> bool:
         """Whether it has an axis in it, with its names written out."""
-        needed = set().union(*map(self._needed_for, tree.free_names()))
-        return not needed.isdisjoint(self.grid.names)
+        return not self.needed_for(*tree.free_names()).isdisjoint(self.grid.names)
 
-    def _needed_for(self, name: str) -> set[str]:
-        needed, pending = set(), [name] if name in self._uses else []
+    def pinned_in(self, name: str) -> set[str]:
+        """The pinned axes that a definition has in it, with its names written out."""
+        return self.needed_for(name) & self.pinned.keys() if self.pinned else set()
+
+    def require_numbers(self, used: Iterable[str]) -> None:
+        """Refuse any of these names that is a table's column, and holds no numbers."""
+        for name in sorted(used):
+            for rows in (x for x in self.tables.values() if name in x.why_no_numbers):
+                cause = f"the column {shown(rows.headers[name])} {rows.why_no_numbers[name]}"
+                raise WorkflowError(cause, self.definitions[name].key[:2])
+
+    def row_keys(self, used: Iterable[str]) -> dict[str, frozenset[str]]:
+        """For each table, its columns and its own name, as far as these definitions use them."""
+        columns = {x for rows in self.tables.values() for x in rows.headers}
+        reached = set(used)
+        reached = reached.union(*(self._uses[x] for x in self.needed_for(*reached) - columns))
+        return {k: frozenset(reached & {k, *x.headers}) for k, x in self.tables.items()}
+
+    def needed_for(self, *names: str) -> set[str]:
+        """Those of them that are defined, and all the definitions that they use."""
+        needed, pending = set(), [name for name in names if name in self._uses]
         while pending:
             needed.add(name := pending.pop())
             pending += self._uses[name] - needed
@@ -150,13 +193,12 @@ class Namespace:
 
     def uses(self, name: str, variable: str) -> bool:
         """Whether a definition has the variable in it, with its names written out."""
-        trees = (self.definitions[x].tree for x in self._needed_for(name))
+        trees = (self.definitions[x].tree for x in self.needed_for(name))
         return any(variable in tree.free_names() for tree in trees)
 
     def factorings(self, names: Iterable[str], size: int) -> set[Factors]:
         """How the lattices and Qobjs of this size in these definitions split their space."""
-        needed = set().union(*map(self._needed_for, names))
-        found = (x for name in needed for x in self._factorings[name])
+        found = (x for name in self.needed_for(*names) for x in self._factorings[name])
         return {x for x in found if len(x) > 1 and math.prod(x) == size}
 
     def _sorted(self) -> list[str]:
@@ -168,15 +210,23 @@ class Namespace:
             cause = f"the definitions form a cycle: {' -> '.join(cycle)}"
             raise WorkflowError(cause, self.definitions[cycle[0]].key) from None
 
+    def is_swept(self, name: str) -> bool:
+        """Whether it is an axis, or a column of a table."""
+        return name in self.grid.names or any(name in x.headers for x in self.tables.values())
+
     def varying_scalars(self) -> dict[str, Scalar]:
-        """Named numbers, other than the axes, that change from point to point."""
+        """Named numbers, other than axes and their columns, that change from point to point."""
         return {
             name: value
             for name, value in self.values.items()
-            if name.isidentifier() and name not in self.grid.names
-            if isinstance(value, Scalar) and not value.timed and value.constant is None
+            if name.isidentifier() and not self.is_swept(name)
+            if isinstance(value, Scalar) and not value.timed
+            if value.constant is None or self.pinned_in(name)
             if (value.re.axes | value.im.axes).issubset(self.grid.axes)
         }
+
+    def is_used(self, name: str) -> bool:
+        return any(name in used for used in self._uses.values())
 
     def refuse_unused(self, added: set[Key]) -> None:
         """A name that an option adds and nothing uses is a misspelt attempt to change another."""

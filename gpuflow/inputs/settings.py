@@ -1,29 +1,33 @@
 """The keys that every workflow has, and messages for keys that are wrong."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     Discriminator,
     Field,
+    PrivateAttr,
     Tag,
     ValidationError,
     WithJsonSchema,
 )
 
 from gpuflow.errors import Key, WorkflowError, suggestion
+from gpuflow.expr.subsystems import Raising
 from gpuflow.inputs.cluster import Cluster
 from gpuflow.keys import EmptyIfNull, Expression, Model, NamedExpressions, Positive
 
 M = TypeVar("M", bound=Model)
+Swept = TypeVar("Swept", bound="SweepSettings")
 Other = TypeVar("Other")
 _FORM = Discriminator(lambda v: "<mapping>" if isinstance(v, dict | BaseModel) else "<other>")
 # A value that is checked as a model if it is a mapping, and else as the other type.
 MappingOr = Annotated[Annotated[M, Tag("<mapping>")] | Annotated[Other, Tag("<other>")], _FORM]
 TextOrArray = Annotated[Any, WithJsonSchema({"type": "string"})]  # an array only from Python
 
+_FORMS = ("<mapping>", "<table>", "<list>", "<other>")  # pydantic puts them into a problem's key
 _WANTED = {
     "string_type": "text",
     "int_type": "a whole number",
@@ -53,6 +57,32 @@ class Range(Model):
         return {"start": self.start, "stop": self.stop, **spacing}
 
 
+class Table(Model):
+    """An axis with a point for each row of a table."""
+
+    table: Annotated[Any, WithJsonSchema({"type": ["string", "object"]})]
+    """A CSV file with a header. From Python, also a DataFrame or a mapping of arrays."""
+    columns: dict[str, str] | None = None
+    """Names for expressions, each with its column's header. Default: all, by their headers."""
+
+
+class Convergence(Model):
+    """Raise a truncation at each point until the results stay."""
+
+    up_to: Annotated[dict[str, Positive], Field(min_length=1)]
+    """Whole-number parameters, each with the most that it may be raised to."""
+    within: Annotated[float, Field(gt=0, lt=1)] = 1e-6
+    """The change that is allowed, relative to the larger of 1 and a result's size."""
+
+
+class Variation(NamedTuple):
+    """How a study wants a workflow to be built, beyond what its keys say."""
+
+    # Axes of which only the value at this index is taken, so that it can set a size.
+    pinned: Mapping[str, int] = {}
+    raising: Raising | None = None
+
+
 class Settings(Model):
     workflow: str
     version: Literal[1] = 1
@@ -72,7 +102,20 @@ class Settings(Model):
         return self.model_dump(exclude=placement, exclude_none=True, by_alias=True)
 
 
-AxisSettings = MappingOr[Range, Annotated[Any, WithJsonSchema({"type": ["array", "string"]})]]
+def _form_of_axis(value: Any) -> str:
+    if isinstance(value, Table) or (isinstance(value, dict) and {"table", "columns"} & set(value)):
+        return "<table>"
+    return "<mapping>" if isinstance(value, dict | BaseModel) else "<other>"
+
+
+_ListedAxis = Annotated[Any, WithJsonSchema({"type": ["array", "string"]})]
+AxisSettings = MappingOr[Range, _ListedAxis]
+_SweptAxis = Annotated[
+    Annotated[Range, Tag("<mapping>")]
+    | Annotated[Table, Tag("<table>")]
+    | Annotated[_ListedAxis, Tag("<other>")],
+    Discriminator(_form_of_axis),
+]
 
 
 class SweepSettings(Settings):
@@ -80,8 +123,19 @@ class SweepSettings(Settings):
     """Named numbers and functions of t, in any order."""
     operators: NamedExpressions
     """Named matrices, in any order."""
-    sweep: Annotated[dict[str, AxisSettings], EmptyIfNull] = Field(default_factory=dict)
+    sweep: Annotated[dict[str, _SweptAxis], EmptyIfNull] = Field(default_factory=dict)
     """The axes. The grid is their outer product, in written order."""
+    _variation: Variation = PrivateAttr(Variation())
+
+    @property
+    def variation(self) -> Variation:
+        return self._variation
+
+    def varied(self: Swept, keys: Mapping[str, Any] | None = None, **variation: Any) -> Swept:
+        """A copy with other values of these keys, and of these fields of its `variation`."""
+        changed = self.model_copy(update=keys)
+        changed._variation = self._variation._replace(**variation)
+        return changed
 
 
 def one_or_list(choices: Any) -> tuple[BeforeValidator, WithJsonSchema]:
@@ -101,11 +155,11 @@ def validate(model: type[M], data: Any) -> M:
     except ValidationError as invalid:
         # A misspelt key explains a missing one, so it goes first.
         problem = min(invalid.errors(), key=lambda found: found["type"] != "extra_forbidden")
-    key = tuple(part for part in problem["loc"] if part not in ("<mapping>", "<list>", "<other>"))
+    key = tuple(part for part in problem["loc"] if part not in _FORMS)
     found = shown(problem["input"])
     match problem["type"]:
         case "extra_forbidden":
-            known = _keys_beside(model, key)
+            known = _keys_beside(Table if "<table>" in problem["loc"] else model, key)
             hint = suggestion(str(key[-1]), known) or f"; the keys are {', '.join(known)}"
             cause = "unknown key" + (hint)
         case "missing":
@@ -130,7 +184,7 @@ def shown(value: Any) -> str:
 
 
 def _keys_beside(model: type[Model], key: Key) -> list[str]:
-    if len(key) > 1:
+    if len(key) > 1 and key[0] in model.model_fields:
         model = next(_models_in(model.model_fields[str(key[0])].annotation))
     return [field.alias or name for name, field in model.model_fields.items()]
 

@@ -1,12 +1,9 @@
 """A measurement with no output: it flags a state that has reached the last level of a ladder."""
 
-from functools import reduce
-
 from gpuflow.backends.base import Array
 from gpuflow.dynamics.readouts import MeanOperators, outside_kicks
 from gpuflow.dynamics.states import States
-from gpuflow.dynamics.truncation import AT_THE_CUT, MOST_POPULATION
-from gpuflow.expr.observables import Observable
+from gpuflow.dynamics.truncation import AT_THE_CUT, MOST_POPULATION, LastLevel
 from gpuflow.measure.flags import Flags
 from gpuflow.measure.measurement import Measurement, Problem, WorkflowValues
 from gpuflow.outputs import Output
@@ -15,27 +12,26 @@ from gpuflow.outputs import Output
 class Truncation(Measurement[States]):
     name = "truncation"
 
-    def __init__(
-        self, problem: Problem, given: WorkflowValues, last_levels: list[Observable]
-    ) -> None:
+    def __init__(self, problem: Problem, given: WorkflowValues, levels: list[LastLevel]) -> None:
         super().__init__(problem, given)
-        self._last_levels = {f"<last level {k}>": x for k, x in enumerate(last_levels)}
+        self._last_levels = {f"<last level {k}>": x for k, x in enumerate(levels)}
         if problem.kind in ("collapse", "steady"):
-            self.readout = MeanOperators(
-                problem.system, outside_kicks(problem.system, self._last_levels)
-            )
+            projectors = {name: x.projector for name, x in self._last_levels.items()}
+            self.readout = MeanOperators(problem.system, outside_kicks(problem.system, projectors))
 
     def outputs(self) -> list[Output]:
         return []
 
     def compute(self, states: States, flags: Flags) -> dict[str, Array]:
-        xp, populations = (
-            states.points.backend.xp,
-            map(states.expectation, self._last_levels.values()),
-        )
-        means = [states.averages[name][:, None] for name in self._last_levels if self.readout]
-        fullest = reduce(xp.fmax, (x.real for x in (*populations, *means)))
-        if states.periods is not None:  # the columns are one state, at several times
-            fullest = fullest.max(axis=1, keepdims=True)
-        flags.doubts[AT_THE_CUT] = (fullest > MOST_POPULATION) | flags.doubts.get(AT_THE_CUT, False)
+        xp, problem = states.points.backend.xp, self.problem
+        error = xp.fmin(flags.error, problem.tolerance)[:, None]
+        unresolved = xp.fmin(error if problem.has_density_matrices else error**2, MOST_POPULATION)
+        for name, (projector, allowed) in self._last_levels.items():
+            population = states.expectation(projector).real
+            if self.readout:
+                population = xp.fmax(population, states.averages[name][:, None].real)
+            if states.periods is not None:  # the columns are one state, at several times
+                population = population.max(axis=1, keepdims=True)
+            is_full = population > xp.fmax(unresolved, allowed)
+            flags.doubts[AT_THE_CUT] = is_full | flags.doubts.get(AT_THE_CUT, False)
         return {}

@@ -9,6 +9,7 @@ from gpuflow.engine.workload import Workload
 from gpuflow.errors import WorkflowError, blame, listed, suggestion
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.settings import Settings, shown, validate
+from gpuflow.inputs.tables import with_tables_read
 from gpuflow.plugin import UserFunction
 from gpuflow.workloads.user import discovery
 from gpuflow.workloads.user.settings import UserSettings
@@ -61,9 +62,8 @@ def definition_of(document: Document, plugin: str | os.PathLike[str] | None) -> 
 
 
 def settings_of(document: Document, definition: UserFunction | None = None) -> Settings:
-    return validate(
-        UserSettings if definition else _model(document.data["workflow"]), document.data
-    )
+    model = UserSettings if definition else _model(document.data["workflow"])
+    return with_tables_read(validate(model, document.data), document.folder)
 
 
 def build(

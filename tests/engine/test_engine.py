@@ -13,7 +13,7 @@ from gpuflow.engine.executors.placement import Placement
 from gpuflow.engine.plan import Layout, Worker, chunk_shape, plan_tasks
 from gpuflow.engine.request import Request
 from gpuflow.engine.run import run
-from gpuflow.engine.workload import Batch, Cost, Identity, Provenance, Workload
+from gpuflow.engine.workload import Cost, Identity, Provenance, Workload
 from gpuflow.outputs import Output
 from gpuflow.report.progress import Reporter
 from gpuflow.solution import Solution
@@ -30,10 +30,11 @@ class Numbering:
         status = np.ones(len(batch.points), np.uint8)
         return Solution.of({"number": batch.points.astype(float)}, status)
 
-    def follow(self, points, state):
+    def follow(self, lines, state):
+        points = lines.points
         # Each stretch must follow on from the one before.
         assert (points[:, 0] // 15 == (0 if state is None else state // 15 + 1)).all()
-        return self.compute(Batch(points.ravel(), {})), points[:, -1]
+        return self.compute(lines.flat()), points[:, -1]
 
 
 def numbering(solver=None, core_seconds=1e-3, working_bytes=8, **fields):

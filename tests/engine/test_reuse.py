@@ -23,9 +23,9 @@ def computed(monkeypatch):
         log.extend(batch.points.tolist())
         return compute(self, batch)
 
-    def following(self, points, state):
-        log.extend(points.ravel().tolist())
-        return follow(self, points, state)
+    def following(self, lines, state):
+        log.extend(lines.points.ravel().tolist())
+        return follow(self, lines, state)
 
     monkeypatch.setattr(SharedSolver, "compute", computing)
     monkeypatch.setattr(SharedSolver, "follow", following)

@@ -37,7 +37,8 @@ class _StoreArray(NamedTuple):
 
 
 def layout_of(workload: Workload, chunk: tuple[int, ...]) -> Layout:
-    return Layout(tuple(workload.sizes), tuple(workload.sizes.values()), chunk, workload.line_axis)
+    names, shape = tuple(workload.sizes), tuple(workload.sizes.values())
+    return Layout(names, shape, chunk, workload.line_axis, workload.size_axes)
 
 
 def open_location(url: str, protected: Iterable[str]) -> Location:

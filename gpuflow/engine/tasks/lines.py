@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuflow.backends.batches import Batcher, even_parts
 from gpuflow.engine.plan import Layout
-from gpuflow.engine.workload import LineSolver
+from gpuflow.engine.workload import Batch, LineSolver
 from gpuflow.outputs import Arrays
 from gpuflow.solution import Solution
 
@@ -56,7 +56,7 @@ class Lines:
 
     def _follow_band(self, band: int, points: np.ndarray, solver: LineSolver) -> Solution:
         def stretch(some: np.ndarray) -> Solution:
-            found, self._states[band] = solver.follow(some, self._states[band])
+            found, self._states[band] = solver.follow(Batch(some, {}), self._states[band])
             return found.reshaped(some.shape)
 
         parts = self._batcher.run(stretch, lambda x: points[:, x], points.shape[1], len(points))

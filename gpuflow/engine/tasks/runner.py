@@ -2,10 +2,11 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -64,8 +65,8 @@ class Runner:
     def __init__(self, job: RunContext) -> None:
         self._job = job
         self._backend = open_backend(job.backend)
-        batch_size = batch_points(job.workload, self._backend.batch_bytes())
-        self._batcher = Batcher(batch_size, self._backend)
+        room, costs = self._backend.batch_bytes(), job.workload.costs or [job.workload.cost]
+        self._batchers = [Batcher(batch_points(x, room), self._backend) for x in costs]
         self._location = None if job.url is None else lease.HeldLocation(job.url, job.run)
         if self._location is not None:
             self._results = Results(self._location, job.workload.outputs, job.layout)
@@ -232,13 +233,14 @@ class Runner:
                 chunk.put(is_missing, found := self._computed(batch, search))
                 chunk.origin[is_missing] = found.origin
                 yield {row[0]: chunk}
-        fitting = max(1, self._batcher.size // (layout.chunks_per_line * math.prod(layout.chunk)))
+        batcher = self._batcher(self._job.layout.corner(chunks.start))
+        fitting = max(1, batcher.size // (layout.chunks_per_line * math.prod(layout.chunk)))
         for part in even_parts(len(rows), fitting):
             if layout.line_axis is None:
                 numbers = [number for (number,) in rows[part]]
                 yield self._as_chunks(numbers, self._computed(self._batch(numbers), search))
             else:
-                yield from Lines(rows[part], layout, self._batcher).compute(self._solver)
+                yield from Lines(rows[part], layout, batcher).compute(self._solver)
 
     def _kept(self, number: int, store: Results, result: TaskResult) -> Solution | None:
         """What the store has of a chunk. If that cannot be used, it is discarded."""
@@ -264,7 +266,7 @@ class Runner:
             last = arrays
             kept.append(self._tally(number, Solution.stored(arrays)))
         if 0 < len(kept) < len(row):
-            begun = Lines([row[len(kept) :]], layout, self._batcher)
+            begun = Lines([row[len(kept) :]], layout, self._batcher(layout.corner(row[0])))
             if not begun.pick_up(row[len(kept) - 1], last, self._solver):
                 kept, begun = [], None
         for number, tally in zip(row, kept, strict=False):
@@ -291,9 +293,11 @@ class Runner:
     def _computed(self, batch: Batch, search: FaultSearch | None = None) -> Solution:
         if search is not None:
             return search.computed(batch, self._computed, self._job.workload.outputs)
-        return Solution.joined(
-            self._batcher.run(self._solver.compute, batch.take, len(batch.points))
-        )
+        batcher = self._batcher(self._job.workload.indices(batch.points[0]))
+        return Solution.joined(batcher.run(self._solver.compute, batch.take, len(batch.points)))
+
+    def _batcher(self, indices: Mapping[str, Any]) -> Batcher:
+        return self._batchers[int(self._job.workload.size_number(indices))]
 
     def _as_chunks(self, numbers: list[int], solution: Solution) -> dict[int, Solution]:
         chunks, first = {}, 0

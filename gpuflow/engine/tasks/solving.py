@@ -19,6 +19,7 @@ from gpuflow.outputs import Arrays
 from gpuflow.solution import Solution, Status
 
 _PACKAGES = ("gpuflow", "numpy", "scipy", "zarr", "distributed", "cupy", "dask_cuda")
+_NO_NUMBER = "the table's row has no number in a column that is used"
 
 
 class SharedSolver:
@@ -74,7 +75,9 @@ class SharedSolver:
                 raise
             raise
 
-    def _finished(self, solution: Solution) -> Solution:
+    def _finished(self, solution: Solution, points: np.ndarray) -> Solution:
+        if self._workload.row_keys:
+            solution.flag(self._workload.lacks_numbers(points.ravel()), _NO_NUMBER, Status.INVALID)
         self._efforts.append((solution.stepped, solution.interpolated))
         if len(invalid := np.flatnonzero(solution.status == Status.INVALID)):
             for output in self._workload.outputs:
@@ -86,12 +89,12 @@ class SharedSolver:
     def compute(self, batch: Batch) -> Solution:
         with self._turn(batch.points) as solver:
             solution = solver.compute(batch)
-        return self._finished(solution)
+        return self._finished(solution, batch.points)
 
-    def follow(self, points: np.ndarray, state: Any) -> tuple[Solution, Any]:
-        with self._turn(points) as solver:
-            solution, state = solver.follow(points, state)
-        return self._finished(solution), state
+    def follow(self, lines: Batch, state: Any) -> tuple[Solution, Any]:
+        with self._turn(lines.points) as solver:
+            solution, state = solver.follow(lines, state)
+        return self._finished(solution, lines.points), state
 
     def state_after(self, points: np.ndarray, stored: Arrays) -> Any:
         with self._turn(points) as solver:

@@ -29,6 +29,7 @@ from gpuflow.expr.language.values import (
     from_array,
     kind,
     needed_only_where,
+    not_constant,
 )
 from gpuflow.expr.matrix_functions import HALF_THE_DIGITS
 from gpuflow.expr.operators import Operator
@@ -187,7 +188,7 @@ class _Interpreter:
     def _fixed_loop(self, loop: Syntax, scope: Scope) -> tuple[Value, ...]:
         passes = list(self._loop(loop, scope, ONE))
         if any(present != ONE for present, _ in passes):
-            raise WorkflowError("a list's length cannot depend on an axis")
+            raise not_constant("a list's length", *(present for present, _ in passes))
         return tuple(value for _, value in passes)
 
     def _loop(self, loop: Syntax, scope: Scope, outer: Real) -> Iterator[tuple[Real, Value]]:
@@ -219,7 +220,7 @@ class _Interpreter:
         passes = range_passes(ends)
         items = [passes.at(k) for k in range(passes.length)]
         if any(present != ONE for present, _ in items):
-            raise WorkflowError("a list's length cannot depend on an axis")
+            raise not_constant("a list's length", *(present for present, _ in items))
         return tuple(item for _, item in items)
 
     def _inverse(self, operator: Value) -> Value:

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from gpuflow import limits
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.errors import WorkflowError
+from gpuflow.errors import AxisDependenceError, WorkflowError
 from gpuflow.expr import real
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.operators import Operator, check_size
@@ -100,11 +100,20 @@ def as_real(value: Value, what: str) -> Real:
     return number
 
 
+def not_constant(what: str, *nodes: Node) -> AxisDependenceError:
+    grid = grid_of(*nodes)
+    error = AxisDependenceError(
+        f"{what} cannot depend on an axis, but depends on {', '.join(grid.names)}"
+        + "; only an axis of whole numbers can set a size" * any(not x.whole for x in grid.axes)
+    )
+    error.axes = grid.axes
+    return error
+
+
 def as_constant(value: Value, what: str) -> float:
     number = as_real(value, what)
     if number.constant is None:
-        names = ", ".join(sorted(axis.name for axis in number.axes))
-        raise WorkflowError(f"{what} cannot depend on an axis, but depends on {names}")
+        raise not_constant(what, number)
     return number.constant
 
 

@@ -86,10 +86,8 @@ class LevelSolver(ABC):
         order = best_matches(weights, self.backend)[:, labels := xp.asarray(self.labels)]
         return self.in_order(found, order, weights[xp.arange(len(order))[:, None], labels, order])
 
-    def follow(
-        self, points: np.ndarray, state: TrackingState | None
-    ) -> tuple[Solution, TrackingState]:
-        found = self.solve(Batch(points.ravel(), {}))
+    def follow(self, lines: Batch, state: TrackingState | None) -> tuple[Solution, TrackingState]:
+        found, points = self.solve(lines.flat()), lines.points
         is_good = (found.status == Status.GOOD).reshape(points.shape)
         first = partial(self.first_vectors, points.ravel(), found.vectors)
         if self.labels:
@@ -143,4 +141,6 @@ def overlap_output(levels: int, axis: str | None) -> Output:
     """Below 1/2, another mode may have as good a claim to the level's label."""
     description = f"squared overlap with {'the point before' if axis else 'the product state'}"
     output = per_level("overlap", {"level": levels}, "float64", description)
-    return output._replace(details=(("along", axis),) if axis else (), doubtful_below=0.5)
+    return output._replace(
+        details=(("along", axis),) if axis else (), doubtful_below=0.5, is_estimate=True
+    )

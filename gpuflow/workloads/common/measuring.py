@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from typing import Any
 
+from gpuflow.dynamics.truncation import LastLevel
 from gpuflow.engine.workload import Correction
 from gpuflow.errors import Key
-from gpuflow.expr.observables import Observable
 from gpuflow.inputs.axes import axis_of
 from gpuflow.inputs.names import Namespace
 from gpuflow.inputs.settings import SweepSettings
@@ -56,9 +56,9 @@ def values_of(
 
 
 def measurements_of(
-    problem: Problem, given: WorkflowValues, last_levels: Sequence[Observable] = ()
+    problem: Problem, given: WorkflowValues, last_levels: Sequence[LastLevel] = ()
 ) -> Measurements:
-    """`last_levels` are projectors on the levels that no state may reach."""
+    """`last_levels` are those that no state may reach."""
     members = [x(problem, given) for x in requested(dict(given.settings), problem.kind)]
     watching = [Truncation(problem, given, list(last_levels))] if last_levels else []
     return Measurements(problem, [*members, *watching])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuflow.errors import Key, WorkflowError, blame
-from gpuflow.expr.language.values import as_scalar
+from gpuflow.expr.language.values import as_scalar, not_constant
 from gpuflow.expr.matrices import Varying
 from gpuflow.inputs.names import Namespace
 from gpuflow.keys import Expression, Model
@@ -31,13 +31,13 @@ def symmetries_of(names: Namespace, size: int, count: int) -> list[tuple[FixedMa
         operator = operator_at(names, size, "sector", i, "operator")
         with blame("sector", i, "operator"):
             if isinstance(matrix := operator.as_matrix("a symmetry"), Varying):
-                raise WorkflowError("a symmetry cannot depend on an axis")
+                raise not_constant("a symmetry", matrix)
         with blame("sector", i, "value"):
-            value = as_scalar(names.values[name_of(("sector", i, "value"))], "it").constant
-            if value is None:
-                raise WorkflowError(
-                    "it cannot depend on an axis or on t, since it sets the number of levels"
-                )
+            number = as_scalar(names.values[name_of(("sector", i, "value"))], "it")
+            if number.timed:
+                raise WorkflowError("it cannot depend on the time t")
+            if (value := number.constant) is None:
+                raise not_constant("it", number.re, number.im)
         symmetries.append((matrix, value))
     return symmetries
 

@@ -19,7 +19,7 @@ from gpuflow.engine.workload import (
     names_taken,
 )
 from gpuflow.errors import Key, WorkflowError, blame, dotted
-from gpuflow.expr.grid import Grid
+from gpuflow.expr.grid import Axis, Grid
 from gpuflow.expr.language.values import Value, as_list, as_operator, lists_operators
 from gpuflow.expr.operators import Operator
 from gpuflow.expr.points import Points
@@ -29,6 +29,7 @@ from gpuflow.inputs.document import Document
 from gpuflow.inputs.identity import GRID_KEYS, Fingerprints, recorded
 from gpuflow.inputs.names import Namespace
 from gpuflow.inputs.settings import SweepSettings
+from gpuflow.inputs.tables import Rows
 from gpuflow.outputs import Coordinate, Output
 from gpuflow.solution import STATUS
 from gpuflow.workloads.common import corrections
@@ -53,13 +54,14 @@ def workload(
     settings: SweepSettings,
     document: Document,
     names: Namespace,
-    keys: Iterable[Key],
+    keys: Sequence[Key],
     computation: Computation,
 ) -> Workload:
     """The computation over the sweep's grid. `keys` are those of its own expressions."""
     resolved, decisive = _resolved(settings, names), {"workflow": settings.workflow}
+    tables = [x.path for x in names.tables.values() if x.path]
     identity = _identity(names, decisive | computation.decisive, keys)
-    paths = (*names.files.paths, *document.own_path)
+    paths = (*names.files.paths, *tables, *document.own_path)
     mended = computation.corrections + corrections.of_expressions(names)
     return Workload(
         name=settings.workflow,
@@ -71,7 +73,8 @@ def workload(
         cost=computation.cost,
         provenance=Provenance(identity, resolved, paths, GRID_KEYS, mended),
         line_axis=computation.line_axis,
-        grid=names.grid,
+        row_keys=names.row_keys(map(name_of, keys)),
+        names=names,
     )
 
 
@@ -118,11 +121,18 @@ def require_free(section: str, name: str, outputs: Sequence[Output], axes: Colle
 
 def _coordinates(names: Namespace, computation: Computation) -> tuple[Coordinate, ...]:
     """The axes, and the named numbers that vary along them."""
-    found = [Coordinate(axis.name, (axis.name,), "float64", axis.at) for axis in names.grid.axes]
+    found = [x for axis in names.grid.axes for x in _along(axis, names.tables.get(axis.name))]
     for name, value in names.varying_scalars().items():
-        grid = names.grid.along(value.re.axes | value.im.axes)
+        pinned = {x for x in names.grid.axes if x.name in names.pinned_in(name)}
+        grid = names.grid.along(value.re.axes | value.im.axes | pinned)
         dtype = "float64" if value.im == ZERO else "complex128"
-        found.append(Coordinate(name, grid.names, dtype, partial(_values, value, grid)))
+        gaps = [
+            (axis, np.isnan(rows.numbers[column][int(axis.first) :]))
+            for axis in grid.axes
+            if (rows := names.tables.get(axis.name))
+            for column in names.needed_for(name) & rows.numbers.keys()
+        ]
+        found.append(Coordinate(name, grid.names, dtype, partial(_values, value, grid, gaps)))
     taken = {x.name: "a coordinate of the results" for x in computation.coordinates}
     taken |= names_taken(computation.outputs)
     for coordinate in found:
@@ -134,13 +144,30 @@ def _coordinates(names: Namespace, computation: Computation) -> tuple[Coordinate
     return tuple(found)
 
 
-def _values(value: Scalar, grid: Grid, numbers: np.ndarray) -> np.ndarray:
+def _along(axis: Axis, rows: Rows | None) -> list[Coordinate]:
+    dims = (axis.name,)
+    if rows is None:
+        return [Coordinate(axis.name, dims, "float64", axis.at)]
+    first, found = int(axis.first), []  # a pinned axis starts at its only row
+    for name, header in rows.headers.items():
+        dtype, cells = ("str", rows.texts) if name in rows.texts else ("float64", rows.numbers)
+        values = partial(np.take, cells[name][first:])
+        found.append(Coordinate(name, dims, dtype, values, {"long_name": header}))
+    return [Coordinate(axis.name, dims, "int64", partial(np.add, first)), *found]
+
+
+def _values(
+    value: Scalar, grid: Grid, gaps: Sequence[tuple[Axis, np.ndarray]], numbers: np.ndarray
+) -> np.ndarray:
+    """`gaps` are the rows of tables that lack a number which it needs."""
     length = max(1, _ENTRIES_AT_ONCE // max(value.re.peak_entries, value.im.peak_entries))
     parts = []
     for first in range(0, len(numbers), length):
         points = Points(grid, numbers[first : first + length], CPU)
         with np.errstate(all="ignore"):
             real = points.value(value.re)
+            for axis, is_missing in gaps:
+                real = np.where(is_missing[points.index(axis)], np.nan, real)
             parts.append(real if value.im == ZERO else real + 1j * points.value(value.im))
     return np.concatenate(parts)
 
@@ -156,6 +183,7 @@ def _resolved(settings: SweepSettings, names: Namespace) -> str:
     data = settings.recorded()
     for name in settings.parameters:
         value = names.values[name]
-        if isinstance(value, Scalar) and (number := value.constant) is not None:
+        number = value.constant if isinstance(value, Scalar) else None
+        if number is not None and not names.pinned_in(name):
             data["parameters"][name] = number if number.imag else number.real
     return json.dumps(data, default=recorded, ensure_ascii=False)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, WithJsonSchema
 
 from gpuflow.errors import Key
-from gpuflow.inputs.settings import SweepSettings
+from gpuflow.inputs.settings import Convergence, MappingOr, SweepSettings
 from gpuflow.keys import Expression, Model
 from gpuflow.workloads.common.sectors import Symmetry, symmetry_expressions
 
@@ -42,13 +42,17 @@ class SystemSettings(SweepSettings):
     dims: Expression = None
     """The sizes of the tensor factors. Default: those of H's lattice terms or Qobjs."""
     tolerance: Expression
-    converge: Literal[False] | None = None
-    """false says that the model is finite on purpose, so that a full last level is no fault."""
+    converge: MappingOr[Convergence, Literal[False]] | None = None
+    """{up_to, within} raises truncations. false says that the model is finite on purpose."""
 
     @property
     def period_key(self) -> Key:
         """What gives the time that the system's segments fill."""
         return PERIOD
+
+    @property
+    def symmetry_count(self) -> int:
+        return 0
 
     def expressions(self) -> dict[Key, Any]:
         """Those under keys other than the named ones."""
@@ -67,7 +71,7 @@ class SystemSettings(SweepSettings):
     def plain_identity(self) -> dict[str, str]:
         """A key at its default is left out, so that adding one strands no store."""
         found = {"repeat": "true"} if self.repeat and self.steps is None else {}
-        found |= {} if self.converge is None else {"converge": "false"}
+        found |= {"converge": "false"} if self.converge is False else {}
         return found | ({"collapse": ""} if self.collapse == [] else {})
 
 
@@ -80,6 +84,10 @@ class DrivenSettings(SystemSettings):
     """So many evenly spaced times in each stored period. Default: only its start."""
     interpolate: bool = True
     """Step only some points and interpolate the others, wherever that is cheaper."""
+
+    @property
+    def symmetry_count(self) -> int:
+        return len(self.sector or [])
 
     def recorded(self) -> dict[str, Any]:
         """Interpolation changes no result by more than its error, so it is no part of a run."""

@@ -11,12 +11,11 @@ from gpuflow.dynamics.dissipative.lindblad import drift, liouvillian
 from gpuflow.dynamics.periodicity import Horizon, Periodicity
 from gpuflow.dynamics.sector import within
 from gpuflow.dynamics.system import Segment, System
-from gpuflow.dynamics.truncation import last_levels
+from gpuflow.dynamics.truncation import LastLevel, last_levels
 from gpuflow.errors import Key, WorkflowError, blame, dotted
 from gpuflow.expr import real
 from gpuflow.expr.language.syntax import Syntax, parse
 from gpuflow.expr.language.values import as_operator, as_real
-from gpuflow.expr.observables import Observable
 from gpuflow.expr.operators import Operator, subsystems_of
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
@@ -199,16 +198,15 @@ def in_sector(
     return system if embedding is None else within(system, embedding)
 
 
-def watched_levels(settings: SystemSettings, names: Namespace, system: System) -> list[Observable]:
-    """Projectors on the last levels of the ladders at whose cuts a state may not arrive."""
+def watched_levels(settings: SystemSettings, names: Namespace, system: System) -> list[LastLevel]:
+    """The last levels of the ladders at whose cuts a state may not arrive."""
     if settings.converge is False:
         return []
     collapse = collapse_operators(names, system.users_size, len(settings.collapse or []))
     subsystems = system.subsystems | subsystems_of(collapse)
-    symmetries = symmetries_of(
-        names, system.users_size, len(getattr(settings, "sector", None) or [])
-    )
-    return last_levels(replace(system, subsystems=subsystems), symmetries)
+    symmetries = symmetries_of(names, system.users_size, settings.symmetry_count)
+    system = replace(system, subsystems=subsystems)
+    return last_levels(system, symmetries, settings.variation.raising)
 
 
 def collapse_operators(names: Namespace, size: int, count: int) -> list[Operator]:

@@ -18,7 +18,7 @@ from gpuflow.expr.real import ONE
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.files import Files
 from gpuflow.inputs.names import TOLERANCE, checked_tolerance, to_syntax
-from gpuflow.inputs.settings import MappingOr, one_or_list
+from gpuflow.inputs.settings import Convergence, MappingOr, one_or_list
 from gpuflow.inputs.stacks import StackSettings
 from gpuflow.keys import Expression, Positive
 from gpuflow.linalg.dense.eig import eigen
@@ -26,7 +26,7 @@ from gpuflow.linalg.dense.structure import Structure, departure
 from gpuflow.linalg.scaling import rescaled
 from gpuflow.measure import requested
 from gpuflow.measure.measurement import Problem
-from gpuflow.outputs import Output, per_level
+from gpuflow.outputs import Output, error_output, per_level
 from gpuflow.workloads.common import corrections, swept
 from gpuflow.workloads.common.levels import Bases, overlap_output, require_axis
 from gpuflow.workloads.common.matrices import (
@@ -52,9 +52,7 @@ from gpuflow.workloads.eig.solver import Eigenproblem, EigSolver
 Saved: Any = Literal["vectors", "left_vectors", *saved_in("eig")]
 _MeasurementKeys: Any = keys_for("eig")
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-3}
-_ERROR = Output(
-    "error", {}, "float64", "estimated error of the eigenvalues, over the matrix's norm"
-)
+_ERROR = error_output("estimated error of the eigenvalues, over the matrix's norm")
 
 
 class EigSettings(_MeasurementKeys, MatrixSettings):  # type: ignore[misc]
@@ -75,6 +73,8 @@ class EigSettings(_MeasurementKeys, MatrixSettings):  # type: ignore[misc]
     """An axis along which levels follow their vectors. For hermitian or unitary."""
     tolerance: Expression = None
     """Bound on the eigenvalues' error over the matrix's norm. Default: 1e-6, or 1e-3 if single."""
+    converge: Convergence | None = None
+    """{up_to, within} raises truncations until the lowest levels stay."""
     save: Annotated[list[Saved], *one_or_list(Saved)] = Field(default_factory=list)
     """Optional outputs."""
 

@@ -67,8 +67,11 @@ def in_a_duration(names: Namespace, duration: Real) -> StoredTimes:
         else:
             count = as_count(given, "a count of times with both ends", 2, limits.TIMES)
             times, fractions = (np.linspace(0, x or 1, count) for x in (duration.constant, 1))
-    label = "t / duration" if duration.constant is None else "t"
-    values = partial(np.take, fractions if duration.constant is None else times)
+    varies = duration.constant is None or names.pinned_in(name_of(("duration",)))
+    label, values = (
+        "t / duration" if varies else "t",
+        partial(np.take, fractions if varies else times),
+    )
     coordinate = Coordinate("time", ("time",), "float64", values, {"long_name": label})
     schedule = Schedule.storing(np.zeros(1, int), fractions)
     return StoredTimes(schedule, {"time": coordinate}, {"time": len(fractions)})

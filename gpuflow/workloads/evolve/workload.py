@@ -10,17 +10,17 @@ from gpuflow.dynamics.initial_states import InitialState
 from gpuflow.dynamics.periodicity import Horizon, is_surely_periodic
 from gpuflow.dynamics.schedule import Schedule
 from gpuflow.dynamics.system import System
+from gpuflow.dynamics.truncation import LastLevel
 from gpuflow.engine.workload import Correction, Workload
 from gpuflow.errors import WorkflowError
 from gpuflow.expr.language.values import as_constant
-from gpuflow.expr.observables import Observable
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.names import TOLERANCE, Namespace
 from gpuflow.measure.measurement import Problem, WorkflowValues
 from gpuflow.measure.measurements import Measurements
 from gpuflow.measure.observables import Expect
 from gpuflow.measure.truncation import Truncation
-from gpuflow.outputs import Output
+from gpuflow.outputs import error_output
 from gpuflow.workloads.common import corrections, swept
 from gpuflow.workloads.common.measuring import (
     entropy_corrections,
@@ -46,7 +46,7 @@ from gpuflow.workloads.evolve.settings import SITES, EvolveSettings
 from gpuflow.workloads.evolve.solver import Evolution, EvolutionSolver
 from gpuflow.workloads.evolve.times import in_a_duration, in_periods
 
-_ERROR = Output("error", {}, "float64", "estimated norm of the state's error, at the worst time")
+_ERROR = error_output("estimated norm of the state's error, at the worst time")
 _COPIES_OF_AN_OUTPUT = 4
 
 
@@ -94,7 +94,7 @@ def build(settings: EvolveSettings, document: Document) -> Workload:
 
 
 def _measured(
-    problem: Problem, given: WorkflowValues, names: Namespace, last_levels: list[Observable]
+    problem: Problem, given: WorkflowValues, names: Namespace, last_levels: list[LastLevel]
 ) -> tuple[InitialState | Gate, Measurements]:
     """What is evolved, and what is measured on the way."""
     if given.settings.gate is not None:
@@ -140,7 +140,7 @@ def _systems(
     """That of the Hamiltonian, and that with `collapse`."""
     system = system_of(names, parts, horizon, idle=True)
     if settings.collapse is None:
-        count = len(settings.sector or [])
+        count = settings.symmetry_count
         return in_sector(system, names, count, limits.VECTOR_SIZE, parts[0].operator), None
     if settings.sector:
         cause = "this key cannot be used with collapse: only a Hamiltonian is checked to keep one"

@@ -2,7 +2,7 @@
 
 from gpuflow.errors import WorkflowError
 from gpuflow.measure.measurement import Kind, Problem
-from gpuflow.outputs import Output, per_level
+from gpuflow.outputs import Output, error_output, per_level
 from gpuflow.workloads.floquet.settings import FloquetSettings
 
 # Why a key has no meaning: with `generator`, and with `collapse`.
@@ -47,7 +47,7 @@ def own_outputs(levels: int, problem: Problem) -> list[Output]:
     outputs = [
         per_level("multiplier", {"level": levels}, "complex128", "Floquet multiplier"),
         per_level("exponent", {"level": levels}, "complex128", "Floquet exponent"),
-        Output("error", {}, "float64", "estimated relative error of the one-period map"),
+        error_output("estimated relative error of the one-period map"),
     ]
     if problem.kind == "collapse":
         square = dict.fromkeys(("row", "column"), problem.system.size)

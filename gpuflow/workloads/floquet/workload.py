@@ -25,7 +25,7 @@ from gpuflow.measure.measurement import Kind, Needs, Problem, WorkflowValues
 from gpuflow.measure.measurements import Measurements
 from gpuflow.measure.times import time_count
 from gpuflow.measure.truncation import Truncation
-from gpuflow.outputs import Output
+from gpuflow.outputs import Output, error_output
 from gpuflow.workloads.common import corrections, swept
 from gpuflow.workloads.common.factors import labelled_states
 from gpuflow.workloads.common.levels import overlap_output, require_axis
@@ -128,7 +128,7 @@ def _integrated(
     most, hint = limits.MATRIX_SIZE, "; a sector or nearest reaches further"
     if settings.nearest is not None:
         most, hint = limits.VECTOR_SIZE, ""
-    system = in_sector(system, names, len(settings.sector or []), most, key, hint)
+    system = in_sector(system, names, settings.symmetry_count, most, key, hint)
     nearest = None if settings.nearest is None else nearest_of(settings, names, system.size)
     if settings.method == "sambe":
         _check_sambe(settings, system)
@@ -144,7 +144,7 @@ def _own_outputs(settings: FloquetSettings, problem: Problem, system: System) ->
     )
     outputs = [
         levels if omega is None else levels._replace(details=(("omega", omega),)),
-        Output("error", {}, "float64", "estimated error of the eigenphases"),
+        error_output("estimated error of the eigenphases"),
     ]
     has_overlap = settings.track is not None or settings.states is not None
     return outputs + [overlap_output(system.size, settings.track)] * has_overlap

@@ -12,7 +12,7 @@ from gpuflow.inputs.document import Document
 from gpuflow.inputs.names import TOLERANCE
 from gpuflow.measure.measurement import Problem
 from gpuflow.measure.measurements import Measurements
-from gpuflow.outputs import Output
+from gpuflow.outputs import error_output
 from gpuflow.steady.costs import method_for
 from gpuflow.workloads.common import swept
 from gpuflow.workloads.common.measuring import measurements_of, require_free_names, values_of
@@ -30,7 +30,7 @@ from gpuflow.workloads.driven.system import (
 from gpuflow.workloads.steady.settings import SteadySettings
 from gpuflow.workloads.steady.solver import Settling, SteadySolver
 
-_ERROR = Output("error", {}, "float64", "estimated norm of the state's error")
+_ERROR = error_output("estimated norm of the state's error")
 _LARGEST_FORMED = 6  # levels: the map of so few is cheap, is interpolated, and may be stiff
 _MATRICES_PER_POINT, _COPIES_OF_AN_OUTPUT = 10, 4
 

@@ -161,8 +161,7 @@ class Arguments:
 
     def at(self, batch: Batch, backend: Backend) -> dict[str, Array]:
         """Each is the function's own contiguous copy, which it may overwrite."""
-        grid = batch.grid or self.grid
-        points = Points(grid, backend.xp.asarray(batch.points) % grid.size, backend)
+        points = Points.freed(self.grid, batch.points % self.grid.size, batch.free, backend)
         found = {name: evaluate(points) for name, evaluate in self.evaluators.items()}
         return {
             k: (np if x.dtype.kind == "U" else backend.xp).array(x, order="C")

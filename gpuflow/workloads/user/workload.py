@@ -64,7 +64,7 @@ class _FunctionWorkflow:
         taken = dict.fromkeys((XP, INPUT), "a function's own argument")
         taken |= dict.fromkeys(inputs.axes.sizes, "a dimension of the input")
         for key in (*(x.key for x in written.values()), *(x for x in stacks if x != (INPUT,))):
-            if (name := str(key[1])) in taken:
+            if (name := str(key[-1])) in taken:
                 raise WorkflowError(f"'{name}' is {taken[name]}; rename it", key)
             taken[name] = f"in {key[0]} too"
         own = [*written, *(str(key[-1]) for key in stacks)]
@@ -86,7 +86,12 @@ class _FunctionWorkflow:
         self._names = Namespace(self._settings, written | passed, files)
         self._names.refuse_unused(document.added)
         raw = {**settings.parameters, **settings.operators, **settings.sweep}
-        filled = arguments.filled(self._names, {x: raw[x] for x in used}, self._texts, XP in wanted)
+        texts = dict(self._texts)
+        for axis, rows in self._names.tables.items():
+            self._names.require_numbers(rows.with_commas.intersection(used))
+            raw |= {axis: 0} | {name: 0 if name in rows.whole else 0.0 for name in rows.headers}
+            texts |= {name: rows.texts[name] for name in rows.why_no_numbers}
+        filled = arguments.filled(self._names, {x: raw[x] for x in used}, texts, XP in wanted)
         pickled = PickledFunction(definition, self._fingerprint)
         self.call = Call(definition.name, pickled, filled, definition.outputs, definition.batched)
 

@@ -1,0 +1,1 @@
+"""What wraps any workload: axes of sizes, convergence, derivatives, searches and `function`."""
