@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gpuflow._version import __version__
-from gpuflow.api import plot, status, submit, sweep
+from gpuflow.api import function, plot, status, submit, sweep
 from gpuflow.errors import RunError, WorkflowError
 from gpuflow.plugin import workload
 
@@ -18,6 +18,7 @@ __all__ = [
     "WorkflowError",
     "__version__",
     "analysis",
+    "function",
     "linalg",
     "plot",
     "status",

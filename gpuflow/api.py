@@ -1,4 +1,4 @@
-"""`gpuflow.sweep`, `submit`, `status` and `plot`"""
+"""`gpuflow.sweep`, `submit`, `function`, `status` and `plot`"""
 
 import functools
 import inspect
@@ -128,6 +128,44 @@ def submit(workflow: Workflow, options: SweepOptions) -> "Job":
     from gpuflow.detached.job import Job
 
     return Job(*submission.submit(workflow, Options(**vars(options))))
+
+
+def function(
+    workflow: Workflow,
+    arguments: Sequence[str] | str,
+    *,
+    set: Mapping[str, Any] | None = None,  # noqa: A002
+    backend: str | None = None,
+    plugin: str | os.PathLike[str] | None = None,
+) -> Callable[..., dict[str, Any]]:
+    """Make a workflow a function of some of its parameters. It runs in this process, with no store.
+
+    Args:
+        workflow: As for `sweep`, as are ``set``, ``backend`` and ``plugin``.
+        arguments: The parameters that become keyword arguments. An axis among them is no longer
+            swept, and a name that ``find`` varies is no longer searched for.
+
+    Returns:
+        A function whose arguments broadcast against each other; a list parameter keeps its own last
+        dimension. It returns each result and ``status``, with the arguments' shape, then the
+        workflow's axes, then the result's own dimensions. They are CuPy's if an argument is.
+
+    Raises:
+        WorkflowError: For bad input.
+
+    Example:
+        >>> levels = {"workflow": "eig", "matrix": "3*sx + g*sz", "parameters": {"g": 0}}
+        >>> f = gpuflow.function(levels | {"structure": "hermitian"}, ["g"])
+        >>> f(g=[0, 4])["eigenvalue"].round(9)
+        array([[-3.,  3.],
+               [-5.,  5.]])
+    """
+    from gpuflow.launch import opened
+    from gpuflow.studies.function import WorkflowFunction
+
+    with opened(workflow, Options(set=set, backend=backend)) as document:
+        names = [arguments] if isinstance(arguments, str) else list(arguments)
+        return WorkflowFunction(document, names, plugin)
 
 
 def status(store: str | os.PathLike[str]) -> dict[str, Any]:

@@ -38,13 +38,21 @@ def reporter_for(options: Options) -> Reporter:
 
 
 @contextmanager
-def requested(
+def opened(
     workflow: str | os.PathLike[str] | Mapping[str, Any], options: Options
-) -> Iterator[Request]:
-    """Bad input that is found in this block gets its file and line too."""
+) -> Iterator[Document]:
+    """Bad input that is found in this block gets its file and line."""
     document = Document.read(workflow)
     with document.locating():
         _apply(options, document)
+        yield document
+
+
+@contextmanager
+def requested(
+    workflow: str | os.PathLike[str] | Mapping[str, Any], options: Options
+) -> Iterator[Request]:
+    with opened(workflow, options) as document:
         definition = registry.definition_of(document, options.plugin)
         settings = registry.settings_of(document, definition)
         url, reuse = _output(settings, document, options), _reuse(options.reuse)

@@ -23,6 +23,7 @@ TIMES = 10_000
 GATE_EVOLUTIONS = 4096
 SIDEBANDS = 1000
 WAVEFORM_TERMS = 256
+VARIED_NUMBERS = 4096  # in a search, or in a list that is differentiated by
 AXES = 16
 SIZES = 256  # combinations of the values of the axes that change a size
 AXIS_LENGTH = 10**8

@@ -19,6 +19,8 @@ class Output(NamedTuple):
     integer_fill: int = -1  # what an invalid point holds if the type has no NaN
     doubtful_below: float | None = None  # the summary names the smallest value if it is below this
     is_estimate: bool = False  # it says how far other results can be trusted
+    scale: float = 0.0  # its error is relative to this, if its own values are smaller
+    without: tuple[str, ...] = ()  # axes that it does not vary along, and is stored without
 
     @property
     def fill_value(self) -> Any:

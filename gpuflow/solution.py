@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -49,12 +49,13 @@ class Solution:
 
     results: Arrays
     status: np.ndarray
-    causes: np.ndarray  # of the flags, as `cause_codes` gives them
+    causes: np.ndarray  # as `cause_codes` gives them; at a good point, a remark on its search
     origin: np.ndarray
     raised: dict[int, Raised] = field(default_factory=dict)  # by the numbers of points of status 0
     # From a solver that can interpolate. Points that were stepped for it need not lie on the grid.
     stepped: int = 0
     interpolated: int = 0
+    guide: Arrays = field(default_factory=dict)  # if the batch asked for one, and there are levels
 
     @classmethod
     def of(
@@ -86,6 +87,7 @@ class Solution:
         status, causes, origin = (np.concatenate(x, axis) for x in flags)
         raised = {point: x for part in parts for point, x in part.raised.items()}
         whole = cls(results, status, causes, origin, raised)
+        whole.guide = {k: np.concatenate([x.guide[k] for x in parts], axis) for k in parts[0].guide}
         for part in parts:
             whole.add_effort(part)
         return whole
@@ -99,7 +101,10 @@ class Solution:
         """With the same change to each array, such as a choice of points or a new shape."""
         results = {name: change(x) for name, x in self.results.items()}
         status, causes, origin = map(change, (self.status, self.causes, self.origin))
-        return replace(self, results=results, status=status, causes=causes, origin=origin)
+        guide = {name: change(x) for name, x in self.guide.items()}
+        return Solution(
+            results, status, causes, origin, self.raised, self.stepped, self.interpolated, guide
+        )
 
     def take(self, rows: np.ndarray) -> "Solution":
         return self.map(lambda x: x[rows])
@@ -113,6 +118,8 @@ class Solution:
         for name, values in self.results.items():
             new = other.results[name]
             values[corner(new.shape[1:])][rows] = new
+        for name, values in self.guide.items():
+            values[rows] = other.guide[name]
         self.status[rows], self.causes[rows] = other.status, other.causes
         self.raised |= other.raised
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 from gpuflow.backends.base import Backend
@@ -20,6 +20,12 @@ def listening(listener: Callable[[float], None]) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+def uncounted() -> AbstractContextManager[None]:
+    """For points that are only steps on the way to others. The listener can still end the run."""
+    listener = _listener.get() or (lambda points: None)
+    return listening(lambda points: listener(0))
 
 
 @contextmanager

@@ -67,7 +67,7 @@ def sampled_suspects(drives: Drives, inputs: Array, time: Interval, xp: ArrayMod
         is_irregular[node] |= has_kink | rough_around[node]
         return bound
 
-    bounds = drives.run([(row, row) for row in inputs], time, bounded)
+    bounds = drives.run(inputs, time, bounded)
     return Roughness(_any(_roughness(drives, bounds, xp), kinked, xp), kinked)
 
 

@@ -18,7 +18,7 @@ from gpuflow.backends.stacks import any_of, squared_modulus
 from gpuflow.dynamics.slices import Slices, cut, sample_fractions
 from gpuflow.errors import WorkflowError
 from gpuflow.expr.drives import Drives
-from gpuflow.expr.grid import Grid
+from gpuflow.expr.grid import FREE, Grid
 from gpuflow.expr.operators import STATIC, Operator, split_time
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import Real
@@ -142,8 +142,12 @@ def is_surely_periodic(drive: Real, period: Real, grid: Grid) -> bool:
     """Whether its form proves that, on the whole grid."""
     tones = Tones(Drives([drive]), period)
     nodes = [*tones.turns, *tones.trends]
-    grid = grid.along(frozenset().union(*(node.axes for node in nodes)))
-    if grid.size * max((node.peak_entries for node in nodes), default=1) > _MOST_ENTRIES:
+    axes = frozenset().union(*(node.axes for node in nodes))
+    grid = grid.along(axes)
+    if (
+        FREE in axes
+        or grid.size * max((node.peak_entries for node in nodes), default=1) > _MOST_ENTRIES
+    ):
         return False
     with np.errstate(all="ignore"):
         return bool(tones.repeat(Points(grid, np.arange(grid.size), CPU)).all())

@@ -38,9 +38,11 @@ class Pacer:
                 self._warm_since, self._computed_cold = now, computed
 
     def pace(self, activities: Iterable[Activity]) -> Pace:
-        now = time.monotonic()
+        now, activities = time.monotonic(), list(activities)
+        if noted := [x for x in activities if x.note]:
+            return Pace(self._rate(now), max(noted, key=lambda x: x.seconds).note)
         if slow := [x for x in activities if x.seconds > self._slow_seconds(x.points)]:
-            first, points, seconds = max(slow, key=lambda x: x.seconds)
+            first, points, seconds, _ = max(slow, key=lambda x: x.seconds)
             where = self._workload.describe(first) or "the only point"
             what = f"the batch of {points:,} points from {where}" if points > 1 else where
             return Pace(None, f"{what} has been running for {duration(seconds)}")
@@ -49,12 +51,15 @@ class Pacer:
         silence = now - self._last_advance
         if silence > max(_LEAST_SILENCE_SECONDS, 2 * self._longest_silence):
             return Pace(None, f"nothing has finished for {duration(silence)}")
+        return Pace(self._rate(now), None)
+
+    def _rate(self, now: float) -> float | None:
         if self._workload.size_axes:  # then the points so far say nothing of the rest
-            return Pace(None, None)
+            return None
         seconds, computed = now - self._warm_since, self._computed - self._computed_cold
         if self._pieces < 2 * self._threads or seconds < _LEAST_TIMED_SECONDS or computed <= 0:
-            return Pace(None, None)
-        return Pace(computed / seconds, None)
+            return None
+        return computed / seconds
 
     def _slow_seconds(self, points: int) -> float:
         if not self._computed:

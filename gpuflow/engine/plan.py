@@ -1,7 +1,7 @@
 """Three sizes: chunks belong to the store, tasks to the run, and batches to a worker."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,6 +69,18 @@ class Layout:
         for axis in reversed(slowest_first(self.names, self.line_axis, self.size_axes)):
             number, position[axis] = divmod(number, counts[axis])
         return tuple(position)
+
+    def without(self, axes: Collection[str]) -> "Layout":
+        """For axes that each chunk spans, so that the chunks keep their numbers."""
+        names = tuple(x for x in self.names if x not in axes)
+        shape, chunk = (
+            tuple(x[self.names.index(k)] for k in names) for x in (self.shape, self.chunk)
+        )
+        return Layout(names, shape, chunk, self.line_axis, self.size_axes)
+
+    def first_along(self, axes: Collection[str]) -> tuple[int | slice, ...]:
+        """The index that takes these axes out of an array."""
+        return tuple(0 if name in axes else slice(None) for name in self.names)
 
     def corner(self, number: int) -> dict[str, int]:
         """The place of a chunk's first point along each axis."""

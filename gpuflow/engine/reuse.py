@@ -216,7 +216,11 @@ class Reuser:
 
     def compute(self, batch: Batch) -> Solution:
         found = self.copied(batch.points)
-        if (is_new := found.origin != Origin.REUSED).any():
+        is_new, groups = found.origin != Origin.REUSED, self._workload.groups(batch.points)
+        if self._workload.joint_axes:
+            is_new = np.isin(groups, groups[is_new])
+            found.origin[is_new] = Origin.COMPUTED
+        if is_new.any():
             found.put(is_new, self._solver.compute(batch.take(is_new)))
         return found
 

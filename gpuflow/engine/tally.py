@@ -59,6 +59,7 @@ class Tally:
     stepped: int = 0  # points computed in full by a solver that can also interpolate
     interpolated: int = 0
     flags: dict[tuple[int, str], Flagged] = field(default_factory=dict)  # by status and cause
+    remarks: Counter[str] = field(default_factory=Counter)  # on searches that ended well
     failed: dict[str, Failed] = field(default_factory=dict)  # by the exception's place
     doubts: dict[str, Doubt] = field(default_factory=dict)  # by the result's name
     shares: dict[str, Share] = field(default_factory=dict)  # by the GPU's name
@@ -103,6 +104,8 @@ class Tally:
             for value, code in np.unique([status[is_flagged], codes[is_flagged]], axis=1).T:
                 found = points[(status == value) & (codes == code)]
                 tally.flags[int(value), cause_text(code)] = Flagged(len(found), int(found.min()))
+        if chunk.causes.any():
+            tally.remarks.update(map(cause_text, chunk.causes[(status == 1) & (chunk.causes > 0)]))
         for output in (x for x in outputs if x.doubtful_below is not None):
             values = chunk.results[output.name].reshape(points.size, -1)
             if tally.flagged:
@@ -119,6 +122,7 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         self.statuses += other.statuses
+        self.remarks += other.remarks
         self.kept += other.kept
         self.reused += other.reused
         self.changed += other.changed

@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from gpuflow.backends.base import Backend
+from gpuflow.backends.batches import Batcher
+from gpuflow.backends.cpu.backend import CPU
 from gpuflow.errors import WorkflowError
 from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
+from gpuflow.expr.real import Node
 from gpuflow.outputs import Arrays, Coordinate, Output
 from gpuflow.solution import STATUS, Solution
 
@@ -84,16 +87,27 @@ class Cost(NamedTuple):
 class Batch(NamedTuple):
     points: np.ndarray  # (count,), or (lines, length): row-major numbers in the grid
     inputs: Arrays  # (count, ...): what the workload's reader read for them
-    # (count, entries): values in place of those that the workflow gives its free names
-    free: Mapping[str, np.ndarray] = {}
+    # (count, entries): values in place of those that the workflow gives its free names. A workload
+    # that has any such names needs a mapping here, even an empty one, and then steps every point.
+    free: Mapping[str, np.ndarray] | None = None
+    # That of an earlier solution, whose order of levels is kept. An empty one asks for a first.
+    guide: Arrays | None = None
 
     def on(self, grid: Grid, backend: Backend) -> Points:
-        """The points, for a solver whose workload has this grid."""
-        return Points.freed(grid, self.points, self.free, backend)
+        """The points of this sweep. Any axes of an input come before those of its grid."""
+        return Points.freed(grid, self.points % grid.size, self.free, backend)
+
+    def value(self, node: Node, grid: Grid) -> np.ndarray:
+        return self.on(grid, CPU).value(node)
+
+    def with_free(self, values: Mapping[str, np.ndarray]) -> "Batch":
+        return self._replace(free={**(self.free or {}), **values})
 
     def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "Batch":
-        inputs, free = ({k: change(x) for k, x in y.items()} for y in (self.inputs, self.free))
-        return Batch(change(self.points), inputs, free)
+        def each(arrays: Mapping[str, np.ndarray] | None) -> Any:
+            return arrays and {name: change(x) for name, x in arrays.items()}
+
+        return Batch(change(self.points), each(self.inputs), each(self.free), each(self.guide))
 
     def take(self, rows: slice | np.ndarray) -> "Batch":
         return self.map(lambda x: x[rows])
@@ -128,6 +142,31 @@ class LineSolver(Solver, Protocol):
 
     def state_after(self, points: np.ndarray, stored: Arrays) -> Any:
         """Recover the state from a stored stretch (lines, length, ...), or else return None."""
+
+
+class ResultEntry(NamedTuple):
+    name: str
+    place: int  # among the result's entries at one point, in row-major order
+    part: str  # "real" or "imag"
+
+
+class Sensitivity(NamedTuple):
+    weights: np.ndarray  # (points, entries, coefficients): the slope of each in each
+    error: np.ndarray  # the same shape, with its sign
+
+
+class Adjoint(Protocol):
+    """Slopes of a few results in all of a workload's coefficients, at the cost of a few points."""
+
+    def serves(self, entries: Sequence[ResultEntry], name: str) -> bool:
+        """Whether it has these, and the free name reaches them only through the coefficients."""
+
+    def coefficients(self, batch: Batch) -> np.ndarray:
+        """(points, coefficients). They take no solving."""
+
+    def sensitivity(
+        self, batch: Batch, entries: Sequence[ResultEntry], accuracy: float, backend: Backend
+    ) -> Sensitivity: ...
 
 
 class RaisedInTrialError(WorkflowError):
@@ -166,6 +205,7 @@ class Workload:
     size_axes: tuple[str, ...] = ()  # a task has one value of each, and `cost` is the dearest's
     costs: tuple[Cost, ...] = ()  # for those values, in row-major order
     joint_axes: tuple[str, ...] = ()  # the points along them are solved together, in one chunk
+    adjoint: Adjoint | None = None
     names: "Namespace | None" = None  # of its sweep, for the studies that are built on it
 
     def __getstate__(self) -> dict[str, Any]:
@@ -216,6 +256,21 @@ class Workload:
         for axis, index in self.indices(points).items():
             first = first * self.sizes[axis] + index * (axis not in self.joint_axes)
         return first
+
+    def in_batches(
+        self, compute: Callable[[Batch], Solution], batch: Batch, batcher: Batcher
+    ) -> Solution:
+        """Points that are solved together stay in one batch."""
+        if not self.joint_axes:
+            return Solution.joined(batcher.run(compute, batch.take, len(batch.points)))
+        order = np.argsort(groups := self.groups(batch.points), kind="stable")
+        ends = np.cumsum([0, *np.unique(groups, return_counts=True)[1]])
+
+        def whole(some: slice) -> Batch:
+            return batch.take(order[ends[some.start] : ends[some.stop]])
+
+        parts = batcher.run(compute, whole, len(ends) - 1, int(np.diff(ends).max()))
+        return Solution.joined(parts).take(order.argsort())
 
     def lacks_numbers(self, points: np.ndarray) -> np.ndarray:
         """Whether each point is a table's row with no number in a column that is used."""

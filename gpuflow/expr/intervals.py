@@ -64,8 +64,7 @@ def _enclose(op: str, data: Any, args: Sequence[Interval], xp: ArrayModule) -> I
         case "whole_within":
             return xp.maximum(xp.floor(x[0]), data[0]), xp.minimum(xp.ceil(x[1]), data[1])
         case "waveform":
-            row = xp.where(args[1][0] == args[1][1], args[1][0], math.nan)
-            low, high = data.enclose(*x, row, xp)
+            low, high = data.enclose(*x, args[1], xp)
             return low, high
         case "sqrt" | "log":
             return getattr(xp, op)(xp.maximum(x[0], 0.0)), getattr(xp, op)(x[1])

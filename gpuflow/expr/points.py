@@ -6,6 +6,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend, Rows
 from gpuflow.backends.cpu.backend import CPU
+from gpuflow.expr.free import Free
 from gpuflow.expr.grid import FREE, Axis, Grid
 from gpuflow.expr.matrices import Matrix, Varying, on_device
 from gpuflow.expr.real import Node, Real, compute, walk
@@ -31,10 +32,14 @@ class Points:
 
     @classmethod
     def freed(
-        cls, grid: Grid, numbers: np.ndarray, free: Mapping[str, np.ndarray], backend: Backend
+        cls,
+        grid: Grid,
+        numbers: np.ndarray,
+        free: Mapping[str, np.ndarray] | None,
+        backend: Backend,
     ) -> "Points":
         """Points at which the free names have these values (count, entries)."""
-        if not free:
+        if free is None:
             return cls(grid, numbers, backend)
         rows = np.arange(len(numbers))
         return cls(
@@ -69,6 +74,8 @@ class Points:
         if node not in self._values:
             if isinstance(node, Varying):
                 self._values[node] = self._array(node)
+            elif isinstance(node, Free):
+                self._values[node] = self._free(node)
             elif isinstance(node, Real):
                 for step in walk([node], self._values):
                     if step.constant is None or step is node:
@@ -94,8 +101,16 @@ class Points:
         if node.op == "entry":
             array, index, part = node.data
             return getattr(self.value(array)[:, *index], part)
+        if node.op == "column":
+            return self.value(node.data[0]).T
         args = [arg.data if arg.op == "constant" else self._values[arg] for arg in node.args]
         return compute(node.op, node.data, args, xp)
+
+    def _free(self, node: Free) -> Array:
+        xp = self.backend.xp
+        if node.name in self.grid.free:
+            return xp.asarray(self.grid.free[node.name])[self.index(FREE)]
+        return xp.stack([self.value(x) for x in node.defaults], axis=1)
 
     def _array(self, node: Varying) -> Array:
         points, spread = self.distinct(node.axes)

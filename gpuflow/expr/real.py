@@ -114,6 +114,13 @@ def entry(array: Node, index: tuple[int, ...], part: str) -> Real:
     return _leaf("entry", (array, index, part), -math.inf, math.inf, False, **fields)
 
 
+def column(array: Node, length: int) -> Real:
+    """All the entries of a flat array, as (length, points). Only a waveform can take it."""
+    return _leaf(
+        "column", (array, length), -math.inf, math.inf, False, **lineage(b"column", [array])
+    )
+
+
 ZERO, ONE, MINUS_ONE = constant(0), constant(1), constant(-1)
 TIME = _leaf("time", None, 0, math.inf, False, **lineage(b"time", ()))
 
@@ -296,7 +303,7 @@ def lookup(table: np.ndarray, index: Real) -> Real:
 
 
 def waveform(waveforms: Waveforms, x: Real, row: Real) -> Real:
-    """One of the waveforms, at x. The row is valid or NaN."""
+    """One of the waveforms, at x. The row is valid or NaN, or else the `column` of their pieces."""
     return _operation("waveform", [x, row], waveforms)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.errors import WorkflowError
+from gpuflow.errors import WorkflowError, dotted
 from gpuflow.expr import scalar
 from gpuflow.expr.grid import Axis
 from gpuflow.expr.language.interpreter import interpret
@@ -61,6 +61,7 @@ class Fingerprints:
         names = self._names
         return {
             "sweep": ", ".join(names.grid.names),
+            **{dotted(key): self._text(self._of(x, ())) for key, x in names.studied.items()},
             **{_AXIS + name: self._axis(names.axes[name]) for name in names.grid.names},
             **{
                 f"{_AXIS}{axis}.columns.{name}": f"#{mark}"

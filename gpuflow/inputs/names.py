@@ -11,11 +11,12 @@ import numpy as np
 from gpuflow import limits
 from gpuflow.errors import Key, WorkflowError, blame, suggestion
 from gpuflow.expr import real
+from gpuflow.expr.free import Free
 from gpuflow.expr.grid import Axis
 from gpuflow.expr.language.interpreter import Factors, interpret
 from gpuflow.expr.language.lattices import maps_of_sites
 from gpuflow.expr.language.syntax import KEYWORDS, Syntax, parse
-from gpuflow.expr.language.values import Value, as_constant
+from gpuflow.expr.language.values import Value, as_constant, as_list, as_real, is_list
 from gpuflow.expr.matrix_functions import HALF_THE_DIGITS
 from gpuflow.expr.operators import Operator, subsystems_of
 from gpuflow.expr.scalar import Scalar
@@ -120,6 +121,13 @@ class Namespace:
             name: d.tree.free_names() & definitions.keys() for name, d in definitions.items()
         }
         self.order = self._sorted()
+        self.studied = {
+            key: to_syntax(x, *key) for key, x in settings.studied_expressions().items()
+        }
+        self._studied_names = set().union(*(x.free_names() for x in self.studied.values()))
+        self.free: dict[str, Free] = {}
+        self.free_lists: set[str] = set()
+        self._require_variable(settings)
         # Only a function's argument may be text.
         users = (name for name, (key, _) in definitions.items() if key[0] != "argument")
         self.require_numbers(set().union(*(self._uses[name] for name in users)))
@@ -149,8 +157,42 @@ class Namespace:
                     if name in self.pinned:
                         axes[name] = Axis.of(name, axis.at(np.array([self.pinned[name]])))
                         value = Scalar.of(axes[name].first)
+                if name in settings.variation.free:
+                    value = self._freed(name, value)
             self.values[name] = value
         self.grid = checked_grid([axes[name] for name in settings.sweep])
+
+    def _require_variable(self, settings: SweepSettings) -> None:
+        written = [x for x in self.definitions if x in settings.parameters]
+        for name in settings.find.vary if settings.find else ():
+            if name not in written:
+                hint = ", and not an axis" * (name in settings.sweep) or suggestion(name, written)
+                raise WorkflowError(
+                    f"it must be one of the parameters{hint}", ("find", "vary", name)
+                )
+            if not self.is_used(name):
+                raise WorkflowError("the workflow does not use this name", ("find", "vary", name))
+        written += [*settings.sweep, *(x for rows in self.tables.values() for x in rows.numbers)]
+        for name, by in ((k, x.by) for k, x in settings.derivatives.items() if x.by not in written):
+            cause = f"it must be a parameter or an axis, but is '{by}'{suggestion(by, written)}"
+            raise WorkflowError(cause, ("derivatives", name, "by"))
+
+    def _freed(self, name: str, value: Value) -> Value:
+        what = "a name that is varied"
+        entries = as_list(value, what) if is_list(value) else (value,)
+        limits.require_within(
+            len(entries), limits.VARIED_NUMBERS, f"{len(entries):,} varied numbers are"
+        )
+        if not entries:
+            raise WorkflowError(f"{what} cannot be an empty list")
+        self.free[name] = node = Free.of(name, [as_real(x, what) for x in entries])
+        self.free_lists |= {name} if is_list(value) else set()
+        freed = tuple(map(Scalar, node.entries()))
+        return freed if is_list(value) else freed[0]
+
+    def value_of(self, tree: Syntax) -> Value:
+        """Of a further expression in these names."""
+        return interpret(tree, self.values, self.files.load)
 
     def calls(self, *functions: str) -> list[Syntax]:
         """Every call of these in the definitions."""
@@ -179,7 +221,7 @@ class Namespace:
     def row_keys(self, used: Iterable[str]) -> dict[str, frozenset[str]]:
         """For each table, its columns and its own name, as far as these definitions use them."""
         columns = {x for rows in self.tables.values() for x in rows.headers}
-        reached = set(used)
+        reached = self._studied_names.union(used) & self.definitions.keys()
         reached = reached.union(*(self._uses[x] for x in self.needed_for(*reached) - columns))
         return {k: frozenset(reached & {k, *x.headers}) for k, x in self.tables.items()}
 
@@ -226,11 +268,12 @@ class Namespace:
         }
 
     def is_used(self, name: str) -> bool:
-        return any(name in used for used in self._uses.values())
+        """The period is used by any workflow that has one."""
+        return any(name in x for x in (*self._uses.values(), self._studied_names, ("T", "omega")))
 
     def refuse_unused(self, added: set[Key]) -> None:
         """A name that an option adds and nothing uses is a misspelt attempt to change another."""
-        used = set().union(*self._uses.values())
+        used = self._studied_names.union(*self._uses.values())
         for key in sorted(added, key=str):
             if len(key) == 2 and key[0] in _SECTIONS and key[1] not in used:
                 hint = suggestion(str(key[1]), (name for name in used if name.isidentifier()))

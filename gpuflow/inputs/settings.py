@@ -57,7 +57,7 @@ class Range(Model):
         return {"start": self.start, "stop": self.stop, **spacing}
 
 
-class Table(Model):
+class TableAxis(Model):
     """An axis with a point for each row of a table."""
 
     table: Annotated[Any, WithJsonSchema({"type": ["string", "object"]})]
@@ -75,12 +75,47 @@ class Convergence(Model):
     """The change that is allowed, relative to the larger of 1 and a result's size."""
 
 
+class Derivative(Model):
+    of: Expression
+    """A result, or an expression in results, parameters and axes."""
+    by: str
+    """A parameter or an axis. A flat list adds a last dimension."""
+    order: Literal[1, 2] = 1
+
+
+class Find(Model):
+    """A search at every point. Give one of minimize, zero and fit."""
+
+    vary: Annotated[
+        dict[str, Annotated[list[Expression], Field(min_length=2, max_length=2)]],
+        Field(min_length=1),
+    ]
+    """Parameters, each with its bounds. They start at their own values."""
+    minimize: Expression = None
+    """An expression in results, parameters and axes, to be made least."""
+    zero: Expression = None
+    """One to be made zero, or a list with one for each varied number."""
+    fit: Expression = None
+    """Residuals, whose sum of squares is to be made least."""
+    over: Annotated[
+        list[str],
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+        WithJsonSchema({"type": ["string", "array"]}),
+    ] = Field(default_factory=list)
+    """Axes along which the points share one set of values."""
+    within: Annotated[float, Field(ge=1e-14, le=0.01)] = 1e-6
+    """The accuracy that is wanted, relative to the bounds' width."""
+    below: Expression = None
+    """A search also ends once its objective is under this."""
+
+
 class Variation(NamedTuple):
     """How a study wants a workflow to be built, beyond what its keys say."""
 
     # Axes of which only the value at this index is taken, so that it can set a size.
     pinned: Mapping[str, int] = {}
     raising: Raising | None = None
+    free: frozenset[str] = frozenset()  # names to which each batch may give other values
 
 
 class Settings(Model):
@@ -103,7 +138,9 @@ class Settings(Model):
 
 
 def _form_of_axis(value: Any) -> str:
-    if isinstance(value, Table) or (isinstance(value, dict) and {"table", "columns"} & set(value)):
+    if isinstance(value, TableAxis) or (
+        isinstance(value, dict) and {"table", "columns"} & set(value)
+    ):
         return "<table>"
     return "<mapping>" if isinstance(value, dict | BaseModel) else "<other>"
 
@@ -112,7 +149,7 @@ _ListedAxis = Annotated[Any, WithJsonSchema({"type": ["array", "string"]})]
 AxisSettings = MappingOr[Range, _ListedAxis]
 _SweptAxis = Annotated[
     Annotated[Range, Tag("<mapping>")]
-    | Annotated[Table, Tag("<table>")]
+    | Annotated[TableAxis, Tag("<table>")]
     | Annotated[_ListedAxis, Tag("<other>")],
     Discriminator(_form_of_axis),
 ]
@@ -125,7 +162,26 @@ class SweepSettings(Settings):
     """Named matrices, in any order."""
     sweep: Annotated[dict[str, _SweptAxis], EmptyIfNull] = Field(default_factory=dict)
     """The axes. The grid is their outer product, in written order."""
+    derivatives: Annotated[dict[str, Derivative], EmptyIfNull] = Field(default_factory=dict)
+    """Named slopes and curvatures of results."""
+    find: Find | None = None
+    """A minimum, a root or a fit at every point."""
     _variation: Variation = PrivateAttr(Variation())
+
+    def recorded(self) -> dict[str, Any]:
+        return {k: x for k, x in super().recorded().items() if x or k != "derivatives"}
+
+    def studied_expressions(self) -> dict[Key, Any]:
+        """Those of `derivatives` and `find`, which may use results."""
+        found: dict[Key, Any] = {
+            ("derivatives", k, "of"): x.of for k, x in self.derivatives.items()
+        }
+        if self.find is not None:
+            own = ("minimize", "zero", "fit", "below")
+            found |= {("find", k): x for k, x in self.find if k in own and x is not None}
+            for name, bounds in self.find.vary.items():
+                found |= {("find", "vary", name, k): x for k, x in enumerate(bounds)}
+        return found
 
     @property
     def variation(self) -> Variation:
@@ -159,7 +215,7 @@ def validate(model: type[M], data: Any) -> M:
     found = shown(problem["input"])
     match problem["type"]:
         case "extra_forbidden":
-            known = _keys_beside(Table if "<table>" in problem["loc"] else model, key)
+            known = _keys_beside(TableAxis if "<table>" in problem["loc"] else model, key)
             hint = suggestion(str(key[-1]), known) or f"; the keys are {', '.join(known)}"
             cause = "unknown key" + (hint)
         case "missing":

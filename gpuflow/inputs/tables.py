@@ -16,7 +16,7 @@ from gpuflow import limits
 from gpuflow.errors import WorkflowError, blame, listed, suggestion
 from gpuflow.inputs.files import fingerprint
 from gpuflow.inputs.paths import filesystem_of, resolve
-from gpuflow.inputs.settings import Settings, SweepSettings, Table, shown
+from gpuflow.inputs.settings import Settings, SweepSettings, TableAxis, shown
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
@@ -32,7 +32,9 @@ _TITLE = "a title or a note above the header must start with #"
 class Rows:
     """A table that has been read. A cell that holds no finite number is NaN among the `numbers`."""
 
-    def __init__(self, written: Table, columns: Mapping[str, "Series"], path: str | None) -> None:
+    def __init__(
+        self, written: TableAxis, columns: Mapping[str, "Series"], path: str | None
+    ) -> None:
         self.path, self.count = path, len(next(iter(columns.values())))
         self.headers = {name: str(x.name) for name, x in columns.items()}
         self.numbers: dict[str, np.ndarray] = {}
@@ -81,12 +83,12 @@ def _number(text: str) -> float:
 
 
 def with_tables_read(settings: S, folder: Path) -> S:
-    """With `Rows` in place of each `Table` among the axes."""
+    """With `Rows` in place of each `TableAxis` among the axes."""
     if not isinstance(settings, SweepSettings):
         return settings
     sweep: dict[str, Any] = dict(settings.sweep)
     for name, written in sweep.items():
-        if isinstance(written, Table):
+        if isinstance(written, TableAxis):
             with blame("sweep", name, "table"):
                 path = resolve(written.table, folder) if isinstance(written.table, str) else None
                 frame = _tidy(_from_python(written.table) if path is None else _from_file(path))

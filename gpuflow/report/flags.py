@@ -32,7 +32,7 @@ def flag_lines(tally: Tally, workload: Workload) -> list[str]:
 
 
 def doubt_lines(tally: Tally, workload: Workload) -> list[str]:
-    lines = []
+    lines = [f"{n:,} search{'es' * (n > 1)} {remark}" for remark, n in tally.remarks.items()]
     for output in (x for x in workload.outputs if x.name in tally.doubts):
         value, point, entry = tally.doubts[output.name]
         indices = dict(zip(output.sizes, np.unravel_index(entry, output.shape), strict=True))

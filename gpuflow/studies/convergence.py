@@ -14,15 +14,15 @@ from gpuflow.dynamics.truncation import AT_THE_CUT
 from gpuflow.engine.workload import Batch, Identity, Workload
 from gpuflow.errors import WorkflowError, blame, listed, suggestion
 from gpuflow.expr.grid import Grid
-from gpuflow.expr.language.values import as_constant, as_count, as_real
+from gpuflow.expr.language.values import as_count, as_real
 from gpuflow.expr.operators import Operator, subsystems_of
 from gpuflow.expr.real import Real
 from gpuflow.expr.subsystems import Raising, of_kind
-from gpuflow.inputs.names import TOLERANCE, Namespace
+from gpuflow.inputs.names import Namespace
 from gpuflow.inputs.settings import Convergence, SweepSettings
 from gpuflow.outputs import Arrays, Output
 from gpuflow.solution import Solution, Status, cause_code
-from gpuflow.studies.inner import Build, InnerSolver, merged_provenance, widest, with_tolerance
+from gpuflow.studies.inner import Build, InnerSolver, merged_provenance, stepping_tolerance, widest
 from gpuflow.workloads.common.swept import require_free
 
 _GROWTH = math.sqrt(2)
@@ -50,18 +50,19 @@ class _Ladder:
     period: Real | None  # which makes a quasienergy an eigenphase
 
 
-def converged(settings: SweepSettings, build: Build) -> Workload:
-    if not isinstance(wanted := getattr(settings, "converge", None), Convergence):
-        return build(settings)
+def converged(wanted: Convergence, build: Build, settings: SweepSettings) -> Workload:
     given = build(settings)
     if (names := given.names) is None:
         raise WorkflowError("it goes with matrix, not with input", ("converge",))
     _require_chosen_levels(settings, given)
     steps = list(_steps(_starts(settings, names, wanted), wanted.up_to))
     # The solver's own error must not pass for a change.
-    if TOLERANCE in names.values and settings.workflow != "eig":
-        finest = _SHARE_FOR_THE_SOLVER * wanted.within
-        settings = with_tolerance(settings, min(as_constant(names.values[TOLERANCE], "it"), finest))
+    finest = _SHARE_FOR_THE_SOLVER * wanted.within
+    if tolerance := stepping_tolerance(settings, given):
+        settings = settings.varied({"tolerance": min(tolerance, finest)})
+    if search := settings.find:
+        within = min(search.within, finest)
+        settings = settings.varied({"find": search.model_copy(update={"within": within})})
     rungs, is_watched = _rungs(settings, build, steps, wanted.within, _ladders(names))
     sizes = [Output(name, {}, "int64", "size at which the results stayed") for name in steps[0]]
     taken = [x.name for x in given.coordinates]

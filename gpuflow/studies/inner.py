@@ -9,8 +9,11 @@ import numpy as np
 
 from gpuflow.backends.base import Backend
 from gpuflow.backends.batches import Batcher, even_parts
+from gpuflow.backends.progress import uncounted
 from gpuflow.engine.plan import batch_points
 from gpuflow.engine.workload import Batch, LineSolver, Provenance, Workload
+from gpuflow.expr.language.values import as_constant
+from gpuflow.inputs.names import TOLERANCE
 from gpuflow.inputs.settings import SweepSettings
 from gpuflow.outputs import Output
 from gpuflow.solution import Solution
@@ -31,14 +34,16 @@ class InnerSolver:
         return cast(LineSolver, self.workload.solver(self._backend))
 
     def compute(self, batch: Batch) -> Solution:
-        parts = self._batcher.run(self._solver.compute, batch.take, len(batch.points))
+        with uncounted():
+            found = self.workload.in_batches(self._solver.compute, batch, self._batcher)
         self.methods = self.methods | self._solver.methods
-        return Solution.joined(parts)
+        return found
 
     def follow(self, lines: Batch, state: Any) -> tuple[Solution, Any]:
         """The state is that of each band of lines that is followed together."""
         bands = state or [(x, None) for x in even_parts(len(lines.points), self._batcher.size)]
-        found = [self._follow_band(lines.take(band), own) for band, own in bands]
+        with uncounted():
+            found = [self._follow_band(lines.take(band), own) for band, own in bands]
         self.methods = self.methods | self._solver.methods
         whole = Solution.joined([part for part, _ in found])
         flat = whole.map(lambda x: x.reshape(lines.points.size, *x.shape[2:]))
@@ -67,8 +72,12 @@ def widest(workloads: Sequence[Workload]) -> tuple[Output, ...]:
     )
 
 
-def with_tolerance(settings: SweepSettings, tolerance: float) -> SweepSettings:
-    return settings.varied({"tolerance": tolerance})
+def stepping_tolerance(settings: SweepSettings, workload: Workload) -> float | None:
+    """None if it has none, or if a smaller one would only flag more points."""
+    names = workload.names
+    if names is None or TOLERANCE not in names.values or settings.workflow == "eig":
+        return None
+    return as_constant(names.values[TOLERANCE], "it")
 
 
 def merged_provenance(given: Workload, others: Sequence[Workload]) -> Provenance:

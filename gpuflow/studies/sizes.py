@@ -37,7 +37,10 @@ def over_sizes(settings: SweepSettings, build: Build) -> Workload:
         try:
             places = itertools.product(*map(range, counts.values()))
             pins = (dict(zip(counts, place, strict=True)) for place in places)
-            parts = [_one_size(settings.varied(pinned=x), build) for x in pins]
+            parts = [
+                _one_size(settings.varied(pinned={**settings.variation.pinned, **x}), build)
+                for x in pins
+            ]
         except AxisDependenceError as error:
             latest = error
         else:

@@ -21,16 +21,23 @@ __device__ inline double ohmic(double frequency, double temperature) {
   return frequency == 0 || ratio == 0 ? temperature : frequency / -expm1(-ratio);
 }
 
-// See Waveforms.at in gpuflow/expr/waveforms.py. `table` has the bits of the table's address.
+// See Waveforms.at in gpuflow/expr/waveforms.py.
 template <int Cells, int Terms>
-__device__ inline double waveform(double table, double x, double row) {
+__device__ inline double piecewise(const double* piece, double x) {
   const double position = x * Cells, cell = floor(position + NUDGE * fabs(position));
-  if (!(fabs(cell) < 1e18 && row >= 0)) return nan("");
-  const double* piece;
-  memcpy(&piece, &table, sizeof piece);
-  piece += ((long long)row * Cells + ((long long)cell % Cells + Cells) % Cells) * Terms;
+  if (!(fabs(cell) < 1e18)) return nan("");
+  piece += ((long long)cell % Cells + Cells) % Cells * Terms;
   double value = 0;
 #pragma unroll
   for (int power = Terms - 1; power >= 0; --power) value = value * (position - cell) + piece[power];
   return value;
+}
+
+// `table` has the bits of the address of the pieces of all the rows.
+template <int Cells, int Terms>
+__device__ inline double waveform(double table, double x, double row) {
+  if (!(row >= 0)) return nan("");
+  const double* pieces;
+  memcpy(&pieces, &table, sizeof pieces);
+  return piecewise<Cells, Terms>(pieces + (long long)row * Cells * Terms, x);
 }

@@ -175,21 +175,27 @@ class Results:
     ) -> None:
         def opened(output: Output) -> ChunkedArray:
             kind = CopiedArray if output.name in copied else ChunkedArray
-            return kind(location, output.name, layout, output.shape, output.dtype)
+            own = layout.without(output.without)
+            return kind(location, output.name, own, output.shape, output.dtype)
 
         self._location, self._layout, self._status = location, layout, opened(STATUS)
         # An output without entries has no chunks.
         self._outputs = {x.name: opened(x) for x in outputs if x.bytes_per_point}
+        self._shared = {x.name: x for x in outputs if x.without}
         total = math.prod(layout.shape) * sum(x.bytes_per_point for x in outputs)
         self.counts_are_verified = total <= _MOST_BYTES_VERIFIED
 
     def stored(self, number: int) -> dict[str, np.ndarray] | None:
         """A chunk's arrays, if they are intact. Some of its points may still have status 0."""
-        found = {}
+        found: Arrays = {}
         for name, array in {STATUS.name: self._status, **self._outputs}.items():
             values = array.read(number)
             if values is None or (array is self._status and not values.any()):
                 return None
+            if output := self._shared.get(name):
+                places = [k for k, x in enumerate(self._layout.names) if x in output.without]
+                shape = found[STATUS.name].shape + output.shape
+                values = np.broadcast_to(np.expand_dims(values, places), shape)
             found[name] = values
         return found
 
@@ -244,7 +250,8 @@ class Results:
     def write(self, number: int, arrays: Arrays, of_input: np.ndarray | None = None) -> None:
         """`of_input` is the checksum of the input from which the chunk was computed."""
         for name, array in self._outputs.items():
-            array.write(number, arrays[name])
+            without = self._shared[name].without if name in self._shared else ()
+            array.write(number, np.asarray(arrays[name][self._layout.first_along(without)]))
         if of_input is not None:
             self._location.make_room_for(key := self._input_key(number))
             self._location.replace(key, of_input.tobytes())

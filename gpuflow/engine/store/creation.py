@@ -220,17 +220,18 @@ def _arrays(
         arrays[name] = _StoreArray(metadata, chunks, own, coordinate)
     derived = [c for c in coordinates if c.dims != (c.name,)]
     for output in (*workload.outputs, STATUS):
-        attributes, sizes = output.attributes, {**workload.sizes, **output.sizes}
+        own, attributes = layout.without(output.without), output.attributes
+        sizes = dict(zip(own.names, own.shape, strict=True)) | dict(output.sizes)
         if own_names := [c.name for c in derived if set(c.dims) <= sizes.keys()]:
             attributes["coordinates"] = " ".join(own_names)
         if output is STATUS:
             attributes["flag_values"] = [status.value for status in Status]
             attributes["flag_meanings"] = " ".join(status.name.lower() for status in Status)
-        metadata = array_metadata(sizes, (*layout.chunk, *output.shape), output.dtype, attributes)
+        metadata = array_metadata(sizes, (*own.chunk, *output.shape), output.dtype, attributes)
         if np.dtype(output.dtype).kind in "iu":
             metadata["fill_value"] = output.fill_value
-        chunks = ChunkedArray(location, output.name, layout, output.shape, output.dtype)
-        arrays[output.name] = _StoreArray(metadata, chunks, layout)
+        chunks = ChunkedArray(location, output.name, own, output.shape, output.dtype)
+        arrays[output.name] = _StoreArray(metadata, chunks, own)
     return arrays
 
 

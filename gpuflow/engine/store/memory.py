@@ -40,13 +40,14 @@ class MemoryResult:
     def dataset(self) -> "xarray.Dataset":
         import xarray
 
-        sizes = self._workload.sizes
         coordinates = {}
         for name, dims, _, values, attributes in self._workload.coordinates:
             shape = [self._workload.all_sizes[dim] for dim in dims]
             array = values(np.arange(math.prod(shape))).reshape(shape)
             coordinates[name] = dims, array, attributes
-        variables = {
-            o.name: ((*sizes, *o.sizes), self._arrays[o.name], o.attributes) for o in self._outputs
-        }
+        variables = {}
+        for output in self._outputs:
+            dims = (*self._layout.without(output.without).names, *output.sizes)
+            array = self._arrays[output.name][self._layout.first_along(output.without)]
+            variables[output.name] = dims, array, output.attributes
         return xarray.decode_cf(xarray.Dataset(variables, coordinates, self.attributes))

@@ -77,11 +77,15 @@ class Stored:
         for name, metadata in arrays.items():
             if name != STATUS.name and (name in labels or list(sizes[name]) == [name]):
                 continue
-            dims = list(sizes[name].items())
-            if dims[: len(axes)] != list(axes.items()):
+            dims, without = (
+                list(sizes[name].items()),
+                tuple(x for x in axes if x not in sizes[name]),
+            )
+            layout, dtype = self.layout.without(without), np.dtype(metadata["data_type"]).name
+            if dims[: len(layout.names)] != list(zip(layout.names, layout.shape, strict=True)):
                 raise ValueError("a result has other axes than the status")
-            output = Output(name, dict(dims[len(axes) :]), np.dtype(metadata["data_type"]).name, "")
-            own = array_metadata(sizes[name], chunk + output.shape, output.dtype, {})
+            output = Output(name, dict(dims[len(layout.names) :]), dtype, "", without=without)
+            own = array_metadata(sizes[name], layout.chunk + output.shape, dtype, {})
             copied += [] if is_laid_out_alike(metadata, own) else [name]
             self.outputs += [] if name == STATUS.name else [output]
         self.results = Results(self.location, self.outputs, self.layout, copied)

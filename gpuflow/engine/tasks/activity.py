@@ -13,15 +13,18 @@ class Activity(NamedTuple):
     first: int  # of its points
     points: int
     seconds: float
+    note: str = ""  # from the solver, on how far it has got
 
 
 class _Stopwatch:
+    note = ""
+
     def start(self, first: int, points: int) -> None:
         self._started = first, points, time.monotonic()
 
     def read(self) -> Activity:
         first, points, since = self._started
-        return Activity(first, points, time.monotonic() - since)
+        return Activity(first, points, time.monotonic() - since, self.note)
 
 
 _own_stopwatch: ContextVar[_Stopwatch | None] = ContextVar("stopwatch", default=None)
@@ -52,3 +55,8 @@ def narrow_to(point: int) -> None:
     """A solver that takes its batch one point at a time says which one it begins."""
     if (stopwatch := _own_stopwatch.get()) is not None:
         stopwatch.start(point, 1)
+
+
+def note(text: str) -> None:
+    if (stopwatch := _own_stopwatch.get()) is not None:
+        stopwatch.note = text

@@ -21,6 +21,7 @@ from gpuflow.engine.store.chunks import Results, input_checksum
 from gpuflow.engine.store.location import Location
 from gpuflow.engine.store.syncing import SYNCING_THREADS, Syncing
 from gpuflow.engine.tally import Tally
+from gpuflow.engine.tasks.checkpoints import kept_in
 from gpuflow.engine.tasks.device_faults import require_working_device
 from gpuflow.engine.tasks.failures import Failure, is_fatal
 from gpuflow.engine.tasks.fault_search import FaultSearch
@@ -150,7 +151,7 @@ class Runner:
                 writing.append((self._writers.submit(write), count))
 
         try:
-            with settling() as settle:
+            with settling() as settle, kept_in(self._location):
                 points = 0
                 for computed in self._missing(chunks, result, resuming, search):
                     count_written()
@@ -294,7 +295,7 @@ class Runner:
         if search is not None:
             return search.computed(batch, self._computed, self._job.workload.outputs)
         batcher = self._batcher(self._job.workload.indices(batch.points[0]))
-        return Solution.joined(batcher.run(self._solver.compute, batch.take, len(batch.points)))
+        return self._job.workload.in_batches(self._solver.compute, batch, batcher)
 
     def _batcher(self, indices: Mapping[str, Any]) -> Batcher:
         return self._batchers[int(self._job.workload.size_number(indices))]

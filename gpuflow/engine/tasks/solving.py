@@ -80,7 +80,7 @@ class SharedSolver:
             solution.flag(self._workload.lacks_numbers(points.ravel()), _NO_NUMBER, Status.INVALID)
         self._efforts.append((solution.stepped, solution.interpolated))
         if len(invalid := np.flatnonzero(solution.status == Status.INVALID)):
-            for output in self._workload.outputs:
+            for output in (x for x in self._workload.outputs if not x.without):
                 values = solution.results[output.name].astype(output.dtype, copy=False)
                 values[invalid] = output.fill_value
                 solution.results[output.name] = values

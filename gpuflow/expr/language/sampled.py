@@ -6,13 +6,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpuflow import limits
+from gpuflow.backends.base import Array, Backend
 from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.expr import real
+from gpuflow.expr.free import Free
+from gpuflow.expr.grid import FREE
 from gpuflow.expr.language import algebra
 from gpuflow.expr.language.values import Value, as_list, as_scalar, is_list, kind
+from gpuflow.expr.matrices import recipe
 from gpuflow.expr.real import ONE, ZERO, Real
 from gpuflow.expr.scalar import Scalar
-from gpuflow.expr.waveforms import Waveforms
+from gpuflow.expr.waveforms import PointWaveforms, Waveforms
 
 _KINDS = ("hold", "linear", "cubic")
 
@@ -48,6 +52,8 @@ def samples(w: Value, x: Value, between: Value = "linear") -> Value:
 
 def _varying(entries: Sequence[Real], place: Real, between: str) -> Real:
     """A waveform is linear in its samples, so those that share a varying factor make one term."""
+    if len(entries) > 1 and any(FREE in x.axes for x in entries):
+        return _of_each_point(entries, place, between)
     groups: dict[tuple[Real, Real], dict[int, np.ndarray | float]] = {}
     for k, entry in enumerate(entries):
         value, factor = real.split_constant(entry)
@@ -74,12 +80,39 @@ def _waveform(values: np.ndarray, row: Real, place: Real, between: str) -> Real:
     """One of the rows of values (rows, N)."""
     if not values.any():
         return ZERO
+    return real.waveform(Waveforms(_pieces(values, between)), place, row)
+
+
+def _of_each_point(entries: Sequence[Real], place: Real, between: str) -> Real:
+    """For samples that a study sets, of which there are too many for a term each."""
+    whole = entries[0].data[0] if entries[0].op == "entry" else None
+    if not isinstance(whole, Free) or whole.entries() != entries:
+        whole = recipe(_side_by_side, (len(entries),), *entries)
+    waveforms = PointWaveforms(len(entries), 2 ** _KINDS.index(between))
+    length = waveforms.cells * waveforms.terms
+    # Each slice of time, of which there is one for each cell, gets a copy of all the pieces.
+    pieces = recipe(_flat_pieces, (length,), whole, between, peak_entries=length * len(entries))
+    return real.waveform(waveforms, place, real.column(pieces, length))
+
+
+def _side_by_side(backend: Backend, *values: Array) -> Array:
+    return backend.xp.stack(values, axis=1)
+
+
+def _flat_pieces(backend: Backend, values: Array, between: str) -> Array:
+    if between == "hold":
+        return values
+    on_host = backend.to_host(values)
+    pieces = _pieces(np.nan_to_num(on_host, posinf=0, neginf=0), between).reshape(len(values), -1)
+    return backend.xp.asarray(pieces + 0 * on_host.sum(axis=1, keepdims=True))
+
+
+def _pieces(values: np.ndarray, between: str) -> np.ndarray:
+    """From (rows, N) to (rows, N, terms)."""
     closed = np.concatenate([values, values[:, :1]], axis=1)
     if between == "cubic" and values.shape[1] > 1:
         from scipy.interpolate import CubicSpline  # slow to import, and seldom needed
 
         spline = CubicSpline(np.arange(closed.shape[1]), closed, axis=1, bc_type="periodic")
-        pieces = spline.c[::-1].T
-    else:
-        pieces = np.stack([values] if between == "hold" else [values, np.diff(closed)], axis=2)
-    return real.waveform(Waveforms(pieces), place, row)
+        return np.asarray(spline.c[::-1].T)
+    return np.stack([values] if between == "hold" else [values, np.diff(closed)], axis=2)

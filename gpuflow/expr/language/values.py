@@ -11,9 +11,10 @@ from scipy import sparse
 
 from gpuflow import limits
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.errors import AxisDependenceError, WorkflowError
+from gpuflow.errors import AxisDependenceError, WorkflowError, listed
 from gpuflow.expr import real
-from gpuflow.expr.grid import Grid
+from gpuflow.expr.free import free_names
+from gpuflow.expr.grid import FREE, Grid
 from gpuflow.expr.operators import Operator, check_size
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import ONE, Node, Real
@@ -100,8 +101,11 @@ def as_real(value: Value, what: str) -> Real:
     return number
 
 
-def not_constant(what: str, *nodes: Node) -> AxisDependenceError:
-    grid = grid_of(*nodes)
+def not_constant(what: str, *nodes: Node) -> WorkflowError:
+    if FREE in (grid := grid_of(*nodes)).axes:
+        return WorkflowError(
+            f"{what} cannot depend on {listed(sorted(free_names(nodes)))}, which is varied"
+        )
     error = AxisDependenceError(
         f"{what} cannot depend on an axis, but depends on {', '.join(grid.names)}"
         + "; only an axis of whole numbers can set a size" * any(not x.whole for x in grid.axes)
@@ -137,7 +141,12 @@ def as_whole(value: Value, what: str, low: int, high: int) -> Real:
             f"but is {found[bad[0]]:.15g}{where}"
         )
     is_loose = number.low < low or number.high > high
-    if is_loose and len(numbers) == grid.size and len(seen := np.rint(found[needed == 1])):
+    if (
+        is_loose
+        and FREE not in grid.axes
+        and len(numbers) == grid.size
+        and len(seen := np.rint(found[needed == 1]))
+    ):
         # Bounds on a quotient can be infinite, and each possible value may cost a term or a pass.
         low, high = int(seen.min()), int(seen.max())
     return real.whole_within(number, low, high)

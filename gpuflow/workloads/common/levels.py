@@ -2,18 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuflow.backends.base import Array, Backend, MaybeArray
-from gpuflow.backends.stacks import squared_modulus
+from gpuflow.backends.stacks import dagger, squared_modulus
 from gpuflow.engine.workload import Batch
 from gpuflow.errors import WorkflowError, suggestion
-from gpuflow.expr.grid import Grid
+from gpuflow.expr.grid import FREE, Grid
 from gpuflow.expr.moving_bases import moving_along, transported
-from gpuflow.expr.points import Points
 from gpuflow.expr.subsystems import Subsystems
 from gpuflow.linalg.assignment import best_matches
 from gpuflow.linalg.ordering import reordered
@@ -22,54 +22,55 @@ from gpuflow.measure.flags import Measured
 from gpuflow.operators.matrix import FixedMatrix
 from gpuflow.outputs import Arrays, Output, per_level
 from gpuflow.solution import STATUS, Solution, Status
+from gpuflow.workloads.common import guides
+from gpuflow.workloads.common.guides import Levels
 
 
 class Bases(NamedTuple):
-    """What it takes to compare vectors along the tracked axis."""
+    """What it takes to compare the vectors of two points."""
 
     grid: Grid
-    axis: str
     subsystems: Subsystems
     embedding: FixedMatrix | None
 
-    @classmethod
-    def of(
-        cls, grid: Grid, axis: str | None, subsystems: Subsystems, embedding: FixedMatrix | None
-    ) -> "Bases | None":
-        """None if the vectors' entries can be compared as they are."""
-        return (
-            cls(grid, axis, subsystems, embedding)
-            if axis and moving_along(axis, subsystems)
-            else None
-        )
-
-    def transported(self, vectors: Array, old: Array, new: Array, backend: Backend) -> Array:
-        ends, embedding = (Points(self.grid, x, backend) for x in (old, new)), self.embedding
+    def transported(
+        self, vectors: Array, axis: str, old: Batch, new: Batch, backend: Backend
+    ) -> Array:
+        """From the bases of the old points to those of the new, which differ along the axis."""
+        if not moving_along(axis, self.subsystems):
+            return vectors
+        ends, embedding = (x.on(self.grid, backend) for x in (old, new)), self.embedding
         vectors = vectors if embedding is None else embedding.apply(vectors, backend)
-        vectors = transported(vectors, self.subsystems, self.axis, *ends)
+        vectors = transported(vectors, self.subsystems, axis, *ends)
         return vectors if embedding is None else embedding.adjoint().apply(vectors, backend)
 
 
 class LevelSolver(ABC):
-    """A solver whose outputs can have their levels put in tracked order, or labelled."""
+    """A solver whose levels can be tracked, labelled, or kept as a guide has them."""
 
     def __init__(
         self,
         outputs: Sequence[Output],
         backend: Backend,
-        bases: Bases | None,
+        bases: Bases,
+        line_axis: str | None,
         labels: Sequence[int] = (),
     ) -> None:
         """With `labels`, only the levels that match those states of the basis are kept."""
         self.outputs, self.backend, self.labels = outputs, backend, list(labels)
-        self._bases, self._names = bases, [x.name for x in outputs]
+        self._bases, self._line_axis, self._names = bases, line_axis, [x.name for x in outputs]
+        self._kept = outputs[0].sizes["level"]
         self.methods: set[str] = set()
 
     @abstractmethod
-    def solve(self, batch: Batch) -> Measured: ...
+    def solve(self, batch: Batch) -> Measured:
+        """With the vectors, if there are labels or a line axis, or if the batch has a guide."""
 
     @abstractmethod
-    def first_vectors(self, points: np.ndarray, vectors: Array, rows: Array) -> Array:
+    def levels(self, found: Measured, batch: Batch) -> Levels: ...
+
+    @abstractmethod
+    def first_vectors(self, batch: Batch, vectors: Array, rows: Array) -> Array:
         """The vectors (rows, n, n) that set the order of a line that starts at those points."""
 
     @abstractmethod
@@ -77,36 +78,73 @@ class LevelSolver(ABC):
         """Each stored level's place (points, k) among those found again; None if unclear."""
 
     def compute(self, batch: Batch) -> Solution:
-        return self.ordered(self.solve(batch), batch)
+        found = self.solve(batch)
+        return (
+            self._guided(found, batch, batch.guide) if batch.guide else self.ordered(found, batch)
+        )
 
     def ordered(self, found: Measured, batch: Batch) -> Solution:
-        if not self.labels:
+        xp = self.backend.xp
+        if self.labels:
+            order = best_matches(squared_modulus(found.vectors), self.backend)
+            order = order[:, xp.asarray(self.labels)]
+            return self.in_order(found, batch, order, self._weights_of_labels(found, order))
+        if batch.guide is None:
             return found.on_host(self._names, self.backend)
-        xp, weights = self.backend.xp, squared_modulus(found.vectors)
-        order = best_matches(weights, self.backend)[:, labels := xp.asarray(self.labels)]
-        return self.in_order(found, order, weights[xp.arange(len(order))[:, None], labels, order])
+        return self.in_order(found, batch, xp.tile(xp.arange(self._kept), (len(batch.points), 1)))
+
+    def _weights_of_labels(self, found: Measured, order: Array) -> Array:
+        xp = self.backend.xp
+        rows, labels = xp.arange(len(order))[:, None], xp.asarray(self.labels)
+        return squared_modulus(found.vectors[rows, labels, order[:, : self._kept]])
+
+    def _guided(self, found: Measured, batch: Batch, guide: Arrays) -> Solution:
+        backend, prefix = self.backend, guides.FREE_PREFIX
+        free = {k.removeprefix(prefix): x for k, x in guide.items() if k.startswith(prefix)}
+        modes, old = backend.xp.asarray(guide[guides.MODES]), batch._replace(free=free)
+        modes = self._bases.transported(modes, FREE.name, old, batch, backend)
+        weights = squared_modulus(dagger(modes) @ found.vectors)
+        order, overlap = best_matches(weights, backend), guide.get("overlap")
+        if self.labels and not self._line_axis:
+            overlap = self._weights_of_labels(found, order)
+        weights = backend.to_host(reordered(weights, order[:, : self._kept], backend.xp))
+        return self.in_order(found, batch, order, overlap, weights)
 
     def follow(self, lines: Batch, state: TrackingState | None) -> tuple[Solution, TrackingState]:
-        found, points = self.solve(lines.flat()), lines.points
-        is_good = (found.status == Status.GOOD).reshape(points.shape)
-        first = partial(self.first_vectors, points.ravel(), found.vectors)
+        batch = lines.flat()
+        found = self.solve(batch)
+        is_good = (found.status == Status.GOOD).reshape(lines.points.shape)
+        first = partial(self.first_vectors, batch, found.vectors)
         if self.labels:
             first = partial(self._labelled_first, found.vectors.shape[1])
-        order, overlap, state = track(
-            found.vectors, points, is_good, state, first, self._transported, self.backend
-        )
-        kept = slice(len(self.labels) or None)
-        return self.in_order(found, order[:, kept], overlap[:, kept]), state
 
-    def _transported(self, vectors: Array, old: np.ndarray, new: np.ndarray) -> Array:
-        return self._bases.transported(vectors, old, new, self.backend) if self._bases else vectors
+        def transport(vectors: Array, old: np.ndarray, new: np.ndarray) -> Array:
+            ends = batch._replace(points=old), batch
+            return self._bases.transported(vectors, str(self._line_axis), *ends, self.backend)
+
+        order, overlap, state = track(
+            found.vectors, lines.points, is_good, state, first, transport, self.backend
+        )
+        return self.in_order(found, batch, order, overlap[:, : self._kept]), state
 
     def _labelled_first(self, size: int, rows: Array) -> Array:
         others = np.setdiff1d(np.arange(size), self.labels)
         return self.backend.xp.asarray(np.eye(size)[:, [*self.labels, *others]])
 
-    def in_order(self, found: Measured, order: Array, overlap: MaybeArray = None) -> Solution:
-        xp = self.backend.xp
+    def in_order(
+        self,
+        found: Measured,
+        batch: Batch,
+        order: Array,
+        overlap: MaybeArray = None,
+        weights: np.ndarray | None = None,
+    ) -> Solution:
+        """`order` starts with the levels that are kept. `weights` are as a guide describes them."""
+        xp, guide = self.backend.xp, {}
+        if batch.guide is not None:
+            guide = self._guide(found, batch, order, weights)
+            guide |= {} if overlap is None else {"overlap": self.backend.to_host(overlap)}
+        order = order[:, : self._kept]
         for output in (x for x in self.outputs if x.name in found.arrays):
             for axis in (1 + list(output.sizes).index(dim) for dim in output.level_dims):
                 levels_last = found.arrays[output.name].swapaxes(axis, -1)
@@ -114,7 +152,20 @@ class LevelSolver(ABC):
         found.arrays["overlap"] = overlap
         kept = {k: reordered(x, order, xp) for k, x in found.doubts.items() if x.shape[1] > 1}
         found.doubts |= kept
-        return found.on_host(self._names, self.backend)
+        return replace(found.on_host(self._names, self.backend), guide=guide)
+
+    def _guide(
+        self, found: Measured, batch: Batch, first: Array, weights: np.ndarray | None
+    ) -> Arrays:
+        levels, first = self.levels(found, batch), self.backend.to_host(first)
+        ranks = np.full(levels.values.shape, first.shape[1])
+        np.put_along_axis(ranks, first, np.arange(first.shape[1]), axis=1)
+        order = ranks.argsort(axis=1, kind="stable")
+        levels = levels._replace(values=np.take_along_axis(levels.values, order, axis=1))
+        modes = np.take_along_axis(self.backend.to_host(found.vectors), order[:, None], axis=2)
+        free = {guides.FREE_PREFIX + name: x for name, x in (batch.free or {}).items()}
+        described = guides.described(levels, self._kept, batch.guide or {}, weights)
+        return described | free | {guides.MODES: modes.astype(complex)}
 
     def state_after(self, points: np.ndarray, stored: Arrays) -> TrackingState | None:
         """From the last valid point of each line, if all those are good."""

@@ -13,6 +13,7 @@ from gpuflow.backends.base import EPSILON, Array, Backend, MaybeArray
 from gpuflow.backends.stacks import replace_rows, with_fixed_phases
 from gpuflow.dynamics.states import Kets
 from gpuflow.engine.workload import Batch
+from gpuflow.expr.grid import Grid
 from gpuflow.expr.points import Points
 from gpuflow.linalg.dense.eig import eigen
 from gpuflow.linalg.dense.eig.perturbation import Accuracy
@@ -23,6 +24,7 @@ from gpuflow.measure.flags import Flags, Measured
 from gpuflow.measure.measurements import NOT_MEASURABLE, Measurements
 from gpuflow.outputs import Arrays, Output
 from gpuflow.solution import UNKNOWN, cause_codes, statuses
+from gpuflow.workloads.common.guides import EIGENVALUE, Levels
 from gpuflow.workloads.common.levels import Bases, LevelSolver
 from gpuflow.workloads.common.matrices import Matrices
 from gpuflow.workloads.eig.sector import Sector
@@ -30,6 +32,7 @@ from gpuflow.workloads.eig.sector import Sector
 _DISTINCT = 1e-9  # of the largest eigenvalue: closer levels cannot be told apart on resuming
 _LEAVES_THE_SECTOR = "the matrix leaves the sector"
 _INACCURATE = "rounding can move an eigenvalue by more than the tolerance; see error"
+_FIXED_BASES = Bases(Grid(()), frozenset(), None)
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,15 @@ class Eigenproblem:
     sector: Sector | None = None
     measurements: Measurements | None = None
     outputs: Sequence[Output] = ()
-    bases: Bases | None = None
+    bases: Bases = _FIXED_BASES
+    line_axis: str | None = None
 
     @property
     def users_size(self) -> int:
         return self.matrices.shape[0] if self.sector is None else self.sector.embedding.shape[0]
 
 
-class _Levels(NamedTuple):
+class _Eigenpairs(NamedTuple):
     values: Array
     left: Array
     right: Array
@@ -61,14 +65,14 @@ class _Levels(NamedTuple):
     invalid: dict[str, np.ndarray]  # masks by their cause
     failed: dict[str, np.ndarray]
 
-    def lowest(self, count: int) -> "_Levels":
+    def lowest(self, count: int) -> "_Eigenpairs":
         values, left, right, comparable = (x if x is None else x[..., :count] for x in self[:4])
         return self._replace(values=values, left=left, right=right, comparable=comparable)
 
 
 class EigSolver(LevelSolver):
     def __init__(self, problem: Eigenproblem, backend: Backend) -> None:
-        super().__init__(problem.outputs, backend, problem.bases)
+        super().__init__(problem.outputs, backend, problem.bases, problem.line_axis)
         self._problem = problem
 
     def solve(self, batch: Batch) -> Measured:
@@ -94,25 +98,27 @@ class EigSolver(LevelSolver):
             arrays, statuses(invalid, failed, backend), causes, found.comparable, doubts
         )
 
-    def _other(self, batch: Batch) -> _Levels:
+    def _other(self, batch: Batch) -> _Eigenpairs:
         problem, backend = self._problem, self.backend
         matrices, structure = problem.matrices.at(batch, backend), problem.structure
         self.methods |= {
             eigen.method(len(matrices), matrices.shape[1], structure, problem.left, backend)
         }
         accuracy = Accuracy(lambda values: problem.tolerance)
+        has_right = problem.right or batch.guide is not None
         values, left, right, invalid, failed, errors = eigen.solve(
-            matrices, backend, structure, problem.left, problem.right, accuracy
+            matrices, backend, structure, problem.left, has_right, accuracy
         )
         error, flags = (
             errors.max(axis=1),
             ({UNKNOWN: backend.to_host(x)} for x in (invalid, failed)),
         )
-        return _Levels(values, left, right, right, error, error, *flags)
+        return _Eigenpairs(values, left, right, right, error, error, *flags)
 
-    def _hermitian(self, batch: Batch) -> _Levels:
+    def _hermitian(self, batch: Batch) -> _Eigenpairs:
         problem, backend = self._problem, self.backend
-        matrices, has_vectors = problem.matrices.at(batch, backend), problem.left or problem.right
+        matrices = problem.matrices.at(batch, backend)
+        has_vectors = problem.left or problem.right or batch.guide is not None
         metrics = None if problem.metrics is None else problem.metrics.at(batch, backend)
         count, size, xp = problem.levels, matrices.shape[1], backend.xp
         if problem.measurements:
@@ -131,9 +137,9 @@ class EigSolver(LevelSolver):
             norms = abs(values) if count == size else abs(matrices).sum(axis=2)
             rounding = relative * norms.max(axis=1)
         comparable = vectors if metrics is None else orthonormal
-        return _Levels(values, vectors, vectors, comparable, error, rounding, invalid, failed)
+        return _Eigenpairs(values, vectors, vectors, comparable, error, rounding, invalid, failed)
 
-    def _measured(self, found: _Levels, points: Points) -> dict[str, Array]:
+    def _measured(self, found: _Eigenpairs, points: Points) -> dict[str, Array]:
         """What only a sweep of a `matrix` can ask for. Any new faults are added to the others."""
         problem, backend, states, arrays = self._problem, self.backend, found.right, {}
         if problem.sector is not None:
@@ -155,7 +161,11 @@ class EigSolver(LevelSolver):
             )
         return arrays
 
-    def first_vectors(self, points: np.ndarray, vectors: Array, rows: Array) -> Array:
+    def levels(self, found: Measured, batch: Batch) -> Levels:
+        values, error = (self.backend.to_host(found.arrays[x]) for x in (EIGENVALUE, "error"))
+        return Levels(EIGENVALUE, values, error * abs(values).max(axis=1), np.zeros(len(error)))
+
+    def first_vectors(self, batch: Batch, vectors: Array, rows: Array) -> Array:
         return vectors[rows]
 
     def matches(self, points: np.ndarray, stored: Arrays, found: Measured) -> np.ndarray | None:

@@ -13,6 +13,7 @@ from gpuflow.engine.workload import Correction, Cost, Workload
 from gpuflow.errors import Key, WorkflowError, blame
 from gpuflow.expr.language.interpreter import interpret
 from gpuflow.expr.language.values import as_constant
+from gpuflow.expr.moving_bases import moving_along
 from gpuflow.expr.operators import check_size
 from gpuflow.expr.real import ONE
 from gpuflow.inputs.document import Document
@@ -133,7 +134,7 @@ def _corrections(problem: Eigenproblem) -> tuple[Correction, ...]:
     conditions = {
         corrections.NON_NORMAL: problem.structure == "general",
         corrections.CLOSE_LEVELS: problem.measurements,
-        corrections.MOVING_BASIS: problem.bases,
+        corrections.MOVING_BASIS: moving_along(problem.line_axis or "", problem.bases.subsystems),
     }
     return (
         corrections.applying(conditions)
@@ -238,7 +239,8 @@ def _with_measurements(
         problem,
         measurements=measurements if measurements.members else None,
         outputs=outputs + measurements.outputs,
-        bases=Bases.of(names.grid, settings.track, subsystems, source.embedding),
+        bases=Bases(names.grid, subsystems, source.embedding),
+        line_axis=settings.track,
     )
 
 

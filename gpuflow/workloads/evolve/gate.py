@@ -1,5 +1,6 @@
 """The key `gate`: how well an evolution acts as a given unitary on a subspace."""
 
+import math
 from itertools import combinations
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from gpuflow import limits
 from gpuflow.backends.base import Array
 from gpuflow.backends.stacks import dagger, frobenius, squared_modulus
+from gpuflow.dynamics.dissipative.lindblad import trace_weights
 from gpuflow.dynamics.initial_states import Faults, InitialState, ProductState
 from gpuflow.dynamics.states import States
 from gpuflow.errors import WorkflowError, blame
@@ -48,7 +50,7 @@ class _Probe(InitialState):
         return state + xp.zeros((len(points), 1))
 
 
-class Gate(Measurement[States]):
+class TargetGate(Measurement[States]):
     """Each of the `probes` is evolved, and `compute` keeps its part in the subspace.
 
     The evolution is linear, so k kets determine it, or k² pure density matrices. The means over all
@@ -84,10 +86,11 @@ class Gate(Measurement[States]):
         self.identity["the factors"] = str(list(dims))
 
     def outputs(self) -> list[Output]:
-        return [
-            self.problem.output("infidelity", "float64", "infidelity of the gate"),
-            self.problem.output("leakage", "float64", "mean population outside the subspace"),
-        ]
+        meanings = {
+            "infidelity": "infidelity of the gate",
+            "leakage": "mean population outside the subspace",
+        }
+        return [self.problem.output(k, "float64", x)._replace(scale=1) for k, x in meanings.items()]
 
     def faults(self, points: Points) -> Faults:
         target = points.matrix(self._target) + np.zeros((len(points), 1, 1))
@@ -102,8 +105,32 @@ class Gate(Measurement[States]):
 
     def results(self, runs: list[dict[str, Array]], points: Points) -> dict[str, Array]:
         """From what each probe has left, as (points, times, ...)."""
-        xp, count = points.backend.xp, len(self.subspace.states)
-        blocks, target = xp.stack([x[_BLOCK] for x in runs], axis=2), points.matrix(self._target)
+        xp = points.backend.xp
+        found = self._means(xp.stack([x[_BLOCK] for x in runs], axis=2), points)
+        return {name: xp.maximum(x, 0.0) for name, x in found.items()}
+
+    def gradient(self, name: str, states: Array, points: Points) -> Array:
+        """Of a result, in the probes' kets or real vectors (points, n, probes)."""
+        xp, basis, count = points.backend.xp, self.subspace.basis(points), len(self.subspace.states)
+        is_open = self.problem.has_density_matrices
+        shape = (len(self.probes), count, count) if is_open else (count, count)
+        blocks = (
+            xp.zeros((len(points), *shape)) if is_open else (basis.conj() @ states).swapaxes(1, 2)
+        )
+        # The means are at most quadratic in the blocks, so central differences are exact.
+        units = xp.eye(math.prod(shape)).reshape(-1, *shape)
+        ends = [self._means(blocks[:, None] + z * units, points)[name] for z in (1, -1, 1j, -1j)]
+        slopes = ((ends[0] - ends[1]) / 2 + 0.5j * (ends[2] - ends[3])).reshape(-1, *shape)
+        if is_open:
+            return trace_weights(basis.T @ dagger(slopes) @ basis.conj()).real.swapaxes(1, 2)
+        return (slopes @ basis).swapaxes(1, 2)
+
+    def _means(self, blocks: Array, points: Points) -> dict[str, Array]:
+        xp, count, target = (
+            points.backend.xp,
+            len(self.subspace.states),
+            points.matrix(self._target),
+        )
         # With |G⟩ = Σ |i⟩ G|i⟩, the overlap is that of |G⟩ with the evolution's Choi matrix.
         ideal = (target + xp.zeros((len(points), 1, 1))).swapaxes(1, 2)[:, None]
         if self.problem.has_density_matrices:
@@ -114,8 +141,7 @@ class Gate(Measurement[States]):
         else:
             overlap = squared_modulus((ideal.conj() * blocks).sum(axis=(2, 3)))
             kept = squared_modulus(blocks).sum(axis=(2, 3))
-        found = {
+        return {
             "infidelity": 1 - (overlap + kept) / (count * (count + 1)),
             "leakage": 1 - kept / count,
         }
-        return {name: xp.maximum(x, 0.0) for name, x in found.items()}

@@ -22,7 +22,7 @@ from gpuflow.inputs.names import Namespace
 from gpuflow.measure.measurement import Problem, WorkflowValues
 from gpuflow.workloads.common.factors import levels_of
 from gpuflow.workloads.common.swept import name_of
-from gpuflow.workloads.evolve.gate import Gate
+from gpuflow.workloads.evolve.gate import TargetGate
 from gpuflow.workloads.evolve.settings import GATE_STATES, GATE_TARGET, SITES
 
 
@@ -50,15 +50,15 @@ def initial_of(
     return initial
 
 
-def gate_of(problem: Problem, given: WorkflowValues) -> Gate:
-    gate = Gate(problem, given)
+def gate_of(problem: Problem, given: WorkflowValues) -> TargetGate:
+    gate = TargetGate(problem, given)
     _check(gate, problem.grid, problem.system, GATE_TARGET)
     for k, state in enumerate(gate.subspace.states):
         _check(state, Grid(()), problem.system, (*GATE_STATES, k))
     return gate
 
 
-def _check(initial: InitialState | Gate, grid: Grid, system: System, key: Key) -> None:
+def _check(initial: InitialState | TargetGate, grid: Grid, system: System, key: Key) -> None:
     with np.errstate(all="ignore"):
         for point in few_points(grid, min(system.size, limits.SUPEROPERATOR_LEVELS) ** 2):
             for cause in (cause for cause, mask in initial.faults(point).items() if mask[0]):

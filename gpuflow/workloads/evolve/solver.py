@@ -16,7 +16,7 @@ from gpuflow.measure.flags import Flags, Measured
 from gpuflow.measure.measurements import NOT_MEASURABLE, Measurements
 from gpuflow.solution import Solution
 from gpuflow.workloads.driven.propagating import Propagating, sweep_costs
-from gpuflow.workloads.evolve.gate import Gate
+from gpuflow.workloads.evolve.gate import TargetGate
 from gpuflow.workloads.evolve.routes import Routes
 
 
@@ -25,7 +25,7 @@ class Evolution:
     """What a solver is built from."""
 
     measurements: Measurements
-    start: InitialState | Gate
+    start: InitialState | TargetGate
     schedule: Schedule
     routes: Routes
     may_interpolate: bool
@@ -58,7 +58,7 @@ class EvolutionSolver:
         backend, xp, points = self._backend, self._backend.xp, propagation.points
         start, count, tolerance = self._evolution.start, len(points), self._problem.tolerance
         watched = Flags(xp.full(count, math.inf), tolerance, backend)
-        initial_states = start.probes if isinstance(start, Gate) else [start]
+        initial_states = start.probes if isinstance(start, TargetGate) else [start]
         runs, errors = zip(
             *(self._evolved(propagation, x.states(points), watched) for x in initial_states),
             strict=True,
@@ -69,7 +69,7 @@ class EvolutionSolver:
                 x.name: xp.full((count, *x.shape), x.fill_value) for x in self._storing.outputs
             }
         else:
-            found = start.results(list(runs), points) if isinstance(start, Gate) else runs[0]
+            found = start.results(list(runs), points) if isinstance(start, TargetGate) else runs[0]
         arrays = {x.name: found[x.name].reshape(count, *x.shape) for x in self._storing.outputs}
         flags = Flags(xp.where(xp.isnan(error), math.inf, error), tolerance, backend)
         flags.doubts = watched.doubts

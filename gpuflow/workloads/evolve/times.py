@@ -10,9 +10,10 @@ from gpuflow import limits
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.dynamics.schedule import Schedule
 from gpuflow.errors import WorkflowError, blame
+from gpuflow.expr.grid import FREE
 from gpuflow.expr.language.values import Value, as_count, as_list, as_real, grid_of, is_list
 from gpuflow.expr.points import Points
-from gpuflow.expr.real import Real
+from gpuflow.expr.real import ZERO, Real, split_constant
 from gpuflow.inputs.names import Namespace
 from gpuflow.measure.times import time_coordinate, time_count
 from gpuflow.outputs import Coordinate
@@ -85,9 +86,12 @@ def _listed(given: Value, duration: Real) -> tuple[np.ndarray, np.ndarray]:
     points = Points(grid, grid.sample(_SAMPLED_POINTS), CPU)
     times = np.array([points.value(x) for x in entries]).reshape(len(entries), len(points))
     shares = times / points.value(duration)
+    # No sample shows what a study will do to a free name, so only the form can tell.
+    forms = {split_constant(x)[1] for x in (duration, *entries) if x != ZERO}
+    keeps_its_share = FREE not in grid.axes or len(forms) == 1
     if not entries or not (np.diff(fractions := np.minimum(shares[:, 0], 1)) > 0).all():
         cause = "the list must have at least one time, and must rise"
-    elif not (abs(shares - shares[:, :1]) <= _ROUNDING).all():
+    elif not (abs(shares - shares[:, :1]) <= _ROUNDING).all() or not keeps_its_share:
         cause = "each time must be the same share of the duration at every point, as in [0, tau/2]"
     else:
         cause = ""

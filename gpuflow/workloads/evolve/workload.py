@@ -39,7 +39,8 @@ from gpuflow.workloads.driven.system import (
     system_of,
     watched_levels,
 )
-from gpuflow.workloads.evolve.gate import Gate
+from gpuflow.workloads.evolve.adjoint import EvolutionAdjoint
+from gpuflow.workloads.evolve.gate import TargetGate
 from gpuflow.workloads.evolve.initial import gate_of, initial_of
 from gpuflow.workloads.evolve.routes import COPIES_OF_A_STATE, Journey, Routes, routes
 from gpuflow.workloads.evolve.settings import SITES, EvolveSettings
@@ -73,7 +74,7 @@ def build(settings: EvolveSettings, document: Document) -> Workload:
     if SITES in settings.expressions():
         decisive["the factors"] = str(list(given.dims()))
     schedule = stored.schedule.watching(steps) if last_levels else stored.schedule
-    states = len(start.probes) if isinstance(start, Gate) else 1
+    states = len(start.probes) if isinstance(start, TargetGate) else 1
     chosen = routes(opened or system, Journey(names.grid, schedule, tolerance, steps, states))
     working_bytes = _working_bytes(settings, measurements, chosen, schedule, states)
     # Where a step's end can pass a stored time, the state there has a kink along the axes.
@@ -90,12 +91,18 @@ def build(settings: EvolveSettings, document: Document) -> Workload:
         coordinates=tuple(stored.coordinates.values()),
         corrections=_corrections(measurements, integrated),
     )
-    return swept.workload(settings, document, names, settings.deciding_keys(), computation)
+    workload = swept.workload(settings, document, names, settings.deciding_keys(), computation)
+    if not names.free:
+        return workload
+    keys = [key for key in settings.expressions() if key[0] in ("initial", "gate", "expect")]
+    outside = frozenset(names.needed_for(*map(swept.name_of, keys)))
+    adjoint = EvolutionAdjoint(opened or system, start, measurements, schedule, steps, outside)
+    return replace(workload, adjoint=adjoint)
 
 
 def _measured(
     problem: Problem, given: WorkflowValues, names: Namespace, last_levels: list[LastLevel]
-) -> tuple[InitialState | Gate, Measurements]:
+) -> tuple[InitialState | TargetGate, Measurements]:
     """What is evolved, and what is measured on the way."""
     if given.settings.gate is not None:
         gate, watching = gate_of(problem, given), measurements_of(problem, given, last_levels)

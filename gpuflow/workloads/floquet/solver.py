@@ -1,10 +1,12 @@
 """The solvers of a Floquet sweep. Each takes a period map to a spectrum, and measures in that."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from gpuflow.backends.base import Array, Backend
+from gpuflow.backends.base import EPSILON, Array, Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.dynamics.dissipative.balancing import in_units, users_modes
 from gpuflow.dynamics.dissipative.linear_maps import GeneratorMap, LinearPropagation, SteadyStateMap
@@ -29,6 +31,7 @@ from gpuflow.measure.measurement import Needs
 from gpuflow.measure.measurements import NOT_MEASURABLE, Measurements
 from gpuflow.outputs import Arrays, Output
 from gpuflow.solution import Solution, Status
+from gpuflow.workloads.common.guides import QUASIENERGY, Levels
 from gpuflow.workloads.common.levels import Bases, LevelSolver
 from gpuflow.workloads.driven.propagating import Propagating
 
@@ -50,8 +53,8 @@ class HamiltonianSolver(LevelSolver):
     def __init__(self, sweep: FloquetSweep, backend: Backend, is_sambe: bool) -> None:
         measurements, system, axis = sweep.measurements, sweep.system, sweep.line_axis
         self._measurements, self._problem = measurements, (problem := measurements.problem)
-        bases = Bases.of(problem.grid, axis, system.subsystems, system.embedding)
-        super().__init__(sweep.outputs, backend, bases, measurements.labels)
+        bases = Bases(problem.grid, system.subsystems, system.embedding)
+        super().__init__(sweep.outputs, backend, bases, axis, measurements.labels)
         self._needs_modes = bool(axis) or measurements.needs(Needs.MODES)
         unitary.compile_ahead(system.size, self._needs_modes, backend)
         method = SambeMap if is_sambe else matrix_map
@@ -62,20 +65,24 @@ class HamiltonianSolver(LevelSolver):
         self.methods.add(f"Hermitian eigenproblems by {backend.eigensolver(system.size)}")
 
     def solve(self, batch: Batch) -> Measured:
-        return self._propagating.measured(
-            batch.on(self._problem.grid, self.backend), self._measured
-        )
+        measure = partial(self._measured, self._needs_modes or batch.guide is not None)
+        return self._propagating.measured(batch.on(self._problem.grid, self.backend), measure)
+
+    def levels(self, found: Measured, batch: Batch) -> Levels:
+        omega = batch.value(self._problem.system.omega, self._problem.grid)
+        values, error = (self.backend.to_host(found.arrays[x]) for x in (QUASIENERGY, "error"))
+        return Levels(QUASIENERGY, values, np.fmax(error, 64 * EPSILON) * omega / math.tau, omega)
 
     def ordered(self, found: Measured, batch: Batch) -> Solution:
         problem, points = self._problem, batch.on(self._problem.grid, self.backend)
         if problem.nearest is None:
             return super().ordered(found, batch)
         offsets = problem.nearest.offsets(found.arrays["quasienergy"], problem.system, points)
-        return self.in_order(found, problem.nearest.among(offsets, self.backend.xp))
+        return self.in_order(found, batch, problem.nearest.among(offsets, self.backend.xp))
 
-    def _measured(self, propagation: Propagation) -> Measured:
+    def _measured(self, needs_modes: bool, propagation: Propagation) -> Measured:
         measurements, tolerance = self._measurements, self._problem.tolerance
-        wanted = self._needs_modes, measurements.needs(Needs.PROPAGATOR)
+        wanted = needs_modes, measurements.needs(Needs.PROPAGATOR)
         spectrum, doubts, stepped = self._close_levels.resolved(
             spectrum_of(propagation, tolerance, *wanted)
         )
@@ -83,9 +90,9 @@ class HamiltonianSolver(LevelSolver):
         found.vectors, found.stepped = spectrum.columns, stepped
         return found
 
-    def first_vectors(self, points: np.ndarray, vectors: Array, rows: Array) -> Array:
+    def first_vectors(self, batch: Batch, vectors: Array, rows: Array) -> Array:
         """The eigenstates of the period-averaged H, lowest first."""
-        starts = Points(self._problem.grid, points, self.backend).take(rows)
+        starts = batch.on(self._problem.grid, self.backend).take(rows)
         return self.backend.eigh(mean_hamiltonian(self._problem.system, starts))[1]
 
     def matches(self, points: np.ndarray, stored: Arrays, found: Measured) -> np.ndarray | None:

@@ -161,7 +161,7 @@ class Arguments:
 
     def at(self, batch: Batch, backend: Backend) -> dict[str, Array]:
         """Each is the function's own contiguous copy, which it may overwrite."""
-        points = Points.freed(self.grid, batch.points % self.grid.size, batch.free, backend)
+        points = batch.on(self.grid, backend)
         found = {name: evaluate(points) for name, evaluate in self.evaluators.items()}
         return {
             k: (np if x.dtype.kind == "U" else backend.xp).array(x, order="C")
