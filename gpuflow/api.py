@@ -193,6 +193,7 @@ def plot(
     x: str | None = None,
     levels: Sequence[int] | None = None,
     log: bool = False,
+    mean: str | None = None,
 ) -> "Figure":
     """Draw the picture that suits a result, as ``gpuflow plot`` does. It needs no display.
 
@@ -203,6 +204,7 @@ def plot(
         x: The coordinate to draw against. By default it is the first axis.
         levels: Only these levels. Over two axes, each gets a map.
         log: Show the values on a logarithmic scale.
+        mean: An axis to average over. A curve then has bars for the standard error.
 
     Raises:
         WorkflowError: If the result has no such variable, coordinate or level.
@@ -214,4 +216,4 @@ def plot(
     """
     from gpuflow.report.plot import draw
 
-    return draw(result, variable, select or {}, x, levels, log)
+    return draw(result, variable, select or {}, x, levels, log, mean)

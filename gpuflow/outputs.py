@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
+SETS_A_SIZE = "sets_a_size"  # an attribute of the coordinate of such an axis
 
 
 class Output(NamedTuple):

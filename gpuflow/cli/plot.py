@@ -27,6 +27,7 @@ FORMATS = (".png", ".svg", ".pdf")
     "--x", metavar="NAME", help="The coordinate to draw against.  [default: the first axis]"
 )
 @click.option("--levels", metavar="LIST", help="Only these levels, as in 0,1,4-7.")
+@click.option("--mean", metavar="AXIS", help="Show the mean over an axis, with its standard error.")
 @click.option("--log", is_flag=True, help="Show the values on a logarithmic scale.")
 def plot(
     store: str,
@@ -35,6 +36,7 @@ def plot(
     select: tuple[str, ...],
     x: str | None,
     levels: str | None,
+    mean: str | None,
     log: bool,
 ) -> None:
     """Draw the picture that suits the result in STORE."""
@@ -47,7 +49,7 @@ def plot(
         if path.suffix.lower() not in FORMATS:
             raise WorkflowError(f"--output must end in {', '.join(FORMATS)}, but is {path}")
         chosen = None if levels is None else _levels(levels)
-        figure = draw(url, variable, dict(map(_selection, select)), x, chosen, log)
+        figure = draw(url, variable, dict(map(_selection, select)), x, chosen, log, mean)
         try:
             figure.savefig(path, dpi=150)
         except OSError as error:

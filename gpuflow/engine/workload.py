@@ -284,7 +284,9 @@ class Workload:
     def describe(self, point: int) -> str:
         """A point by its coordinates."""
         indices = self.indices(np.array(point)).values()
-        plain = {x.name: x for x in self.coordinates if not x.attributes}
+        plain = {
+            x.name: x for x in self.coordinates if not x.attributes or x.name in self.size_axes
+        }
 
         def named(name: str, index: Any) -> str:
             if name not in plain:

@@ -127,7 +127,6 @@ def _from_file(path: str) -> "DataFrame":
                 skipinitialspace=True,
                 keep_default_na=False,
                 na_values=[""],
-                float_precision="round_trip",
                 low_memory=False,
             )
     except OSError as error:

@@ -86,7 +86,7 @@ def omega_of(data: xarray.Dataset) -> xarray.DataArray:
     """The width of the zone at each point; NaN for levels that have no zone."""
     found: Any = math.nan
     if "quasienergy" in standard_results(data):
-        found = data.coords.get("omega", data.quasienergy.attrs.get("omega", found))
+        found = data.get("omega", data.quasienergy.attrs.get("omega", found))
     omega: xarray.DataArray = xarray.ones_like(data.status, dtype=float) * found
     return omega
 

@@ -20,7 +20,7 @@ _MOST_ALONG_A_CURVE = 2000
 MOST_LEVELS_DRAWN = 200_000
 MOST_ALONG_A_MAP = 800
 FLAGGED, MISSING = "#e8262d", "#bdbdbd"
-_MOST_IN_A_LEGEND = 10
+MOST_IN_A_LEGEND = 10
 _DECADES = 1e-6  # the span of a logarithmic map, so that zeros and rounding take no colours
 
 
@@ -137,11 +137,24 @@ def joining(dots: np.ndarray, edge: np.ndarray) -> np.ndarray:
     return segments.reshape(-1, 2, 2)
 
 
-def curve(axes: Axes, view: View, name: str) -> None:
+def _marks(view: View, count: int) -> dict[str, Any]:
+    if view.is_scatter:
+        return {"marker": ".", "linestyle": ""}
+    return {"marker": "." if count < 100 else ""}
+
+
+def curve(
+    axes: Axes, view: View, name: str, error: xarray.DataArray | None = None, **style: Any
+) -> None:
+    if error is not None:
+        view = view._replace(data=view.data.assign({"<error>": error}))
     view, flagged, missing = thinned(view, _MOST_ALONG_A_CURVE)
     values, label = real_values(view.data[name], view)
     x, values = _along(axes, view, flagged, missing), _positive(values) if view.log else values
-    axes.plot(x, values, marker="." if len(values) < 100 else "")
+    (line,) = axes.plot(x, values, **_marks(view, len(values)), **style)
+    if error is not None:
+        bars = view.data["<error>"].values
+        axes.errorbar(x, values, bars, fmt="none", color=line.get_color(), linewidth=1)
     axes.set(ylabel=label, yscale="log" if view.log else "linear")
 
 
@@ -162,10 +175,10 @@ def level_curves(figure: Figure, view: View, name: str, dim: str = "level") -> N
     lines = axes.plot(
         x,
         values,
-        marker="." if len(x) < 100 else "",
+        **_marks(view, len(x)),
         label=level_names(view, dim) if len(numbers) > 1 else level_names(view, dim)[0],
     )
-    if len(numbers) <= _MOST_IN_A_LEGEND:
+    if len(numbers) <= MOST_IN_A_LEGEND:
         axes.legend()
         return
     shades = ScalarMappable(Normalize(numbers.min(), numbers.max()), "viridis")

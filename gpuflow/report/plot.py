@@ -14,7 +14,7 @@ from gpuflow.errors import WorkflowError, suggestion
 from gpuflow.floquet.spectrum import zone_gaps
 from gpuflow.measure.measurement import Picture
 from gpuflow.outputs import index_of
-from gpuflow.report import pictures
+from gpuflow.report import families, pictures, searches
 from gpuflow.report.opening import (
     ResultOrPath,
     opened,
@@ -24,9 +24,10 @@ from gpuflow.report.opening import (
 )
 from gpuflow.report.plane import complex_plane
 from gpuflow.report.product import product_and_mask
-from gpuflow.report.selection import View, along_time, narrowed, with_levels
+from gpuflow.report.selection import View, along_time, narrowed, size_axes, usual_x, with_levels
 from gpuflow.report.singular import VECTOR_SIDES, pattern, singular_values
 from gpuflow.report.statistics import level_statistics
+from gpuflow.studies.search.fitted import RESIDUAL
 from gpuflow.text import printable
 
 _SPECTRA = ("quasienergy", "eigenvalue", "multiplier", "exponent")
@@ -45,6 +46,7 @@ def draw(
     x: str | None = None,
     levels: Sequence[int] | None = None,
     log: bool = False,
+    mean: str | None = None,
 ) -> Figure:
     figure = Figure(figsize=(7, 4.6), layout="constrained")
     if isinstance(result, xarray.DataArray):
@@ -52,19 +54,62 @@ def draw(
     with dask.config.set(scheduler="synchronous"), opened(result) as data:  # a chunk at a time
         source = Path(data.encoding.get("source", "")).stem
         data = _prepared(data if levels is None else with_levels(data, levels))
-        is_product = variable != "status" and not standard_results(data).isdisjoint(_PRODUCTS)
-        if own_outputs(data):
-            data, variable, x = _as_declared(data, variable, selected, x)
-        elif variable not in ("error", "status"):
-            data, x = along_time(data, selected, x)
-            variable, x = _along_its_own_dimension(data, variable, selected, x)
-        is_of_one_point = is_product or (x is None and _is_pattern(data, variable, selected))
-        view = narrowed(data, selected, 0 if is_of_one_point else 2, x)._replace(log=log)
-        _draw(figure, view, _variable(view, variable), variable is not None, levels is not None)
+        is_usual = variable is None and levels is None and mean is None and not log
+        view = _draw_a_search(figure, data, selected, x) if is_usual else None
+        if view is None:
+            variable = variable or next(iter(searches.varied_names(data)), None)
+            view, variable = _view(data, variable, selected, x, mean)
+            view = view._replace(log=log)
+            _draw(figure, view, _variable(view, variable), variable is not None, levels is not None)
     chosen = ", ".join(f"{dim} = {value:.6g}" for dim, value in view.fixed.items())
     title = figure.suptitle(", ".join(filter(None, [source, chosen and f"at {chosen}"])))
     _keep_as_text(title, *_labels(figure))
     return figure
+
+
+def _draw_a_search(
+    figure: Figure, data: xarray.Dataset, selected: Mapping[str, float], x: str | None
+) -> View | None:
+    """A fit or a pulse, at one search. None if the result is neither."""
+    lists = [name for name in searches.varied_names(data) if index_of(name) in data[name].dims]
+    shared = [axis for axis in searches.shared_axes(data) if axis not in selected]
+    if RESIDUAL in data and (shared or data.status.size == 1):
+        x = x or usual_x(data, shared) or next(iter(shared), None)
+        searches.fit(figure, view := narrowed(data, selected, len(shared[:1]), x))
+    elif lists and x is None:
+        view = narrowed(searches.along_its_axes(data, lists[0]), selected, 0)
+        searches.waveforms(figure, view, lists)
+    else:
+        return None
+    return view
+
+
+def _view(
+    data: xarray.Dataset,
+    variable: str | None,
+    selected: Mapping[str, float],
+    x: str | None,
+    mean: str | None,
+) -> tuple[View, str | None]:
+    """Also the variable, if choosing the view has settled it."""
+    if variable in data:
+        data = searches.along_its_axes(data, str(variable))
+    if mean is not None:
+        families.require_axis([str(k) for k in data.status.dims if k not in selected], mean)
+    is_product = variable != "status" and not standard_results(data).isdisjoint(_PRODUCTS)
+    if own_outputs(data):
+        data, variable, x = _as_declared(data, variable, selected, x)
+    elif variable not in ("error", "status", "objective", *searches.varied_names(data)):
+        if variable not in data or {"period", "time"} & set(data[variable].dims):
+            data, x = along_time(data, selected, x)
+        variable, x = _along_its_own_dimension(data, variable, selected, x)
+    is_of_one_point = is_product or (x is None and _is_pattern(data, variable, selected))
+    if x is None and not is_of_one_point:
+        free = [
+            str(k) for k, n in data.status.sizes.items() if n > 1 and k not in (*selected, mean)
+        ]
+        x = usual_x(data, free)
+    return narrowed(data, selected, 0 if is_of_one_point else 2, x, mean), variable
 
 
 def _along_its_own_dimension(
@@ -162,6 +207,10 @@ def _draw(figure: Figure, view: View, name: str, is_asked: bool, has_levels: boo
     """`is_asked` says that the user chose the variable, and `has_levels` some levels."""
     if missing := [axis for axis in view.axes if axis not in view.data[name].dims]:
         raise WorkflowError(f"{name} does not vary along {missing[0]}")
+    is_family = len(view.axes) == 2 and (view.is_scatter or view.axes[1] in size_axes(view.data))
+    if view.mean is not None or is_family:
+        _draw_means_or_sizes(figure, view, name, is_family, has_levels)
+        return
     inner = [str(dim) for dim in view.data[name].dims if dim not in view.axes]
     if (index := index_of(name)) in inner and (inner != [index] or index in view.fixed):
         view = view._replace(data=view.data.assign({name: _entry(view, name, [index])}))
@@ -203,6 +252,29 @@ def _draw(figure: Figure, view: View, name: str, is_asked: bool, has_levels: boo
         _draw_maps(figure, view, name, [dim for dim in inner if dim != "level"])
     else:
         pictures.colour_map(figure, _with(view, name, _entry(view, name, inner)), name)
+
+
+def _draw_means_or_sizes(
+    figure: Figure, view: View, name: str, is_family: bool, has_levels: bool
+) -> None:
+    def values_of(part: View) -> xarray.DataArray:
+        inner = [str(dim) for dim in part.data[name].dims if dim not in part.data.status.dims]
+        is_spectrum = name in _SPECTRA and name in standard_results(part.data)
+        if not is_spectrum or has_levels or "level" in part.fixed:
+            return _entry(part, name, inner)
+        levels = part.data[name].notnull().any(part.data.status.dims).values
+        unpadded = part.data.isel(level=np.flatnonzero(levels)) if levels.any() else part.data
+        return _summary(part._replace(data=unpadded), name).rename(name)
+
+    if len(view.axes) == 2 and not is_family:
+        pictures.colour_map(figure, families.averaged(view, values_of(view))[0], name)
+    elif view.axes:
+        families.curves(figure, view, values_of)
+    else:
+        found, error = families.averaged(view, values_of(view))
+        assert error is not None
+        mean = f"{found.data[name].values:.10g} with a standard error of {error.values:.2g}"
+        raise WorkflowError(f"the mean of {name} is a single number here, {mean}")
 
 
 def _linear(view: View) -> View:

@@ -9,7 +9,8 @@ import numpy as np
 import xarray
 
 from gpuflow.errors import WorkflowError, suggestion
-from gpuflow.report.opening import level_positions, omega_of
+from gpuflow.outputs import SETS_A_SIZE
+from gpuflow.report.opening import level_positions, omega_of, workflow_of
 
 
 class View(NamedTuple):
@@ -18,6 +19,12 @@ class View(NamedTuple):
     fixed: dict[str, float]  # what was selected, for the title
     x: str | None = None  # a coordinate to draw against, in place of the first axis
     log: bool = False
+    mean: str | None = None  # an axis that is left in the data, to be averaged over
+
+    @property
+    def is_scatter(self) -> bool:
+        """Whether the first axis is a table, whose neighbouring rows need not belong together."""
+        return bool(self.axes and columns_of(self.data, self.axes[0]))
 
     @property
     def horizontal(self) -> str:
@@ -28,24 +35,52 @@ class View(NamedTuple):
         return omega_of(self.data)
 
 
+def columns_of(data: xarray.Dataset, axis: str) -> list[str]:
+    """The names of its columns, if the axis is a table."""
+    written = workflow_of(data).get("sweep", {}).get(axis)
+    return (
+        [x for x in written.get("columns", ()) if x in data.coords]
+        if isinstance(written, dict)
+        else []
+    )
+
+
+def size_axes(data: xarray.Dataset) -> list[str]:
+    return [str(x) for x in data.status.dims if SETS_A_SIZE in data[x].attrs]
+
+
+def usual_x(data: xarray.Dataset, free: Sequence[str]) -> str | None:
+    """A table's first column that varies, or the first axis beside one of sizes."""
+    for name in (x for axis in free for x in columns_of(data, axis)):
+        if data[name].dtype.kind == "f" and data[name].min() < data[name].max():
+            return name
+    others = [x for x in free if x not in size_axes(data)]
+    return others[0] if 0 < len(others) < len(free) else None
+
+
 def narrowed(
-    data: xarray.Dataset, selected: Mapping[str, float], most_axes: int, x: str | None = None
+    data: xarray.Dataset,
+    selected: Mapping[str, float],
+    most_axes: int,
+    x: str | None = None,
+    mean: str | None = None,
 ) -> View:
     """At the nearest value of each selection, and the first value of any further axis.
 
-    The dimensions of the coordinate x come first, and count as axes.
+    The dimensions of the coordinate x come first, and count as axes. An axis of sizes is next.
     """
     indices = {dim: _nearest(data, dim, value) for dim, value in selected.items()}
     first = [] if x is None else _free_dims(data, x, indices, most_axes)
     if inner := {dim: data.sizes[dim] for dim in first if dim not in data.status.dims}:
         data = data.assign_coords({dim: data[dim] for dim in inner})
         data = data.assign(status=data.status.variable.set_dims({**data.status.sizes, **inner}))
-    others = [str(dim) for dim in data.status.dims if dim not in (*indices, *first)]
+    others = [str(dim) for dim in data.status.dims if dim not in (*indices, *first, mean)]
+    others.sort(key=lambda dim: dim not in size_axes(data))
     axes = (first + [dim for dim in others if data.sizes[dim] > 1])[:most_axes]
     indices |= {dim: 0 for dim in others if dim not in axes}
     fixed = {dim: float(data[dim][index]) for dim, index in indices.items()}
     along_axes = {d: i for d, i in indices.items() if d in data.status.dims}
-    return View(data.isel(along_axes).transpose(*axes, ...), tuple(axes), fixed, x)
+    return View(data.isel(along_axes).transpose(*axes, ...), tuple(axes), fixed, x, mean=mean)
 
 
 def along_time(
@@ -54,7 +89,7 @@ def along_time(
     """An evolution is drawn against time, unless another x is given: the data, and that x."""
     own = {dim for dim in ("period", "time") if dim in data.sizes and dim not in data.status.dims}
     free = sorted(own.difference(selected))
-    if x is not None or "period" not in own:
+    if x is not None or ("period" not in own and workflow_of(data).get("workflow") != "evolve"):
         return data, x
     if len(free) == 2:
         times = (data.period + data.time).values.ravel()

@@ -43,8 +43,8 @@ class _Ladder:
     rungs: Sequence[_Rung]
     outputs: tuple[Output, ...]
     within: float
-    # How many changes in a row must be small. Two, unless empty last levels show that no more can
-    # be reached.
+    # How many changes in a row must be small. Without loss, a faint resonance has any time to fill
+    # a level beyond an empty last one, so one is enough only for a steady state.
     agreements: int
     grid: Grid
     period: Real | None  # which makes a quasienergy an eigenphase
@@ -70,7 +70,7 @@ def converged(wanted: Convergence, build: Build, settings: SweepSettings) -> Wor
         require_free("parameters", output.name, given.outputs, taken)
     outputs = (*widest([x.workload for x in rungs]), *sizes, _CHANGE)
     period = as_real(names.values["T"], "T") if settings.workflow == "floquet" else None
-    agreements = 1 if is_watched and settings.workflow != "eig" else 2
+    agreements = 1 if is_watched and settings.workflow == "steady" else 2
     ladder = _Ladder(rungs, outputs, wanted.within, agreements, names.grid, period)
     limit = listed(f"{name} = {size}" for name, size in wanted.up_to.items())
     provenance = merged_provenance(given, [x.workload for x in rungs])
@@ -200,7 +200,6 @@ class ConvergingSolver:
         ladder, count = self._ladder, len(batch.points)
         found, rows = Solution.blank(ladder.outputs, count), np.arange(count)
         streak, groups = np.zeros(count, int), ladder.rungs[0].workload.groups(batch.points)
-        needed = min(ladder.agreements, len(ladder.rungs) - 1)
         for k, rung in enumerate(ladder.rungs):
             new = solve(k, rows)
             change = self._change(found.take(rows), new, batch.take(rows))
@@ -210,6 +209,7 @@ class ConvergingSolver:
             found.put(rows, new)
             found.add_effort(new)
             streak[rows] = np.where(change <= ladder.within, streak[rows] + 1, 0)
+            needed = 1 if rung is ladder.rungs[-1] else ladder.agreements
             is_open = (streak[rows] < needed) | (new.causes == cause_code(AT_THE_CUT))
             is_open &= ~(was_invalid & (new.status == Status.INVALID))
             if ladder.rungs[0].workload.joint_axes:

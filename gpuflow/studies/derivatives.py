@@ -183,12 +183,13 @@ class DerivativeSolver:
             asked = {variable.node: scale}, self._plan.allowed / 10, self._backend
             found += gradients(adjoint, wanted.reading, batch, centre, *asked)
         arrays = {"": np.zeros(len(values), bool)}
-        for (output, reading, order), (derivative, error) in zip(
+        for (output, reading, order), (derivative, error, nearby) in zip(
             variable.by_differences + variable.by_adjoint, found, strict=True
         ):
             result, noise = reading.read(batch, centre)
             size = np.fmax(abs(result), noise / (2 * reading.relative_error(centre)))
-            size = np.maximum(abs(derivative), (size / scale[:, None] ** order)[:, :, None])
+            size = np.fmax(size[:, :, None], nearby) / scale[:, None, None] ** order
+            size = np.maximum(abs(derivative), size)
             is_known = error <= self._plan.allowed ** (1 / order) * size
             # A whole result may have entries that are NaN on purpose.
             is_known |= np.isnan(result)[:, :, None] & (not reading.parts)
@@ -227,7 +228,7 @@ class DerivativeSolver:
                 earlier.append(latest.spread(items, count * length))
                 is_resolved &= (latest.is_resolved | np.isnan(own[0][point])).all(1)
             items = items[~is_resolved]
-        by_item = (
-            Gradient(*(x.reshape(count, length, -1) for x in stencils.best_of(y))) for y in rounds
-        )
-        return [Gradient(x.slopes.swapaxes(1, 2), x.error.swapaxes(1, 2)) for x in by_item]
+        by_item = ((*stencils.best_of(x), x[0].largest) for x in rounds)
+        return [
+            Gradient(*(x.reshape(count, length, -1).swapaxes(1, 2) for x in y)) for y in by_item
+        ]

@@ -104,7 +104,7 @@ class WorkflowFunction:
     def _arrays(self, found: Solution, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
         arrays, axes = {}, self._axes
         for output in (*self._workload.outputs, STATUS):
-            whole = found.arrays[output.name].reshape(*shape, *axes.values(), *output.shape)
+            whole = found.arrays[output.name].reshape((*shape, *axes.values(), *output.shape))
             index = [0 if axis in output.without else slice(None) for axis in axes]
             arrays[output.name] = whole[..., *index, *[slice(None)] * len(output.shape)].astype(
                 output.dtype, copy=False

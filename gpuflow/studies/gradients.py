@@ -19,6 +19,7 @@ _ENTRIES_AT_ONCE = 2**22
 class Gradient(NamedTuple):
     slopes: np.ndarray  # (points, the reading's entries, the list's entries)
     error: np.ndarray
+    largest: np.ndarray | float = 0.0  # of the values nearby, where those were computed
 
 
 def is_worth_an_adjoint(adjoint: Adjoint | None, reading: Reading, name: str, count: int) -> bool:
@@ -65,7 +66,7 @@ def gradients(
     def whole(node: Free, scale: np.ndarray) -> Gradient:
         each = 2 * count * max(node.size, sensitivity.weights.shape[2])
         parts = np.array_split(np.arange(node.size), -(-node.size * each // _ENTRIES_AT_ONCE))
-        found = zip(*(along(node, x, _STEP * scale) for x in parts if len(x)), strict=True)
+        found = zip(*(along(node, x, _STEP * scale)[:2] for x in parts if len(x)), strict=True)
         slopes, error = (np.concatenate(x, axis=2) for x in found)
         size = abs(slopes) + abs(reading.values(batch, arrays) / scale[:, None])[:, :, None]
         # One entry's error may vanish by chance, so all get the largest.

@@ -15,7 +15,7 @@ from gpuflow.engine.workload import Batch, Identity, LineSolver, Provenance, Tri
 from gpuflow.errors import AxisDependenceError, WorkflowError, listed
 from gpuflow.inputs.identity import GRID_KEYS
 from gpuflow.inputs.settings import SweepSettings
-from gpuflow.outputs import Arrays, Coordinate, Output
+from gpuflow.outputs import SETS_A_SIZE, Arrays, Coordinate, Output
 from gpuflow.solution import Solution, corner
 from gpuflow.studies.inner import Build, widest
 
@@ -141,7 +141,8 @@ def _coordinate(
     sizes = {dim: size for dim, size in joined.all_sizes.items() if dim in dims}
     dtype = "complex128" if any(x.dtype == "complex128" for x in own) else own[0].dtype
     values_at = partial(_coordinate_values, joined, parts, own, sizes, dtype)
-    return own[0]._replace(dims=tuple(sizes), dtype=dtype, values=values_at)
+    attributes = {SETS_A_SIZE: "yes"} if own[0].name in joined.size_axes else own[0].attributes
+    return Coordinate(own[0].name, tuple(sizes), dtype, values_at, attributes)
 
 
 def _coordinate_values(

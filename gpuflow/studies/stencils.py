@@ -29,6 +29,7 @@ class Round(NamedTuple):
     residual: np.ndarray
     noise: np.ndarray  # as the solver states it
     usual_noise: np.ndarray
+    largest: np.ndarray  # of the values
 
     @classmethod
     def of(cls, values: np.ndarray, noise: np.ndarray, reach: np.ndarray, order: int) -> "Round":
@@ -39,7 +40,14 @@ class Round(NamedTuple):
         residual = np.linalg.norm(np.tensordot(_LEFT_OVER, rises, 1), axis=0)
         usual = np.sort(noise, axis=0)[1]
         derivative = np.tensordot(weights, rises, 1) / unit
-        return cls(derivative, abs(weights).sum() / unit, residual, noise.max(axis=0), usual)
+        return cls(
+            derivative,
+            abs(weights).sum() / unit,
+            residual,
+            noise.max(axis=0),
+            usual,
+            abs(values).max(axis=0),
+        )
 
     @property
     def is_resolved(self) -> np.ndarray:
@@ -64,7 +72,7 @@ def best_of(rounds: list[Round]) -> tuple[np.ndarray, np.ndarray]:
     best, least = np.full(shape, math.nan, rounds[0].derivative.dtype), np.full(shape, math.inf)
     narrower: list[tuple[np.ndarray, np.ndarray]] = []
     seen = np.full(shape, math.nan)
-    for derivative, gain, residual, noise, _ in reversed(rounds):
+    for derivative, gain, residual, noise, *_ in reversed(rounds):
         is_usable = ~(residual > _ALIKE * np.maximum(seen, noise))
         seen = np.fmax(seen, np.where(is_usable, residual, math.nan))
         error = gain * np.maximum(noise, _NOISE_OVER_RESIDUAL * np.maximum(seen, residual))

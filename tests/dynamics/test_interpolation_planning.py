@@ -91,7 +91,9 @@ def test_weak_damping_is_interpolated_until_rounding_forbids_it(rate, is_interpo
 @pytest.mark.parametrize("rate", [3, 12, 20, 45])
 def test_no_node_of_a_line_is_computed_twice_and_the_count_is_enough(rate):
     grid, seen = (
-        built(parameters={"omega": 1}, sweep={"x": axis(-1, 1, 500)}, hamiltonian="x*sz").grid,
+        built(
+            parameters={"omega": 1}, sweep={"x": axis(-1, 1, 500)}, hamiltonian="x*sz"
+        ).names.grid,
         [],
     )
 

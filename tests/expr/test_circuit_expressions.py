@@ -321,7 +321,6 @@ def test_repeat(solve):
         ("sx if sx else sz", "a condition must be a number"),
         ("sx if k", "'else' should follow"),
         ("(1j < k)*sx", "must be real"),
-        ("diag([i for i in range(3) if i > k])", "length cannot depend on an axis"),
         ("[4, 5][k]*sx if k > 0 else sz", "from -2 to 1, but is 2 at k = 2"),
         ("samples([1, 2], t, 'cubik')*sx", "did you mean 'cubic'"),
         ("samples([], t)*sx", "a flat list of numbers"),

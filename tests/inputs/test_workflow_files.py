@@ -70,7 +70,7 @@ REFUSED = {
     "observable named as a path": (GOOD + "expect: {../z: sz}\n", 4, "letters"),
     "no symmetry": (GOOD + "sector: [{operator: sx, value: 1}]\n", 4, "commute with hamiltonian"),
     "empty sector": (GOOD + "sector: [{operator: sz, value: 0.5}]\n", 4, "no state"),
-    "moving sector": (GOOD + "sweep: {s: [1, -1]}\nsector: [{operator: sz, value: s}]\n", 5, "axis"),
+    "moving sector": (GOOD + "sweep: {s: [.5, -.5]}\nsector: [{operator: sz/2, value: s}]\n", 5, "axis"),
     "sambe with steps": (STEPS + "  - kick: sx\nmethod: sambe\n", 4, "harmonics"),
     "no system": (HEAD, 1, "one of hamiltonian, steps and generator"),
     "two systems": (GOOD + "steps: [{kick: sx}]\n", 4, "one of hamiltonian, steps and generator"),

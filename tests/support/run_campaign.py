@@ -6,10 +6,17 @@ import warnings
 
 import numpy as np
 from campaign import POINTS_PER_SYSTEM, fine_trial, trial
+from derivative_trials import derivative_trial
 from hard_trials import HARD_TRIALS
 from open_trials import OPEN_TRIALS
 
-TRIALS = {"stepped": trial, "fine": fine_trial, **HARD_TRIALS, **OPEN_TRIALS}
+TRIALS = {
+    "stepped": trial,
+    "fine": fine_trial,
+    **HARD_TRIALS,
+    **OPEN_TRIALS,
+    "derivatives": derivative_trial,
+}
 
 
 def report(kind, outcomes):
@@ -23,7 +30,8 @@ def report(kind, outcomes):
     print("  true / promised error: median {:.2g}, 99% below {:.2g}, most {:.2g}".format(*ratios))
     if flagged:
         loosest = max(x.tolerance for x in flagged)
-        print(f"  {len(flagged)} flagged or refused, at tolerances up to {loosest:.1e}")
+        where = f", at tolerances up to {loosest:.1e}" if loosest else ""
+        print(f"  {len(flagged)} flagged or refused{where}")
     return len(wrong)
 
 

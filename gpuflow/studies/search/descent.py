@@ -81,6 +81,14 @@ class Descent(ABC):
         new.is_good &= ~(new.has_jumped_a_crossing & is_long)
         return new
 
+    def set_off(self, searches: Searches, rows: np.ndarray, places: np.ndarray) -> None:
+        """Move some of the searches to these places, from which they go on."""
+        new, site = self.tried(searches[rows], places), searches.site
+        distance = np.linalg.norm(places - site.place[rows], axis=1)
+        searches.radius[rows] = np.minimum(4 * distance, LARGEST_RADIUS)
+        searches.verdict[rows] = np.where(new.is_good, Verdict.MOVING, Verdict.BLOCKED)
+        site[rows[new.is_good]] = new[new.is_good]
+
     def run(self, searches: Searches, report: Callable[[Searches], None]) -> None:
         verdict = searches.verdict
         while True:

@@ -3,7 +3,7 @@
 A place (searches, numbers) gives each varied number as a share of the way between its bounds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple, Self
 
@@ -46,6 +46,7 @@ class Quest:
     levels: Sequence[int]  # that must keep their identity
     within: float
     below: float
+    stored: Mapping[str, Reading]  # further results at each point
 
     @property
     def count(self) -> int:

@@ -1,8 +1,4 @@
-"""Newton's method in a trust region, and for a root or a fit that of Gauss and Newton.
-
-A model says where to go, and never that a search has arrived. That is settled by the objective's
-values around the place, which a saddle, a jump or a wrong model cannot imitate.
-"""
+"""Newton's method in a trust region, and for a root or a fit that of Gauss and Newton."""
 
 from typing import NamedTuple
 
@@ -15,13 +11,11 @@ from gpuflow.studies.search.descent import (
     Verdict,
     held_by_a_bound,
 )
-from gpuflow.studies.search.landscape import Landscape, Sample, Site
+from gpuflow.studies.search.landscape import Landscape, Site
+from gpuflow.studies.search.surroundings import VISIBLE, Surroundings
 
 MOST_FOR_A_HESSIAN = 6  # varied numbers; it takes a point for each pair
-_VISIBLE = 1000  # times the noise, that the objective should rise by at a probe
-_FURTHEST_PROBE, _NEAR = 0.05, 0.01
-# At four times the distance, a smooth rise is 16 times as high, a kink 4 times and a jump the same.
-_WIDENING, _LEAST_IF_SMOOTH, _LEAST_IF_CONTINUOUS = 4, 8, 1.5
+_FURTHEST_PROBE = 0.05
 
 
 class _Quadratic(NamedTuple):
@@ -107,11 +101,18 @@ class Newton(Descent):
 
     def judge(self, searches: Searches) -> None:
         site, count = searches.site, len(searches.number)
-        probes, reach = self._probes(searches)
-        shape = count, -1, 3, 2  # directions, distances, sides
-        is_good, is_near = probes.is_good.reshape(shape), reach <= _NEAR
-        verdict = self._by_smoothness(site, probes, is_near)
-        verdict[(~is_good[:, :, :2].all(axis=(2, 3)) & is_near).any(axis=1)] = Verdict.BLOCKED
+        directions, slopes, curvatures = self._model(site, self._held(site))
+        visible = np.sqrt(VISIBLE * site.objective_noise[:, None] / abs(curvatures))
+        stencil = 2 * (abs(directions) * site.spacing[:, :, None]).max(axis=1)
+        around = Surroundings(
+            self, searches, directions, np.fmin(visible, _FURTHEST_PROBE).clip(stencil)
+        )
+        # Where the model is level, the nearest probes would only show noise.
+        is_sloping = abs(slopes) > abs(curvatures) * around.reach
+        verdict = np.where(around.is_rough(is_sloping), Verdict.ROUGH, Verdict.FOUND)
+        if self.quest.goal == "zero":
+            verdict[around.is_flat()] = Verdict.FLAT
+        verdict[around.is_blocked()] = Verdict.BLOCKED
         if self.quest.goal == "zero":
             is_settled = _is_a_root(site, self.quest.within)
             verdict[~is_settled & (verdict != Verdict.BLOCKED)] = Verdict.NO_ROOT
@@ -120,54 +121,9 @@ class Newton(Descent):
             if self.quest.goal == "fit":
                 verdict[(verdict == Verdict.FOUND) & _is_singular(site)] = Verdict.INDISTINCT
         searches.verdict = verdict
-        heights = np.where(probes.is_good, probes.objective, np.inf).reshape(count, -1)
-        is_lower = heights.min(axis=1) < site.objective - 2 * site.objective_noise
+        is_lower, places = around.lowest()
         if len(rows := np.flatnonzero(is_lower & ~is_settled)):
-            places = probes.place.reshape(*heights.shape, -1)[rows, heights[rows].argmin(axis=1)]
-            new = self.tried(searches[rows], places)
-            distance = np.linalg.norm(places - site.place[rows], axis=1)
-            searches.radius[rows] = np.minimum(_WIDENING * distance, LARGEST_RADIUS)
-            verdict[rows] = np.where(new.is_good, Verdict.MOVING, Verdict.BLOCKED)
-            site[rows[new.is_good]] = new[new.is_good]
-
-    def _probes(self, searches: Searches) -> tuple[Sample, np.ndarray]:
-        """To both sides along each direction: very near, where a rise should show, and further."""
-        site, nearest = searches.site, _WIDENING * self.quest.within
-        directions, _, curvatures = self._model(site, self._held(site))
-        visible = np.sqrt(_VISIBLE * site.objective_noise[:, None] / abs(curvatures))
-        stencil = (abs(directions) * site.spacing[:, :, None]).max(axis=1)
-        reach = np.maximum(np.fmin(visible, _FURTHEST_PROBE), np.maximum(2 * stencil, nearest))
-        distances = np.stack([nearest + 0 * reach, reach, _WIDENING * reach], axis=2)
-        offsets = np.einsum("snd,sdk,z->sdkzn", directions, distances, [1, -1])
-        places = (
-            (site.place[:, None, None, None] + offsets).clip(0, 1).reshape(-1, self.quest.count)
-        )
-        rows = np.arange(len(reach)).repeat(len(places) // len(reach))
-        guide = {name: x[rows] for name, x in site.guide.items()}
-        return self.landscape.sample(searches.number[rows], places, guide), reach
-
-    def _by_smoothness(self, site: Site, probes: Sample, is_near: np.ndarray) -> np.ndarray:
-        """The verdict that the rise of the values with distance gives."""
-        shape, noise = (*is_near.shape, 3, 2, -1), np.linalg.norm(site.noise, axis=1)[:, None]
-        rises = probes.values.reshape(shape) - site.values[:, None, None, None]
-        least = _LEAST_IF_CONTINUOUS
-        if self.with_hessian:
-            places = probes.place.reshape(shape)
-            is_cut = ((places == 0) | (places == 1)) & (places != site.place[:, None, None, None])
-            is_one_sided = (places == site.place[:, None, None, None]).all(axis=4).any(axis=(2, 3))
-            is_near = is_near & ~is_cut.any(axis=(2, 3, 4)) & ~is_one_sided
-            # A kink is a minimum of one number, but with more it may be a ridge that still falls.
-            least = least if self.quest.count == 1 else _LEAST_IF_SMOOTH
-            spread = rises.sum(axis=(3, 4))
-        else:
-            spread = np.linalg.norm(rises, axis=4).sum(axis=3)
-        is_rough = (spread[:, :, 1] > _VISIBLE / 10 * noise) & (
-            spread[:, :, 2] < least * spread[:, :, 1]
-        )
-        verdict = np.where((is_rough & is_near).any(axis=1), Verdict.ROUGH, Verdict.FOUND)
-        if self.quest.goal == "zero":
-            verdict[(spread[:, :, 2] <= 4 * noise).any(axis=1)] = Verdict.FLAT
-        return verdict
+            self.set_off(searches, rows, places[rows])
 
 
 def _is_a_root(site: Site, within: float) -> np.ndarray:

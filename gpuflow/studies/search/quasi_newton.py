@@ -10,6 +10,7 @@ from gpuflow.studies.search.descent import (
     Verdict,
     held_by_a_bound,
 )
+from gpuflow.studies.search.surroundings import Surroundings
 
 _QUIET_STEPS = 10  # in a row; fewer may come before the method has learnt of a soft direction
 _KICK = 1e-3
@@ -29,7 +30,6 @@ class QuasiNewton(Descent):
         searches.memory = {
             "inverse": scale * np.eye(self.quest.count),
             "quiet steps": np.zeros(count, int),
-            "rough steps": np.zeros(count, int),
             "to beat": np.full(count, np.inf),
         }
         return searches
@@ -57,27 +57,25 @@ class QuasiNewton(Descent):
         searches.radius = np.where(is_taken, wider, np.minimum(searches.radius, length) / 3)
         is_quiet = (abs(expected) <= noise) | (length <= self.quest.within)
         memory["quiet steps"] = (memory["quiet steps"] + 1) * is_quiet
-        # At a smooth minimum a small step changes the objective as its slopes say.
-        is_rough = ~new.is_good | (abs(fall - by_slopes) > 100 * noise + abs(expected) / 4)
-        memory["rough steps"] = (memory["rough steps"] + is_rough) * is_quiet
         searches.verdict[memory["quiet steps"] >= _QUIET_STEPS] = Verdict.RESTING
         site[is_taken] = new[is_taken]
 
     def judge(self, searches: Searches) -> None:
         """It may rest on a saddle, so it is kicked until it comes to rest no lower than before."""
         site, memory = searches.site, searches.memory
-        is_rough = memory["rough steps"] > 1
-        searches.verdict = np.where(is_rough, Verdict.ROUGH, Verdict.FOUND)
+        gradient = site.jacobian[:, 0] * ~held_by_a_bound(site.place, -site.jacobian[:, 0])
+        steepest = np.nan_to_num(gradient / np.linalg.norm(gradient, axis=1, keepdims=True))
+        around = Surroundings(
+            self, searches, steepest[:, :, None], np.full((len(gradient), 1), _KICK / 4)
+        )
+        searches.verdict = np.where(around.is_rough(True), Verdict.ROUGH, Verdict.FOUND)
+        searches.verdict[around.is_blocked()] = Verdict.BLOCKED
         if not len(rows := np.flatnonzero(site.objective < memory["to beat"])):
             return
-        kick = np.random.default_rng(0).uniform(-_KICK, _KICK, self.quest.count)
-        new = self.tried(searches[rows], (site.place[rows] + kick).clip(0, 1))
-        margin = 10 * site.objective_noise[rows] + _KICK * abs(new.objective - site.objective[rows])
-        memory["to beat"][rows] = site.objective[rows] - margin
-        memory["quiet steps"][rows], memory["rough steps"][rows] = 0, 0
-        searches.radius[rows] = 10 * _KICK
-        searches.verdict[rows] = np.where(new.is_good, Verdict.MOVING, Verdict.BLOCKED)
-        site[rows[new.is_good]] = new[new.is_good]
+        kick, rested = np.random.default_rng(0).uniform(-_KICK, _KICK, self.quest.count), site[rows]
+        self.set_off(searches, rows, (rested.place + kick).clip(0, 1))
+        margin = 10 * rested.objective_noise + _KICK * abs(site.objective[rows] - rested.objective)
+        memory["to beat"][rows], memory["quiet steps"][rows] = rested.objective - margin, 0
 
 
 def _update(

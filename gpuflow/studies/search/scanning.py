@@ -8,6 +8,7 @@ from gpuflow.outputs import Arrays
 from gpuflow.studies.search.descent import Descent, Searches, Verdict
 
 _STRIDES = 32  # across the bounds
+_FINAL = Verdict.FOUND, Verdict.NOT_STARTED, Verdict.FLAT
 
 
 def scan(
@@ -15,7 +16,7 @@ def scan(
 ) -> None:
     """Descend from each change of sign, nearest to the start first. `guide` is the start's."""
     landscape, verdict = descent.landscape, searches.verdict
-    rows = np.tile(np.flatnonzero((verdict != Verdict.FOUND) & (verdict != Verdict.NOT_STARTED)), 2)
+    rows = np.tile(np.flatnonzero(~np.isin(verdict, _FINAL)), 2)
     if not len(rows):
         return
     numbers, stride = searches.number[rows], np.repeat([[1], [-1]], len(rows) // 2, 0) / _STRIDES

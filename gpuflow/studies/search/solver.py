@@ -103,7 +103,11 @@ class SearchSolver:
             descent.run(searches, report)
             if quest.goal == "zero" and quest.count == 1:
                 scan(descent, searches, guide, report)
-            found = landscape.solved(everyone, searches.site.place, searches.site.guide)[1]
+            batch, found = landscape.solved(everyone, searches.site.place, searches.site.guide)
+        for output in (x for x in self._whole.outputs if x.name in quest.stored):
+            reading = quest.stored[output.name]
+            values = reading.values(batch, reading.arrays(found)) + np.zeros(output.shape)
+            found.results[output.name] = values.reshape(-1, *output.shape)
         self._add_results(found, landscape, searches)
         found.flag((~is_inside).repeat(size), OUTSIDE, Status.INVALID)
         method = "BFGS" if is_long else "Newton steps in a trust region"

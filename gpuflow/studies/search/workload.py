@@ -21,6 +21,7 @@ from gpuflow.outputs import Output, index_of
 from gpuflow.studies.derivatives import held_bytes
 from gpuflow.studies.gradients import is_worth_an_adjoint
 from gpuflow.studies.readings import Reading
+from gpuflow.studies.search.fitted import readings_of_a_fit
 from gpuflow.studies.search.landscape import Goal, Quest, Varied
 from gpuflow.studies.search.newton import MOST_FOR_A_HESSIAN
 from gpuflow.studies.search.solver import OBJECTIVE, SearchSolver
@@ -61,7 +62,9 @@ def searching(settings: SweepSettings, inner: Workload, levels: set[int]) -> Wor
                 raise WorkflowError("it goes with minimize or fit, not with zero")
             below = as_constant(names.value_of(names.studied["find", "below"]), "it")
     followed = sorted(levels | reading.levels)
-    quest = Quest(inner, goal, reading, varied, followed, search.within, below)
+    tree = names.studied["find", goal]
+    stored = readings_of_a_fit(tree, inner, set(search.vary)) if goal == "fit" else {}
+    quest = Quest(inner, goal, reading, varied, followed, search.within, below, stored)
     whole = replace(
         inner,
         summary=f"{inner.summary}, varying {listed(search.vary)}",
@@ -123,10 +126,18 @@ def _outputs(quest: Quest, names: Namespace, joint: tuple[str, ...]) -> tuple[Ou
         if quest.goal == "fit":
             description = f"standard error of {name}"
             added.append(Output(f"{name}_error", sizes, "float64", description, is_estimate=True))
+    added = [x._replace(without=joint) for x in added]
+    count = len(quest.reading.parts)
+    for name, reading in quest.stored.items():
+        sizes, dtype = (
+            {"fit_entry": count} if count > 1 else {},
+            "complex128" if reading.is_complex else "float64",
+        )
+        added.append(Output(name, sizes, dtype, name.replace("_", "'s "), is_estimate=True))
     outputs, taken = list(quest.inner.outputs), [x.name for x in quest.inner.coordinates]
     for output in added:
         require_free("find", output.name, [*outputs, output._replace(name="")], taken)
-        outputs.append(output._replace(without=joint))
+        outputs.append(output)
     return tuple(outputs)
 
 

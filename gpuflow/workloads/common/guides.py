@@ -14,8 +14,8 @@ QUASIENERGY, EIGENVALUE = "quasienergy", "eigenvalue"  # as continued from the g
 MODES, ZONE, RESOLUTION, FREE_PREFIX = "<modes>", "<zone>", "<resolution>", "<free> "
 # Each of these is (points, kept levels). They are weights of the earlier modes in a level's own.
 KEPT_WEIGHT = "<kept>"  # of its own, and of any that was degenerate with that
-PASSED_WEIGHT = "<passed>"  # of those that it has passed
-PASSED_KEPT_WEIGHT = "<passed and kept>"
+PASSED_WEIGHT = "<passed>"  # of those that it has passed, scaled up for a near one
+PASSED_KEPT_WEIGHT = "<passed and kept>"  # of those among the kept levels that it has passed
 REPULSION = "<repulsion>"  # how far the levels that it has passed or left may have moved it
 
 
@@ -55,11 +55,13 @@ def described(levels: Levels, kept: int, earlier: Arrays, weights: np.ndarray | 
     blur = 4 * np.maximum(resolution, earlier[RESOLUTION])[:, None, None]
     was_degenerate, has_moved = abs(gap) <= blur, abs(change) > 4 * blur
     passed = weights * (~was_degenerate & has_moved & ((gap * np.conj(gap + change)).real < 0))
+    # A pole that is so much nearer than the step bends a level so much more sharply.
+    sharpness = np.where(was_degenerate, has_moved, passed * abs(change / gap))
     return found | {
         KEPT_WEIGHT: (weights * was_degenerate).sum(axis=1),
-        PASSED_WEIGHT: passed.sum(axis=1),
+        PASSED_WEIGHT: (sharpness * abs(change / gap)).sum(axis=1, where=~was_degenerate),
         PASSED_KEPT_WEIGHT: passed[:, :kept].sum(axis=1),
-        REPULSION: ((passed + (was_degenerate & has_moved)) * abs(change)).sum(axis=1),
+        REPULSION: (sharpness * abs(change)).sum(axis=1),
     }
 
 
