@@ -6,6 +6,7 @@ NAMES = {
     "floquet": "dynamics",
     "manybody": "dynamics",
     "open": "dynamics",
+    "search": "dynamics",
     "eig": "linalg",
     "eigh": "linalg",
     "svd": "linalg",

@@ -169,7 +169,8 @@ class SweepSettings(Settings):
     _variation: Variation = PrivateAttr(Variation())
 
     def recorded(self) -> dict[str, Any]:
-        return {k: x for k, x in super().recorded().items() if x or k != "derivatives"}
+        unused = () if self.derivatives else ("derivatives",)
+        return {key: x for key, x in super().recorded().items() if key not in unused}
 
     def studied_expressions(self) -> dict[Key, Any]:
         """Those of `derivatives` and `find`, which may use results."""

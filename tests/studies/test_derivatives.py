@@ -8,7 +8,10 @@ import gpuflow
 from gpuflow import RunError, WorkflowError
 from gpuflow.backends.choice import open_backend
 from gpuflow.dynamics import adjoint
-from gpuflow.studies import gradients
+from gpuflow.engine.workload import Batch
+from gpuflow.inputs.document import Document
+from gpuflow.studies import building, gradients
+from gpuflow.workloads import registry
 
 LEVELS = {"workflow": "eig", "structure": "hermitian"}
 PULSE = {
@@ -177,3 +180,16 @@ def test_a_users_function_is_differentiated_and_its_error_is_raised():
     np.testing.assert_allclose(f(x=[1, 2])["d"], [6, 12])
     with pytest.raises(RunError, match="ZeroDivisionError"):
         f(x=5)
+
+
+@pytest.mark.parametrize("between", ["hold", "cubic"])
+def test_kernels_read_the_samples_of_each_point(with_kernels, between):
+    keys = {"workflow": "floquet", "parameters": {"w": [0] * 5, "T": 2}}
+    keys["hamiltonian"] = f"sz + samples(w, t/T, '{between}')*sx + samples([1, 2], t/T)*sy"
+    values = np.random.default_rng(0).normal(size=(3, 5))
+    document = Document.read(keys)
+    workload = building.build(registry.settings_of(document).varied(free={"w"}), document)
+    with np.errstate(all="ignore"):
+        found = workload.solver(with_kernels).compute(Batch(np.zeros(3, int), {}, {"w": values}))
+    alone = gpuflow.sweep(keys, set={"parameters.w": values[2]}, cluster="direct", quiet=True)
+    np.testing.assert_allclose(found.results["quasienergy"][2], alone.quasienergy, atol=1e-8)

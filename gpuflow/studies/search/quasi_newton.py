@@ -70,12 +70,15 @@ class QuasiNewton(Descent):
         )
         searches.verdict = np.where(around.is_rough(True), Verdict.ROUGH, Verdict.FOUND)
         searches.verdict[around.is_blocked()] = Verdict.BLOCKED
-        if not len(rows := np.flatnonzero(site.objective < memory["to beat"])):
-            return
-        kick, rested = np.random.default_rng(0).uniform(-_KICK, _KICK, self.quest.count), site[rows]
-        self.set_off(searches, rows, (rested.place + kick).clip(0, 1))
-        margin = 10 * rested.objective_noise + _KICK * abs(site.objective[rows] - rested.objective)
-        memory["to beat"][rows], memory["quiet steps"][rows] = rested.objective - margin, 0
+        is_lower, places = around.lowest()
+        is_kicked = ~is_lower & (site.objective < memory["to beat"])
+        kick = np.random.default_rng(0).uniform(-_KICK, _KICK, self.quest.count)
+        places[is_kicked] = (site.place[is_kicked] + kick).clip(0, 1)
+        rested, noise = site.objective.copy(), site.objective_noise.copy()
+        if len(rows := np.flatnonzero(is_lower | is_kicked)):
+            self.set_off(searches, rows, places[rows])
+        margin = 10 * noise + _KICK * abs(site.objective - rested)
+        memory["to beat"][is_kicked], memory["quiet steps"][:] = (rested - margin)[is_kicked], 0
 
 
 def _update(

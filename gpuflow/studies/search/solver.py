@@ -126,6 +126,7 @@ class SearchSolver:
     def _progress(self, searches: Searches) -> str:
         is_open, count = searches.verdict <= Verdict.RESTING, len(searches.number)
         values = self._objective(searches)[is_open if is_open.any() else ...]
+        values = abs(values) if self._quest.goal == "zero" else values
         text = (
             f"objective {np.fmax.reduce(values):.6g} after {counted(searches.steps.max(), 'step')}"
         )

@@ -55,7 +55,7 @@ class Eigenproblem:
         return self.matrices.shape[0] if self.sector is None else self.sector.embedding.shape[0]
 
 
-class _Eigenpairs(NamedTuple):
+class _Decomposed(NamedTuple):
     values: Array
     left: Array
     right: Array
@@ -65,7 +65,7 @@ class _Eigenpairs(NamedTuple):
     invalid: dict[str, np.ndarray]  # masks by their cause
     failed: dict[str, np.ndarray]
 
-    def lowest(self, count: int) -> "_Eigenpairs":
+    def lowest(self, count: int) -> "_Decomposed":
         values, left, right, comparable = (x if x is None else x[..., :count] for x in self[:4])
         return self._replace(values=values, left=left, right=right, comparable=comparable)
 
@@ -98,7 +98,7 @@ class EigSolver(LevelSolver):
             arrays, statuses(invalid, failed, backend), causes, found.comparable, doubts
         )
 
-    def _other(self, batch: Batch) -> _Eigenpairs:
+    def _other(self, batch: Batch) -> _Decomposed:
         problem, backend = self._problem, self.backend
         matrices, structure = problem.matrices.at(batch, backend), problem.structure
         self.methods |= {
@@ -113,9 +113,9 @@ class EigSolver(LevelSolver):
             errors.max(axis=1),
             ({UNKNOWN: backend.to_host(x)} for x in (invalid, failed)),
         )
-        return _Eigenpairs(values, left, right, right, error, error, *flags)
+        return _Decomposed(values, left, right, right, error, error, *flags)
 
-    def _hermitian(self, batch: Batch) -> _Eigenpairs:
+    def _hermitian(self, batch: Batch) -> _Decomposed:
         problem, backend = self._problem, self.backend
         matrices = problem.matrices.at(batch, backend)
         has_vectors = problem.left or problem.right or batch.guide is not None
@@ -137,9 +137,9 @@ class EigSolver(LevelSolver):
             norms = abs(values) if count == size else abs(matrices).sum(axis=2)
             rounding = relative * norms.max(axis=1)
         comparable = vectors if metrics is None else orthonormal
-        return _Eigenpairs(values, vectors, vectors, comparable, error, rounding, invalid, failed)
+        return _Decomposed(values, vectors, vectors, comparable, error, rounding, invalid, failed)
 
-    def _measured(self, found: _Eigenpairs, points: Points) -> dict[str, Array]:
+    def _measured(self, found: _Decomposed, points: Points) -> dict[str, Array]:
         """What only a sweep of a `matrix` can ask for. Any new faults are added to the others."""
         problem, backend, states, arrays = self._problem, self.backend, found.right, {}
         if problem.sector is not None:
