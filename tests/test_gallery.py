@@ -245,6 +245,29 @@ def test_kerr_bistability(run):
     np.testing.assert_allclose(photons, [x[x.imag == 0].real.item() for x in roots], rtol=0.05)
 
 
+def test_level_statistics_against_the_size(run):
+    result = run("finite-size", sweep__L=[4, 7], sweep__g=[0.02, 0.7], sweep__sample__stop=4)
+    np.testing.assert_allclose(result.gap_ratio.sel(L=7).mean("sample"), [0.39, 0.53], atol=0.03)
+
+
+def test_a_sweet_spot_lies_on_the_dark_line(run):
+    amp = float(run("sweet-spots", sweep__flux=[0.528], tolerance=1e-5, find__within=1e-4).amp[0])
+    result = run("fluxonium", sweep__flux=[0.528], sweep__amp=[amp - 0.005, amp, amp + 0.005])
+    left, middle, right = result.dephasing_rate.values[0, :, 0, 1]
+    assert middle < min(left, right) / 2
+
+
+def test_drag(run):
+    result = run("drag", sweep__anharmonicity=[-0.3], sweep__length=[30])
+    np.testing.assert_allclose([result.amp.item(), result.beta.item()], [1, 0.5], atol=0.01)
+
+
+def test_fit(run):
+    result = run("fit")
+    for name, made_from in {"EJ": 4, "EC": 1, "EL": 1}.items():
+        assert abs(result[name] - made_from) < result[f"{name}_error"] < 0.01
+
+
 def test_cat_qubit(run):
     run("cat-qubit", sweep__size=[1, 2, 4])
     lifetime = drawn_by_the_gallery("cat-qubit")["lifetime"].values

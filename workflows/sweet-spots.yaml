@@ -1,7 +1,7 @@
 # The line of dynamical sweet spots of a driven fluxonium: where flux noise does not dephase it
 #
 # At each static flux, the drive is raised until the qubit's frequency has no slope in the flux.
-# Energies are in GHz times 2 pi and times in ns. It takes seconds.
+# Energies are in GHz times 2 pi and times in ns. It takes half a minute on two CPU cores.
 workflow: floquet
 parameters: {EJ: 4, EC: 1, EL: 1, levels: 6, omega: 2*pi*0.8, amp: 0.045}
 operators:

@@ -6,7 +6,6 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -26,6 +25,7 @@ S = TypeVar("S", bound=Settings)
 _COMMENT = re.compile(r'^[ \t]*"?#(?![A-Z/0]+[!?]|N/A).*\n?|[ \t]+#[ \t][^"\n]*$', re.MULTILINE)
 _COMMA_IN_A_NUMBER = re.compile(r"[+-]?[\d.]*\d,\d[\d.,]*(e[+-]?\d+)?", re.IGNORECASE)
 _UNNAMED = re.compile(r"Unnamed: \d+|")
+_TOTAL = re.compile(r"(grand )?totals?:?|sum|mean|average", re.IGNORECASE)
 _TITLE = "a title or a note above the header must start with #"
 
 
@@ -52,7 +52,7 @@ class Rows:
             numbers = cells.to_numpy(float, na_value=math.nan)
         else:
             texts = cells.astype(str).str.strip().where(cells.notna(), "")
-            numbers = np.fromiter(map(_number, texts), float, len(texts))
+            numbers = _numbers(texts.str.replace("\N{MINUS SIGN}", "-"))
             others = texts[np.isnan(numbers) & (texts != "")]
             if len(commas := others[others.str.fullmatch(_COMMA_IN_A_NUMBER)]):
                 cause = f"has a comma in '{commas.iloc[0]}'; save it with decimal points"
@@ -76,10 +76,11 @@ class Rows:
         return {name: fingerprint(x) for name, x in (self.texts | self.numbers).items()}
 
 
-def _number(text: str) -> float:
-    with suppress(ValueError):
-        return float(text.replace("\N{MINUS SIGN}", "-"))
-    return math.nan
+def _numbers(texts: Any) -> np.ndarray:
+    """NaN for any text that is no number."""
+    import pandas
+
+    return np.asarray(pandas.to_numeric(texts, errors="coerce"), float)
 
 
 def with_tables_read(settings: S, folder: Path) -> S:
@@ -94,7 +95,7 @@ def with_tables_read(settings: S, folder: Path) -> S:
                 frame = _tidy(_from_python(written.table) if path is None else _from_file(path))
                 sweep[name] = Rows(written, _chosen(frame, written.columns, name), path)
                 if path is not None:
-                    _require_one_header(sweep[name], frame)
+                    _require_only_points(sweep[name], frame)
     return settings.model_copy(update={"sweep": sweep})
 
 
@@ -116,8 +117,8 @@ def _from_file(path: str) -> "DataFrame":
 
     try:
         filesystem, place = filesystem_of(path)
-        text = _COMMENT.sub("", filesystem.read_text(place, "utf-8-sig"))
-        text = re.sub(r"\A[,;\s]*\n", "", text)
+        text = filesystem.read_text(place, "utf-8-sig")
+        text = re.sub(r"\A[,;\s]*\n", "", _COMMENT.sub("", text) if "#" in text else text)
         header = text.partition("\n")[0]
         with warnings.catch_warnings(action="error", category=pandas.errors.ParserWarning):
             frame = pandas.read_csv(
@@ -145,7 +146,7 @@ def _from_file(path: str) -> "DataFrame":
 
 
 def _require_names(headers: Any, line: str) -> None:
-    if len(headers) and not any(math.isnan(_number(x)) for x in headers):
+    if len(headers) and not np.isnan(_numbers(headers)).any():
         cause = f"the first row must name the columns, with no # before it, but is {shown(line)}"
         raise WorkflowError(cause)
     # pandas and R give no name to a first column that holds the rows' own names.
@@ -187,12 +188,14 @@ def _chosen(
     return {name: frame[header.strip()] for name, header in columns.items()}
 
 
-def _require_one_header(rows: Rows, frame: "DataFrame") -> None:
+def _require_only_points(rows: Rows, frame: "DataFrame") -> None:
     if len(frame.columns) == 1 and not rows.numbers and len(frame.columns[0].split()) > 1:
         cause = "it has a single column of text; cells need commas, semicolons or tabs between them"
         raise WorkflowError(cause)
+    for label in filter(_TOTAL.fullmatch, map(str, frame.iloc[-1])):
+        raise WorkflowError(f"its last row, {shown(label)}, is no point; start that row with #")
     first = [frame[rows.headers[name]].iloc[0] for name in rows.numbers]
-    words = {x for x in first if isinstance(x, str) and math.isnan(_number(x))}
+    words = {x for x in first if isinstance(x, str) and np.isnan(_numbers([x])[0])}
     if len(words) == len(first) > 1:
         raise WorkflowError(
             f"the row under the header holds the text {listed(map(shown, first))}; "

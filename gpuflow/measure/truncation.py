@@ -8,6 +8,8 @@ from gpuflow.measure.flags import Flags
 from gpuflow.measure.measurement import Measurement, Problem, WorkflowValues
 from gpuflow.outputs import Output
 
+_SHARE_OF_THE_ERROR = 0.01  # of a state, that may be in a last level which is really empty
+
 
 class Truncation(Measurement[States]):
     name = "truncation"
@@ -24,7 +26,7 @@ class Truncation(Measurement[States]):
 
     def compute(self, states: States, flags: Flags) -> dict[str, Array]:
         xp, problem = states.points.backend.xp, self.problem
-        error = xp.fmin(flags.error, problem.tolerance)[:, None]
+        error = _SHARE_OF_THE_ERROR * xp.fmin(flags.error, problem.tolerance)[:, None]
         unresolved = xp.fmin(error if problem.has_density_matrices else error**2, MOST_POPULATION)
         for name, (projector, allowed) in self._last_levels.items():
             population = states.expectation(projector).real

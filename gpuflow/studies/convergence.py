@@ -27,6 +27,9 @@ from gpuflow.workloads.common.swept import require_free
 
 _GROWTH = math.sqrt(2)
 _LEAST_RISE = 2  # one more level may have the other parity, and so change nothing
+# A faint resonance or a second stable state can lie beyond a last level that looks empty. So the
+# results must stay over so many rises in a row, which together double the size.
+_AGREEMENTS = 2
 _SHARE_FOR_THE_SOLVER = 0.1  # of `within`
 _OVER_A_BASIS = {"basis", "row", "column"}
 _CHANGE = Output("truncation_error", {}, "float64", "change from the size before", is_estimate=True)
@@ -43,9 +46,6 @@ class _Ladder:
     rungs: Sequence[_Rung]
     outputs: tuple[Output, ...]
     within: float
-    # How many changes in a row must be small. Without loss, a faint resonance has any time to fill
-    # a level beyond an empty last one, so one is enough only for a steady state.
-    agreements: int
     grid: Grid
     period: Real | None  # which makes a quasienergy an eigenphase
 
@@ -63,15 +63,14 @@ def converged(wanted: Convergence, build: Build, settings: SweepSettings) -> Wor
     if search := settings.find:
         within = min(search.within, finest)
         settings = settings.varied({"find": search.model_copy(update={"within": within})})
-    rungs, is_watched = _rungs(settings, build, steps, wanted.within, _ladders(names))
+    rungs = _rungs(settings, build, steps, finest, _ladders(names))
     sizes = [Output(name, {}, "int64", "size at which the results stayed") for name in steps[0]]
     taken = [x.name for x in given.coordinates]
     for output in (*sizes, _CHANGE):
         require_free("parameters", output.name, given.outputs, taken)
     outputs = (*widest([x.workload for x in rungs]), *sizes, _CHANGE)
     period = as_real(names.values["T"], "T") if settings.workflow == "floquet" else None
-    agreements = 1 if is_watched and settings.workflow == "steady" else 2
-    ladder = _Ladder(rungs, outputs, wanted.within, agreements, names.grid, period)
+    ladder = _Ladder(rungs, outputs, wanted.within, names.grid, period)
     limit = listed(f"{name} = {size}" for name, size in wanted.up_to.items())
     provenance = merged_provenance(given, [x.workload for x in rungs])
     decisive = {**provenance.identity.decisive, "converge": f"{wanted.within:.14g} up to {limit}"}
@@ -146,9 +145,7 @@ def _rungs(
     steps: Sequence[dict[str, int]],
     within: float,
     first_ladders: set[int],
-) -> tuple[list[_Rung], bool]:
-    """Also whether every parameter raises a ladder, whose last level the solver then watches."""
-
+) -> list[_Rung]:
     def rung(sizes: dict[str, int], raising: Raising | None) -> _Rung:
         keys = {"parameters": settings.parameters | sizes}
         try:
@@ -167,7 +164,7 @@ def _rungs(
             raise WorkflowError(f"the shape of {small.name} changes with the size", ("converge",))
     if rungs[0].workload.sizes != last.workload.sizes:
         raise WorkflowError("an axis changes with the size", ("converge",))
-    return rungs, len(_ladders(last.workload.names) - kept) >= len(set(steps[-1].values()))
+    return rungs
 
 
 class ConvergingSolver:
@@ -208,9 +205,9 @@ class ConvergingSolver:
             was_invalid = found.status[rows] == Status.INVALID
             found.put(rows, new)
             found.add_effort(new)
-            streak[rows] = np.where(change <= ladder.within, streak[rows] + 1, 0)
-            needed = 1 if rung is ladder.rungs[-1] else ladder.agreements
-            is_open = (streak[rows] < needed) | (new.causes == cause_code(AT_THE_CUT))
+            has_stayed = (change <= ladder.within) & (new.causes != cause_code(AT_THE_CUT))
+            streak[rows] = (streak[rows] + 1) * has_stayed
+            is_open = streak[rows] < (1 if rung is ladder.rungs[-1] else _AGREEMENTS)
             is_open &= ~(was_invalid & (new.status == Status.INVALID))
             if ladder.rungs[0].workload.joint_axes:
                 is_open = np.isin(groups[rows], groups[rows][is_open])

@@ -107,7 +107,7 @@ def test_a_further_size_reuses_the_others():
 def test_each_point_gets_the_size_that_it_needs(solve):
     result = solve(**CAVITY)
     np.testing.assert_allclose(result.photons, 4 * result.drive**2, atol=1e-6)
-    assert result.levels[0] < 10 < result.levels[1] < 60
+    assert result.levels[0] < 15 < result.levels[1]
     assert (result.truncation_error <= 1e-6).all()
     short = solve(**CAVITY | {"converge": {"up_to": {"levels": 12}}})
     assert (short.status.values.tolist(), int(short.levels[1])) == ([1, 2], 12)
@@ -128,6 +128,15 @@ def test_a_resonance_with_a_higher_level_is_not_taken_for_convergence(solve):
     assert abs(small - larger) < 5e-3 < abs(larger - whole)
     result = solve(**keys, parameters={"n": 2}, converge={"up_to": {"n": 30}, "within": 5e-3})
     assert (result.status, float(result.empty)) == (1, pytest.approx(float(whole), abs=5e-3))
+
+
+def test_a_faint_second_stable_state_is_not_taken_for_convergence(solve):
+    """The sizes 19, 26 and 36 agree, since the bright state needs over 40 levels."""
+    keys = CAVITY | {"sweep": {}, "converge": {"up_to": {"levels": 71}}}
+    keys["hamiltonian"] = "2.7475*dag(a)*a - 0.05*dag(a)^2*a^2 + 3.88*(a + dag(a))"
+    found = solve(**keys | {"parameters": {"levels": 14}})
+    fixed = solve(**keys | {"parameters": {"levels": 80}, "converge": None})
+    assert float(found.photons) == pytest.approx(float(fixed.photons), rel=1e-6)
 
 
 def test_tracked_levels_converge_in_every_stretch_of_a_line(solve):

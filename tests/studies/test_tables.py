@@ -59,6 +59,7 @@ def test_a_table_as_people_save_it(saved):
         (CLEAN.encode("utf-16"), "UTF-8"),
         (CLEAN.replace("run,a", "a,run"), "'a' holds text, such as 'r0'"),
         (CLEAN.replace("run", "error"), "'error' is a result"),
+        (CLEAN + "Total,0.8,6.25\n", "last row, 'Total', is no point"),
         ("run,a,g\n", "no rows"),
         ("", "is empty"),
     ],

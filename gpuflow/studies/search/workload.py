@@ -150,5 +150,9 @@ def _cost(quest: Quest, members: int) -> Cost:
     else:
         evaluations, around = _USUAL_STEPS * (evaluations + count**2 // 2), max(around, 6 * count)
     held = around * held_bytes(inner, bool(quest.levels)) + 32 * count**2 // members
-    seconds = evaluations * inner.cost.core_seconds
-    return inner.cost._replace(core_seconds=seconds, working_bytes=inner.cost.working_bytes + held)
+    return inner.cost._replace(
+        core_seconds=evaluations * inner.cost.core_seconds,
+        working_bytes=inner.cost.working_bytes + held,
+        # Every step pays a batch's fixed cost, so a GPU's tasks are made that much longer.
+        gpu_as_cores=inner.cost.gpu_as_cores * (_USUAL_STEPS if inner.cost.gpu_as_cores > 1 else 1),
+    )

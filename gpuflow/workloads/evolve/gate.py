@@ -93,9 +93,10 @@ class TargetGate(Measurement[States]):
         return [self.problem.output(k, "float64", x)._replace(scale=1) for k, x in meanings.items()]
 
     def faults(self, points: Points) -> Faults:
-        target = points.matrix(self._target) + np.zeros((len(points), 1, 1))
-        distance = frobenius(dagger(target) @ target - np.eye(target.shape[-1]), np)
-        return {NOT_UNITARY: ~(distance <= _UNITARY_WITHIN)}
+        count = len(self.subspace.states)
+        target = points.matrix(self._target).reshape(-1, count, count)
+        distance = frobenius(dagger(target) @ target - np.eye(count), np)
+        return {NOT_UNITARY: ~(distance <= _UNITARY_WITHIN) | np.zeros(len(points), bool)}
 
     def compute(self, states: States, flags: Flags) -> dict[str, Array]:
         basis = self.subspace.basis(states.points)
