@@ -28,7 +28,9 @@ from gpuflow.expr.scalar import Scalar
 from gpuflow.floquet.sidebands import even
 from gpuflow.floquet.sidebands.bath import NU, spectral_density
 from gpuflow.linalg import assignment
+from gpuflow.linalg.attending import hopper
 from gpuflow.linalg.attending import kernel as attention
+from gpuflow.linalg.attending.launches import Pass
 from gpuflow.linalg.dense.eig import eig_kernel, unitary
 from gpuflow.linalg.dense.hermitian import tridiagonal
 from gpuflow.linalg.dense.svd import gram_kernels, svd_kernel
@@ -76,7 +78,11 @@ def variants(architecture: int) -> Iterator[Kernel]:
             yield patches.product_kernel(np.dtype(code), np.dtype(code), **switches)
             yield patches.softmax_kernel(np.result_type(code, "f"), on)
         for code, size, extras in (("H", 64, False), ("f", 20, True), ("d", 7, False)):
-            yield attention.kernel_for(np.dtype(code), size, size, SHARED_BYTES, extras, extras)
+            shape = np.dtype(code), size, size, SHARED_BYTES, extras, extras
+            yield from (attention.kernel_for(*shape, which) for which in list(Pass)[1:])
+    if architecture == 90:
+        for code, size, group in (("e", 64, 4), ("H", 128, 8)):
+            yield from (hopper.kernel_for(np.dtype(code), size, which, group) for which in Pass)
     simple, every = drives_of("cos(t)"), drives_of(EVERY_OPERATION)
     yield from (
         hops.kernel_for(2, True),
@@ -112,7 +118,10 @@ def problems(kernel: Kernel, architecture: int) -> str:
     """The compiler's errors and warnings."""
     file, source = kernel.path.name, kernel.source(SHARED_BYTES)
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), file.encode(), 0, [], [])
-    options = [b"--std=c++17", f"--gpu-architecture=sm_{architecture}".encode()]
+    options = [
+        b"--std=c++17",
+        f"--gpu-architecture=sm_{kernel.architecture or architecture}".encode(),
+    ]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
     nvrtc.nvrtcGetProgramLog(program, log)

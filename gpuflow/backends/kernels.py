@@ -47,6 +47,7 @@ class Kernel(NamedTuple):
     threads_each: int = 1  # for one item
     block: int = BLOCK_THREADS
     entry_point: str = ""  # by default, the file's stem
+    architecture: str = ""  # such as "90a", if it has instructions that only that one has
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -98,6 +99,7 @@ class Launcher(ABC):
     def __init__(self, capability: int, shared_limit: int) -> None:
         self.capability = capability  # the compute capability, times ten
         self.shared_limit = shared_limit  # the most shared memory of a block, in bytes
+        self.architecture = ""  # for which it can also compile, with that card's own instructions
         self._compiled: dict[tuple[Any, ...], Compiled] = {}
 
     @abstractmethod
@@ -123,12 +125,12 @@ class Launcher(ABC):
         """Arrays must be contiguous. Keywords fill the struct that is the macro ARGUMENTS."""
         if fields:
             struct = kernel.macros["ARGUMENTS"]
-            values = tuple(_address_or_number(fields[name]) for name in struct.names)
+            values = tuple(address_or_number(fields[name]) for name in struct.names)
             arguments += (np.array(values, struct.dtype)[()],)
         self.compiled(kernel).start(kernel.blocks_for(count), (np.int64(count), *arguments))
 
     def prepared(self, kernel: Kernel, count: int, /, **fields: Any) -> Callable[..., None]:
-        """For a launch that is repeated. What this returns takes the struct's other fields."""
+        """For a launch that is repeated. What this returns takes what is still missing."""
         template, start = (
             np.zeros((), kernel.macros["ARGUMENTS"].dtype),
             self.compiled(kernel).start,
@@ -137,15 +139,21 @@ class Launcher(ABC):
 
         def filled(struct: np.ndarray, values: Mapping[str, Any]) -> np.ndarray:
             for name, value in values.items():
-                struct[name] = _address_or_number(value)
+                struct[name] = address_or_number(value)
             return struct
 
         # The default keeps the arrays alive whose addresses the template holds.
-        def launch(_kept: Any = fields, /, **others: Any) -> None:
-            start(blocks, (items, filled(template.copy(), others)[()]))
+        def launch(*arguments: Any, _kept: Any = fields, **others: Any) -> None:
+            start(blocks, (items, *arguments, filled(template.copy(), others)[()]))
 
         filled(template, fields)
         return launch
+
+    def tensor_maps(
+        self, addresses: tuple[int, ...], shapes: tuple[tuple[int, int, int], ...], box_rows: int
+    ) -> Any:
+        """The argument from which a kernel for its own `architecture` copies these stacks."""
+        raise NotImplementedError
 
     def host_flags(self, count: int) -> np.ndarray:
         """False at first. A kernel sets them in the host's memory, so no copy has to follow it.
@@ -162,7 +170,7 @@ class Launcher(ABC):
         return size * (size + 12) * entry_bytes <= self.shared_limit
 
 
-def _address_or_number(value: Any) -> Any:
+def address_or_number(value: Any) -> Any:
     return value if isinstance(value, _NUMBERS) else address_of(value)
 
 

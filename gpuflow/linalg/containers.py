@@ -3,7 +3,8 @@
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,9 +36,52 @@ def refuse_gradients(**arguments: Any) -> None:
     for name, a in arguments.items():
         if is_tensor(a) and a.requires_grad and sys.modules["torch"].is_grad_enabled():
             raise ValueError(
-                f"{name} requires a gradient, but gpuflow.linalg is not differentiable; "
+                f"{name} requires a gradient, but this function is not differentiable; "
                 f"pass {name}.detach(), or call it under torch.no_grad()"
             )
+
+
+def needs_an_operator(*arguments: Any) -> bool:
+    """Whether PyTorch must see the call: to take a gradient, to compile it, or to cast for it."""
+    if not (tensors := [x for x in arguments if is_tensor(x)]):
+        return False
+    torch = sys.modules["torch"]
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled(tensors[0].device.type):
+        return True
+    return bool(torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+
+
+def on_callers_stream(*arguments: Any) -> AbstractContextManager[Any]:
+    """In it CuPy works on PyTorch's current stream, if any of these is a tensor on a GPU."""
+    tensor = next((x for x in arguments if is_tensor(x) and x.is_cuda), None)
+    if tensor is None:
+        return nullcontext()
+    import cupy
+
+    if share_a_stream(device := tensor.get_device()):
+        return nullcontext()
+    with ExitStack() as stack:
+        stack.enter_context(cupy.cuda.Device(device))
+        stack.enter_context(cupy.cuda.Stream.from_external(_Stream(_torch_stream(device))))
+        return stack.pop_all()
+
+
+class _Stream(NamedTuple):
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+def _torch_stream(device: int) -> int:
+    return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+
+
+def bits_of(a: Any) -> Any:
+    """The bits of bfloat16, as an array of uint16."""
+    if is_tensor(a):
+        return unwrapped(a.detach().view(sys.modules["torch"].int16)).view(np.uint16)
+    return (a.data if is_data_array(a) else a).view(np.uint16)
 
 
 def unwrapped(a: Any) -> Any:
@@ -60,8 +104,7 @@ def unwrapped(a: Any) -> Any:
 
 def share_a_stream(device: int) -> bool:
     """Then CuPy and PyTorch need not agree on an order, which takes longer than many a kernel."""
-    of_torch = sys.modules["torch"].cuda.current_stream(device).cuda_stream
-    return bool(of_torch == sys.modules["cupy"].cuda.get_current_stream(device).ptr)
+    return bool(_torch_stream(device) == sys.modules["cupy"].cuda.get_current_stream(device).ptr)
 
 
 def plain_array(a: Any) -> np.ndarray:

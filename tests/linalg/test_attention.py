@@ -45,7 +45,7 @@ def attend(request, monkeypatch):
     def fill(operands, out, backend, original=solving.fill):
         out.view(np.uint8)[...] = 255
         invalid, method = original(operands, out, backend)
-        assert (method == solving.KERNEL) == (backend.launcher is not None)
+        assert (method != solving.PANELS) == (backend.launcher is not None)
         return invalid, method
 
     def now(*arguments, original=function._now):

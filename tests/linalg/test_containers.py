@@ -62,6 +62,7 @@ CALLS = {
     "scale": lambda x: linalg.masked_matmul(x.detach(), x.detach(), scale=x[0, 0, 0]),
     "blocks": lambda x: linalg.to_dense(linalg.Blocks(x, np.zeros(1, int), np.zeros(1, int), (16, 16))),
 }  # fmt: skip
+WITHOUT_GRADIENTS = ("eig", "eigvals", "eigh", "eig_unitary", "svd", "metric", "blocks")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -69,8 +70,11 @@ CALLS = {
 def test_a_gradient_is_never_dropped_silently(call, device):
     torch = pytest.importorskip("torch")
     weights = torch.eye(16, device=device)[None].requires_grad_()
-    with pytest.raises(ValueError, match="requires a gradient"):
-        CALLS[call](weights)
+    if call in WITHOUT_GRADIENTS:
+        with pytest.raises(ValueError, match="requires a gradient"):
+            CALLS[call](weights)
+    else:
+        assert CALLS[call](weights).requires_grad
     with torch.no_grad():
         assert CALLS[call](weights) is not None
 

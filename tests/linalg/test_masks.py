@@ -7,7 +7,7 @@ import pytest
 from masks import entries, random_mask
 
 from gpuflow.linalg import attention, masked_matmul, work_list
-from gpuflow.linalg.attending import kernel
+from gpuflow.linalg.attending.spans import spans_of
 from gpuflow.linalg.masked import patches
 from gpuflow.linalg.masks.frozen import frozen, thawed
 from gpuflow.linalg.masks.tiles import tiled
@@ -32,7 +32,7 @@ def test_tiles_blocks_and_spans_hold_just_the_kept_entries(seeds):
 
 
 def table_of_spans(tiles, side):
-    (spans, firsts), (down, across) = kernel.spans_of(tiles, side), tiles.counts
+    (spans, firsts), (down, across) = spans_of(tiles, side), tiles.counts
     table = np.zeros((len(firsts) - 1, 4, across), int)
     for line, own in enumerate(np.split(spans[:-1], firsts[1:-1])):
         for span in own:
@@ -93,7 +93,7 @@ def test_a_long_sequence_is_planned_without_a_table_of_its_tiles(mask):
 
 def test_a_causal_mask_costs_only_its_outline():
     def plan():
-        assert len(kernel.spans_of(tiles_of({"causal": True}, (LONG, LONG)), 4)[0]) < 3 * LONG / 64
+        assert len(spans_of(tiles_of({"causal": True}, (LONG, LONG)), 4)[0]) < 3 * LONG / 64
 
     assert peak_megabytes(plan) < 20
 

@@ -94,6 +94,12 @@ __device__ inline unsigned short half_bits(float x) {
   return bits;
 }
 
+__device__ inline float half_value(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
 // Two rounded numbers, as they lie in memory.
 
 __device__ inline unsigned half_pair(float first, float second) {

@@ -1,4 +1,4 @@
-"""Attention in one pass against PyTorch's fused kernels, and against NumPy."""
+"""Attention and its gradients against PyTorch's fused kernels, and against NumPy."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -60,8 +60,11 @@ def cases(table: Table) -> Iterator[Case]:
             setting = setting._replace(shape=(1, 2, 320, 64))
         yield Case(f"On the CPU: float32, {setting.title}", partial(_on_the_cpu, table, setting))
         for dtype in _ALLOWED:
-            on_the_device = partial(_on_the_device, table, setting, dtype)
-            yield Case(f"On the device: {dtype}, {setting.title}", on_the_device, ("cupy", "torch"))
+            for trains, words in enumerate(("On the device", "With the backward pass")):
+                measure = partial(_on_the_device, table, setting, dtype, bool(trains))
+                yield Case(f"{words}: {dtype}, {setting.title}", measure, ("cupy", "torch"))
+    memory = partial(_memory, table, (320,) if table.quick else (8192, 81920))
+    yield Case("Memory of a training step under a window", memory, ("cupy", "torch"))
 
 
 def _by_numpy(q: np.ndarray, k: np.ndarray, v: np.ndarray, kept: np.ndarray) -> np.ndarray:
@@ -98,14 +101,16 @@ def _on_the_cpu(table: Table, setting: Setting) -> None:
     table.time_stack(replace(arm, name="NumPy, a head at a time"), loop, len(q))
 
 
-def _on_the_device(table: Table, setting: Setting, dtype: str) -> None:
+def _on_the_device(table: Table, setting: Setting, dtype: str, trains: bool) -> None:
     import torch
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     torch.manual_seed(0)
-    stacks = list(torch.randn(3, *setting.shape, dtype=getattr(torch, dtype), device="cuda"))
+    *stacks, gradient = torch.randn(4, *setting.shape, dtype=getattr(torch, dtype), device="cuda")
+    stacks = [x.clone().requires_grad_(trains) for x in stacks]
     kept, length = setting.kept(), setting.shape[2]
-    arm = Arm("", _checker(stacks, kept), _ALLOWED[dtype], wait=synchronise)
+    error = _gradient_checker(stacks, gradient, kept) if trains else _checker(stacks, kept)
+    arm = Arm("", error, _ALLOWED[dtype] * (1 + trains), wait=synchronise)
     blocks = create_block_mask(lambda b, h, i, j: setting.keeps(i, j), None, None, length, length)
     # Given a Boolean mask, the fused call would convert it each time.
     added = torch.where(torch.from_numpy(kept).cuda(), 0, -np.inf).to(stacks[0].dtype)
@@ -120,4 +125,43 @@ def _on_the_device(table: Table, setting: Setting, dtype: str) -> None:
         ),
     }
     for name, call in calls.items():
-        table.time(replace(arm, name=name), partial(call, *stacks), _TOGETHER)
+        if trains:
+            table.time(replace(arm, name=name), partial(_step, call, stacks, gradient), _TOGETHER)
+        else:
+            table.time(replace(arm, name=name), partial(call, *stacks), _TOGETHER)
+
+
+def _step(call: Callable[..., Any], stacks: list[Any], gradient: Any) -> Any:
+    import torch
+
+    return torch.autograd.grad(call(*stacks), stacks, gradient)
+
+
+def _gradient_checker(stacks: list[Any], gradient: Any, kept: np.ndarray) -> Callable[[Any], float]:
+    """The largest relative error in the first matrix's gradients, against dense float64 ones."""
+    import torch
+
+    q, k, v = first = [x[0, 0].detach().double().requires_grad_() for x in stacks]
+    scores = (q @ k.T / q.shape[1] ** 0.5).masked_fill(torch.from_numpy(~kept).cuda(), -np.inf)
+    expected = torch.autograd.grad(scores.softmax(1) @ v, first, gradient[0, 0].double())
+    return lambda found: max(
+        float(abs(x[0, 0] - y).max() / abs(y).max()) for x, y in zip(found, expected, strict=True)
+    )
+
+
+def _memory(table: Table, lengths: tuple[int, ...]) -> None:
+    """PyTorch holds the stacks and their gradients, and CuPy the work list and the scratch."""
+    import cupy
+    import torch
+
+    pool, window = cupy.get_default_memory_pool(), partial(attention, mask=_SETTINGS[1].mask)
+    for length in lengths:
+        pool.free_all_blocks()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() + pool.total_bytes()
+        shape = 1, 16, length, 64
+        *stacks, gradient = (torch.randn(shape, dtype=torch.half, device="cuda") for _ in range(4))
+        _step(window, [x.requires_grad_() for x in stacks], gradient)
+        peak = torch.cuda.max_memory_allocated() + pool.total_bytes() - before
+        table.conclude(f"{length:,} tokens take {peak / 1e6:,.0f} MB, with the stacks themselves")
+        del stacks, gradient

@@ -9,22 +9,25 @@ import numpy as np
 
 from gpuflow.backends.base import Array, MaybeArray
 from gpuflow.linalg.attending import kernel, solving
+from gpuflow.linalg.attending.launches import Pass, launch_for
 from gpuflow.linalg.attending.problem import (
     BFLOAT16,
+    REMEMBERED,
     AttentionOperands,
     AttentionProblem,
-    Shape,
-    leading_shape,
+    remembered_problem,
 )
 from gpuflow.linalg.containers import (
     as_tensor,
+    bits_of,
     free_name,
     is_bfloat16,
     is_data_array,
     is_from,
     is_tensor,
+    needs_an_operator,
+    on_callers_stream,
     plain_array,
-    refuse_gradients,
     unwrapped,
 )
 from gpuflow.linalg.dispatch import (
@@ -38,10 +41,9 @@ from gpuflow.linalg.dispatch import (
 )
 from gpuflow.linalg.masked.labelling import require_aligned
 from gpuflow.linalg.masked.product import result_type
-from gpuflow.linalg.masks.frozen import Frozen, frozen, thawed
+from gpuflow.linalg.masks.frozen import Frozen, frozen
 from gpuflow.linalg.resident import Ready, Signature, resident
 
-_REMEMBERED = 8
 _BFLOAT16_NAN = 0x7FC0
 _KERNEL_TYPES = {"bfloat16": BFLOAT16} | {f"float{x}": np.dtype(f"float{x}") for x in (16, 32, 64)}
 
@@ -65,10 +67,11 @@ def attention(
     *,
     errors: Errors = "raise",
 ) -> Any:
-    """softmax(scale q kᵀ + bias) v over the entries that `mask` keeps. It has no gradient.
+    """softmax(scale q kᵀ + bias) v over the entries that `mask` keeps.
 
     The weights are never stored. A row that keeps nothing is 0, and a key or value that no row
-    keeps may be NaN.
+    keeps may be NaN. It is differentiable in any tensor. While that is needed, or under
+    `torch.compile` or autocast, it does not wait for the device: NaN is passed on, and not raised.
 
     Args:
         q: An array, DataArray or tensor (..., heads, m, d). A Dask array stays lazy.
@@ -94,21 +97,32 @@ def attention(
         >>> gpuflow.linalg.attention(q, k, v, {"pattern": "band", "after": 0}).ravel()
         array([2., 3., 4.])
     """
-    refuse_gradients(q=q, k=k, v=v, scale=scale, bias=bias, alibi=alibi)
+    if needs_an_operator(q, k, v, scale, bias, alibi):
+        from gpuflow.linalg.training import attention as differentiable
+
+        checked_errors(errors)
+        return differentiable.attention(q, k, v, mask, scale, bias, alibi)
+    with on_callers_stream(q, k, v):
+        return _checked(q, k, v, mask, scale, bias, alibi, errors)
+
+
+def _checked(
+    q: Any, k: Any, v: Any, mask: Any, scale: float | None, bias: Any, alibi: Any, errors: Errors
+) -> Any:
     if scale is not None and not math.isfinite(scale):
         raise ValueError(f"scale must be finite, but is {scale}")
     errors, masks = checked_errors(errors), frozen("mask", mask)
     on_gpu = resident(q, k, v) if bias is None and alibi is None else None
-    if on_gpu and (ready := _ready(on_gpu.signature, masks)):
+    if on_gpu and (ready := _ready(on_gpu.signature, masks, scale is None or scale > 0)):
         found = ready.result(on_gpu, q.shape[-1] ** -0.5 if scale is None else float(scale))
         if found is not None:
             return found
     given, is_bfloat = (q, k, v), all(map(is_bfloat16, (q, k, v)))
-    q, k, v = map(numeric_stack, map(_bits, given) if is_bfloat else given, "qkv")
+    q, k, v = map(numeric_stack, map(bits_of, given) if is_bfloat else given, "qkv")
     dtype = BFLOAT16 if is_bfloat else reduce(result_type, (q.dtype, k.dtype, v.dtype))
     if dtype.kind == "c":
         raise TypeError(f"attention needs real numbers, not {dtype}")
-    problem = _problem(q.shape, k.shape, v.shape, masks)
+    problem = remembered_problem(q.shape, k.shape, v.shape, masks)
     _require_aligned(*given)
     scale = problem.key_size**-0.5 if scale is None else float(scale)
     slopes = None if alibi is None else problem.checked_slopes(plain_array(alibi))
@@ -119,31 +133,19 @@ def attention(
     return _like(given, found, is_bfloat)
 
 
-@lru_cache(_REMEMBERED)
-def _problem(q: Shape, k: Shape, v: Shape, mask: Frozen) -> AttentionProblem:
-    leading_shape(q, k, v)  # wrong shapes would make a mask seem wrong
-    return AttentionProblem(q, k, v, thawed("mask", mask, (q[-2], k[-2])))
-
-
-@lru_cache(_REMEMBERED)
-def _ready(signature: Signature, mask: Frozen) -> Ready | None:
+@lru_cache(REMEMBERED)
+def _ready(signature: Signature, mask: Frozen, has_positive_scale: bool) -> Ready | None:
     if (dtype := _KERNEL_TYPES.get(signature.type_name)) is None:
         return None
     q, k, v = map(tuple, signature.shapes)
-    problem, backend = _problem(q, k, v, mask), gpu_backend(signature.device)
+    problem, backend = remembered_problem(q, k, v, mask), gpu_backend(signature.device)
     picks, launcher = problem.picks(()), backend.launcher
-    chosen = kernel.suitable_kernel(problem, dtype, launcher, has_bias=False, has_alibi=False)
+    chosen = kernel.suitable_kernel(problem, dtype, launcher, float(has_positive_scale))
     if launcher is None or chosen is None or not len(picks):
         return None
-    start = kernel.launch_for(problem, picks, chosen, launcher, backend.xp).start
+    start = launch_for(problem, picks, Pass.CHECKED, chosen, launcher, backend.xp)
     shape = (*problem.leading, problem.rows, problem.value_size)
     return Ready(start, launcher, "qkv", len(picks), shape)
-
-
-def _bits(a: Any) -> Any:
-    if is_tensor(a):
-        return unwrapped(a.view(sys.modules["torch"].int16)).view(BFLOAT16)
-    return (a.data if is_data_array(a) else a).view(BFLOAT16)
 
 
 def _require_aligned(q: Any, k: Any, v: Any) -> None:

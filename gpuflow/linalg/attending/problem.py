@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,13 +10,16 @@ import numpy as np
 from gpuflow.backends.base import Array, MaybeArray
 from gpuflow.backends.kernels import Struct
 from gpuflow.linalg.masked.work import broadcast_numbers
+from gpuflow.linalg.masks.frozen import Frozen, thawed
 from gpuflow.linalg.masks.keys import Described
+from gpuflow.linalg.masks.kinds import TILE
 from gpuflow.linalg.masks.tiles import tiled
 
 Shape = tuple[int, ...]
 T = TypeVar("T")
 # For one result: which of each stack it takes, its variant of the masks, and its head.
 PICK = Struct(**dict.fromkeys(("q", "k", "v", "bias", "variant", "head"), "int"))
+REMEMBERED = 8
 BFLOAT16 = np.dtype(np.uint16)  # only its bits, since NumPy and CuPy cannot compute with it
 
 
@@ -69,6 +73,10 @@ class AttentionProblem:
         return found
 
     @property
+    def padded_rows(self) -> int:
+        return TILE * self.tiles.counts[0]
+
+    @property
     def kept_share(self) -> float:
         return self.tiles.kept_count / (self.tiles.variants * math.prod(self.tiles.counts))
 
@@ -81,11 +89,14 @@ class AttentionProblem:
     def checked_slopes(self, slopes: np.ndarray) -> np.ndarray:
         if slopes.dtype.kind not in "iuf" or not np.isfinite(slopes).all():
             raise ValueError("alibi must be finite real numbers")
-        if slopes.ndim > 1 or slopes.size != self.heads:
-            raise ValueError(
-                f"alibi needs a slope for each of {self.heads} heads, but has shape {slopes.shape}"
-            )
+        self.require_slopes(slopes.shape)
         return slopes.astype(float).reshape(-1)
+
+    def require_slopes(self, shape: Shape) -> None:
+        if len(shape) > 1 or math.prod(shape) != self.heads:
+            raise ValueError(
+                f"alibi needs a slope for each of {self.heads} heads, but has shape {shape}"
+            )
 
     def picks(self, bias: Shape) -> np.ndarray:
         """For the whole stacks, of which that of the bias has these leading dimensions."""
@@ -107,15 +118,31 @@ class AttentionProblem:
         return picks
 
 
+@lru_cache(REMEMBERED)
+def remembered_problem(q: Shape, k: Shape, v: Shape, mask: Frozen) -> AttentionProblem:
+    leading_shape(q, k, v)  # wrong shapes would make a mask seem wrong
+    return AttentionProblem(q, k, v, thawed("mask", mask, (q[-2], k[-2])))
+
+
 class AttentionOperands(NamedTuple):
     problem: AttentionProblem
     q: Array  # (count of q, rows, key size), contiguous
     k: Array  # of the same type, as v is
     v: Array
     bias: MaybeArray  # (count, rows or 1, columns or 1) of the type that is summed in; or None
-    slopes: np.ndarray | None  # (heads,)
+    slopes: MaybeArray  # (heads,) of float64
     scale: float
     picks: np.ndarray  # (count,) of PICK
+
+
+class Gradients(NamedTuple):
+    """To be filled. Each result has its own for q, k and v, whichever operands it shares."""
+
+    q: Array  # (count, rows, key size)
+    k: Array
+    v: Array
+    bias: MaybeArray  # this and the next are like their operands and are added to, if wanted
+    slopes: MaybeArray
 
 
 def summed_in(dtype: np.dtype) -> np.dtype:

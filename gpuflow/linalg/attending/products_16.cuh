@@ -22,10 +22,6 @@ struct Values {
   __device__ Chunk& at(int slot, int chunk) { return chunks[slot][chunk]; }
 };
 
-__device__ inline unsigned rounded_pair(Sum first, Sum second) {
-  return BFLOAT ? bfloat_pair(first, second) : half_pair(first, second);
-}
-
 // To two sums of 8 columns each.
 __device__ inline void multiply_add(Sum (*sums)[4], const unsigned (&a)[4], const unsigned (&b)[4]) {
 #pragma unroll

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.operations import largest_entries
-from gpuflow.linalg.containers import COLUMNS, ROWS, is_data_array, is_from, like
+from gpuflow.linalg.containers import COLUMNS, ROWS, is_data_array, is_from, like, needs_an_operator
 from gpuflow.linalg.dense.eig import eigen
 from gpuflow.linalg.dense.hermitian import solving as hermitian
 from gpuflow.linalg.dense.structure import Structure
@@ -96,10 +96,16 @@ def eigh(
 def eigvalsh(a: Any, b: Any = None, lowest: int | None = None, *, errors: Errors = "raise") -> Any:
     """The w (..., lowest) with det(A - w B) = 0 for stacks (..., n, n): `eigh` without vectors.
 
+    It is differentiable in a tensor.
+
     Example:
         >>> gpuflow.linalg.eigvalsh(numpy.diag([3.0, 1, 2]), lowest=2)
         array([1., 2.])
     """
+    if needs_an_operator(a, b):
+        from gpuflow.linalg.training import spectra
+
+        return spectra.eigvalsh(a, b, lowest, errors)
     return _hermitian(a, b, lowest, False, errors)[0]
 
 
@@ -130,6 +136,8 @@ def eig_unitary(u: Any, *, errors: Errors = "raise") -> tuple[Any, Any]:
 def svdvals(a: Any, *, rank: int | None = None, errors: Errors = "raise") -> Any:
     """The singular values s of each matrix of a stack, with A = U diag(s) Vh.
 
+    It is differentiable in a tensor.
+
     Args:
         a: An array, DataArray or tensor of shape (..., m, n). A Dask array stays lazy, and a
             tall one that is chunked along its rows is never held whole.
@@ -148,6 +156,10 @@ def svdvals(a: Any, *, rank: int | None = None, errors: Errors = "raise") -> Any
         >>> gpuflow.linalg.svdvals(numpy.array([[3.0, 0], [4, 0], [0, 2]]))
         array([5., 2.])
     """
+    if needs_an_operator(a):
+        from gpuflow.linalg.training import spectra
+
+        return spectra.svdvals(a, rank, errors)
     return _factors(a, rank, vectors=False, errors=errors)[0]
 
 

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple, get_args
@@ -9,7 +10,14 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 
 from gpuflow.backends.base import Array
-from gpuflow.linalg.containers import as_tensor, is_from, is_tensor, refuse_gradients
+from gpuflow.linalg.containers import (
+    as_tensor,
+    is_from,
+    is_tensor,
+    needs_an_operator,
+    on_callers_stream,
+    refuse_gradients,
+)
 from gpuflow.linalg.dispatch import (
     Errors,
     backend_for,
@@ -55,6 +63,7 @@ class WorkList:
     blocks_total: int
     work_saved: float
     _work: Work = field(repr=False)
+    _asked: tuple[tuple[Any, Any, Any], bool, Layout] = field(repr=False)  # masks and options
 
 
 def masked_matmul(
@@ -72,6 +81,9 @@ def masked_matmul(
     errors: Errors = "raise",
 ) -> Any:
     """scale * (a @ b) where `mask` is set, and exactly 0 elsewhere, without the work for the rest.
+
+    It is differentiable in any tensor. While that is needed, or under `torch.compile` or autocast,
+    it runs as without `check_finite`.
 
     Args:
         a: An array, DataArray or tensor (..., m, k), or `Blocks` from an earlier call.
@@ -100,8 +112,40 @@ def masked_matmul(
         array([[3., 0.],
                [3., 3.]])
     """
-    given = a.blocks if isinstance(a, Blocks) else a, b
-    refuse_gradients(a=given[0], b=b, scale=scale)
+    given, masks = (a.blocks if isinstance(a, Blocks) else a, b), (mask, a_mask, b_mask)
+    if needs_an_operator(*given, scale):
+        from gpuflow.linalg.training import products as differentiable
+
+        checked_errors(errors)
+        if isinstance(mask, WorkList):
+            _require_no_other_choices(mask._work, a_mask, b_mask, transpose_b, layout)
+            masks, transpose_b, layout = mask._asked
+        return differentiable.masked_matmul(a, b, masks, transpose_b, scale, softmax, layout)
+    with on_callers_stream(*given):
+        return _checked_product(
+            a, b, masks, transpose_b, scale, softmax, layout, check_finite, errors
+        )
+
+
+def unchecked(work: Work, a: Array, b: Array, scale: float, softmax: bool = False) -> Array:
+    """For stacks of one type, which are held as the work list says. It waits for nothing."""
+    own = np.broadcast_shapes(a.shape[: -len(work.given.array_shape)], b.shape[:-2])
+    options = {"scale": scale, "softmax": softmax, "check_finite": False}
+    return _now(work, with_masks(own, work), a.dtype, options, "nan", a, b)
+
+
+def _checked_product(
+    a: Any,
+    b: Any,
+    masks: tuple[Any, Any, Any],
+    transpose_b: bool,
+    scale: float,
+    softmax: bool,
+    layout: Layout,
+    check_finite: bool,
+    errors: Errors,
+) -> Any:
+    given, (mask, a_mask, b_mask) = (a.blocks if isinstance(a, Blocks) else a, b), masks
     if not math.isfinite(scale):
         raise ValueError(f"scale must be finite, but is {scale}")
     errors, is_plain = checked_errors(errors), a_mask is None and b_mask is None and not softmax
@@ -114,7 +158,8 @@ def masked_matmul(
         return _as_blocks(found, held) if isinstance(held, Blocked) else found
     a, b = _operands(a, b)
     if isinstance(mask, WorkList):
-        work = _matching(mask._work, a, b, a_mask, b_mask, transpose_b, layout)
+        _require_no_other_choices(mask._work, a_mask, b_mask, transpose_b, layout)
+        work = _matching(mask._work, a, b)
     else:
         work = _work(a, b, (mask, a_mask, b_mask), transpose_b, layout)
     leading = with_masks(product_shape(_whole_shape(a), b.shape, work.transpose_b)[:-2], work)
@@ -181,8 +226,11 @@ def work_list(
         >>> work.blocks_kept, work.blocks_total
         (4, 16)
     """
-    work = _work(*_operands(a, b), (mask, a_mask, b_mask), transpose_b, layout)
-    return WorkList(work.block, work.blocks_kept, work.blocks_total, 1 - work.kept_share, work)
+    asked = deepcopy((mask, a_mask, b_mask)), transpose_b, layout  # the caller may change its own
+    a, b = _operands(a, b)
+    work = _work(a, b, *asked)
+    counts = work.block, work.blocks_kept, work.blocks_total
+    return WorkList(*counts, 1 - work.kept_share, work, asked)
 
 
 def to_dense(blocks: Any) -> Any:
@@ -252,13 +300,16 @@ def _work(a: Any, b: Any, masks: tuple[Any, ...], transpose_b: bool, layout: str
     return remembered_work(*shapes, bool(transpose_b), masks, layout == "blocks")
 
 
-def _matching(
-    work: Work, a: Any, b: Any, a_mask: Any, b_mask: Any, transpose_b: bool, layout: str
-) -> Work:
+def _require_no_other_choices(
+    work: Work, a_mask: Any, b_mask: Any, transpose_b: bool, layout: str
+) -> None:
     layouts = ("dense", "blocks") if isinstance(work.result, Blocked) else ("dense",)
     disagrees = (transpose_b and not work.transpose_b) or layout not in layouts
     if a_mask is not None or b_mask is not None or disagrees:
         raise ValueError("a work list decides a_mask, b_mask, transpose_b and layout itself")
+
+
+def _matching(work: Work, a: Any, b: Any) -> Work:
     given = work.given
     fits = (a.shape[-2:], b.shape[-2:]) == (given.shape, work.b.shape)
     if isinstance(a, Blocks) and isinstance(given, Blocked):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.linalg.masks import runs
-from gpuflow.linalg.masks.kinds import TILE, Edge, Mask, block_counts
+from gpuflow.linalg.masks.kinds import TILE, Edge, Index, Mask, block_counts
 from gpuflow.linalg.masks.runs import Runs
 
 NONE, WHOLE = 0, 1  # the first two patterns
@@ -89,13 +89,45 @@ class Tiles(NamedTuple):
         bits = np.unpackbits(rows.view(np.uint8), axis=-1, bitorder="little")
         return bits.reshape(len(patterns) * TILE, patterns.shape[1] * TILE).view(bool)
 
-    def in_groups(self) -> Runs:
+    def in_groups(self, rows: int = GROUP) -> Runs:
         """The runs, each on the line of its group of rows, so that those of a group overlap."""
         down, across = self.counts
         line, first = divmod(self.runs.starts, across + 1)
-        group = line // down * math.ceil(down / GROUP) + line % down // GROUP
+        group = line // down * math.ceil(down / rows) + line % down // rows
         starts = group * (across + 1) + first
         return Runs(starts, starts + self.runs.ends - self.runs.starts)
+
+    def outline(self) -> tuple[Runs, Runs]:
+        """With this and `bits`, it serves as a mask itself."""
+        return runs.covered([self.runs]), self.runs.chosen(self.pattern == WHOLE)
+
+    def bits(self, index: Index, row: np.ndarray, column: np.ndarray) -> np.ndarray:
+        own = tuple(index[len(index) - len(self.leading) :])
+        variant = np.ravel_multi_index(own, self.leading, mode="wrap") if own else 0
+        return np.asarray(self.patterns[self.lookup(variant, row, column)])
+
+    def transposed(self) -> "Tiles":
+        """Only the tiles at which a pattern starts or ends down a column are listed on the way."""
+        (down, across), lengths = self.counts, self.runs.ends - self.runs.starts
+        # Each pattern gets a table of its own, with an empty line after each variant.
+        shape = len(self.patterns), self.variants, down + 1, across + 1
+        line, first = divmod(self.runs.starts, across + 1)
+        starts = np.ravel_multi_index((self.pattern, *divmod(line, down), first), shape)
+        order = starts.argsort()
+        own, edges = Runs(starts[order], (starts + lengths)[order]), []
+        for shift in (across + 1, -across - 1):
+            continued = runs.covered([own, Runs(own.starts + shift, own.ends + shift)], 2)
+            found = runs.without(own, continued).positions()
+            kind, variant, row, column = np.unravel_index(found, shape)
+            places = (variant * across + column) * (down + 1) + row
+            edges.append((np.sort(places), kind[places.argsort()].astype(np.int32)))
+        (tops, pattern), (bottoms, _) = edges
+        bits = np.unpackbits(self.patterns.view(np.uint8), bitorder="little")
+        flipped = np.packbits(
+            bits.reshape(-1, TILE, TILE).swapaxes(1, 2).ravel(), bitorder="little"
+        )
+        patterns = flipped.view("<u2").reshape(-1, TILE)
+        return Tiles(self.shape[::-1], self.leading, Runs(tops, bottoms + 1), pattern, patterns)
 
     def kept_blocks(self, side: int) -> Runs:
         """In one table of square blocks, those in which any variant keeps an entry."""

@@ -168,6 +168,9 @@ void store_streaming(T* place, T value) {
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned short half_bits(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
+inline float half_value(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+template <class T>
+void atomicAdd(T* sum, T term) { *sum += term; }
 inline unsigned half_pair(float first, float second) { return half_bits(first) | half_bits(second) << 16; }
 inline unsigned bfloat_pair(float first, float second) {
   const auto rounded = [](unsigned bits) { return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };

@@ -1,0 +1,1 @@
+"""The differentiable functions as PyTorch operators. It is imported only for a tensor."""
