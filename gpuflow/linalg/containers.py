@@ -74,7 +74,8 @@ class _Stream(NamedTuple):
 
 
 def _torch_stream(device: int) -> int:
-    return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+    """As Triton asks for it. `torch.cuda.current_stream` takes as long as a launch."""
+    return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(device))
 
 
 def bits_of(a: Any) -> Any:

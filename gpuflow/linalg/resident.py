@@ -13,7 +13,7 @@ import numpy as np
 from gpuflow.backends.kernels import Launcher
 from gpuflow.linalg.containers import share_a_stream
 
-_ALIGNMENT = 16  # the kernels load so many bytes at a time
+ALIGNMENT = 16  # the kernels load so many bytes at a time
 
 
 class Signature(NamedTuple):
@@ -51,7 +51,7 @@ def resident(*stacks: Any) -> Resident | None:
         else:
             fits = x.is_contiguous() and x.get_device() == device and not x.is_neg()
             address = x.data_ptr()
-        if not fits or address % _ALIGNMENT:
+        if not fits or address % ALIGNMENT:
             return None
         addresses.append(address)
         shapes.append(shape)

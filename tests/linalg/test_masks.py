@@ -32,7 +32,7 @@ def test_tiles_blocks_and_spans_hold_just_the_kept_entries(seeds):
 
 
 def table_of_spans(tiles, side):
-    (spans, firsts), (down, across) = spans_of(tiles, side), tiles.counts
+    (spans, firsts, members), (down, across) = spans_of(tiles, side), tiles.counts
     table = np.zeros((len(firsts) - 1, 4, across), int)
     for line, own in enumerate(np.split(spans[:-1], firsts[1:-1])):
         for span in own:
@@ -40,7 +40,14 @@ def table_of_spans(tiles, side):
                 for place in np.flatnonzero(span["used"]):
                     column = span["column"][place] + side * repetition
                     table[line, :, column] += span["pattern"][:, place]
-    return table.reshape(tiles.variants, -1, across)[:, :down]
+    rows = members.argsort(axis=1)[:, :down, None]
+    return np.take_along_axis(table.reshape(tiles.variants, -1, across), rows, axis=1)
+
+
+def test_a_row_that_keeps_everything_does_not_burden_its_neighbours():
+    keys = tiles_of({"pattern": "fixed", "block": 16, "local": 4}, (512, 512)).transposed()
+    # Two groups take all 32 columns of tiles, and six take two windows of 4 each.
+    assert spans_of(keys, 4).patches.tolist() == [8] * 2 + [2] * 6
 
 
 @pytest.mark.parametrize(

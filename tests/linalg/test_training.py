@@ -10,6 +10,7 @@ from masks import entries
 from gpuflow import linalg
 
 torch = pytest.importorskip("torch")
+make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 BAND = {"pattern": "band", "before": 5, "after": 0}
 MASKS = [
     None,
@@ -43,6 +44,17 @@ def test_attention_is_differentiable_in_every_tensor(drawn, mask):
         q, k, v, scale, bias, alibi = arguments
         checked = linalg.attention(q, k, v, mask, float(scale), bias, alibi)
     torch.testing.assert_close(linalg.attention(q, k, v, mask, scale, bias, alibi), checked)
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_plain_attention_is_differentiable_whether_or_not_it_is_traced(drawn, mask):
+    def call(q, k, v):
+        return linalg.attention(q, k, v, mask)
+
+    stacks = drawn((2, 4, 19, 6), (2, 19, 6), (2, 2, 19, 6))
+    gradcheck(call, stacks)
+    others = [x + 1 for x in stacks]
+    torch.testing.assert_close(make_fx(call)(*stacks)(*others), call(*others))
 
 
 @pytest.mark.parametrize("softmax", [False, True])
@@ -81,6 +93,7 @@ def test_the_operators_keep_their_promises(drawn):
     q, k, v, bias = drawn((2, 2, 19, 8), (1, 19, 8), (1, 19, 8), (19, 19), dtype=torch.float32)
     (text, arrays), ours = operands.encoded(MASKS[2]), torch.ops.gpuflow
     torch.library.opcheck(ours.attention, (q, k, v, bias, None, arrays, text, 0.3))
+    torch.library.opcheck(ours.attention, (q, k, v, None, None, arrays, text, 0.3))
     text, arrays = operands.encoded(MASKS[2], None, None)
     torch.library.opcheck(ours.masked_matmul, (q, k, arrays, text, None, None, True, 0.5, True))
     torch.library.opcheck(ours.svd, (q, None, "raise"))

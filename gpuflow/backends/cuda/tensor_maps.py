@@ -4,6 +4,7 @@ import ctypes
 from functools import cache, lru_cache
 from typing import Any
 
+import cupy
 import numpy as np
 
 _BYTES, _ALIGNMENT = 128, 64
@@ -23,6 +24,7 @@ def tensor_maps(
     addresses: tuple[int, ...], shapes: tuple[tuple[int, int, int], ...], box_rows: int
 ) -> np.ndarray:
     """One kernel argument with a map for each contiguous stack of 16-bit matrices."""
+    cupy.cuda.Device().use()  # the thread of a backward pass may have no context yet
     size = _BYTES * len(addresses)
     room = np.zeros(size + _ALIGNMENT, np.uint8)
     maps = room[-room.ctypes.data % _ALIGNMENT :][:size]

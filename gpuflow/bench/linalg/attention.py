@@ -79,7 +79,9 @@ def _checker(stacks: list[Any], kept: np.ndarray) -> Callable[[Any], float]:
 
     def first(stack: Any) -> np.ndarray:
         matrix = stack[0, 0]
-        return on_host(matrix.double() if hasattr(matrix, "double") else matrix).astype(float)
+        return on_host(matrix.detach().double() if hasattr(matrix, "double") else matrix).astype(
+            float
+        )
 
     q, k, v = map(first, stacks)
     expected = _by_numpy(q, k, v, kept)
@@ -129,6 +131,9 @@ def _on_the_device(table: Table, setting: Setting, dtype: str, trains: bool) -> 
             table.time(replace(arm, name=name), partial(_step, call, stacks, gradient), _TOGETHER)
         else:
             table.time(replace(arm, name=name), partial(call, *stacks), _TOGETHER)
+    if not trains:  # like its peers, it then checks nothing and does not wait
+        in_training = partial(calls["gpuflow"], *(x.requires_grad_() for x in stacks))
+        table.time(replace(arm, name="gpuflow, as in training"), in_training, _TOGETHER)
 
 
 def _step(call: Callable[..., Any], stacks: list[Any], gradient: Any) -> Any:

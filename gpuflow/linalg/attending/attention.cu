@@ -7,6 +7,8 @@
 
 #include "patches.cuh"
 
+constexpr Sum LOWEST = BITS == 64 ? -1.7976931348623157e308 : -3.4028234663852886e38;
+
 struct Stage {
   Keys keys[SIDE];
   Values values[SIDE];
@@ -99,16 +101,15 @@ struct Rows {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention(long long, Arguments all) {
   Shared& s = *reinterpret_cast<Shared*>(block_memory);
-  // Under a causal mask the last rows have the most work, so they start first.
-  const int matrix = blockIdx.x / all.groups, group = all.groups - 1 - blockIdx.x % all.groups;
+  const int matrix = blockIdx.x / all.groups;
   const Pick pick = all.picks[matrix];
-  const int* bounds = all.first_spans + (long long)pick.variant * all.groups + group;
+  const Group group(all, pick);
   const Entry* keys = all.k + (long long)pick.k * all.columns * KEY_SIZE;
   const Entry* values = all.v + (long long)pick.v * all.columns * VALUE_SIZE;
-  Rows rows{(group * GROUP + int(threadIdx.x / WARP)) * TILE + lane_row(), Scoring(all, pick)};
-  if (bounds[0] < bounds[1]) fetch_group(s.queries, all.q + (long long)pick.q * all.rows * KEY_SIZE, group, all.rows);
+  Rows rows{group.top, Scoring(all, pick)};
+  group.fetch_into(s.queries, all.q + (long long)pick.q * all.rows * KEY_SIZE, all.rows);
   for_each_patch(
-      all.spans + bounds[0], all.spans + bounds[1], all.patterns,
+      group.first, group.end, all.patterns,
       [&](const Places& places, int stage) {
         places.fetch_into(s.stages[stage].keys, keys), places.fetch_into(s.stages[stage].values, values);
       },

@@ -28,21 +28,18 @@ struct Statistics {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention_gradients(long long, Arguments all) {
   Shared& s = *reinterpret_cast<Shared*>(block_memory);
-  const int matrix = blockIdx.x / all.groups, turn = blockIdx.x % all.groups, warp = threadIdx.x / WARP;
-  const int group = BY_KEYS ? turn : all.groups - 1 - turn, top = (group * GROUP + warp) * TILE + lane_row();
-  const int owned = BY_KEYS ? all.columns : all.rows;
+  const int matrix = blockIdx.x / all.groups, warp = threadIdx.x / WARP;
   const Pick pick = all.picks[matrix];
   const Scoring scoring(all, pick);
-  const int* bounds = all.first_spans + (long long)pick.variant * all.groups + group;
+  const Group group(all, pick);
+  const int top = group.top, owned = BY_KEYS ? all.columns : all.rows;
   const long long of_queries = (long long)all.rows * KEY_SIZE, of_keys = (long long)all.columns * KEY_SIZE;
   const Entry *q = all.q + pick.q * of_queries, *g = all.gradient + matrix * of_queries;
   const Entry *k = all.k + pick.k * of_keys, *v = all.v + pick.v * of_keys;
   const Sum* statistics = all.statistics + 2LL * matrix * all.padded_rows;
   Sum* deltas = all.deltas + (long long)matrix * all.padded_rows;
-  if (bounds[0] < bounds[1]) {
-    fetch_group(s.own[0], BY_KEYS ? k : q, group, owned);
-    fetch_group(s.own[1], BY_KEYS ? v : g, group, owned);
-  }
+  group.fetch_into(s.own[0], BY_KEYS ? k : q, owned);
+  group.fetch_into(s.own[1], BY_KEYS ? v : g, owned);
 
   Statistics own[2] = {};
   for (int half = 0; !BY_KEYS && half < 2; ++half) {
@@ -87,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention_gradient
       if (BY_KEYS) add_values(sums[BY_KEYS], weights, stage.summed[BY_KEYS][t]);
     }
   };
-  for_each_patch(all.spans + bounds[0], all.spans + bounds[1], all.patterns, start_fetching, add);
+  for_each_patch(group.first, group.end, all.patterns, start_fetching, add);
 
 #pragma unroll
   for (int i = 0; i < 4 * PARTS; ++i) sums[0][i / 4][i % 4] *= Sum(all.scale);

@@ -154,12 +154,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   char* const memory = reinterpret_cast<char*>(block_memory);
   Shared& s = *reinterpret_cast<Shared*>(memory + (-shared_address(memory) & 1023));
   const int lane = threadIdx.x % WARP, warp = __shfl_sync(~0u, threadIdx.x / WARP, 0);
-  // A band of matrices shares the cache. Its groups with the most work, if that is causal, start first.
+  // A band of matrices shares the cache. The groups with the most work start first in all of them.
   const int in_band = blockIdx.x % (all.band * all.groups), first = (blockIdx.x - in_band) / all.groups;
   const int band = min(all.band, int(gridDim.x) / all.groups - first), matrix = first + in_band % band;
-  const int group = PASS == BY_KEYS ? in_band / band : all.groups - 1 - in_band / band;
-  const int top = (group * GROUP + warp) * TILE, owned = PASS == BY_KEYS ? all.columns : all.rows;
   const Pick& pick = all.picks[matrix];
+  const long long group = (long long)pick.variant * all.groups + in_band / band;
+  const int top = all.members[group * GROUP + warp] * TILE, owned = PASS == BY_KEYS ? all.columns : all.rows;
 
   const auto copy = [&](Arrival& arrival, bool is_of_queries, int which, Panel& panel, int t, int row, int column) {
     const TensorMap& map = is_of_queries ? (which ? maps.gradient : maps.q) : (which ? maps.v : maps.k);
@@ -183,7 +183,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     publish_shared_writes();
     s.own_arrival.announce(sizeof s.own);
   }
-  const int* bounds = all.first_spans + (long long)pick.variant * all.groups + group;
+  const int* bounds = all.first_spans + group;
   const Span* const end = all.spans + bounds[1];
   Cursor here{all.spans + bounds[0]}, ahead = here;
   __syncthreads();

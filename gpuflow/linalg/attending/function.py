@@ -2,21 +2,21 @@
 
 import math
 import sys
-from functools import lru_cache, partial, reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuflow.backends.base import Array, MaybeArray
-from gpuflow.linalg.attending import kernel, solving
-from gpuflow.linalg.attending.launches import Pass, launch_for
+from gpuflow.linalg.attending import solving
+from gpuflow.linalg.attending.launches import Pass
 from gpuflow.linalg.attending.problem import (
     BFLOAT16,
-    REMEMBERED,
     AttentionOperands,
     AttentionProblem,
     remembered_problem,
 )
+from gpuflow.linalg.attending.ready import ready_for
 from gpuflow.linalg.containers import (
     as_tensor,
     bits_of,
@@ -35,17 +35,15 @@ from gpuflow.linalg.dispatch import (
     backend_for,
     checked_errors,
     flattened,
-    gpu_backend,
     numeric_stack,
     report_invalid,
 )
 from gpuflow.linalg.masked.labelling import require_aligned
 from gpuflow.linalg.masked.product import result_type
-from gpuflow.linalg.masks.frozen import Frozen, frozen
-from gpuflow.linalg.resident import Ready, Signature, resident
+from gpuflow.linalg.masks.frozen import frozen
+from gpuflow.linalg.resident import resident
 
 _BFLOAT16_NAN = 0x7FC0
-_KERNEL_TYPES = {"bfloat16": BFLOAT16} | {f"float{x}": np.dtype(f"float{x}") for x in (16, 32, 64)}
 
 
 class _AttentionCall(NamedTuple):
@@ -113,7 +111,8 @@ def _checked(
         raise ValueError(f"scale must be finite, but is {scale}")
     errors, masks = checked_errors(errors), frozen("mask", mask)
     on_gpu = resident(q, k, v) if bias is None and alibi is None else None
-    if on_gpu and (ready := _ready(on_gpu.signature, masks, scale is None or scale > 0)):
+    is_positive = scale is None or scale > 0
+    if on_gpu and (ready := ready_for(on_gpu.signature, masks, is_positive, Pass.CHECKED)):
         found = ready.result(on_gpu, q.shape[-1] ** -0.5 if scale is None else float(scale))
         if found is not None:
             return found
@@ -131,21 +130,6 @@ def _checked(
     is_lazy = any(is_from("dask", x) for x in stacks)
     found = _lazily(call, *stacks) if is_lazy else _now(call, None, *stacks)
     return _like(given, found, is_bfloat)
-
-
-@lru_cache(REMEMBERED)
-def _ready(signature: Signature, mask: Frozen, has_positive_scale: bool) -> Ready | None:
-    if (dtype := _KERNEL_TYPES.get(signature.type_name)) is None:
-        return None
-    q, k, v = map(tuple, signature.shapes)
-    problem, backend = remembered_problem(q, k, v, mask), gpu_backend(signature.device)
-    picks, launcher = problem.picks(()), backend.launcher
-    chosen = kernel.suitable_kernel(problem, dtype, launcher, float(has_positive_scale))
-    if launcher is None or chosen is None or not len(picks):
-        return None
-    start = launch_for(problem, picks, Pass.CHECKED, chosen, launcher, backend.xp)
-    shape = (*problem.leading, problem.rows, problem.value_size)
-    return Ready(start, launcher, "qkv", len(picks), shape)
 
 
 def _require_aligned(q: Any, k: Any, v: Any) -> None:

@@ -29,6 +29,7 @@ ARGUMENTS = Struct(
     picks="const Pick*",
     spans="const Span*",
     first_spans="const int*",  # of each group of each variant, and one more for the end
+    members="const int*",  # of each of those groups, its rows of tiles
     patterns="const Pattern*",
     **dict.fromkeys(("out", "q_gradient", "k_gradient", "v_gradient"), "Entry*"),
     statistics="Sum*",  # (matrices, 2, padded rows), in the kernel's own terms; or null
@@ -70,6 +71,7 @@ def _tables(
     is_uneven = spans.patches.max() > _UNEVEN * spans.patches.mean()
     streamed_bytes = 2 * tiles.shape[1] * (problem.key_size + problem.value_size)
     arrays = {"spans": spans.spans, "first_spans": spans.firsts, "patterns": tiles.patterns}
+    arrays["members"] = spans.members
     return {name: as_bytes(x, xp) for name, x in arrays.items()} | {
         "rows": problem.rows,
         "columns": problem.columns,
@@ -119,5 +121,5 @@ def _with_tensor_maps(
     start: Callable[..., None], launcher: Launcher, shapes: tuple[Any, ...], /, **fields: Any
 ) -> None:
     # Going forward there is no gradient, and its map is not used.
-    stacks = fields["q"], fields["k"], fields["v"], fields.get("gradient", fields["out"])
+    stacks = fields["q"], fields["k"], fields["v"], fields.get("gradient", fields["q"])
     start(launcher.tensor_maps(tuple(map(address_or_number, stacks)), shapes, TILE), **fields)

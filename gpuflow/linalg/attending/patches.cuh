@@ -29,7 +29,6 @@ using Four = Pack<int, 4>;
 #endif
 
 constexpr Sum LOG2_E = 1.4426950408889634;
-constexpr Sum LOWEST = BITS == 64 ? -1.7976931348623157e308 : -3.4028234663852886e38;
 // Scores are in powers of two, unless a bias near the type's lowest number could overflow then.
 constexpr Sum UNIT = HAS_BIAS ? 1 : LOG2_E;
 
@@ -102,14 +101,27 @@ __device__ inline void add_kept_scores(Sum (&products)[SIDE][2][4], Queries& que
     if (patch.tiles >> t & 1) add_scores<1>(products + t, queries, keys + t);
 }
 
-// Starts to fetch a block's own rows of a matrix that has so many.
-__device__ inline void fetch_group(Queries (&tiles)[GROUP], const Entry* matrix, int group, int rows) {
-#pragma unroll
-  for (int row = 0; row < GROUP; ++row) {
-    const int tile = group * GROUP + row, height = max(0, min(rows - tile * TILE, TILE));
-    fetch(tiles[row], matrix, tile, (1u << height) - 1);
+// The rows of tiles that a block owns, and its spans.
+struct Group {
+  Four members;
+  const Span *first, *end;
+  int top;  // the lane's first row of entries
+
+  __device__ Group(const Arguments& all, const Pick& pick) {
+    const long long number = (long long)pick.variant * all.groups + blockIdx.x % all.groups;
+    members = reinterpret_cast<const Four*>(all.members)[number];
+    first = all.spans + all.first_spans[number], end = all.spans + all.first_spans[number + 1];
+    top = all.members[number * GROUP + threadIdx.x / WARP] * TILE + lane_row();
   }
-}
+
+  // Starts to fetch them from a matrix that has so many rows.
+  __device__ void fetch_into(Queries (&tiles)[GROUP], const Entry* matrix, int rows) const {
+    if (first == end) return;
+#pragma unroll
+    for (int i = 0; i < GROUP; ++i)
+      fetch(tiles[i], matrix, members.x[i], (1u << max(0, min(rows - members.x[i] * TILE, TILE))) - 1);
+  }
+};
 
 // Calls use(patch, stage) for each patch of the spans that the warp keeps any of, once what
 // start_fetching(places, stage) asked for has arrived. With two stages, the next is fetched meanwhile.

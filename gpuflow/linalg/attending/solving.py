@@ -92,6 +92,8 @@ def fill_gradients(
     stacks = {"q": operands.q, "k": operands.k, "v": operands.v}
     if operands.bias is not None:  # a kept entry that is not finite has left its row's result NaN
         stacks = {name: _finite(x, backend) for name, x in stacks.items()}
+        keeps_nothing = statistics[:, 1, : gradient.shape[1], None] == 0
+        gradient = backend.xp.where(keeps_nothing, gradient.dtype.type(0), gradient)
     size = max(operands.problem.key_size, operands.problem.value_size)
     stacks |= {"out": out, "gradient": gradient}
     stacks |= {f"{name}_gradient": x for name, x in zip("qkv", found[:3], strict=True)}

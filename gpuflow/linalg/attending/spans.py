@@ -15,6 +15,8 @@ from gpuflow.linalg.masks import runs
 from gpuflow.linalg.masks.kinds import TILE
 from gpuflow.linalg.masks.tiles import GROUP, WHOLE, Tiles
 
+_LONG = 2  # a row is, if it keeps more than so many times the tiles of the median one
+
 
 @cache
 def span_struct(group: int) -> Struct:
@@ -32,6 +34,7 @@ def span_struct(group: int) -> Struct:
 class Spans(NamedTuple):
     spans: np.ndarray
     firsts: np.ndarray  # the number of each group's first, and one more for the end
+    members: np.ndarray  # (variants, groups × group): the rows of tiles that make up each group
 
     @property
     def patches(self) -> np.ndarray:
@@ -39,8 +42,32 @@ class Spans(NamedTuple):
         return np.diff(np.append(0, self.spans["repetitions"].cumsum())[self.firsts])
 
 
+def _members(tiles: Tiles, group: int) -> np.ndarray:
+    """Groups are of neighbours, unless setting long rows apart saves work. The longest is first.
+
+    A row that keeps every column would make its whole group take them all.
+    """
+    (down, across), lengths = tiles.counts, tiles.runs.ends - tiles.runs.starts
+    kept = np.bincount(tiles.runs.starts // (across + 1), lengths, tiles.variants * down)
+    kept = np.pad(kept.reshape(-1, down), ((0, 0), (0, -down % group)))
+    is_long = kept > _LONG * np.median(kept[:, :down], axis=1, keepdims=True)
+    order = np.broadcast_to(np.arange(kept.shape[1]), kept.shape)
+
+    def columns_taken(order: np.ndarray) -> int:
+        taken = runs.covered([tiles.with_rows(order).in_groups(group)])
+        return int((taken.ends - taken.starts).sum())
+
+    if is_long.any():
+        order = min(order, is_long.argsort(axis=1, kind="stable"), key=columns_taken)
+    shape = len(kept), -1, group
+    longest = np.take_along_axis(kept, order, axis=1).reshape(shape).max(axis=2, keepdims=True)
+    turns = np.argsort(-longest, axis=1, kind="stable")
+    return np.take_along_axis(order.reshape(shape), turns, axis=1).reshape(kept.shape)
+
+
 def spans_of(tiles: Tiles, side: int, group: int = GROUP) -> Spans:
     """For patches of `group` rows and `side` columns of tiles."""
+    tiles = tiles.with_rows(members := _members(tiles, group))
     (down, across), grouped = tiles.counts, tiles.in_groups(group)
     groups, edges = math.ceil(down / group), np.unique(np.concatenate(grouped))
     # A stretch is some neighbouring columns in which no row of the group changes its pattern.
@@ -71,4 +98,4 @@ def spans_of(tiles: Tiles, side: int, group: int = GROUP) -> Spans:
     spans["takers"] = takes @ (1 << np.arange(group // GROUP))
     spans[:-1] = spans[np.argsort(span_lines, kind="stable")]
     firsts = np.concatenate([[0], np.bincount(span_lines, minlength=lines).cumsum()])
-    return Spans(spans, firsts.astype(np.int32))
+    return Spans(spans, firsts.astype(np.int32), members.astype(np.int32))

@@ -5,7 +5,7 @@
 // for column w, to shared memory, several terms ahead. Hidden entries arrive there as 0. Lane l supplies
 // columns 2 (l / 4) and the next of b to one product each, and so ends up with a quad of the result.
 //
-// Macros: those of tiles.cuh; SIDE; STAGES; OUT_BITS; and, each 0 or 1, TRANSPOSED, whether b is held as (n, k), and
+// Macros: those of tiles.cuh; SIDE; STAGES; BLOCKS; OUT_BITS; and, each 0 or 1, TRANSPOSED, whether b is held as (n, k), and
 // A_IS_MASKED and B_IS_MASKED, whether their patterns are needed.
 
 #include "memory.cuh"
@@ -41,29 +41,30 @@ __device__ inline void stage_quad(Quad& place, const Entry* entries, unsigned bi
   else place = load<4>(entries, bits);
 }
 
-__device__ inline void stage_a(Tile& tile, const Entry* a, int stride, const Pattern& pattern) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = lane_row() + 8 * half;
-    stage_quad(tile.halves[half][threadIdx.x % 32], a + row * stride + lane_column(),
-               A_IS_MASKED ? pattern.rows[row] >> lane_column() : ~0u);
-  }
-}
-
 // Where a quad of a tile of b is kept, so that reading it as below meets no bank conflict.
-__device__ inline int b_place(int row, int quad) {
+__device__ inline unsigned b_place(unsigned row, unsigned quad) {
   return TRANSPOSED ? row % 2 * 32 + row / 2 * 4 + quad : row % 4 * 16 + row / 4 * 4 + (quad ^ row / 8 * 2);
 }
 
-__device__ inline void stage_b(Tile& tile, const Entry* b, int stride, const Pattern& pattern) {
+// A lane's part in bringing one operand's tiles to shared memory: a quad in each of two rows. Addresses
+// cost as many instructions as the products do, so whatever stays the same is worked out once.
+template <bool IS_MASKED, int ROWS_APART>
+struct Fetcher {
+  unsigned row, place;
+  const Entry* quads[2];
+
+  __device__ Fetcher(const Entry* matrix, int stride, unsigned row, unsigned place) : row(row), place(place) {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int slot = lane_row() + 8 * half;
-    const int row = TRANSPOSED ? slot % 8 * 2 + half : slot % 4 * 4 + slot / 4;
-    stage_quad(tile.halves[half][b_place(row, threadIdx.x % 4) % 32], b + row * stride + lane_column(),
-               B_IS_MASKED ? pattern.rows[row] >> lane_column() : ~0u);
+    for (int half = 0; half < 2; ++half) quads[half] = matrix + (row + ROWS_APART * half) * stride + lane_column();
   }
-}
+
+  __device__ void bring(Tile& tile, unsigned offset, const Pattern& pattern) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      stage_quad(tile.halves[half][place], quads[half] + offset,
+                 IS_MASKED ? pattern.rows[row + ROWS_APART * half] >> lane_column() : ~0u);
+  }
+};
 
 // The lane's terms of its two columns.
 __device__ inline void read_b(Quad (&quads)[2], const Tile& tile) {
@@ -72,9 +73,10 @@ __device__ inline void read_b(Quad (&quads)[2], const Tile& tile) {
     return;
   }
   const auto* pairs = reinterpret_cast<const Pack<Entry, 2>*>(&tile);
+  pairs += 2 * b_place(lane_column(), lane_row() / 2) + lane_row() % 2;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const Pack<Entry, 2> pair = pairs[2 * b_place(lane_column() + i, lane_row() / 2) + lane_row() % 2];
+    const Pack<Entry, 2> pair = pairs[2 * b_place(i, 0)];
     quads[0].x[i] = pair.x[0], quads[1].x[i] = pair.x[1];
   }
 }
@@ -108,7 +110,7 @@ __device__ inline Pack<int, SIDE> own_row(const int (&table)[SIDE][SIDE]) {
   return *reinterpret_cast<const Pack<int, SIDE>*>(table[threadIdx.x / WARP]);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) masked_product(long long, Arguments all) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) masked_product(long long, Arguments all) {
   Stage* stages = reinterpret_cast<Stage*>(block_memory);
   const int warp = threadIdx.x / WARP, matrix = blockIdx.x / all.patches_each;
   const Pick pick = all.picks[matrix];
@@ -116,19 +118,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) masked_product(long long, 
   const Pack<int, SIDE> own = own_row(patch.pattern);
   const int count = patch.end_term - patch.first_term, own_column = patch.column[warp];
   const bool needs_a = own.x[0] | own.x[1] | own.x[2] | own.x[3], brings_b = warp < patch.kept;
-  const Entry* a = all.a + (long long)pick.a * all.a_size;
-  const Entry* b = all.b + (long long)pick.b * all.b_size + TILE * own_column * (TRANSPOSED ? all.b_stride : 1);
+  const bool keeps_all = !B_IS_MASKED && own.x[0] && own.x[1] && own.x[2] && own.x[3];
+  const unsigned b_row = TRANSPOSED ? 2 * lane_row() : lane_row() % 4 * 4 + lane_row() / 4;
+  const Fetcher<A_IS_MASKED, 8> a(all.a + (long long)pick.a * all.a_size, all.a_stride, lane_row(), threadIdx.x % WARP);
+  const Fetcher<B_IS_MASKED, TRANSPOSED ? 1 : 2> b(
+      all.b + (long long)pick.b * all.b_size + TILE * own_column * (TRANSPOSED ? all.b_stride : 1), all.b_stride,
+      b_row, b_place(b_row, threadIdx.x % 4));
   const Term* terms = all.terms + (long long)patch.first_term * SIDE + warp;
   const int* b_table = all.b_table + (long long)pick.variant * all.b_tiles;
   const auto b_pattern = [&](int inner, int column) {
     return B_IS_MASKED ? b_table[inner * all.tile_columns + column] : WHOLE_PATTERN;
   };
   const auto bring = [&](int number, Term term) {
-    Stage& stage = stages[number % STAGES];
+    Stage& stage = stages[unsigned(number) % STAGES];
     if (number < count && needs_a && term.pattern != NO_PATTERN)
-      stage_a(stage.a[warp], a + term.offset, all.a_stride, all.a_patterns[term.pattern]);
+      a.bring(stage.a[warp], term.offset, all.a_patterns[term.pattern]);
     if (number < count && brings_b)
-      stage_b(stage.b[warp], b + TILE * term.inner * (TRANSPOSED ? 1 : all.b_stride), all.b_stride,
+      b.bring(stage.b[warp], TILE * term.inner * (TRANSPOSED ? 1 : all.b_stride),
               all.b_patterns[b_pattern(term.inner, own_column)]);
     close_copy_group();
   };
@@ -139,26 +145,36 @@ extern "C" __global__ void __launch_bounds__(THREADS) masked_product(long long, 
   for (int number = 0; number < STAGES; ++number) first[number] = terms[number * SIDE];
 #pragma unroll
   for (int number = 0; number < STAGES; ++number) bring(number, first[number]);
+  // The terms of a short sum arrive almost together, and its warps then need not keep in step.
+  const bool is_short = count <= STAGES;
+  if (is_short) wait_for_copy_groups<0>(), __syncthreads();
   Sum sums[SIDE][2][4] = {};
   for (int number = 0; number < count; ++number) {
-    const Term term = terms[number * SIDE], later = terms[(number + STAGES) * SIDE];
-    const Stage& stage = stages[number % STAGES];
-    wait_for_copy_groups<STAGES - 1>();
-    __syncthreads();
+    const Term term = terms[number * SIDE];
+    const Stage& stage = stages[unsigned(number) % STAGES];
+    Term later;
+    if (!is_short) later = terms[(number + STAGES) * SIDE], wait_for_copy_groups<STAGES - 1>(), __syncthreads();
     if (needs_a && term.pattern != NO_PATTERN) {
       const Operand top(stage.a[warp].halves[0][threadIdx.x % 32]);
       const Operand bottom(stage.a[warp].halves[1][threadIdx.x % 32]);
-#pragma unroll
-      for (int t = 0; t < SIDE; ++t) {
-        if (own.x[t] == NO_PATTERN || b_pattern(term.inner, patch.column[t]) == NO_PATTERN) continue;
+      const auto multiply = [&](int t) {
         Quad columns[2];
         read_b(columns, stage.b[t]);
         multiply_add(sums[t][0], top, bottom, columns[0]);
         multiply_add(sums[t][1], top, bottom, columns[1]);
+      };
+      // Without a branch between them, the products of the four tiles overlap.
+      if (keeps_all) {
+#pragma unroll
+        for (int t = 0; t < SIDE; ++t) multiply(t);
+      } else {
+#pragma unroll
+        for (int t = 0; t < SIDE; ++t)
+          if (own.x[t] != NO_PATTERN && b_pattern(term.inner, patch.column[t]) != NO_PATTERN) multiply(t);
       }
     }
-    if (number + STAGES < count) __syncthreads();
-    bring(number + STAGES, later);
+    if (number + STAGES < count) __syncthreads(), bring(number + STAGES, later);
+    else close_copy_group();
   }
 
   const Pack<int, SIDE> offset = own_row(patch.offset);

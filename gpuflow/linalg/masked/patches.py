@@ -22,6 +22,7 @@ from gpuflow.linalg.masks.tiles import GROUP, NONE, WHOLE
 TYPES = "efd"
 LEAST_CAPABILITY = 80  # for tensor cores of all three types
 _SIDE, _STAGES = GROUP, 4
+_BLOCKS = {2: 5, 4: 4, 8: 2}  # on a multiprocessor, by an entry's bytes
 
 _PATCH = Struct(
     **dict.fromkeys(("first_term", "end_term", "row"), "int"),
@@ -60,7 +61,7 @@ TILE_MACROS: dict[str, Any] = {"TILE": TILE, "NO_PATTERN": NONE, "WHOLE_PATTERN"
 def product_kernel(dtype: np.dtype, out: np.dtype, **switches: Any) -> Kernel:
     macros = {"BITS": 8 * dtype.itemsize, "OUT_BITS": 8 * out.itemsize, **switches, **TILE_MACROS}
     macros |= {"BFLOAT": False, "SIDE": _SIDE, "STAGES": _STAGES, "PATCH": _PATCH, "TERM": _TERM}
-    macros |= {"PICK": PICK, "ARGUMENTS": _PRODUCT_ARGUMENTS}
+    macros |= {"PICK": PICK, "ARGUMENTS": _PRODUCT_ARGUMENTS, "BLOCKS": _BLOCKS[dtype.itemsize]}
     return Kernel(Path(__file__).with_name("masked_product.cu"), macros, _SIDE * WARP, _SIDE * WARP)
 
 

@@ -97,6 +97,16 @@ class Tiles(NamedTuple):
         starts = group * (across + 1) + first
         return Runs(starts, starts + self.runs.ends - self.runs.starts)
 
+    def with_rows(self, order: np.ndarray) -> "Tiles":
+        """`order` (variants, rows) lists each variant's rows anew. One past the edge is empty."""
+        (down, across), rows = self.counts, order.shape[1]
+        line, first = divmod(self.runs.starts, across + 1)
+        variant, row = divmod(line, down)
+        starts = (variant * rows + order.argsort(axis=1)[variant, row]) * (across + 1) + first
+        moved, which = Runs(starts, starts + self.runs.ends - self.runs.starts), starts.argsort()
+        shape = rows * TILE, self.shape[1]
+        return self._replace(shape=shape, runs=moved.chosen(which), pattern=self.pattern[which])
+
     def outline(self) -> tuple[Runs, Runs]:
         """With this and `bits`, it serves as a mask itself."""
         return runs.covered([self.runs]), self.runs.chosen(self.pattern == WHOLE)

@@ -17,18 +17,26 @@ from gpuflow.linalg.attending.problem import (
 )
 from gpuflow.linalg.containers import bits_of, on_callers_stream, unwrapped
 from gpuflow.linalg.dispatch import backend_for
-from gpuflow.linalg.masks.kinds import TILE
+from gpuflow.linalg.masks.frozen import Frozen, frozen
+from gpuflow.linalg.training.launching import (
+    Step,
+    aligned,
+    blank_gradients,
+    blank_results,
+    step_for,
+    summed_in,
+)
 from gpuflow.linalg.training.operands import (
     decoded,
     device_of,
     encoded,
     in_one_type,
+    is_traced,
     masks_leading,
     operator,
+    refuse_second_derivatives,
     tensor_on,
 )
-
-_ALIGNMENT = 16
 
 
 def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, bias: Any, alibi: Any) -> Tensor:
@@ -47,32 +55,45 @@ def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, bias: Any, alibi: A
             raise TypeError(cause)
         if not bias.requires_grad:  # what is only repeated must not be written out
             bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride())]
-        bias = torch.atleast_2d(bias).to(_summed_in(q)).contiguous()
+        bias = torch.atleast_2d(bias).to(summed_in(q)).contiguous()
     slopes = None if alibi is None else tensor_on(device, alibi).double().contiguous()
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    scale = float(q.shape[-1] ** -0.5 if scale is None else scale)
+    if bias is None and slopes is None and not is_traced():
+        with on_callers_stream(q):
+            if math.isfinite(scale) and (step := step_for(q, k, v, frozen("mask", mask), scale)):
+                return _Untraced.apply(q, k, v, step)
     text, arrays = encoded(mask)
-    return _forward(q, k, v, bias, slopes, arrays, text, float(scale))[0]
+    return _forward(q, k, v, bias, slopes, arrays, text, scale)[0]
 
 
-def _summed_in(q: Tensor) -> Any:
-    return torch.promote_types(q.dtype, torch.float32)
+class _Untraced(torch.autograd.Function):  # type: ignore[misc]
+    """It does what the operators do, without their dispatch, which costs half a millisecond."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, step: Step) -> Tensor:
+        out, statistics = step.results(q, k, v)
+        ctx.save_for_backward(out, statistics, q, k, v)
+        ctx.step = step
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        refuse_second_derivatives()
+        with on_callers_stream(gradient):
+            found = ctx.step.gradients(gradient, *(saved := ctx.saved_tensors))
+        return *map(_summed_like, found, saved[2:]), None
 
 
 def _stack(x: Tensor) -> Array:
     """Its matrices, with one leading dimension."""
-    x = x.contiguous()
-    x = (x.clone() if x.data_ptr() % _ALIGNMENT else x).view(math.prod(x.shape[:-2]), *x.shape[-2:])
+    x = aligned(x).view(math.prod(x.shape[:-2]), *x.shape[-2:])
     return bits_of(x) if x.dtype == torch.bfloat16 else unwrapped(x)
 
 
 def _operands(
-    stacks: Sequence[Tensor], bias: Any, slopes: Any, arrays: list[Tensor], text: str, scale: float
+    stacks: Sequence[Tensor], bias: Any, slopes: Any, mask: Frozen, scale: float
 ) -> AttentionOperands:
-    if not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, but is {scale}")
-    problem = remembered_problem(
-        *(tuple(x.shape) for x in stacks), *decoded(text, arrays, ["mask"])
-    )
+    problem = remembered_problem(*(tuple(x.shape) for x in stacks), mask)
     bias_leading = () if bias is None else tuple(bias.shape[:-2])
     if bias is not None:
         problem.require_bias(tuple(bias.shape))
@@ -83,12 +104,6 @@ def _operands(
     bias = None if bias is None else _stack(bias)
     slopes = None if slopes is None else unwrapped(slopes.contiguous().view(-1))
     return AttentionOperands(problem, q, k, v, bias, slopes, scale, picks)
-
-
-def _blank_results(q: Tensor, v: Tensor, leading: Sequence[int]) -> tuple[Tensor, Tensor]:
-    padded = (q.shape[-2] + TILE - 1) // TILE * TILE
-    statistics = q.new_zeros((*leading, 2, padded), dtype=_summed_in(q))
-    return q.new_empty((*leading, q.shape[-2], v.shape[-1])), statistics
 
 
 @operator("attention")
@@ -103,9 +118,14 @@ def _forward(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     """The result, and what each row needs for its weights to be worked out again."""
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, but is {scale}")
+    (mask,) = decoded(text, arrays, ["mask"])
     with on_callers_stream(q):
-        operands = _operands((q, k, v), bias, slopes, arrays, text, scale)
-        out, statistics = _blank_results(q, v, operands.problem.leading)
+        if bias is None and slopes is None and (step := step_for(q, k, v, mask, scale)):
+            return step.results(q, k, v)
+        operands = _operands((q, k, v), bias, slopes, mask, scale)
+        out, statistics = blank_results(q, v, operands.problem.leading)
         if out.numel():
             with backend_for(operands.q) as backend:
                 solving.fill_for_training(operands, _stack(out), _stack(statistics), backend)
@@ -119,13 +139,13 @@ def _(
     own = (*torch.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v))), *q.shape[-3:-2])
     own = own if q.ndim > 2 or max(k.ndim, v.ndim) == 2 else (*own, 1)
     of_masks = masks_leading(text, arrays, {"mask": (q.shape[-2], k.shape[-2])})
-    return _blank_results(q, v, torch.broadcast_shapes(own, of_masks))
+    return blank_results(q, v, torch.broadcast_shapes(own, of_masks))
 
 
 def _blank_gradients(
     gradient: Tensor, stacks: Sequence[Tensor], summed: Sequence[Any], wanted: Sequence[bool]
 ) -> list[Tensor]:
-    found = [x.new_empty((*gradient.shape[:-2], *x.shape[-2:])) for x in stacks]
+    found = blank_gradients(gradient, stacks)
     return found + [x.new_zeros(x.shape) for x, wants in zip(summed, wanted, strict=True) if wants]
 
 
@@ -145,11 +165,14 @@ def _backward(
     wanted: list[bool],
 ) -> list[Tensor]:
     """Those of q, k and v for each result, and then of the bias and the slopes if wanted."""
-    found = _blank_gradients(gradient, (q, k, v), (bias, slopes), wanted)
-    if not out.numel():
-        return found
+    (mask,) = decoded(text, arrays, ["mask"])
     with on_callers_stream(q):
-        operands = _operands((q, k, v), bias, slopes, arrays, text, scale)
+        if bias is None and slopes is None and (step := step_for(q, k, v, mask, scale)):
+            return step.gradients(gradient, out, statistics, q, k, v)
+        found = _blank_gradients(gradient, (q, k, v), (bias, slopes), wanted)
+        if not out.numel():
+            return found
+        operands = _operands((q, k, v), bias, slopes, mask, scale)
         of_bias = _stack(found[3]) if wanted[0] else None
         of_slopes = unwrapped(found[-1].view(-1)) if wanted[1] else None
         of_q, of_k, of_v, *given = map(_stack, (*found[:3], out, statistics, gradient))
@@ -183,6 +206,8 @@ def _gradients(ctx: Any, gradient: Tensor | None, _: Any) -> tuple[Any, ...]:
 
 def _summed_like(gradients: Tensor, stack: Tensor) -> Tensor:
     """Over the results that share a matrix, by broadcasting or as the heads of a group."""
+    if gradients.shape == stack.shape:
+        return gradients
     if stack.ndim > 2 and 1 < stack.shape[-3] < gradients.shape[-3]:
         gradients = gradients.unflatten(-3, (stack.shape[-3], -1)).sum(-3)
     return gradients.sum_to_size(stack.shape)

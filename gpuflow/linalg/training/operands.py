@@ -20,6 +20,17 @@ def operator(name: str) -> Callable[[Callable[..., Any]], Any]:
     return torch.library.custom_op(f"gpuflow::{name}", mutates_args=(), tags=tags)
 
 
+def is_traced() -> bool:
+    """Whether a compiler, or a mode such as that of `make_fx`, must see each operator."""
+    return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack())
+
+
+def refuse_second_derivatives() -> None:
+    """For a backward pass that autograd cannot follow. They would be wrong without a word."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("gpuflow.linalg has no second derivatives, so leave out create_graph")
+
+
 def device_of(*arguments: Any) -> Any:
     devices = [x.device for x in arguments if isinstance(x, Tensor)]
     return next((x for x in devices if x.type != "cpu"), devices[0])
@@ -29,7 +40,7 @@ def tensor_on(device: Any, given: Any) -> Tensor:
     if not isinstance(given, Tensor):
         is_plain = isinstance(given, np.ndarray | list | tuple)
         given = torch.as_tensor(np.asarray(given) if is_plain else plain_array(given))
-    return given.to(device)
+    return given if given.device == device else given.to(device)
 
 
 def in_one_type(device: Any, *given: Any) -> list[Tensor]:
@@ -43,7 +54,7 @@ def in_one_type(device: Any, *given: Any) -> list[Tensor]:
         and dtype != torch.float64
     ):
         dtype = torch.get_autocast_dtype(device.type)
-    return [x.to(dtype).contiguous() for x in tensors]
+    return [(x if x.dtype == dtype else x.to(dtype)).contiguous() for x in tensors]
 
 
 def encoded(*masks: Any) -> tuple[str, list[Tensor]]:

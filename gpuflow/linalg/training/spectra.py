@@ -8,7 +8,12 @@ from torch import Tensor
 from gpuflow.linalg.containers import on_callers_stream
 from gpuflow.linalg.dense import functions
 from gpuflow.linalg.dispatch import checked_errors
-from gpuflow.linalg.training.operands import device_of, operator, tensor_on
+from gpuflow.linalg.training.operands import (
+    device_of,
+    operator,
+    refuse_second_derivatives,
+    tensor_on,
+)
 
 
 def _in_a_working_type(*given: Any) -> list[Tensor]:
@@ -89,9 +94,7 @@ def _gradients_of_eigh(ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:
 
 
 def _outer_products(left: Tensor, weights: Tensor, right: Tensor) -> Tensor:
-    # The vectors count as constants here, so a second derivative would be wrong without a word.
-    if torch.is_grad_enabled():
-        raise RuntimeError("gpuflow.linalg has no second derivatives, so leave out create_graph")
+    refuse_second_derivatives()
     with torch.autocast(left.device.type, enabled=False):
         return (left * weights[..., None, :]) @ right
 
