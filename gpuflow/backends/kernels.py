@@ -10,6 +10,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from struct import pack_into
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,15 @@ class Struct:
             declarations.append(f"{element} {name}{bracket}{extents};")
         self.dtype = np.dtype(fields, align=True)
         self.names, self.declaration = tuple(c_types), " ".join(declarations)
+        self._places = {name: (x[0].char, x[1]) for name, x in (self.dtype.fields or {}).items()}
+
+    def with_fields(self, contents: bytes, scalars: Mapping[str, Any]) -> bytearray:
+        """NumPy would take as long over this as the launch itself does."""
+        filled = bytearray(contents)
+        for name, value in scalars.items():
+            code, offset = self._places[name]
+            pack_into(code, filled, offset, address_or_number(value))
+        return filled
 
 
 class Kernel(NamedTuple):
@@ -131,23 +141,23 @@ class Launcher(ABC):
 
     def prepared(self, kernel: Kernel, count: int, /, **fields: Any) -> Callable[..., None]:
         """For a launch that is repeated. What this returns takes what is still missing."""
-        template, start = (
-            np.zeros((), kernel.macros["ARGUMENTS"].dtype),
-            self.compiled(kernel).start,
-        )
+        layout, start = kernel.macros["ARGUMENTS"], self.compiled(kernel).start
         blocks, items = kernel.blocks_for(count), np.int64(count)
-
-        def filled(struct: np.ndarray, values: Mapping[str, Any]) -> np.ndarray:
-            for name, value in values.items():
-                struct[name] = address_or_number(value)
-            return struct
+        template = np.zeros((), layout.dtype)
+        for name, value in fields.items():
+            template[name] = address_or_number(value)
+        known = template.tobytes()
 
         # The default keeps the arrays alive whose addresses the template holds.
         def launch(*arguments: Any, _kept: Any = fields, **others: Any) -> None:
-            start(blocks, (items, *arguments, filled(template.copy(), others)[()]))
+            filled = self._by_value(layout.with_fields(known, others), layout.dtype)
+            start(blocks, (items, *arguments, filled))
 
-        filled(template, fields)
         return launch
+
+    def _by_value(self, contents: bytearray, dtype: np.dtype) -> Any:
+        """A struct as a kernel's argument."""
+        return np.frombuffer(contents, dtype)[0]
 
     def tensor_maps(
         self, addresses: tuple[int, ...], shapes: tuple[tuple[int, int, int], ...], box_rows: int

@@ -65,6 +65,7 @@ def computed(stacks, mask, bias, slopes, backend):
     found = Gradients(*own, *(x if x is None else xp.zeros_like(x) for x in extras))
     statistics = xp.full((4, 2, problem.padded_rows), np.nan, wide)
     solving.fill_for_training(operands, out, statistics, backend)
+    assert not xp.isnan(statistics).any()
     solving.fill_gradients(operands, out, statistics, g, found, backend)
     arrays = [on_host(x).view(dtype).reshape(2, 2, *x.shape[1:]) for x in (out, *own)]
     return [x.astype(float) for x in arrays + [on_host(x) for x in found[3:] if x is not None]]

@@ -40,6 +40,10 @@ class CupyLauncher(GpuLauncher):
     ) -> Any:
         return tensor_maps(addresses, shapes, box_rows)
 
+    def _by_value(self, contents: bytearray, dtype: np.dtype) -> Any:
+        """CuPy passes an array of one entry as it is, but copies a record field by field."""
+        return np.frombuffer(contents, f"V{len(contents)}")
+
     def _build(self, kernel: Kernel) -> Compiled:
         if kernel.architecture:
             source = kernel.source(self.shared_limit)

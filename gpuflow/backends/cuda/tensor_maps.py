@@ -42,4 +42,4 @@ def tensor_maps(
         )
         if status:
             raise RuntimeError(f"cuTensorMapEncodeTiled failed with the CUDA error {status}")
-    return maps.view([("maps", np.uint8, size)])
+    return maps.view(f"V{size}")

@@ -88,9 +88,10 @@ struct Rows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       total[half] = sum_over_the_quad(total[half]);
-      if (top + 8 * half >= rows) continue;
       const Sum share = total[half] > 0 ? 1 / total[half] : 0;
-      if (statistics) statistics[top + 8 * half] = largest[half], statistics[padded_rows + top + 8 * half] = share;
+      if (statistics && top < padded_rows)
+        statistics[top + 8 * half] = largest[half], statistics[padded_rows + top + 8 * half] = share;
+      if (top + 8 * half >= rows) continue;
       rescale(half, share);
 #pragma unroll
       for (int i = 0; i < 2 * PARTS; ++i) doubt[half] += 0 * sums[i / 2][2 * half + i % 2];

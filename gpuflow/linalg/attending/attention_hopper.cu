@@ -5,7 +5,7 @@
 // warpgroup, and the tensor cores serve one while another works out its exponentials.
 //
 // The passes are those of attention.cu and attention_gradients.cu. A row's first statistic is the binary
-// logarithm of the sum of its exponentials.
+// logarithm of the sum of its exponentials, and its second is 0.
 //
 // Macros: PASS; those of rows.cuh and hopper.cuh; SIZE, of a head; GROUP, the warps; STAGES; BLOCKS.
 
@@ -271,7 +271,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     const float total = sum_over_the_quad(softmax.total[half]);
     const int row = top + lane_row() + 8 * half;
     factors[half] = total == 0 ? 0 : fabsf(softmax.largest[half]) < LARGEST_SCORE ? 1 / total : nanf("");
-    if (PASS == FOR_TRAINING && row < owned) logarithms[row] = softmax.largest[half] + log2f(total);
+    if (PASS == FOR_TRAINING && top < all.padded_rows)
+      logarithms[row] = softmax.largest[half] + log2f(total), logarithms[all.padded_rows + row] = 0;
   }
   const long long start = (long long)matrix * owned * SIZE;
   Entry* const result = IS_FORWARD ? all.out : PASS == BY_KEYS ? all.k_gradient : all.q_gradient;

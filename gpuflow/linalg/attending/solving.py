@@ -57,6 +57,7 @@ def fill_for_training(
     """It checks nothing, and so waits for nothing. `statistics` are (count, 2, padded rows)."""
     if (chosen := _kernel(operands, Pass.FOR_TRAINING, backend)) is None:
         panels.attend(operands, out, backend)
+        statistics.fill(0)
         return
     if operands.bias is not None:
         # A value that is not finite is passed on by its key, since only a score can be hidden.

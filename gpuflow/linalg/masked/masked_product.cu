@@ -145,15 +145,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) masked_product(lon
   for (int number = 0; number < STAGES; ++number) first[number] = terms[number * SIDE];
 #pragma unroll
   for (int number = 0; number < STAGES; ++number) bring(number, first[number]);
-  // The terms of a short sum arrive almost together, and its warps then need not keep in step.
-  const bool is_short = count <= STAGES;
-  if (is_short) wait_for_copy_groups<0>(), __syncthreads();
   Sum sums[SIDE][2][4] = {};
   for (int number = 0; number < count; ++number) {
-    const Term term = terms[number * SIDE];
+    const Term term = terms[number * SIDE], later = terms[(number + STAGES) * SIDE];
     const Stage& stage = stages[unsigned(number) % STAGES];
-    Term later;
-    if (!is_short) later = terms[(number + STAGES) * SIDE], wait_for_copy_groups<STAGES - 1>(), __syncthreads();
+    wait_for_copy_groups<STAGES - 1>();
+    __syncthreads();
     if (needs_a && term.pattern != NO_PATTERN) {
       const Operand top(stage.a[warp].halves[0][threadIdx.x % 32]);
       const Operand bottom(stage.a[warp].halves[1][threadIdx.x % 32]);

@@ -129,6 +129,8 @@ def _forward(
         if out.numel():
             with backend_for(operands.q) as backend:
                 solving.fill_for_training(operands, _stack(out), _stack(statistics), backend)
+        else:
+            statistics.zero_()
     return out, statistics
 
 

@@ -30,7 +30,7 @@ def aligned(x: Tensor) -> Tensor:
 def blank_results(q: Tensor, v: Tensor, leading: Sequence[int]) -> tuple[Tensor, Tensor]:
     """For the result and its rows' statistics."""
     padded = (q.shape[-2] + TILE - 1) // TILE * TILE
-    statistics = q.new_zeros((*leading, 2, padded), dtype=summed_in(q))
+    statistics = q.new_empty((*leading, 2, padded), dtype=summed_in(q))
     return q.new_empty((*leading, q.shape[-2], v.shape[-1])), statistics
 
 
