@@ -18,6 +18,10 @@ def dagger(a: Array) -> Array:
     return a.swapaxes(-1, -2).conj()
 
 
+def hermitian_part(a: Array) -> Array:
+    return (a + dagger(a)) / 2
+
+
 def squared_modulus(a: Array) -> Array:
     """|a|², entry by entry, without a square root."""
     return a.real * a.real + a.imag * a.imag if a.dtype.kind == "c" else a * a

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule
-from gpuflow.backends.stacks import dagger
+from gpuflow.backends.stacks import hermitian_part
 from gpuflow.dynamics.slices import Slices, cut, sample_fractions
 from gpuflow.dynamics.system import Segment, System
 from gpuflow.expr.drives import Drives
@@ -27,7 +27,7 @@ def mean_hamiltonian(system: System, points: Points) -> Array:
         integrals[ONE] = points.value(segment.duration)
         for drive, matrix in segment.matrices.items():
             total += integrals[drive][:, None, None] * points.matrix(matrix)
-    return (total + dagger(total)) / 2
+    return hermitian_part(total)
 
 
 def drive_integrals(segment: Segment, points: Points) -> list[Array]:

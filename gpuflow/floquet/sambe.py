@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpuflow.backends.base import EPSILON, Array, Backend
-from gpuflow.backends.stacks import dagger, frobenius
+from gpuflow.backends.stacks import dagger, frobenius, hermitian_part
 from gpuflow.dynamics.propagation import Propagation
 from gpuflow.dynamics.readouts import Readout
 from gpuflow.dynamics.splitting.unitary_map import UnitaryMap, segment_tolerance
@@ -103,7 +103,7 @@ class SambeMap(UnitaryMap):
         for j, drive in enumerate(drives):
             if drive in self._matrices:
                 stack[j] = points.matrix(self._matrices[drive])
-        stack = (stack + dagger(stack)) / 2
+        stack = hermitian_part(stack)
         return stack[0], stack[1:]
 
     def _harmonics(

@@ -13,10 +13,10 @@ import numpy as np
 
 from gpuflow.backends.base import EPSILON, Array
 from gpuflow.backends.batches import even_parts
-from gpuflow.backends.stacks import dagger
+from gpuflow.backends.stacks import dagger, hermitian_part
 from gpuflow.dynamics.dissipative.lindblad import as_real_vectors, density_matrices
 from gpuflow.linalg.dense.eig import eigen
-from gpuflow.steady.equations import Equation, Superoperator, hermitian_part
+from gpuflow.steady.equations import Equation, Superoperator
 from gpuflow.steady.lasting_modes import Search
 from gpuflow.steady.periodic import PeriodicEquation
 from gpuflow.steady.refinement import refined

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.backends.base import Array
-from gpuflow.backends.stacks import dagger, frobenius
+from gpuflow.backends.stacks import frobenius, hermitian_part
 from gpuflow.dynamics.density.flow import Flow
 from gpuflow.linalg.gmres import gmres
 
@@ -31,10 +31,6 @@ _BASIS_ENTRIES, _SHORTEST_BASIS, _LONGEST_BASIS = 2**26, 24, 300
 def basis_length(size: int) -> int:
     """How many matrices GMRES keeps for each column."""
     return min(2 * size**2, max(_SHORTEST_BASIS, min(_LONGEST_BASIS, _BASIS_ENTRIES // size**2)))
-
-
-def hermitian_part(states: Array) -> Array:
-    return (states + dagger(states)) / 2
 
 
 def random_matrices(count: int, size: int, seed: int = 0) -> np.ndarray:

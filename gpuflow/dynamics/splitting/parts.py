@@ -8,7 +8,14 @@ import numpy as np
 
 from gpuflow.backends.base import Array, ArrayModule, Backend
 from gpuflow.backends.cpu.backend import CPU
-from gpuflow.backends.stacks import dagger, frobenius, matmul, reorthogonalised, squared_modulus
+from gpuflow.backends.stacks import (
+    dagger,
+    frobenius,
+    hermitian_part,
+    matmul,
+    reorthogonalised,
+    squared_modulus,
+)
 from gpuflow.expr import matrices
 from gpuflow.expr.operators import STATIC, Term
 from gpuflow.expr.points import Points
@@ -187,7 +194,7 @@ class PointPart:
         distinct, spread = points.distinct(self.axes)
         stack = distinct.value(self._matrix)
         mean = stack.diagonal(0, 1, 2).real.mean(axis=1)
-        traceless = (stack + dagger(stack)) / 2 - mean[:, None, None] * xp.eye(stack.shape[-1])
+        traceless = hermitian_part(stack) - mean[:, None, None] * xp.eye(stack.shape[-1])
         levels, bases = points.backend.eigh(traceless)
         levels, mean = levels[spread], mean[spread]
         reach = levels[:, -1] - levels[:, 0]

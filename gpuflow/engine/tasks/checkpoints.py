@@ -39,7 +39,7 @@ class Checkpoint:
         self._arrays, self._store, self._exists = arrays, _store.get(), False
         self._due = time.monotonic() + SECONDS_BETWEEN_SAVES
         if self._store is not None:
-            # The parts of a run with several sizes differ in their summaries and their coordinates.
+            # The parts of a run with several sizes have one identity, and differ in those sizes.
             axes = [x for x in workload.coordinates if x.name in workload.sizes]
             part = [workload.provenance.identity, [str(x.values(np.zeros(1, int))) for x in axes]]
             key = digest(json.dumps(part).encode(), batch.points, *batch.inputs.values())

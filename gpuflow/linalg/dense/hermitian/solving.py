@@ -8,7 +8,13 @@ import numpy as np
 from gpuflow.backends.base import Array, Backend, MaybeArray
 from gpuflow.backends.cuda import eigh_kernels
 from gpuflow.backends.operations import largest_entries
-from gpuflow.backends.stacks import dagger, in_double, replace_rows, with_fixed_phases
+from gpuflow.backends.stacks import (
+    dagger,
+    hermitian_part,
+    in_double,
+    replace_rows,
+    with_fixed_phases,
+)
 from gpuflow.linalg.dense.hermitian import levels
 from gpuflow.linalg.dense.hermitian.levels import Wanted
 from gpuflow.linalg.dense.structure import DEPARTURES, departure
@@ -79,13 +85,13 @@ def solve(
     return HermitianEigenpairs(found[0], found[1], faults)
 
 
-def _hermitian_part(stack: Rescaled, backend: Backend) -> tuple[Array, Array]:
+def _made_hermitian(stack: Rescaled, backend: Backend) -> tuple[Array, Array]:
     """In double precision, and where the matrix is too far from it. There it is the identity."""
     xp = backend.xp
     distance, allowed = departure(stack.matrices, "hermitian", xp)
     is_far, doubles = ~stack.invalid & ~(distance <= allowed), in_double(stack.matrices)
     is_bad = (stack.invalid | is_far)[:, None, None]
-    return xp.where(is_bad, xp.eye(doubles.shape[1]), (doubles + dagger(doubles)) / 2), is_far
+    return xp.where(is_bad, xp.eye(doubles.shape[1]), hermitian_part(doubles)), is_far
 
 
 def _inverse_roots(metrics: Array, backend: Backend) -> tuple[Array, Array, Array, Array]:
@@ -94,7 +100,7 @@ def _inverse_roots(metrics: Array, backend: Backend) -> tuple[Array, Array, Arra
     A Cholesky factor would not show that number.
     """
     xp, stack = backend.xp, rescaled(metrics, backend.xp)
-    doubles, is_far = _hermitian_part(stack, backend)
+    doubles, is_far = _made_hermitian(stack, backend)
     weights, axes = backend.eigh(doubles)
     is_bad = stack.invalid | is_far | ~(weights[:, 0] > 0)
     weights = xp.where(is_bad[:, None], 1, weights)
@@ -108,7 +114,7 @@ def _in_steps(
     matrices: Array, metrics: Array | None, count: int, vectors: bool, backend: Backend
 ) -> HermitianEigenpairs:
     xp, dtype, stack = backend.xp, matrices.dtype, rescaled(matrices, backend.xp)
-    doubles, is_far = _hermitian_part(stack, backend)
+    doubles, is_far = _made_hermitian(stack, backend)
     faults, orthonormal = {NOT_FINITE: stack.invalid, NOT_HERMITIAN: is_far}, None
     condition: Array | float = 1.0
     if metrics is not None:
@@ -116,7 +122,7 @@ def _in_steps(
         of_metric = {BAD_METRIC: is_bad, ILL_CONDITIONED: condition > WORST_CONDITION}
         faults |= {fault: xp.broadcast_to(x, is_far.shape) for fault, x in of_metric.items()}
         doubles = roots @ doubles @ roots
-        doubles = (doubles + dagger(doubles)) / 2
+        doubles = hermitian_part(doubles)
         stack = stack._replace(power=(0 if stack.power is None else stack.power) - power)
     values, found = levels.solve(doubles, _wanted(dtype, count, vectors), backend)
     faults[NOT_CONVERGED] = xp.isnan(values[:, 0])
