@@ -57,6 +57,8 @@ def _prepare(kind: str, threads: int, scratch: str) -> None:
     dask.config.set(
         {
             "temporary-directory": scratch,
+            # Dask closes a nanny for good if its worker happens to be away so long after a loss.
+            "distributed.deploy.lost-worker-timeout": "1000 days",
             "distributed.nanny.pre-spawn-environ": environment,
             "distributed.worker.multiprocessing-method": method,
             "distributed.worker.preload": [

@@ -192,7 +192,9 @@ def assert_only_the_wild_point_is_lost(*options):
 
 
 @pytest.mark.slow
-def test_a_wild_point_on_a_cluster():
+def test_a_wild_point_on_a_cluster(monkeypatch):
+    # Dask would close a nanny for good whose worker is away so long after one of its losses.
+    monkeypatch.setenv("DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT", "1ms")
     assert_only_the_wild_point_is_lost("--cluster", "cpu", "--workers", "2", *ANY_PORT)
 
 
