@@ -181,7 +181,9 @@ def test_an_open_system(evolve, initial):
 
 
 @pytest.mark.parametrize("collapse", [None, ["0.2*(sx - 1j*sy)"]])
-def test_interpolation_keeps_within_the_error(evolve, eager_interpolation, collapse):
+def test_interpolation_keeps_within_the_error(evolve, eager_interpolation, collapse, monkeypatch):
+    # A GPU would rather step so few density matrices than form their maps.
+    monkeypatch.setattr(routes.density, "action_seconds", lambda *_: 1e3)
     keys = RABI | {
         "sweep": {"omega": {"start": 0.9, "stop": 1.1, "num": 200}},
         "times": 3,
