@@ -65,7 +65,7 @@ def _grouped(
     return groups
 
 
-class _Pass(NamedTuple):
+class _GatePass(NamedTuple):
     tile_mask: int
     offsets: list[int]
     rounds: Array  # as bytes, on the device
@@ -90,7 +90,7 @@ class GatePasses:
     def __len__(self) -> int:
         return len(self._passes)
 
-    def _pass(self, bits: set[int], gates: Sequence[tuple[int, Bits]], qubits: int) -> _Pass:
+    def _pass(self, bits: set[int], gates: Sequence[tuple[int, Bits]], qubits: int) -> _GatePass:
         spare = [bit for bit in range(qubits) if bit not in bits]
         tile = sorted([*bits, *spare][: self._tile_bits])
         local = [(start, tuple(map(tile.index, own))) for start, own in gates]
@@ -105,7 +105,7 @@ class GatePasses:
             sum((k >> j & 1) << bit for j, bit in enumerate(top)) for k in range(2**_HELD_BITS)
         ]
         table = self._backend.xp.asarray(np.array(rounds, _ROUND.dtype).view(np.uint8))
-        return _Pass(sum(1 << bit for bit in tile), offsets, table, len(rounds))
+        return _GatePass(sum(1 << bit for bit in tile), offsets, table, len(rounds))
 
     def apply(
         self,

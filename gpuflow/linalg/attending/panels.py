@@ -17,7 +17,7 @@ from gpuflow.linalg.masks.kinds import TILE
 from gpuflow.linalg.masks.tiles import GROUP
 
 
-class _Panel(NamedTuple):
+class _RowPanel(NamedTuple):
     """Some rows of the matrices with these numbers, against the keys that their mask keeps."""
 
     numbers: np.ndarray
@@ -31,7 +31,7 @@ def attend(operands: AttentionOperands, out: Array, backend: Backend) -> Array:
     xp, invalid = backend.xp, backend.xp.zeros(len(out), bool)
     out.fill(0)
 
-    def fill(panel: _Panel) -> None:
+    def fill(panel: _RowPanel) -> None:
         scored, numbers = _Scored(operands, panel, xp), xp.asarray(panel.numbers)
         found = accurate_product(scored.weights, scored.v, scored.weights.dtype, xp)
         out[numbers, panel.rows] = narrowed(found, out.dtype)
@@ -50,7 +50,7 @@ def fill_gradients(
     product = partial(accurate_product, dtype=dtype, xp=xp)
     found.q.fill(0)
 
-    def fill(panel: _Panel) -> None:
+    def fill(panel: _RowPanel) -> None:
         scored, numbers, keys = _Scored(operands, panel, xp), xp.asarray(panel.numbers), panel.keys
         q, k, weights, picks = scored.q, scored.k, scored.weights, operands.picks[panel.numbers]
         g = widened(gradient[numbers, panel.rows])
@@ -84,7 +84,7 @@ def fill_gradients(
 
 
 def _for_each_panel(
-    operands: AttentionOperands, use: Callable[[_Panel], None], backend: Backend
+    operands: AttentionOperands, use: Callable[[_RowPanel], None], backend: Backend
 ) -> None:
     """The panels of one matrix come one after another, in one thread."""
     problem, variants = operands.problem, operands.picks["variant"]
@@ -100,7 +100,9 @@ def _for_each_panel(
         on_cores(partial(run, numbers), shape, backend.tuning.threads)
 
 
-def _panels(operands: AttentionOperands, numbers: np.ndarray, backend: Backend) -> Iterator[_Panel]:
+def _panels(
+    operands: AttentionOperands, numbers: np.ndarray, backend: Backend
+) -> Iterator[_RowPanel]:
     """The matrices with those numbers share their mask."""
     problem = operands.problem
     tiles, variant = problem.tiles, int(operands.picks["variant"][numbers[0]])
@@ -116,13 +118,13 @@ def _panels(operands: AttentionOperands, numbers: np.ndarray, backend: Backend) 
         widest = max(GROUP * TILE, problem.key_size, problem.value_size)
         length = max(1, backend.tuning.score_bytes // (8 * widest * len(keys)))
         for first in range(0, len(numbers), length):
-            yield _Panel(numbers[first : first + length], rows, keys, kept)
+            yield _RowPanel(numbers[first : first + length], rows, keys, kept)
 
 
 class _Scored:
     """A panel's operands and weights. Values that it does not keep are 0."""
 
-    def __init__(self, operands: AttentionOperands, panel: _Panel, xp: ArrayModule) -> None:
+    def __init__(self, operands: AttentionOperands, panel: _RowPanel, xp: ArrayModule) -> None:
         problem, dtype = operands.problem, summed_in(operands.q.dtype)
         (_, rows, keys, kept), picks = panel, operands.picks[panel.numbers]
         self.q = widened(operands.q[xp.asarray(picks["q"]), rows])

@@ -19,7 +19,7 @@ from gpuflow.linalg.containers import bits_of, on_callers_stream, unwrapped
 from gpuflow.linalg.dispatch import backend_for
 from gpuflow.linalg.masks.frozen import Frozen, frozen
 from gpuflow.linalg.training.launching import (
-    Step,
+    TrainingStep,
     aligned,
     blank_gradients,
     blank_results,
@@ -70,7 +70,7 @@ class _Untraced(torch.autograd.Function):  # type: ignore[misc]
     """It does what the operators do, without their dispatch, which costs half a millisecond."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, step: Step) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, step: TrainingStep) -> Tensor:
         out, statistics = step.results(q, k, v)
         ctx.save_for_backward(out, statistics, q, k, v)
         ctx.step = step

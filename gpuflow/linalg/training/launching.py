@@ -39,7 +39,7 @@ def blank_gradients(gradient: Tensor, stacks: Sequence[Tensor]) -> list[Tensor]:
     return [x.new_empty((*gradient.shape[:-2], *x.shape[-2:])) for x in stacks]
 
 
-class Step(NamedTuple):
+class TrainingStep(NamedTuple):
     """Its methods need `on_callers_stream`."""
 
     forward: Ready
@@ -70,7 +70,7 @@ def _addresses(tensors: dict[str, Tensor]) -> dict[str, int]:
     return {name: x.data_ptr() for name, x in tensors.items()}
 
 
-def step_for(q: Tensor, k: Tensor, v: Tensor, mask: Frozen, scale: float) -> Step | None:
+def step_for(q: Tensor, k: Tensor, v: Tensor, mask: Frozen, scale: float) -> TrainingStep | None:
     """For a call without `bias` and `alibi`. None if it must go the general way."""
     if not q.is_cuda or k.shape[-1] != v.shape[-1] or (on_gpu := resident(q, k, v)) is None:
         return None
@@ -78,4 +78,8 @@ def step_for(q: Tensor, k: Tensor, v: Tensor, mask: Frozen, scale: float) -> Ste
         ready_for(on_gpu.signature, mask, scale > 0, which)
         for which in (Pass.FOR_TRAINING, Pass.BY_QUERIES, Pass.BY_KEYS)
     )
-    return Step(forward, by_queries, by_keys, scale) if forward and by_queries and by_keys else None
+    return (
+        TrainingStep(forward, by_queries, by_keys, scale)
+        if forward and by_queries and by_keys
+        else None
+    )

@@ -92,6 +92,7 @@ def install(name, **attributes):
 
 install("nvmath")
 install("cupyx")
+install("cupy.cuda", nvrtc=None)
 install("cuda.core", Device=Device)
 install("gpuflow.backends.cuda.cublas")
 install("gpuflow.backends.cuda.cusolver", batched_eigh=eigh, require_batched_solvers=lambda: None)
