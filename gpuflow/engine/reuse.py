@@ -216,8 +216,9 @@ class Reuser:
 
     def compute(self, batch: Batch) -> Solution:
         found = self.copied(batch.points)
-        is_new, groups = found.origin != Origin.REUSED, self._workload.groups(batch.points)
+        is_new = found.origin != Origin.REUSED
         if self._workload.joint_axes:
+            groups = self._workload.groups(batch.points)
             is_new = np.isin(groups, groups[is_new])
             found.origin[is_new] = Origin.COMPUTED
         if is_new.any():

@@ -10,8 +10,8 @@ from gpuflow.backends.stacks import dagger, squared_modulus
 from gpuflow.linalg.assignment import best_matches
 from gpuflow.linalg.ordering import reordered
 
-# From modes (count, n, k) and the numbers of their points, to the same in the bases of others.
-Transport = Callable[[Array, np.ndarray, np.ndarray], Array]
+# From modes (count, n, k) and the numbers of their points, to the same in this batch's bases.
+Transport = Callable[[Array, np.ndarray], Array]
 
 
 class TrackingState(NamedTuple):
@@ -50,7 +50,7 @@ def track(
     references[xp.asarray(first)] = state.modes[xp.asarray(first // length)]
     earlier = points.ravel()[previous]
     earlier[first] = state.points[first // length]
-    references = transport(references, np.maximum(earlier, 0), points.ravel())
+    references = transport(references, np.maximum(earlier, 0))
     if len(fresh := xp.asarray(np.flatnonzero(earlier < 0))):
         references[fresh] = first_reference(fresh)
     overlaps = squared_modulus(dagger(references) @ modes)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from gpuflow.backends.base import Backend
-from gpuflow.backends.cpu.backend import CPU
 from gpuflow.dynamics.truncation import AT_THE_CUT
 from gpuflow.engine.workload import Batch, Identity, Workload
 from gpuflow.errors import WorkflowError, blame, listed, suggestion
@@ -225,7 +224,7 @@ class ConvergingSolver:
         for output in (x for x in ladder.rungs[0].workload.outputs if not x.is_estimate):
             before, now = (x.results[output.name].reshape(count, -1) for x in (old, new))
             if output.name == "quasienergy":
-                period = batch.on(ladder.grid, CPU).value(cast(Real, ladder.period))[:, None]
+                period = batch.value(cast(Real, ladder.period), ladder.grid)[:, None]
                 change = abs(np.angle(np.exp(1j * period * (now - before))))
             else:
                 change = abs(now - before) / np.maximum(1, abs(now))

@@ -20,9 +20,9 @@ from gpuflow.outputs import Arrays, Output, index_of
 from gpuflow.solution import Solution, Status
 from gpuflow.studies import stencils
 from gpuflow.studies.gradients import Gradient, gradients, is_worth_an_adjoint
+from gpuflow.studies.inner import with_outputs
 from gpuflow.studies.readings import Reading
 from gpuflow.studies.stencils import OFFSETS, Round
-from gpuflow.workloads.common.swept import require_free
 
 _ALLOWED_OVER_TOLERANCE = 100
 _USUAL_TOLERANCES = {"double": 1e-6, "single": 1e-3}  # for a workflow that states none
@@ -58,7 +58,7 @@ class _Differentiation:
 
 def differentiated(settings: SweepSettings, inner: Workload) -> tuple[Workload, set[int]]:
     """Also the levels that the derivatives use. `inner` has their names free."""
-    names, outputs = inner.names, list(inner.outputs)
+    names, outputs = inner.names, inner.outputs
     variables: dict[str, _Variable] = {}
     assert names is not None
     if not settings.derivatives:
@@ -75,10 +75,7 @@ def differentiated(settings: SweepSettings, inner: Workload) -> tuple[Workload, 
         error = output._replace(
             name=f"{name}_error", dtype="float64", description=f"error of {name}", is_estimate=True
         )
-        for own in (output, error):
-            taken = [x.name for x in inner.coordinates]
-            require_free("derivatives", own.name, [*outputs, own._replace(name="")], taken)
-            outputs.append(own)
+        outputs = with_outputs(replace(inner, outputs=outputs), "derivatives", (output, error))
         is_served = is_worth_an_adjoint(inner.adjoint, reading, given.by, node.size)
         own_list = (
             variable.by_adjoint if is_served and given.order == 1 else variable.by_differences
@@ -97,7 +94,7 @@ def differentiated(settings: SweepSettings, inner: Workload) -> tuple[Workload, 
     )
     solver = partial(DerivativeSolver, plan)
     summary = f"{inner.summary}, with derivatives"
-    return replace(inner, summary=summary, outputs=tuple(outputs), solver=solver, cost=cost), levels
+    return replace(inner, summary=summary, outputs=outputs, solver=solver, cost=cost), levels
 
 
 def held_bytes(inner: Workload, has_levels: bool) -> int:

@@ -17,6 +17,7 @@ from gpuflow.engine.workload import Batch, Workload
 from gpuflow.errors import RunError, WorkflowError, listed, suggestion, with_details
 from gpuflow.inputs.document import Document
 from gpuflow.inputs.settings import SweepSettings
+from gpuflow.linalg.containers import is_from
 from gpuflow.solution import STATUS, Solution
 from gpuflow.studies import building
 from gpuflow.studies.inner import InnerSolver
@@ -64,7 +65,7 @@ class WorkflowFunction:
             for name, x in given.items()
         }
         arrays = self._arrays(self._solved(free, math.prod(shape)), shape)
-        if any(map(_is_cupy, arguments.values())):
+        if any(is_from("cupy", x) for x in arguments.values()):
             import cupy
 
             return {name: cupy.asarray(x) for name, x in arrays.items()}
@@ -72,7 +73,8 @@ class WorkflowFunction:
 
     def _checked(self, name: str, given: Any) -> np.ndarray:
         """With a last dimension for the parameter's entries."""
-        values, length = np.asarray(given.get() if _is_cupy(given) else given), self._lengths[name]
+        values = np.asarray(given.get() if is_from("cupy", given) else given)
+        length = self._lengths[name]
         if values.dtype.kind not in "biuf":
             raise TypeError(f"{name} must be real numbers, but its type is {values.dtype}")
         if length is not None and values.shape[-1:] != (length,):
@@ -131,7 +133,3 @@ def _whole_grid(workload: Workload) -> Batch:
         size, limits.IN_MEMORY_BYTES, f"the {size:,} bytes of one call's result are"
     )
     return workload.batch(np.arange(workload.points))
-
-
-def _is_cupy(array: Any) -> bool:
-    return type(array).__module__.startswith("cupy")

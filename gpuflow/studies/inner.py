@@ -1,6 +1,6 @@
 """A workload inside a study, which asks it for any number of points."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
@@ -17,6 +17,7 @@ from gpuflow.inputs.names import TOLERANCE
 from gpuflow.inputs.settings import SweepSettings
 from gpuflow.outputs import Output
 from gpuflow.solution import Solution
+from gpuflow.workloads.common.swept import require_free
 
 Build = Callable[[SweepSettings], Workload]
 
@@ -70,6 +71,16 @@ def widest(workloads: Sequence[Workload]) -> tuple[Output, ...]:
         )
         for own in zip(*(x.outputs for x in workloads), strict=True)
     )
+
+
+def with_outputs(workload: Workload, section: str, added: Iterable[Output]) -> tuple[Output, ...]:
+    """Its own and these, whose names must be free. A clash is blamed on that section."""
+    outputs, taken = list(workload.outputs), [x.name for x in workload.coordinates]
+    for output in added:
+        # It may not be named like one of its own dimensions either.
+        require_free(section, output.name, [*outputs, output._replace(name="")], taken)
+        outputs.append(output)
+    return tuple(outputs)
 
 
 def stepping_tolerance(settings: SweepSettings, workload: Workload) -> float | None:

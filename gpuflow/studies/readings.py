@@ -132,7 +132,7 @@ class Reading:
         for name, (output, scale, estimate) in self.results.items():
             size = np.fmax.reduce(abs(arrays[name]), axis=1, keepdims=True, initial=scale)
             if name == guides.QUASIENERGY and self.period is not None:
-                size = 1 / batch.on(self.grid, CPU).value(self.period)[:, None]
+                size = 1 / batch.value(self.period, self.grid)[:, None]
             error = relative * size + np.zeros(arrays[name].shape)
             if estimate is not None:
                 error = solution.results[estimate].reshape(error.shape)

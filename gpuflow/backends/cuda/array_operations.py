@@ -52,6 +52,11 @@ _CALLS: dict[str, Any] = {
 }
 
 
+def kernel_cache() -> Path:
+    """The folder in which CuPy keeps what it has compiled."""
+    return Path(os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")).expanduser()
+
+
 def can_try(name: str) -> bool:
     return name in _CALLS or isinstance(getattr(cupy, name, None), cupy.ufunc)
 
@@ -65,7 +70,7 @@ def compile_side_by_side(cores: int) -> None:
     """In the background, unless a mark in the cache says that some process has begun it."""
     device, table = cupy.cuda.Device(), TABLE.read_text(encoding="utf-8")
     versions = cupy.__version__, cupy.cuda.nvrtc.getVersion(), device.compute_capability
-    cache = Path(os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")).expanduser()
+    cache = kernel_cache()
     mark = cache / f"gpuflow-{hashlib.sha256(f'{versions}{table}'.encode()).hexdigest()[:16]}"
     try:
         cache.mkdir(parents=True, exist_ok=True)

@@ -1,11 +1,9 @@
 """Compiling and launching the package's kernels through CuPy, which uses NVRTC."""
 
 import hashlib
-import os
 import uuid
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import cupy
@@ -13,6 +11,7 @@ import numpy as np
 from cupy.cuda import nvrtc
 
 from gpuflow.backends.cpu.cores import cpu_cores
+from gpuflow.backends.cuda.array_operations import kernel_cache
 from gpuflow.backends.cuda.gpu_launcher import GpuLauncher
 from gpuflow.backends.cuda.tensor_maps import tensor_maps
 from gpuflow.backends.kernels import MEMORY_NEEDS, Compiled, Kernel
@@ -71,7 +70,7 @@ class CupyLauncher(GpuLauncher):
 def _cubin(source: str, architecture: str) -> str:
     """The path of its machine code, in CuPy's cache. CuPy compiles only for a whole family."""
     options = ["--std=c++17", f"--gpu-architecture=sm_{architecture}"]
-    folder = Path(os.environ.get("CUPY_CACHE_DIR") or Path.home() / ".cupy/kernel_cache")
+    folder = kernel_cache()
     key = hashlib.sha256(repr((source, options, nvrtc.getVersion())).encode()).hexdigest()
     if not (path := folder / f"gpuflow-{key}.cubin").exists():
         program = nvrtc.createProgram(source, "kernel.cu", (), ())

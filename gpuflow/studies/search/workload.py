@@ -20,12 +20,12 @@ from gpuflow.inputs.settings import Find, SweepSettings
 from gpuflow.outputs import Output, index_of
 from gpuflow.studies.derivatives import held_bytes
 from gpuflow.studies.gradients import is_worth_an_adjoint
+from gpuflow.studies.inner import with_outputs
 from gpuflow.studies.readings import Reading
 from gpuflow.studies.search.fitted import readings_of_a_fit
 from gpuflow.studies.search.landscape import Goal, Quest, Varied
 from gpuflow.studies.search.newton import MOST_FOR_A_HESSIAN
 from gpuflow.studies.search.solver import OBJECTIVE, SearchSolver
-from gpuflow.workloads.common.swept import require_free
 
 _USUAL_STEPS, _USUAL_STEPS_FOR_EACH_OF_MANY = 12, 4
 _SAMPLED_STARTS = 256
@@ -134,11 +134,7 @@ def _outputs(quest: Quest, names: Namespace, joint: tuple[str, ...]) -> tuple[Ou
             "complex128" if reading.is_complex else "float64",
         )
         added.append(Output(name, sizes, dtype, name.replace("_", "'s "), is_estimate=True))
-    outputs, taken = list(quest.inner.outputs), [x.name for x in quest.inner.coordinates]
-    for output in added:
-        require_free("find", output.name, [*outputs, output._replace(name="")], taken)
-        outputs.append(output)
-    return tuple(outputs)
+    return with_outputs(quest.inner, "find", added)
 
 
 def _cost(quest: Quest, members: int) -> Cost:

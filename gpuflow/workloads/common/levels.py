@@ -118,7 +118,7 @@ class LevelSolver(ABC):
         if self.labels:
             first = partial(self._labelled_first, found.vectors.shape[1])
 
-        def transport(vectors: Array, old: np.ndarray, new: np.ndarray) -> Array:
+        def transport(vectors: Array, old: np.ndarray) -> Array:
             ends = batch._replace(points=old), batch
             return self._bases.transported(vectors, str(self._line_axis), *ends, self.backend)
 

@@ -80,7 +80,7 @@ class EvolutionSolver:
     def _evolved(
         self, propagation: Propagation, initial: Array, watched: Flags
     ) -> tuple[dict[str, Array], Array]:
-        """The measurements (points, stored times, ...) and the error. None if it cannot start."""
+        """The measurements (points, stored times, ...) and the error. Empty if it cannot start."""
         xp, schedule, error = self._backend.xp, self._evolution.schedule, watched.error
         stored, ranks = schedule.stored_periods, {x: k for k, x in enumerate(schedule.stored_times)}
         arrays: dict[str, Array] = {}
