@@ -61,3 +61,7 @@ def averaged(system: System, readouts: Iterable[Readout]) -> list[dict[str, Obse
         for named, own in zip(found, readout.operators, strict=True):
             named |= own
     return found
+
+
+def averaged_in_any_segment(system: System, readouts: Iterable[Readout]) -> dict[str, Observable]:
+    return {name: x for named in averaged(system, readouts) for name, x in named.items()}

@@ -131,7 +131,7 @@ def chunk_shape(workload: Workload, wanted: Mapping[str, int]) -> tuple[int, ...
             raise WorkflowError(f"there is no such axis{suggestion(name, sizes)}", ("chunks", name))
     lengths = {name: min(length, sizes[name]) for name, length in wanted.items()}
     lengths |= dict.fromkeys(workload.size_axes, 1) | {x: sizes[x] for x in workload.joint_axes}
-    points_of_a_size = workload.points // max(1, len(workload.costs))
+    points_of_a_size = workload.points // len(workload.cost_of_each_size)
     reader, bytes_each = workload.reader, _bytes_per_point(workload)
     room = min(
         _CHUNK_BYTES / workload.bytes_per_point,
@@ -207,7 +207,7 @@ class Plan:
 def plan_tasks(
     workload: Workload, layout: Layout, workers: Sequence[Worker], chunks_each: int | None = None
 ) -> Plan:
-    costs, line = workload.costs or (workload.cost,), layout.chunks_per_line
+    costs, line = workload.cost_of_each_size, layout.chunks_per_line
     count, starts = layout.chunk_count // len(costs), []
     for k in sorted(range(len(costs)), key=lambda k: -costs[k].core_seconds):
         wanted = chunks_each or _chunks_per_task(workload, costs[k], layout, count, workers)

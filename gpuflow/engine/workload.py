@@ -217,6 +217,10 @@ class Workload:
         return {**self.sizes, **{dim: n for o in self.outputs for dim, n in o.sizes.items()}}
 
     @property
+    def cost_of_each_size(self) -> tuple[Cost, ...]:
+        return self.costs or (self.cost,)
+
+    @property
     def points(self) -> int:
         return math.prod(self.sizes.values())
 

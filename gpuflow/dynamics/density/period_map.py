@@ -1,7 +1,7 @@
 """The one-period map of an open system, as its action on density matrices."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -10,19 +10,17 @@ import numpy as np
 
 from gpuflow.backends.base import EPSILON, Array, Backend
 from gpuflow.backends.batches import even_parts
-from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.progress import Progress
 from gpuflow.backends.stacks import frobenius
+from gpuflow.dynamics.action_map import ActionMap
 from gpuflow.dynamics.density.flow import LEVEL_GAIN, Flow
 from gpuflow.dynamics.density.lindbladian import Lindbladian
 from gpuflow.dynamics.density.open_system import OpenSystem
 from gpuflow.dynamics.density.passage import Passage
 from gpuflow.dynamics.density.stages import ORDER
-from gpuflow.dynamics.period_map import PeriodMap
 from gpuflow.dynamics.propagation import Propagation, Snapshot
 from gpuflow.dynamics.schedule import Schedule
 from gpuflow.dynamics.states import WholeDensityMatrices
-from gpuflow.dynamics.survey import Fault, SystemSurveyor
 from gpuflow.expr.points import Points
 from gpuflow.expr.real import Real
 
@@ -33,26 +31,19 @@ _MOST_TRIES = 5
 _LARGEST_REFINEMENT = 4.0  # at a time
 
 
-class DensityMap(PeriodMap):
-    """M ρ without M. Steps are chosen once it is known what is to be done with it."""
+class DensityMap(ActionMap["DensityPropagation"]):
+    """M ρ without M."""
 
     def __init__(
         self, system: OpenSystem, tolerance: float, backend: Backend, measured: Sequence[Real] = ()
     ) -> None:
         super().__init__(system.without_jumps, tolerance, backend)
-        self._surveyor = SystemSurveyor(self.system, tolerance)
         self._lindbladian = Lindbladian(system, backend, measured)
         self.methods |= self._lindbladian.methods
 
-    def at(self, points: Points, tolerance: Array | float | None = None) -> "DensityPropagation":
-        return self._action(points, self._surveyor.faults(points.to(CPU)))
-
-    def batches(self, points: Points) -> Iterator[tuple[np.ndarray, "DensityPropagation"]]:
-        fault = self._surveyor.faults(points.to(CPU))
-        good, faulty = np.flatnonzero(fault == Fault.NONE), np.flatnonzero(fault != Fault.NONE)
+    def _stepped_together(self, rows: np.ndarray) -> Iterable[np.ndarray]:
         most = max(1, self.backend.tuning.panel_bytes // (32 * self.system.size**2))
-        for rows in filter(len, [*(good[x] for x in even_parts(len(good), most)), faulty]):
-            yield rows, self._action(points.take(self.backend.xp.asarray(rows)), fault[rows])
+        return (rows[x] for x in even_parts(len(rows), most))
 
     def _action(self, points: Points, fault: np.ndarray) -> "DensityPropagation":
         xp, flow = self.backend.xp, None if fault.any() else Flow(self._lindbladian, points)

@@ -23,7 +23,7 @@ from gpuflow.dynamics.dissipative.runge_kutta import Sparsity
 from gpuflow.dynamics.dissipative.steady_state import SteadyState, SteadyStates
 from gpuflow.dynamics.period_map import MAP, Dependencies, NodeValues, PeriodMap, typical_allowance
 from gpuflow.dynamics.propagation import Estimate, Propagation
-from gpuflow.dynamics.readouts import Readout, averaged
+from gpuflow.dynamics.readouts import Readout, averaged_in_any_segment
 from gpuflow.dynamics.survey import Fault, SystemSurveyor, period_faults
 from gpuflow.dynamics.system import System
 from gpuflow.expr.grid import Grid
@@ -175,7 +175,7 @@ class SteadyStateMap(LinearMap):
 
     @cached_property
     def _averaged(self) -> dict[str, Observable]:
-        return {k: x for named in averaged(self.system, self.readouts) for k, x in named.items()}
+        return averaged_in_any_segment(self.system, self.readouts)
 
     def _steady_states(self, points: Points) -> SteadyStates:
         assert self.system.closed is not None

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -11,6 +11,7 @@ import numpy as np
 from gpuflow.backends.base import Array, Backend
 from gpuflow.backends.cpu.backend import CPU
 from gpuflow.backends.progress import Progress
+from gpuflow.dynamics.action_map import ActionMap
 from gpuflow.dynamics.matrix_free.averages import period_averages
 from gpuflow.dynamics.matrix_free.layers import (
     LayeredPropagator,
@@ -18,13 +19,11 @@ from gpuflow.dynamics.matrix_free.layers import (
     SystemTerms,
 )
 from gpuflow.dynamics.matrix_free.terms import LocalExpectation, Terms
-from gpuflow.dynamics.period_map import PeriodMap
 from gpuflow.dynamics.pieces import Pieces
 from gpuflow.dynamics.propagation import BySegment, Propagation, Snapshot
 from gpuflow.dynamics.schedule import Schedule
 from gpuflow.dynamics.splitting.averages import Quantity
 from gpuflow.dynamics.states import Kets
-from gpuflow.dynamics.survey import Fault, SystemSurveyor
 from gpuflow.dynamics.system import System
 from gpuflow.expr.observables import Observable
 from gpuflow.expr.points import Points
@@ -33,8 +32,8 @@ _KEPT_ENTRIES = 2**24  # of the pieces' diagonals; more are made anew in each pe
 _STATES_AT_ONCE = 32  # a propagator needs many copies of its states
 
 
-class MatrixFreeMap(PeriodMap):
-    """U x without U. Steps are chosen once it is known through how many periods x will go."""
+class MatrixFreeMap(ActionMap["MatrixFreePropagation"]):
+    """U x without U."""
 
     def __init__(
         self,
@@ -45,21 +44,13 @@ class MatrixFreeMap(PeriodMap):
         alone: bool = False,
     ) -> None:
         """The tolerance holds after so many periods. With `alone`, each point is its own batch."""
-        super().__init__(system, tolerance, backend)
-        # What a survey lets pass as Hermitian must not matter after all the periods.
-        self._surveyor = SystemSurveyor(system, tolerance / max(periods, 1))
+        super().__init__(system, tolerance, backend, periods)
         self._terms = SystemTerms(system, backend)
         self._is_alone, self.methods = alone or self._terms.is_driven, self._terms.methods
         self._terms_of = cache(lambda observable: Terms.by_drive(observable.operator, backend))
 
-    def at(self, points: Points, tolerance: Array | float | None = None) -> "MatrixFreePropagation":
-        return self._action(points, self._surveyor.faults(points.to(CPU)))
-
-    def batches(self, points: Points) -> Iterator[tuple[np.ndarray, "MatrixFreePropagation"]]:
-        fault = self._surveyor.faults(points.to(CPU))
-        good, faulty = np.flatnonzero(fault == Fault.NONE), np.flatnonzero(fault != Fault.NONE)
-        for rows in filter(len, [*(good[:, None] if self._is_alone else [good]), faulty]):
-            yield rows, self._action(points.take(self.backend.xp.asarray(rows)), fault[rows])
+    def _stepped_together(self, rows: np.ndarray) -> Iterable[np.ndarray]:
+        return rows[:, None] if self._is_alone else [rows]
 
     def _action(self, points: Points, fault: np.ndarray) -> "MatrixFreePropagation":
         xp, on_host = self.backend.xp, points.to(CPU)

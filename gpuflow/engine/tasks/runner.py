@@ -66,7 +66,7 @@ class Runner:
     def __init__(self, job: RunContext) -> None:
         self._job = job
         self._backend = open_backend(job.backend)
-        room, costs = self._backend.batch_bytes(), job.workload.costs or [job.workload.cost]
+        room, costs = self._backend.batch_bytes(), job.workload.cost_of_each_size
         self._batchers = [Batcher(batch_points(x, room), self._backend) for x in costs]
         self._location = None if job.url is None else lease.HeldLocation(job.url, job.run)
         if self._location is not None:

@@ -12,7 +12,7 @@ from gpuflow.dynamics.dissipative.steady_state import SLOW_DECAY
 from gpuflow.dynamics.interpolation.costs import SweepCosts
 from gpuflow.dynamics.period_map import PeriodMap
 from gpuflow.dynamics.propagation import AVERAGE_FAILED, Propagation
-from gpuflow.dynamics.readouts import averaged
+from gpuflow.dynamics.readouts import averaged_in_any_segment
 from gpuflow.dynamics.states import States
 from gpuflow.engine.workload import Batch
 from gpuflow.measure.flags import Flags, Measured
@@ -43,9 +43,7 @@ class SteadySolver:
         self._settling, self._backend, self._measurements = settling, backend, settling.measurements
         self._problem, system = settling.measurements.problem, settling.system
         readouts, tolerance = self._measurements.readouts, self._problem.tolerance
-        self._averaged = {
-            k: x for named in averaged(system.closed, readouts) for k, x in named.items()
-        }
+        self._averaged = averaged_in_any_segment(system.closed, readouts)
         period_map: PeriodMap
         if settling.method is None:
             period_map = SteadyStateMap(system.superoperator, tolerance, backend, readouts)
