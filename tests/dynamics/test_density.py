@@ -75,7 +75,7 @@ def test_actions(kind, size, is_hermitian):
     assert_acts(kind, CPU, size, is_hermitian)
 
 
-@pytest.mark.parametrize(("size", "is_hermitian"), [(3, True), (19, True), (19, False)])
+@pytest.mark.parametrize(("size", "is_hermitian"), [(3, True), (19, True), (19, False), (37, True)])
 def test_the_kernel(with_kernels, size, is_hermitian):
     assert_acts(FusedAction, with_kernels, size, is_hermitian)
 

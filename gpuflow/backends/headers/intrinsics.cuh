@@ -51,6 +51,13 @@ __device__ inline void store_streaming(T* place, T value) {
   else *place = value;
 }
 
+template <class T>
+__device__ inline T load_streaming(const T* place) {
+  static_assert(sizeof(T) == 16);
+  const int4 bits = __ldcs((const int4*)place);
+  return reinterpret_cast<const T&>(bits);
+}
+
 // These add a warp's product to a lane's sums, with the operands in the order of the PTX manual.
 
 __device__ inline void mma_tf32_m16n8k8(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {

@@ -2,22 +2,33 @@
 // argument X, and from it the next argument. See fused.py.
 //
 // One thread owns ROWS entries of a column, and gathers their neighbours from the operators' rows.
-// Neighbouring threads share the operators' row i but not their row j, whose scattered reads would
-// take most of the time if they served only one entry. A slope is only ever read by the thread that
-// wrote it. For a Hermitian X only the upper triangle is worked out, and each result is also
-// written to its mirror image.
+// Those lie in slots, with one entry for each of TILE neighbouring rows. So a warp reads the tables
+// in whole lines, and its loops have one length. A slope is only ever read by the thread that wrote
+// it. For a Hermitian X only the upper triangle is worked out, and each result is also written to
+// its mirror image.
 //
 // Macros: TILE, the side of the square that neighbouring threads own; ROWS; HERMITIAN; STAGES.
 
 #include "complex.cuh"
+#include "intrinsics.cuh"
 
 struct Arguments {
   ARGUMENTS
 };
 
 constexpr int TEAM = TILE * TILE / ROWS;
+constexpr int BLOCKS = 3;  // on a multiprocessor; with more, a thread runs out of registers
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+struct alignas(4 * ROWS) Sources {
+  int of_row[ROWS];
+};
+
+// A row that has no entry in a slot has a negative source there, and any value.
+__device__ inline Complex gathered(const Complex* x, int size, int row, int column) {
+  return (row | column) < 0 ? Complex(0) : x[row * size + column];
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     lindblad_stage(long long tiles, Arguments all) {
   const long long index = blockIdx.x * (long long)THREADS + threadIdx.x;
   if (index >= tiles * TEAM) return;
@@ -30,9 +41,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   const long long first = (long long)matrix * n * n;
   const Complex* __restrict__ x = all.argument + first;
-  const Complex* __restrict__ values = all.values + (long long)(matrix / all.columns) * all.entries;
+  const Complex* __restrict__ values = all.values + (long long)(matrix / all.columns) * all.places;
   const int* __restrict__ sources = all.sources;
-  const int* __restrict__ starts = all.starts;
+  const int *of_rows = all.starts + top / TILE, *of_column = all.starts + j / TILE;
 
   // A row past the edge repeats the last one and is not stored, so that the loops need no tests.
   int rows[ROWS];
@@ -40,25 +51,30 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int r = 0; r < ROWS; ++r) rows[r] = min(top + r, n - 1), slope[r] = 0;
 
-  for (int b = starts[j], end = starts[j + 1]; b < end; ++b) {
-    const Complex factor = conjugate(values[b]), *column = x + sources[b];
+#pragma unroll 2
+  for (int b = of_column[0] + j % TILE, end = of_column[1]; b < end; b += TILE) {
+    const Complex factor = conjugate(values[b]);
 #pragma unroll
-    for (int r = 0; r < ROWS; ++r) slope[r] = plus_product(slope[r], factor, column[rows[r] * n]);
+    for (int r = 0; r < ROWS; ++r) slope[r] = plus_product(slope[r], factor, gathered(x, n, rows[r], sources[b]));
   }
+#pragma unroll 2
+  for (int a = of_rows[0] + top % TILE, end = of_rows[1]; a < end; a += TILE) {
+    const Sources source = *reinterpret_cast<const Sources*>(sources + a);
 #pragma unroll
-  for (int r = 0; r < ROWS; ++r) {
-#pragma unroll 4
-    for (int a = starts[rows[r]], end = starts[rows[r] + 1]; a < end; ++a)
-      slope[r] = plus_product(slope[r], values[a], x[sources[a] * n + j]);
+    for (int r = 0; r < ROWS; ++r) slope[r] = plus_product(slope[r], values[a + r], gathered(x, n, source.of_row[r], j));
   }
   for (int jump = 0; jump < all.jumps; ++jump) {
-    starts += n;
-    for (int b = starts[j], last = starts[j + 1]; b < last; ++b) {
-      const Complex factor = conjugate(values[b]), *column = x + sources[b];
+    of_rows += across, of_column += across;
+#pragma unroll 1
+    for (int a = of_rows[0] + top % TILE, end = of_rows[1]; a < end; a += TILE) {
+      const Sources source = *reinterpret_cast<const Sources*>(sources + a);
+#pragma unroll 1
+      for (int b = of_column[0] + j % TILE, last = of_column[1]; b < last; b += TILE) {
+        const Complex factor = conjugate(values[b]);
 #pragma unroll
-      for (int r = 0; r < ROWS; ++r)
-        for (int a = starts[rows[r]], end = starts[rows[r] + 1]; a < end; ++a)
-          slope[r] = plus_product(slope[r], factor * values[a], column[sources[a] * n]);
+        for (int r = 0; r < ROWS; ++r)
+          slope[r] = plus_product(slope[r], factor * values[a + r], gathered(x, n, source.of_row[r], sources[b]));
+      }
     }
   }
 
@@ -66,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Complex result[ROWS];
 #pragma unroll
   for (int r = 0; r < ROWS; ++r) {
-    const Complex state = all.state ? all.state[first + min(rows[r], last_row) * n + j] : 0;
+    const Complex state = all.state ? load_streaming(all.state + first + min(rows[r], last_row) * n + j) : 0;
     result[r] = plus_product(state, all.weights[all.stage], slope[r]);
   }
   for (int earlier = 0; earlier < all.stage; ++earlier) {
@@ -75,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (weight == 0) continue;
 #pragma unroll
     for (int r = 0; r < ROWS; ++r)
-      result[r] = plus_product(result[r], weight, column[min(rows[r], last_row) * n]);
+      result[r] = plus_product(result[r], weight, load_streaming(column + min(rows[r], last_row) * n));
   }
 
 #pragma unroll
@@ -84,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (i > last_row) break;
     const long long own = first + i * n + j;
     if (all.slopes && all.stage < STAGES - 1)
-      all.slopes[all.stage * all.slope_stride + own] = slope[r];
+      store_streaming(all.slopes + all.stage * all.slope_stride + own, slope[r]);
     if (HERMITIAN && i == j) result[r].im = 0;
     all.result[own] = result[r];
     if (HERMITIAN && i < j) all.result[first + j * n + i] = conjugate(result[r]);

@@ -158,6 +158,11 @@ void wait_for_copy_groups() {
     memcpy(own[0].place, own[0].source, own[0].bytes);
 }
 template <class T>
+T load_streaming(const T* place) {
+  return *place;
+}
+
+template <class T>
 void store_streaming(T* place, T value) {
   *place = value;
 }
