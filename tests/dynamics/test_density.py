@@ -67,6 +67,29 @@ def assert_acts(kind, backend, size, is_hermitian):
     np.testing.assert_allclose(backend.to_host(found[1]), sum(terms), atol=1e-12)
 
 
+def assert_a_step_rounds_the_state_once(kind, backend):
+    """Near a steady state every step rounds alike, and slow decay magnifies the sum."""
+    rng, xp = np.random.default_rng(0), backend.xp
+    hamiltonian, state = 1e-12 * random_hermitian(rng, 3), random_hermitian(rng, 3)
+    entries = Entries([drift(Operator.of(hamiltonian), [])])
+    (values,) = entries.coefficients(Points(Grid(()), np.zeros(1, int), CPU))
+    action = kind(entries, backend)
+    (table,) = action.tables(xp.asarray(values)[None])
+    found = action.stepped(xp.asarray(state[None, None]), iter([table] * 12), [0], True)
+    change = -1j * (hamiltonian @ state - state @ hamiltonian)
+    off = (backend.to_host(found)[0, 0] - state - change).view(float)
+    assert (abs(off) <= np.spacing(abs(state.view(float))) / 2 + 1e-22).all()
+
+
+@pytest.mark.parametrize("kind", [DenseAction, SparseAction])
+def test_a_step_rounds_the_state_once(kind):
+    assert_a_step_rounds_the_state_once(kind, CPU)
+
+
+def test_the_kernel_rounds_the_state_once(with_kernels):
+    assert_a_step_rounds_the_state_once(FusedAction, with_kernels)
+
+
 @pytest.mark.parametrize("is_hermitian", [False, True])
 @pytest.mark.parametrize(
     ("kind", "size"), [(DenseAction, 5), (SparseAction, 5), (SparseAction, 70)]

@@ -78,12 +78,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     }
   }
 
-  // Every load comes before the first store, so that they can all be under way at once.
-  Complex result[ROWS];
+  // The state is added last, to be rounded only once: near a steady state all steps round alike.
+  Complex state[ROWS], change[ROWS];
+#pragma unroll
+  for (int r = 0; r < ROWS; ++r)
+    state[r] = all.state ? load_streaming(all.state + first + min(rows[r], last_row) * n + j) : 0;
 #pragma unroll
   for (int r = 0; r < ROWS; ++r) {
-    const Complex state = all.state ? load_streaming(all.state + first + min(rows[r], last_row) * n + j) : 0;
-    result[r] = plus_product(state, all.weights[all.stage], slope[r]);
+    change[r] = all.weights[all.stage] * slope[r];
+    if (all.slopes && all.stage < STAGES - 1 && top + r <= last_row)
+      store_streaming(all.slopes + all.stage * all.slope_stride + first + rows[r] * n + j, slope[r]);
   }
   for (int earlier = 0; earlier < all.stage; ++earlier) {
     const double weight = all.weights[earlier];
@@ -91,18 +95,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     if (weight == 0) continue;
 #pragma unroll
     for (int r = 0; r < ROWS; ++r)
-      result[r] = plus_product(result[r], weight, load_streaming(column + min(rows[r], last_row) * n));
+      change[r] = plus_product(change[r], weight, load_streaming(column + min(rows[r], last_row) * n));
   }
 
 #pragma unroll
   for (int r = 0; r < ROWS; ++r) {
     const int i = top + r;
     if (i > last_row) break;
-    const long long own = first + i * n + j;
-    if (all.slopes && all.stage < STAGES - 1)
-      store_streaming(all.slopes + all.stage * all.slope_stride + own, slope[r]);
-    if (HERMITIAN && i == j) result[r].im = 0;
-    all.result[own] = result[r];
-    if (HERMITIAN && i < j) all.result[first + j * n + i] = conjugate(result[r]);
+    Complex result = state[r] + change[r];
+    if (HERMITIAN && i == j) result.im = 0;
+    all.result[first + i * n + j] = result;
+    if (HERMITIAN && i < j) all.result[first + j * n + i] = conjugate(result);
   }
 }

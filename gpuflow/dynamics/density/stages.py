@@ -29,9 +29,11 @@ def runge_kutta(
     slope: Callable[[Array], Array], start: Array, steps: Iterable[int], xp: ArrayModule
 ) -> Array:
     """x (points, ...) after a step of length 1 for each of `steps`. `slope` is called in turn."""
-    shape, weights = start.shape, xp.asarray(np.insert(tableau().weights, 0, 1.0, axis=1))
+    shape, weights = start.shape, np.insert(tableau().weights, 0, 1.0, axis=1)
+    # A step's start is added last, to be rounded only once: near a steady state all round alike.
+    weights[-1, 0] = 0
     # The state and the slopes are the rows of one real matrix, so an argument is a single product.
-    held = xp.empty((len(start), 1 + STAGES, *shape[1:]), complex)
+    held, weights = xp.empty((len(start), 1 + STAGES, *shape[1:]), complex), xp.asarray(weights)
     rows = held.reshape(len(start), 1 + STAGES, -1).view(float)
     stages = [(held[:, s + 1], weights[None, s, : s + 2], rows[:, : s + 2]) for s in range(STAGES)]
     state = start
@@ -40,4 +42,5 @@ def runge_kutta(
         for own, combination, known in stages:
             own[...] = slope(state)
             state = (combination @ known).view(complex).reshape(shape)
+        state += held[:, 0]
     return state
