@@ -12,6 +12,7 @@ from gpuflow.engine.store.reader import Stored
 from gpuflow.engine.store.record import read_record
 from gpuflow.engine.workload import Batch, Identity, LineSolver, Solver, Workload
 from gpuflow.errors import RunError, WorkflowError
+from gpuflow.inputs.tables import numbers_in
 from gpuflow.outputs import Arrays
 from gpuflow.solution import Origin, Solution, Status, corner
 
@@ -109,8 +110,8 @@ def _same_rows(old: Stored, workload: Workload, axis: str) -> np.ndarray:
     rows, used = np.arange(workload.sizes[axis]), workload.row_keys[axis] or {axis}
     new = pandas.DataFrame({x.name: x.values(rows) for x in workload.coordinates if x.name in used})
     before = pandas.DataFrame({name: _axis_values(old, name) for name in new})
-    for name in (x for x in new if new[x].dtype.kind == "f"):
-        before[name] = pandas.to_numeric(before[name], errors="coerce")
+    for name in (x for x in new if new[x].dtype.kind == "f" and before[x].dtype.kind == "O"):
+        before[name] = numbers_in(before[name])
     places = before.drop_duplicates().reset_index(names="<old row>")
     return np.array(new.merge(places, how="left", on=list(new))["<old row>"].fillna(-1), int)
 

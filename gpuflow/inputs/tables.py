@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 S = TypeVar("S", bound=Settings)
 # A spreadsheet's #N/A is a cell, and so is the # of "run #3". pandas would cut the row at either.
 _COMMENT = re.compile(r'^[ \t]*"?#(?![A-Z/0]+[!?]|N/A).*\n?|[ \t]+#[ \t][^"\n]*$', re.MULTILINE)
+_NUMBER = re.compile(r"\s*[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf(inity)?)\s*", re.I | re.ASCII)
 _COMMA_IN_A_NUMBER = re.compile(r"[+-]?[\d.]*\d,\d[\d.,]*(e[+-]?\d+)?", re.IGNORECASE)
 _UNNAMED = re.compile(r"Unnamed: \d+|")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|mean|average", re.IGNORECASE)
@@ -52,7 +53,7 @@ class Rows:
             numbers = cells.to_numpy(float, na_value=math.nan)
         else:
             texts = cells.astype(str).str.strip().where(cells.notna(), "")
-            numbers = _numbers(texts.str.replace("\N{MINUS SIGN}", "-"))
+            numbers = numbers_in(texts.str.replace("\N{MINUS SIGN}", "-").tolist())
             others = texts[np.isnan(numbers) & (texts != "")]
             if len(commas := others[others.str.fullmatch(_COMMA_IN_A_NUMBER)]):
                 cause = f"has a comma in '{commas.iloc[0]}'; save it with decimal points"
@@ -76,11 +77,9 @@ class Rows:
         return {name: fingerprint(x) for name, x in (self.texts | self.numbers).items()}
 
 
-def _numbers(texts: Any) -> np.ndarray:
-    """NaN for any text that is no number."""
-    import pandas
-
-    return np.asarray(pandas.to_numeric(texts, errors="coerce"), float)
+def numbers_in(texts: Iterable[str]) -> np.ndarray:
+    """NaN for any text that is no number. `pandas.to_numeric` drops digits before pandas 3.1."""
+    return np.array([float(x) if _NUMBER.fullmatch(x) else math.nan for x in texts])
 
 
 def with_tables_read(settings: S, folder: Path) -> S:
@@ -115,6 +114,8 @@ def _from_python(table: Any) -> "DataFrame":
 def _from_file(path: str) -> "DataFrame":
     import pandas
 
+    # Before 3.1 pandas reads only 17 digits unless it is told, and counts leading zeros among them.
+    is_exact = tuple(map(int, pandas.__version__.split(".")[:2])) >= (3, 1)
     try:
         filesystem, place = filesystem_of(path)
         text = filesystem.read_text(place, "utf-8-sig")
@@ -129,6 +130,7 @@ def _from_file(path: str) -> "DataFrame":
                 keep_default_na=False,
                 na_values=[""],
                 low_memory=False,
+                **({} if is_exact else {"float_precision": "round_trip"}),
             )
     except OSError as error:
         raise WorkflowError(f"{path} cannot be read: {error.strerror or error}") from None
@@ -146,7 +148,7 @@ def _from_file(path: str) -> "DataFrame":
 
 
 def _require_names(headers: Any, line: str) -> None:
-    if len(headers) and not np.isnan(_numbers(headers)).any():
+    if len(headers) and not np.isnan(numbers_in(headers)).any():
         cause = f"the first row must name the columns, with no # before it, but is {shown(line)}"
         raise WorkflowError(cause)
     # pandas and R give no name to a first column that holds the rows' own names.
@@ -195,7 +197,7 @@ def _require_only_points(rows: Rows, frame: "DataFrame") -> None:
     for label in filter(_TOTAL.fullmatch, map(str, frame.iloc[-1])):
         raise WorkflowError(f"its last row, {shown(label)}, is no point; start that row with #")
     first = [frame[rows.headers[name]].iloc[0] for name in rows.numbers]
-    words = {x for x in first if isinstance(x, str) and np.isnan(_numbers([x])[0])}
+    words = {x for x in first if isinstance(x, str) and np.isnan(numbers_in([x])[0])}
     if len(words) == len(first) > 1:
         raise WorkflowError(
             f"the row under the header holds the text {listed(map(shown, first))}; "

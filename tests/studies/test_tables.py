@@ -106,3 +106,12 @@ def test_the_contents_are_part_of_the_run_and_its_rows_can_be_reused():
     assert "sweep.row.columns.a differs" in sweep(FILE).output
     assert "2 points reused" in sweep(FILE, "-o", "b.zarr", "--reuse", "case.zarr").output
     np.testing.assert_allclose(xr.open_zarr("b.zarr").eigenvalue[:, 1], [5, *LEVELS[[2, 0]]])
+
+
+@pytest.mark.parametrize("last", ["1", "n/a", "1_2"])
+def test_every_digit_of_a_number_is_read(last):
+    cells = ["0.000000000000000000123", "0.00000000000001234567", "-.5E+1"]
+    cells += map(repr, np.random.default_rng(0).normal(size=30).tolist())
+    result = of("\n".join(["a", *cells, last]), "a*sz")
+    assert result.a.values[:-1].tolist() == list(map(float, cells))
+    assert np.isnan(result.a[-1]) == (last != "1")
