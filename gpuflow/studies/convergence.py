@@ -21,8 +21,14 @@ from gpuflow.inputs.names import Namespace
 from gpuflow.inputs.settings import Convergence, SweepSettings
 from gpuflow.outputs import Arrays, Output
 from gpuflow.solution import Solution, Status, cause_code
-from gpuflow.studies.inner import Build, InnerSolver, merged_provenance, stepping_tolerance, widest
-from gpuflow.workloads.common.swept import require_free
+from gpuflow.studies.inner import (
+    Build,
+    InnerSolver,
+    merged_provenance,
+    stepping_tolerance,
+    widest,
+    with_outputs,
+)
 
 _GROWTH = math.sqrt(2)
 _LEAST_RISE = 2  # one more level may have the other parity, and so change nothing
@@ -64,10 +70,8 @@ def converged(wanted: Convergence, build: Build, settings: SweepSettings) -> Wor
         settings = settings.varied({"find": search.model_copy(update={"within": within})})
     rungs = _rungs(settings, build, steps, finest, _ladders(names))
     sizes = [Output(name, {}, "int64", "size at which the results stayed") for name in steps[0]]
-    taken = [x.name for x in given.coordinates]
-    for output in (*sizes, _CHANGE):
-        require_free("parameters", output.name, given.outputs, taken)
-    outputs = (*widest([x.workload for x in rungs]), *sizes, _CHANGE)
+    largest = replace(given, outputs=tuple(widest([x.workload for x in rungs])))
+    outputs = with_outputs(largest, "parameters", [*sizes, _CHANGE])
     period = as_real(names.values["T"], "T") if settings.workflow == "floquet" else None
     ladder = _Ladder(rungs, outputs, wanted.within, names.grid, period)
     limit = listed(f"{name} = {size}" for name, size in wanted.up_to.items())

@@ -19,14 +19,13 @@ from gpuflow.inputs.settings import SweepSettings
 from gpuflow.outputs import Arrays, Output, index_of
 from gpuflow.solution import Solution, Status
 from gpuflow.studies import stencils
-from gpuflow.studies.gradients import Gradient, gradients, is_worth_an_adjoint
+from gpuflow.studies.gradients import ADJOINT_EVALUATIONS, Gradient, gradients, is_worth_an_adjoint
 from gpuflow.studies.inner import with_outputs
 from gpuflow.studies.readings import Reading
 from gpuflow.studies.stencils import OFFSETS, Round
 
 _ALLOWED_OVER_TOLERANCE = 100
 _USUAL_TOLERANCES = {"double": 1e-6, "single": 1e-3}  # for a workflow that states none
-_ADJOINT_EVALUATIONS = 3
 _UNRESOLVED = (
     "a derivative's error is too large: there is a kink, a degeneracy or a narrow crossing, "
     "or the points beside this one are flagged"
@@ -87,7 +86,7 @@ def differentiated(settings: SweepSettings, inner: Workload) -> tuple[Workload, 
     plan = _Differentiation(inner, list(variables.values()), allowed, bool(levels))
     neighbours = [(len(OFFSETS) - 1) * x.node.size * bool(x.by_differences) for x in plan.variables]
     evaluations = 1 + sum(neighbours)
-    evaluations += _ADJOINT_EVALUATIONS * sum(len(x.by_adjoint) for x in plan.variables)
+    evaluations += ADJOINT_EVALUATIONS * sum(len(x.by_adjoint) for x in plan.variables)
     cost = inner.cost._replace(
         core_seconds=evaluations * inner.cost.core_seconds,
         working_bytes=inner.cost.working_bytes + max(neighbours) * held_bytes(inner, bool(levels)),

@@ -10,6 +10,7 @@ from gpuflow.expr.free import Free
 from gpuflow.solution import Solution
 from gpuflow.studies.readings import Reading
 
+ADJOINT_EVALUATIONS = 3  # what a pass back costs, in evaluations of the point
 _STEP = 1e-5  # of the scale; only expressions are differenced with it, so rounding is all the noise
 _ACCURACY_OF_DIFFERENCES = 1e-9
 _FEWEST_ENTRIES = 7

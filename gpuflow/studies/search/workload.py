@@ -19,7 +19,7 @@ from gpuflow.inputs.names import Namespace
 from gpuflow.inputs.settings import Find, SweepSettings
 from gpuflow.outputs import Output, index_of
 from gpuflow.studies.derivatives import held_bytes
-from gpuflow.studies.gradients import is_worth_an_adjoint
+from gpuflow.studies.gradients import ADJOINT_EVALUATIONS, is_worth_an_adjoint
 from gpuflow.studies.inner import with_outputs
 from gpuflow.studies.readings import Reading
 from gpuflow.studies.search.fitted import readings_of_a_fit
@@ -44,8 +44,9 @@ def searching(settings: SweepSettings, inner: Workload, levels: set[int]) -> Wor
         cause = f"it must name axes, but has '{axis}'{suggestion(axis, inner.sizes)}"
         raise WorkflowError(cause, ("find", "over"))
     joint = tuple(x for x in inner.sizes if x in search.over)
+    tree = names.studied["find", goal]
     with blame("find", goal):
-        reading = Reading.of(names.studied["find", goal], inner, as_entries=True)
+        reading = Reading.of(tree, inner, as_entries=True)
         _require_fitting(goal, reading, count)
     varied = [
         Varied(
@@ -62,7 +63,6 @@ def searching(settings: SweepSettings, inner: Workload, levels: set[int]) -> Wor
                 raise WorkflowError("it goes with minimize or fit, not with zero")
             below = as_constant(names.value_of(names.studied["find", "below"]), "it")
     followed = sorted(levels | reading.levels)
-    tree = names.studied["find", goal]
     stored = readings_of_a_fit(tree, inner, set(search.vary)) if goal == "fit" else {}
     quest = Quest(inner, goal, reading, varied, followed, search.within, below, stored)
     whole = replace(
@@ -140,7 +140,7 @@ def _outputs(quest: Quest, names: Namespace, joint: tuple[str, ...]) -> tuple[Ou
 def _cost(quest: Quest, members: int) -> Cost:
     inner, count = quest.inner, quest.count
     around = 1 + 2 * sum(x.node.size for x in quest.varied if not x.has_adjoint)
-    evaluations = around + 3 * any(x.has_adjoint for x in quest.varied)
+    evaluations = around + ADJOINT_EVALUATIONS * any(x.has_adjoint for x in quest.varied)
     if quest.goal == "minimize" and count > MOST_FOR_A_HESSIAN:
         evaluations *= _USUAL_STEPS_FOR_EACH_OF_MANY * count
     else:
