@@ -48,14 +48,14 @@ class DaskGraph:
         client: Client,
         placement: Placement,
         observer: Observer,
-        require_alive: Callable[[], None],
+        require_alive: Callable[..., None],
     ) -> None:
         self._client, self._placement, self._require_alive = client, placement, require_alive
         self._observer, self._roster = observer, Roster(client, observer)
-        self.dashboard = link_of(client, placement.dashboard)
         self.workers: list[Worker] = []
         self._activities: dict[str, tuple[float, list[Activity]]] = {}  # by worker, and when heard
         with self._reaching():
+            self.dashboard = link_of(client, placement.dashboard)
             if placement.slurm is not None:
                 self._roster.follow_jobs()
             if not client.nthreads():
@@ -76,7 +76,7 @@ class DaskGraph:
 
     def _look(self) -> None:
         self._observer.require_wanted()
-        self._require_alive()
+        self._require_alive(is_unreachable=False)
 
     def _wait_until(self, condition: Callable[[], Any]) -> None:
         while not condition():
@@ -102,7 +102,7 @@ class DaskGraph:
             raise self._lost(error) from None
 
     def _lost(self, error: BaseException) -> RunError:
-        self._require_alive()
+        self._require_alive(is_unreachable=True)
         return ClusterLostError(f"the scheduler no longer answers, or cancelled the run ({error})")
 
     def require_files(self, url: str | None, run: str, inputs: Sequence[str]) -> None:

@@ -43,13 +43,13 @@ def open_executor(placement: Placement, chunks: int, observer: Observer) -> Iter
         from gpuflow.engine.executors.connection import connect
         from gpuflow.engine.executors.dask_graph import DaskGraph
 
-        require_alive = host.require_alive if host else lambda: None
+        require_alive = host.require_alive if host else lambda is_unreachable: None
         client = placement.scheduler if host is None else host.address()
         if isinstance(client, str):
             try:
                 client = stack.enter_context(connect(client, placement.tls))
             except WorkflowError:
-                require_alive()
+                require_alive(is_unreachable=True)
                 raise
         assert client is not None
         with closing(DaskGraph(client, placement, observer, require_alive)) as graph:

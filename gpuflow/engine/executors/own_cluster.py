@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gpuflow.engine.executors.placement import Placement
 
 _NVIDIA_DEVICE = "/dev/nvidiactl"  # asking the driver itself would take longer
+_ENDING_SECONDS = 5
 _waiting: list["_Host"] = []  # with a head start
 
 
@@ -46,7 +47,10 @@ class _Host(NamedTuple):
         kind = ClusterLostError if self.process.wait() < 0 else RunError
         raise kind(f"the cluster did not start: {cause}; --cluster direct runs without one")
 
-    def require_alive(self) -> None:
+    def require_alive(self, is_unreachable: bool) -> None:
+        if is_unreachable:  # a process's sockets close before it is seen to have ended
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(_ENDING_SECONDS)
         if self.process.poll() is not None:
             # It ends of its own accord only for a cause that a new cluster would meet too.
             kind = ClusterLostError if self.process.returncode else RunError

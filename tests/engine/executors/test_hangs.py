@@ -4,6 +4,7 @@ import os
 import shutil
 from contextlib import chdir
 from pathlib import Path
+from types import ModuleType
 
 import psutil
 import pytest
@@ -28,7 +29,7 @@ from distributed import Client
 import gpuflow
 from gpuflow.engine import last_run, pace
 from gpuflow.engine.executors import in_flight as window
-from gpuflow.engine.executors import watchdog
+from gpuflow.engine.executors import own_cluster, watchdog
 from gpuflow.engine.pace import Pacer
 from gpuflow.engine.tasks.activity import Activity
 from gpuflow.inputs.document import Document
@@ -189,3 +190,27 @@ def test_no_time_left_is_given_once_nothing_moves(monkeypatch):
     assert pacer.pace([Activity(1, 1, 30)]) == (None, "bias = -1, A = 1 has been running for 30 s")
     clock[0] = 24
     assert pacer.pace([]) == (None, "nothing has finished for 20 s")
+
+
+SLOW_TO_END = """
+import os, threading, time
+from distributed import LocalCluster
+
+cluster = LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0")
+dropped = threading.Event()
+cluster.scheduler.handlers["{dropped}"] = lambda comm, **_: (comm.abort(), dropped.set())
+print(cluster.scheduler_address, flush=True)
+dropped.wait(60)
+time.sleep(0.5)
+print("no job can start", flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("dropped", ["identity", "ncores"])
+def test_a_cluster_gives_its_cause_though_its_sockets_close_before_it_ends(dropped, monkeypatch):
+    write(SLOW_TO_END.format(dropped=dropped), "slow_to_end.py")
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setattr(own_cluster, "cluster_host", ModuleType("slow_to_end"))
+    with pytest.raises(gpuflow.RunError, match="the cluster has stopped: no job can start"):
+        gpuflow.sweep(write(QUBIT), cluster="cpu", quiet=True)
